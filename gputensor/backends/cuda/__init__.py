@@ -1,0 +1,1 @@
+"""Turns primitives into Triton kernel launches, and carries those out on a runtime."""

@@ -1,0 +1,132 @@
+"""The CUDA backend: the same code on every runtime."""
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gputensor.backends.cuda import faults, planners  # noqa: F401 (planners register themselves)
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Operand, Runtime
+from gputensor.backends.cuda.plan import PLANNERS, Plan
+from gputensor.core.backend import Bytes
+from gputensor.core.device import Device
+from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.errors import Error
+from gputensor.core.layout import Layout, Shape
+from gputensor.core.primitives import Primitive
+from gputensor.core.record import Record
+from gputensor.core.storage import Storage
+
+_CACHED_PLANS = 4096
+_NO_FAULT = np.zeros(faults.RECORD_LENGTH, np.int64).view(np.uint8)
+
+# All that a plan depends on in a tensor: dtype, shape, strides and whether it starts aligned.
+Signature: TypeAlias = tuple[AnyDType, Shape, Shape, bool]
+
+
+class _PreparedPlan(NamedTuple):
+    launchers: list[Launcher]
+    scratch_bytes: list[int]
+    may_fault: bool
+
+
+class CudaBackend:
+    def __init__(self, device: Device, runtime: Runtime) -> None:
+        self.device = device
+        self.runtime = runtime
+        self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
+        self._fault_record, self._fault_address = runtime.allocate(_NO_FAULT.nbytes)
+        runtime.upload(self._fault_record, _NO_FAULT)
+        self._may_have_faulted = False
+        atexit.register(self._report_at_exit, os.getpid())
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        return self.runtime.allocate(nbytes)
+
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        self.runtime.upload(storage._array, data)
+
+    def download(self, storage: Storage, start: int, nbytes: int) -> Bytes:
+        data = self.runtime.download(storage._array, start, nbytes)
+        self._raise_fault()
+        return data
+
+    def supports(self, primitive: Primitive) -> bool:
+        return type(primitive) in PLANNERS
+
+    def run(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Record],
+        outputs: Sequence[Record],
+        scalars: Sequence[Scalar],
+    ) -> None:
+        addresses, signatures = [], []
+        for tensor in (*inputs, *outputs):
+            dtype, (shape, strides, offset) = tensor._dtype, tensor._layout
+            address = tensor._storage._address + offset * dtype.size_in_bytes
+            addresses.append(address)
+            signatures.append((dtype, shape, strides, not address % VECTOR_BYTES))
+        launchers, scratch_bytes, may_fault = self._prepared(primitive, *signatures)
+        addresses.append(self._fault_address)
+        if scratch_bytes:
+            scratch = [Storage(self.device, nbytes) for nbytes in scratch_bytes]
+            addresses += [storage._address for storage in scratch]
+        try:
+            for launcher in launchers:
+                launcher(addresses, scalars)
+        finally:
+            if may_fault:
+                self._may_have_faulted = True
+
+    def _prepare(self, primitive: Primitive, *signatures: Signature) -> _PreparedPlan:
+        plan = make_plan(self.runtime.gpu, primitive, signatures)
+        launchers = [self.runtime.prepare(launch) for launch in plan.launches]
+        return _PreparedPlan(launchers, plan.scratch_bytes, plan.may_fault)
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize()
+        self._raise_fault()
+
+    def cached_bytes(self) -> int:
+        return self.runtime.cached_bytes()
+
+    def empty_cache(self) -> None:
+        self.runtime.empty_cache()
+
+    def _raise_fault(self) -> None:
+        if not self._may_have_faulted:
+            return
+        self._may_have_faulted = False
+        try:
+            record = self.runtime.download(self._fault_record, 0, _NO_FAULT.nbytes)
+        except BaseException:  # after an interrupt, the next read must still look
+            self._may_have_faulted = True
+            raise
+        site, *details = record.view(np.int64).tolist()
+        if site:
+            self.runtime.upload(self._fault_record, _NO_FAULT)
+            raise faults.error_of(site, *details)
+
+    def _report_at_exit(self, owner: int) -> None:
+        if os.getpid() != owner:  # a forked child cannot use its parent's GPU
+            return
+        try:
+            self._raise_fault()
+        except Error as error:
+            print(f"gputensor: an error on {self.device} was never read: {error}", file=sys.stderr)
+
+
+def make_plan(gpu: Gpu, primitive: Primitive, signatures: Sequence[Signature]) -> Plan:
+    plan = Plan(gpu, len(signatures))
+    operands = [
+        Operand(slot, dtype, Layout(shape, strides, 0), aligned)
+        for slot, (dtype, shape, strides, aligned) in enumerate(signatures)
+    ]
+    PLANNERS[type(primitive)](plan, primitive, *operands)
+    return plan

@@ -1,0 +1,143 @@
+"""A kernel launch as data, and the interface of the runtimes that carry one out.
+
+A launch names memory by slot, not by address, so it is prepared once and run many times.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.core.backend import Bytes
+from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.layout import Layout, Shape
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a planner sees it. The layout's offset counts from its slot's address."""
+
+    slot: int
+    dtype: AnyDType
+    layout: Layout
+    slot_aligned: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def byte_offset(self) -> int:
+        return self.layout.offset * self.dtype.size_in_bytes
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the first element's address is a multiple of VECTOR_BYTES."""
+        return self.slot_aligned and self.byte_offset % VECTOR_BYTES == 0
+
+    def viewed(self, layout: Layout) -> Operand:
+        return replace(self, layout=layout)
+
+
+class Access(enum.Flag):
+    READ = enum.auto()
+    WRITE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of an operand's first element. The kernel may touch only that operand.
+
+    It is hinted as aligned when it is. A Bool operand's elements are u8, 0 or 1.
+    """
+
+    operand: Operand
+    access: Access
+
+
+@dataclass(frozen=True)
+class Int:
+    """A run-time int that is fixed in this launch: i32 if it fits, else i64.
+
+    `multiple_of` is a promise to the compiler, and part of the compiled variant.
+    """
+
+    value: int
+    multiple_of: int = 1
+
+    @property
+    def wide(self) -> bool:
+        return not -(2**31) <= self.value < 2**31
+
+
+@dataclass(frozen=True)
+class CallScalar:
+    """One of the scalars given with each call, as f32, f64 or an Int dtype."""
+
+    index: int
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Const:
+    """A compile-time value: each one is another compiled variant. It may stand inside a tuple."""
+
+    value: Hashable
+
+
+Argument: TypeAlias = "Pointer | Int | CallScalar | Const | tuple[Argument, ...]"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`programs` runs of a `@triton.jit` kernel on grid axis 0, at least one.
+
+    `arguments` follow the kernel's signature. `indirect` declares what the kernel reaches through
+    addresses that it is given as plain numbers.
+    """
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Argument, ...]
+    warps: int = 4
+    stages: int = 3
+    indirect: tuple[Pointer, ...] = ()
+
+
+# Queues a launch, given the address of each slot and the call's scalars.
+Launcher: TypeAlias = Callable[[Sequence[int], Sequence[Scalar]], None]
+
+
+class Runtime(Protocol):
+    """One GPU's memory and its one ordered queue of work."""
+
+    gpu: Gpu
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        """An array of bytes and its aligned address. Raises MemoryError when there is no room.
+
+        Dropping the array frees it, which is safe while queued work still uses it.
+        """
+
+    def upload(self, array: Any, data: Bytes) -> None:
+        """Queue a copy over the whole array, without waiting. `data` may be reused at once."""
+
+    def download(self, array: Any, start: int, nbytes: int) -> Bytes:
+        """Wait for the queue, then copy some bytes. `nbytes` may be 0."""
+
+    def prepare(self, launch: Launch) -> Launcher: ...
+
+    def synchronize(self) -> None: ...
+
+    def cached_bytes(self) -> int: ...
+
+    def empty_cache(self) -> None: ...

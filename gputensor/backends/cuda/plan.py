@@ -1,0 +1,134 @@
+"""The launches and scratch memory that compute one primitive on one set of layouts."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, TypeAlias, TypeVar
+
+import triton.language as tl
+
+from gputensor.backends.cuda import faults
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import (
+    VECTOR_BYTES,
+    Access,
+    Argument,
+    Const,
+    Int,
+    Launch,
+    Operand,
+    Pointer,
+)
+from gputensor.core.dtypes import AnyDType, bool_, i64
+from gputensor.core.errors import ShapeError
+from gputensor.core.layout import Shape, row_major, span
+from gputensor.core.primitives import Primitive
+from gputensor.core.program import Fault
+
+MAX_PROGRAMS = 2**31 - 1
+
+# Masked lanes of a last block count past the end, so i32 indices need room to spare.
+_NARROW_LIMIT = 2**30
+
+
+class Plan:
+    """What a planner adds to. Slots are the inputs, the outputs, the fault record, then scratch."""
+
+    def __init__(self, gpu: Gpu, tensor_count: int) -> None:
+        self.gpu = gpu
+        self.launches: list[Launch] = []
+        self.scratch_bytes: list[int] = []
+        self.may_fault = False
+        self.fault_record = Operand(tensor_count, i64, row_major((faults.RECORD_LENGTH,)), True)
+
+    def scratch(self, shape: Shape, dtype: AnyDType) -> Operand:
+        """A contiguous, uninitialized tensor that lasts for one call."""
+        self.scratch_bytes.append(prod(shape) * dtype.size_in_bytes)
+        slot = self.fault_record.slot + len(self.scratch_bytes)
+        return Operand(slot, dtype, row_major(shape), True)
+
+    def fault_site(self, fault: Fault, op: str) -> tuple[Pointer, Int]:
+        """The record and the site that a kernel passes to `report_fault`."""
+        self.may_fault = True
+        return updates(self.fault_record), Int(faults.site_number(fault, op))
+
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        *,
+        warps: int = 4,
+        stages: int = 3,
+        indirect: Sequence[Pointer] = (),
+        **arguments: Any,
+    ) -> None:
+        """Add a launch, with the kernel's arguments by name.
+
+        A parameter annotated `tl.constexpr` takes any plain value. Elsewhere a plain int is an
+        unhinted `Int`, and None is a constant.
+        """
+        if programs > MAX_PROGRAMS:
+            raise ShapeError(f"{kernel.__name__}: the tensor is too large for one kernel launch")
+        if set(arguments) != set(kernel.arg_names):
+            raise TypeError(f"{kernel.__name__} takes {kernel.arg_names}, not {list(arguments)}")
+        ordered = tuple(
+            Const(arguments[p.name]) if p.is_constexpr else _as_argument(arguments[p.name])
+            for p in kernel.params
+        )
+        if programs:
+            self.launches.append(Launch(kernel, programs, ordered, warps, stages, tuple(indirect)))
+
+
+def _as_argument(value: Any) -> Argument:
+    if isinstance(value, tuple):
+        return tuple(map(_as_argument, value))
+    if value is None:
+        return Const(None)
+    return Int(value) if isinstance(value, int) else value
+
+
+# Called with the plan, the primitive, then its inputs and outputs as operands.
+Planner: TypeAlias = Callable[..., None]
+PLANNERS: dict[type[Primitive], Planner] = {}
+
+P = TypeVar("P", bound=Planner)
+
+
+def plans(primitive: type[Primitive]) -> Callable[[P], P]:
+    def register(planner: P) -> P:
+        PLANNERS[primitive] = planner
+        return planner
+
+    return register
+
+
+def reads(operand: Operand) -> Pointer:
+    return Pointer(operand, Access.READ)
+
+
+def writes(operand: Operand) -> Pointer:
+    return Pointer(operand, Access.WRITE)
+
+
+def updates(operand: Operand) -> Pointer:
+    return Pointer(operand, Access.READ | Access.WRITE)
+
+
+def hinted(value: int) -> Int:
+    """A size or stride whose alignment decides whether loads can be 16 bytes wide."""
+    return Int(value, VECTOR_BYTES if value % VECTOR_BYTES == 0 else 1)
+
+
+def stride_argument(stride: int) -> Int | Const:
+    """A stride, of which the compiler learns whether it is 1 and whether it is aligned."""
+    return Const(1) if stride == 1 else hinted(stride)
+
+
+def index_type(*operands: Operand) -> Any:
+    """The Triton type for positions and offsets in these operands. i32 divides much faster."""
+    largest = max(max(span(operand.layout), prod(operand.shape)) for operand in operands)
+    return tl.int32 if largest < _NARROW_LIMIT else tl.int64
+
+
+def triton_type(dtype: AnyDType) -> Any:
+    """The Triton type that holds this dtype in memory."""
+    return tl.uint8 if dtype is bool_ else getattr(tl, dtype._long_name)

@@ -1,0 +1,1 @@
+"""What every layer shares: dtypes, layouts, storage, devices, primitives and graph nodes."""

@@ -1,0 +1,106 @@
+"""Kinds and dtypes."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from gputensor.core.errors import DTypeError
+
+if TYPE_CHECKING:
+    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Kind(enum.StrEnum):
+    """What a tensor's elements are. It decides the tensor's class, and so its methods."""
+
+    FLOAT = "float"
+    INT = "int"
+    BOOL = "bool"
+
+
+_BY_NAME: dict[str, DType[Any]] = {}
+
+
+class DType(Generic[T_co]):
+    """An element type, with a `name`, a `kind` and a `size_in_bytes`.
+
+    The type parameter is the tensor class of its kind, so type checkers can follow a dtype.
+    """
+
+    def __init__(self, name: str, long_name: str, kind: Kind, size_in_bytes: int) -> None:
+        self.name = name
+        self.kind = kind
+        self.size_in_bytes = size_in_bytes
+        self._long_name = long_name
+        _BY_NAME[name] = _BY_NAME[long_name] = self
+
+    @cached_property
+    def _numpy(self) -> np.dtype[Any]:
+        if self is bf16:
+            import ml_dtypes  # slow to import, and only bf16 needs it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self._long_name)
+
+    @cached_property
+    def _compute(self) -> DType[T_co]:
+        """The dtype that arithmetic on this one is carried out in."""
+        return _BY_NAME["f32"] if self in (bf16, f16) else self
+
+    @cached_property
+    def _int_range(self) -> range:
+        limits = np.iinfo(self._numpy)
+        return range(int(limits.min), int(limits.max) + 1)
+
+    def __repr__(self) -> str:
+        return f"gt.{self.name}"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+
+f32: DType[FloatTensor] = DType("f32", "float32", Kind.FLOAT, 4)
+f64: DType[FloatTensor] = DType("f64", "float64", Kind.FLOAT, 8)
+bf16: DType[FloatTensor] = DType("bf16", "bfloat16", Kind.FLOAT, 2)
+f16: DType[FloatTensor] = DType("f16", "float16", Kind.FLOAT, 2)
+i64: DType[IntTensor] = DType("i64", "int64", Kind.INT, 8)
+i32: DType[IntTensor] = DType("i32", "int32", Kind.INT, 4)
+i16: DType[IntTensor] = DType("i16", "int16", Kind.INT, 2)
+i8: DType[IntTensor] = DType("i8", "int8", Kind.INT, 1)
+u32: DType[IntTensor] = DType("u32", "uint32", Kind.INT, 4)
+u16: DType[IntTensor] = DType("u16", "uint16", Kind.INT, 2)
+u8: DType[IntTensor] = DType("u8", "uint8", Kind.INT, 1)
+bool_: DType[BoolTensor] = DType("bool", "bool", Kind.BOOL, 1)
+
+AnyDType: TypeAlias = DType[Any]
+DTypeLike: TypeAlias = DType[Any] | str | np.dtype[Any] | type
+Scalar: TypeAlias = builtins.bool | int | float
+
+ALL_DTYPES: tuple[AnyDType, ...] = tuple(dict.fromkeys(_BY_NAME.values()))
+DEFAULT_DTYPES: dict[Kind, AnyDType] = {Kind.FLOAT: f32, Kind.INT: i64, Kind.BOOL: bool_}
+_PYTHON_TYPES: dict[object, AnyDType] = {float: f32, int: i64, builtins.bool: bool_}
+
+
+def as_dtype(value: object) -> AnyDType:
+    """The dtype that a DType, a name, a NumPy dtype or a Python number type stands for."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, type) and value in _PYTHON_TYPES:
+        return _PYTHON_TYPES[value]
+    name = value
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        name = np.dtype(value).name
+    if isinstance(name, str) and name in _BY_NAME:
+        return _BY_NAME[name]
+    known = ", ".join(dtype.name for dtype in ALL_DTYPES)
+    raise DTypeError(f"{name!r} is not a gputensor dtype; use one of {known}")

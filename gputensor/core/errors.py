@@ -1,0 +1,59 @@
+"""The errors. Each is also the built-in that Python code would catch."""
+
+
+class Error(Exception):
+    """The base of every error that gputensor raises on purpose."""
+
+
+class KindError(Error, TypeError):
+    """A Float, Int or Bool value stands where another kind is needed."""
+
+
+class DTypeError(Error, TypeError):
+    """Dtypes differ where they must agree, or a dtype is not supported."""
+
+
+class ShapeError(Error, ValueError):
+    """A shape, size or range does not suit the op."""
+
+
+class FormatError(Error, ValueError):
+    """Bytes or a file do not hold what they should."""
+
+
+class IndexRangeError(Error, IndexError):
+    """A dim or an index is out of range."""
+
+
+class DivisionError(Error, ZeroDivisionError):
+    """An Int was divided by zero."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A device has no room for a tensor."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is unknown or unusable, or tensors are on different devices."""
+
+
+class AutogradError(Error, RuntimeError):
+    """A gradient cannot be computed, or would be wrong."""
+
+
+class MetaTensorError(Error, RuntimeError):
+    """The values of a meta tensor were needed."""
+
+
+class TraceError(Error, RuntimeError):
+    """A function does something that cannot be traced and replayed."""
+
+
+def bad_index(op: str, index: int, size: int) -> IndexRangeError:
+    return IndexRangeError(f"{op}: index {index} is out of range for a dim of size {size}")
+
+
+def zero_divisor(op: str, dividend: int, _divisor: int) -> DivisionError:
+    return DivisionError(
+        f"{op}: the Int {dividend} was divided by zero; mask the divisor, or cast_float() first"
+    )

@@ -1,0 +1,95 @@
+"""An elementwise computation as data, which each backend runs in its own way.
+
+A program is a list of steps. A step names earlier steps by their position in the list, and its
+`dtype` is that of its value: never f16 or bf16, which exist in memory only.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gputensor.core.backend import Array
+from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.errors import Error
+
+# Makes the error from the op's name and two ints that describe what went wrong.
+Fault: TypeAlias = Callable[[str, int, int], Error]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function of single elements, in each backend's terms.
+
+    `triton` is an expression over `{0}`, `{1}`, ... that may use `tl`, `libdevice` and
+    `scalar_math`. `triton_int` replaces it for Int values.
+    """
+
+    name: str
+    numpy: Callable[..., Array]
+    triton: str
+    triton_int: str | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element of an input tensor."""
+
+    index: int
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One of the scalars given with each call."""
+
+    index: int
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Scalar
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Position:
+    """The element's row-major number in the output."""
+
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Convert:
+    """Float to Int truncates and saturates, and NaN gives 0. Int to Int wraps."""
+
+    source: int
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Apply:
+    function: Function
+    operands: tuple[int, ...]
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class Check:
+    """Where `failed` is true, the op raises `fault` with the two Int `details`. It has no value."""
+
+    failed: int
+    fault: Fault
+    details: tuple[int, int]
+
+
+Step: TypeAlias = Load | Argument | Constant | Position | Convert | Apply | Check
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`results` names the step that each output takes. Every load comes before any store."""
+
+    name: str
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]

@@ -1,0 +1,36 @@
+"""The bytes behind tensors."""
+
+from typing import Any
+
+from gputensor.core.device import Device
+from gputensor.core.errors import OutOfMemoryError
+
+
+class Storage:
+    """`nbytes` bytes on a `device`. Tensors that share memory have the same Storage object."""
+
+    __slots__ = ("__weakref__", "_address", "_array", "_version", "device", "nbytes")
+
+    def __init__(self, device: Device, nbytes: int, meta: bool = False) -> None:
+        self.device = device
+        self.nbytes = nbytes
+        self._version = 0  # raised by every write, so that a graph can tell that it happened
+        self._array: Any = None  # CuPy's on a GPU, NumPy's on the host, None when meta
+        self._address = 0
+        if not meta:
+            self._allocate()
+
+    def _allocate(self) -> None:
+        device = self.device
+        try:
+            self._array, self._address = device._backend.allocate(self.nbytes)
+        except MemoryError:
+            raise OutOfMemoryError(
+                f"{device} has no room for {self.nbytes:,} more bytes, with "
+                f"{device._ledger.held():,} held by tensors; use a smaller batch, bf16 or "
+                "gt.checkpoint, and gt.no_grad() where no gradient is needed"
+            ) from None
+        device._ledger.add(self, self.nbytes)
+
+    def __repr__(self) -> str:
+        return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"

@@ -1,0 +1,40 @@
+"""Pieces that kernels of every family share."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """A loaded value in the type that it is computed in: f32 for the halves."""
+    if x.dtype == tl.float16 or x.dtype == tl.bfloat16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def strided_offset(position: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """The element offset of a row-major position. `sizes[0]` is not used."""
+    offset = position * 0
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        offset += position % sizes[dim] * strides[dim]
+        position = position // sizes[dim]
+    return offset + position * strides[0]
+
+
+@triton.jit
+def report_fault(
+    record: tl.tensor, site: tl.tensor, failed: tl.tensor, first: tl.tensor, second: tl.tensor
+) -> None:
+    """If a lane has failed, and nothing had before, store the site and that lane's two details.
+
+    `failed` is a block of any rank. The details are Ints that broadcast to it.
+    """
+    if tl.max(failed.to(tl.int32)) != 0:
+        lowest = tl.full((), -(2**63), tl.int64)
+        chosen = tl.max(tl.where(failed, first.to(tl.int64), lowest))
+        failed = failed & (first.to(tl.int64) == chosen)
+        other = tl.max(tl.where(failed, second.to(tl.int64), lowest))
+        if tl.atomic_cas(record, tl.full((), 0, tl.int64), site.to(tl.int64)) == 0:
+            tl.store(record + 1, chosen)
+            tl.store(record + 2, other)

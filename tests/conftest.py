@@ -1,0 +1,62 @@
+import pytest
+
+from gputensor.core.device import DEVICE_TYPES, Device
+
+DEVICES = ("cpu", "emulated", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        choices=DEVICES,
+        help="run only the tests that take a device, and only on this one",
+    )
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="try every dtype and layout on the emulator, not a sample of them",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("--device"):
+        items[:] = [item for item in items if device_of(item) in wanted]
+
+
+def device_of(item):
+    if item.get_closest_marker("gpu"):
+        return "cuda"
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("device") or params.get("kernel_device")
+
+
+def pytest_runtest_setup(item):
+    # With --device cuda a missing GPU must fail: a run of skips would look like a pass.
+    demanded = "cuda" in (item.config.getoption("--device") or ())
+    if item.get_closest_marker("gpu") and not demanded and DEVICE_TYPES["cuda"].find() is None:
+        pytest.skip("needs a GPU")
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def cpu_by_default():
+    """A test that takes no device means the same on a machine with a GPU."""
+    with Device("cpu"):
+        yield
+
+
+@pytest.fixture(params=["cpu", "emulated", CUDA])
+def device(request, cpu_by_default):
+    """Each device in turn, as the default."""
+    with Device(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["emulated", CUDA])
+def kernel_device(request, cpu_by_default):
+    """Each device that runs Triton kernels, as the default."""
+    with Device(request.param) as chosen:
+        yield chosen
