@@ -1,0 +1,56 @@
+"""What a launch's kernel compiles to on a given GPU: the facts that decide its speed."""
+
+import re
+from typing import NamedTuple
+
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import Launch
+from gputensor.backends.cuda.runtimes.compiler import compile_launch
+from gputensor.backends.cuda.runtimes.resources import registers_and_spills
+
+_MATRIX_INSTRUCTIONS = {
+    "tcgen05.mma": "tcgen05",
+    "wgmma.mma_async": "wgmma",
+    "mma.sync": "mma.sync",
+}
+
+
+class Audit(NamedTuple):
+    kernel: str
+    registers: int  # per thread
+    spill_bytes: int
+    shared_memory: int
+    widest_load: int  # from global memory, in bytes per thread; 0 if there is none
+    widest_store: int
+    matrix_instruction: str | None  # "mma.sync", "wgmma" or "tcgen05"
+    uses_cp_async: bool
+    has_float_atomics: bool
+
+
+def audit(launch: Launch, gpu: Gpu) -> Audit:
+    """Compile the launch and describe the result.
+
+    Raises DeviceError if the kernel is over the GPU's shared memory, or if its parameter list is
+    not what the launcher packs.
+    """
+    kernel = compile_launch(launch, gpu)
+    ptx = re.sub(r"//.*|\.file.*", "", kernel.ptx)
+    copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global\S* +\[.*?\], *\[.*?\], *(\w+)", ptx)
+    return Audit(
+        kernel.name,
+        *registers_and_spills(kernel, gpu.arch),
+        kernel.shared_memory,
+        widest_load=max([_widest("ld", ptx), *(int(size, 0) for size in copies)]),
+        widest_store=_widest("st", ptx),
+        matrix_instruction=next(
+            (name for op, name in _MATRIX_INSTRUCTIONS.items() if op in ptx), None
+        ),
+        uses_cp_async=bool(copies),
+        has_float_atomics=bool(re.search(r"\b(?:atom|red)\.\S*\.b?f(?:16|32|64)", ptx)),
+    )
+
+
+def _widest(instruction: str, ptx: str) -> int:
+    pattern = rf"\b{instruction}\.(?:\w+\.)*?global\S*?(?:\.v(\d))?\.[busf](\d+)\s"
+    found = re.findall(pattern, ptx)
+    return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in found), default=0)

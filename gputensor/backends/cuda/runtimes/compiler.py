@@ -1,0 +1,149 @@
+"""Compiles a launch's kernel to a cubin. That needs no GPU, driver or C compiler."""
+
+import tempfile
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, Launch, Pointer
+from gputensor.backends.cuda.runtimes.parameters import declared_sizes, packed_sizes
+from gputensor.backends.cuda.runtimes.ptxas import Ptxas, choose_ptxas, using_ptxas
+from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
+from gputensor.core.dtypes import AnyDType, Kind, bool_
+from gputensor.core.errors import DeviceError
+
+WARP_SIZE = 32
+_TENSOR_MEMORY_COLUMNS = 512
+
+# An argument's index in the signature, then in each tuple around it.
+Path = tuple[int, ...]
+
+
+class Variant(NamedTuple):
+    """All that the compiler learns from a launch. Launches of one variant share a cubin."""
+
+    kernel: Any
+    types: tuple[Any, ...]  # Triton's type names, nested as the arguments are
+    hints: tuple[tuple[Path, int], ...]  # what each hinted value is a multiple of
+    constants: tuple[tuple[Path, Hashable, str], ...]  # the repr tells 1 from 1.0 and True
+    warps: int
+    stages: int
+
+
+class CompiledKernel(NamedTuple):
+    name: str
+    cubin: bytes
+    ptx: str
+    threads: int
+    shared_memory: int
+    ptxas: Ptxas
+
+
+def variant_of(launch: Launch) -> Variant:
+    leaves = list(_leaves(launch.arguments, ()))
+    return Variant(
+        launch.kernel,
+        tuple(map(_type_name, launch.arguments)),
+        tuple((path, multiple) for path, leaf in leaves if (multiple := _multiple(leaf)) > 1),
+        tuple((path, c.value, repr(c.value)) for path, c in leaves if isinstance(c, Const)),
+        launch.warps,
+        launch.stages,
+    )
+
+
+def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) -> CompiledKernel:
+    """The launch's kernel for `gpu`, loadable by a driver of that CUDA major version if given.
+
+    Raises DeviceError if it does not fit the GPU, or takes other parameters than we would pack.
+    """
+    with TRITON_LOCK:
+        kernel = _compile(variant_of(launch), gpu.arch, choose_ptxas(gpu.arch, driver_major))
+    if kernel.shared_memory > gpu.shared_memory:
+        raise DeviceError(
+            f"{kernel.name} needs {kernel.shared_memory:,} bytes of shared memory, and {gpu.name} "
+            f"has {gpu.shared_memory:,}; give it smaller blocks or fewer stages"
+        )
+    declared, packed = _declared_sizes(kernel.ptx), packed_sizes(launch.arguments)
+    if declared != packed:
+        raise DeviceError(
+            f"Triton {triton.__version__} gave {kernel.name} parameters of {declared} bytes, not "
+            f"{packed}; `gputensor doctor` names the versions of Triton that work"
+        )
+    return kernel
+
+
+_declared_sizes = cache(declared_sizes)
+
+
+@cache
+def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
+    source = ASTSource(
+        variant.kernel,
+        dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
+        {path: value for path, value, _ in variant.constants},
+        {path: [["tt.divisibility", multiple]] for path, multiple in variant.hints},
+    )
+    options = {
+        "num_warps": variant.warps,
+        "num_stages": variant.stages,
+        "enable_fp_fusion": True,  # the default differs between versions of Triton
+        "enable_reflect_ftz": False,  # or libdevice would flush denormals to zero
+    }
+    with using_ptxas(ptxas, arch), triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False  # the PTX is checked at each load
+        compiled = _through_disk_cache(source, GPUTarget("cuda", arch, WARP_SIZE), options)
+    metadata = compiled.metadata
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise DeviceError(f"{metadata.name} needs Triton's scratch memory, which launches lack")
+    if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise DeviceError(f"{metadata.name} needs too much tensor memory; give it smaller blocks")
+    threads = WARP_SIZE * metadata.num_warps
+    cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
+    return CompiledKernel(metadata.name, cubin, ptx, threads, metadata.shared, ptxas)
+
+
+def _through_disk_cache(source: Any, target: Any, options: dict[str, Any]) -> Any:
+    try:
+        return triton.compile(source, target=target, options=options)
+    except OSError:  # the cache is read-only or full, and Triton cannot compile without one
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return triton.compile(source, target=target, options=options)
+
+
+def _leaves(arguments: Sequence[Argument], path: Path) -> Iterator[tuple[Path, Argument]]:
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from _leaves(argument, (*path, index))
+        else:
+            yield (*path, index), argument
+
+
+def _type_name(argument: Argument) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_type_name, argument))
+    if isinstance(argument, Const):
+        return "constexpr"
+    if isinstance(argument, Pointer):
+        return "*" + _element_name(argument.operand.dtype)
+    if isinstance(argument, Int):
+        return "i64" if argument.wide else "i32"
+    return _element_name(argument.dtype)
+
+
+def _element_name(dtype: AnyDType) -> str:
+    if dtype is bool_:
+        return "u8"
+    is_ieee = dtype.kind is Kind.FLOAT and dtype.name.startswith("f")
+    return f"fp{dtype.name[1:]}" if is_ieee else dtype.name
+
+
+def _multiple(argument: Argument) -> int:
+    if isinstance(argument, Pointer):
+        return VECTOR_BYTES if argument.operand.aligned else 1
+    return argument.multiple_of if isinstance(argument, Int) else 1

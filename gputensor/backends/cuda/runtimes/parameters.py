@@ -1,0 +1,42 @@
+"""The parameters that a compiled kernel takes, as launched and as its PTX declares them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Pointer
+
+Parameter: TypeAlias = Pointer | Int | CallScalar
+
+# Triton appends two addresses, of its global and profile scratch. Ours are always null.
+HIDDEN_ADDRESSES = 2
+ADDRESS_BYTES = 8
+
+
+def parameters_of(arguments: Sequence[Argument]) -> Iterator[Parameter]:
+    """The arguments in order, with tuples flattened and constants dropped."""
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            yield from parameters_of(argument)
+        elif not isinstance(argument, Const):
+            yield argument
+
+
+def packed_sizes(arguments: Sequence[Argument]) -> list[int]:
+    """The bytes of each parameter that the launcher packs."""
+    return [*map(_size, parameters_of(arguments)), *[ADDRESS_BYTES] * HIDDEN_ADDRESSES]
+
+
+def declared_sizes(ptx: str) -> list[int]:
+    """The bytes of each parameter that the PTX's entry point reads."""
+    [declarations] = re.findall(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)
+    found = re.findall(r"\.param .*?\.[busf](\d+) .*?(?:\[(\d+)\])?,?$", declarations, re.MULTILINE)
+    return [int(bits) // 8 * int(length or 1) for bits, length in found]
+
+
+def _size(parameter: Parameter) -> int:
+    if isinstance(parameter, Pointer):
+        return ADDRESS_BYTES
+    if isinstance(parameter, Int):
+        return 8 if parameter.wide else 4
+    return parameter.dtype.size_in_bytes
