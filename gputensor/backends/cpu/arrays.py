@@ -1,0 +1,41 @@
+"""What the NumPy forms of the primitives share."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from gputensor.core.backend import Array
+from gputensor.core.primitives import Primitive
+
+# Called with the primitive, then its inputs and outputs as arrays, then its scalars.
+Routine: TypeAlias = Callable[..., None]
+ROUTINES: dict[type[Primitive], Routine] = {}
+
+R = TypeVar("R", bound=Routine)
+
+# Elements worked on at once, so that a chain of NumPy calls stays in the cache.
+BLOCK = 2**15
+
+
+def computes(primitive: type[Primitive]) -> Callable[[R], R]:
+    def register(routine: R) -> R:
+        ROUTINES[primitive] = routine
+        return routine
+
+    return register
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind not in "iub"  # NumPy does not count bf16 among its floats
+
+
+def widen(array: Array) -> Array:
+    """The array in the dtype that it is computed in: f32 for the halves."""
+    return array.astype(np.float32) if array.itemsize == 2 and is_float(array) else array
+
+
+def store(out: Array, values: Array) -> None:
+    if out.itemsize == 2 and values.dtype == np.float64:
+        values = values.astype(np.float32)  # as on a GPU, where halves are rounded from f32
+    out[...] = values

@@ -1,0 +1,71 @@
+"""The CPU backend: hands each primitive's tensors to its NumPy routine as arrays."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from gputensor.backends.cpu import (  # noqa: F401 (routines register themselves)
+    elementwise,
+    indexing,
+    matmul,
+    random,
+    reductions,
+    rows,
+)
+from gputensor.backends.cpu.arrays import ROUTINES
+from gputensor.core.backend import Array, Bytes
+from gputensor.core.dtypes import Scalar
+from gputensor.core.layout import Shape
+from gputensor.core.primitives import Primitive
+from gputensor.core.record import Record
+from gputensor.core.storage import Storage
+
+
+class CpuBackend:
+    def allocate(self, nbytes: int) -> tuple[Bytes, int]:
+        return np.empty(nbytes, np.uint8), 0
+
+    def upload(self, storage: Storage, data: Bytes) -> None:
+        storage._array[:] = data
+
+    def download(self, storage: Storage, start: int, nbytes: int) -> Bytes:
+        data: Bytes = storage._array[start : start + nbytes].copy()
+        return data
+
+    def supports(self, primitive: Primitive) -> bool:
+        return type(primitive) in ROUTINES
+
+    @np.errstate(all="ignore")
+    def run(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Record],
+        outputs: Sequence[Record],
+        scalars: Sequence[Scalar],
+    ) -> None:
+        ROUTINES[type(primitive)](primitive, *map(_view, inputs), *map(_view, outputs), *scalars)
+
+    def synchronize(self) -> None:
+        """NumPy has finished by the time it returns."""
+
+    def cached_bytes(self) -> int:
+        return 0
+
+    def empty_cache(self) -> None:
+        """Freed arrays go straight back to the system's allocator."""
+
+
+def _view(record: Record) -> Array:
+    shape, strides, offset = record._layout
+    dtype = record._dtype
+    size = dtype.size_in_bytes
+    if 0 in shape:
+        return np.empty(shape, dtype._numpy)
+    data = record._storage._array
+    return np.ndarray(shape, dtype._numpy, data, offset * size, _in_bytes(strides, size))
+
+
+@lru_cache(maxsize=4096)
+def _in_bytes(strides: Shape, size: int) -> Shape:
+    return tuple(stride * size for stride in strides)
