@@ -30,7 +30,7 @@ def target_name(arch: int) -> str:
 
 @cache
 def choose_ptxas(arch: int, driver_major: int | None = None) -> Ptxas:
-    """Triton's own choice if a driver of that CUDA major version loads its output, else the other."""
+    """Triton's own choice if a driver for that major version of CUDA allows, else the other."""
     knobs = triton.knobs.nvidia
     tools = (nvidia.get_ptxas(arch), knobs.ptxas, knobs.ptxas_blackwell)
     able = [Ptxas(tool.path, tool.version) for tool in tools if _knows(tool.path, arch)]
@@ -44,7 +44,7 @@ def choose_ptxas(arch: int, driver_major: int | None = None) -> Ptxas:
             return ptxas
     raise DeviceError(
         f"Triton {triton.__version__} compiles for sm_{arch} only with CUDA {able[0].version}, and "
-        f"the driver runs only CUDA {driver_major}; update to a driver for CUDA {able[0].major}, or "
+        f"the driver runs only CUDA {driver_major}; install one for CUDA {able[0].major}, or "
         f"set TRITON_PTXAS_BLACKWELL_PATH to the ptxas of a CUDA {driver_major} toolkit"
     )
 

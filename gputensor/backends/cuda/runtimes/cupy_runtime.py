@@ -1,0 +1,107 @@
+"""A real GPU. CuPy supplies its memory, its stream, copies and launches, and computes nothing."""
+
+import threading
+from collections import deque
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, runtime
+
+from gputensor.backends.cuda.launch import Launch, Launcher
+from gputensor.backends.cuda.libcuda import Libcuda
+from gputensor.backends.cuda.runtimes.compiler import CompiledKernel, compile_launch
+from gputensor.backends.cuda.runtimes.context import Context
+from gputensor.backends.cuda.runtimes.launcher import make_launcher
+from gputensor.core.backend import Bytes
+
+_BYTE = np.dtype(np.uint8)
+_SHARED_MEMORY_WITHOUT_ASKING = 48 * 1024
+
+# Uploads go in pieces, so that a large one reuses a few pinned buffers instead of pinning its size.
+_PIECE_BYTES = 8 << 20
+
+
+class CupyRuntime:
+    """Every call names this runtime's own stream, so CuPy's current stream is never touched."""
+
+    def __init__(self, libcuda: Libcuda, index: int) -> None:
+        self.gpu = libcuda.describe(index)
+        self._driver_major = libcuda.version.major
+        self._context = Context(libcuda, index)
+        self._stream = self._context.call(cupy.cuda.Stream)
+        # A pool of our own: its blocks are used only on our stream, so a freed one can be handed
+        # out while work on it is still queued.
+        self._pool = self._context.call(cupy.cuda.memory.SingleDeviceMemoryPool)
+        self._pinned_pool = cupy.cuda.PinnedMemoryPool()
+        self._uploads: deque[tuple[Any, Any]] = deque()  # each one's event and pinned buffer
+        self._uploads_lock = threading.RLock()
+        self._functions: dict[CompiledKernel, int] = {}
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        # CuPy's OutOfMemoryError is a MemoryError, raised once it has emptied the pool in vain.
+        memory = self._context.call(self._pool.malloc, nbytes)
+        return cupy.ndarray((nbytes,), _BYTE, memory), memory.ptr
+
+    def upload(self, array: Any, data: Bytes) -> None:
+        if data.nbytes != array.nbytes:
+            raise ValueError(f"cannot fill {array.nbytes} bytes with {data.nbytes}")
+        for start in range(0, data.nbytes, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            self._context.call(self._upload_piece, array.data.ptr + start, piece)
+
+    def download(self, array: Any, start: int, nbytes: int) -> Bytes:
+        data = np.empty(nbytes, _BYTE)
+        if nbytes:
+            source, kind = array.data.ptr + start, runtime.memcpyDeviceToHost
+            copy = (data.ctypes.data, source, nbytes, kind, self._stream.ptr)
+            self._context.call(runtime.memcpyAsync, *copy)
+        self.synchronize()
+        return data
+
+    def prepare(self, launch: Launch) -> Launcher:
+        kernel = compile_launch(launch, self.gpu, self._driver_major)
+        if kernel not in self._functions:
+            try:
+                self._functions[kernel] = self._context.call(_load, kernel)
+            except MemoryError:  # code needs device memory too, and the pool may hold it all
+                self.empty_cache()
+                self._functions[kernel] = self._context.call(_load, kernel)
+        function = self._functions[kernel]
+        return make_launcher(launch, kernel, function, self._context, self._stream.ptr)
+
+    def synchronize(self) -> None:
+        self._context.call(self._stream.synchronize)
+
+    def cached_bytes(self) -> int:
+        return int(self._pool.free_bytes())
+
+    def empty_cache(self) -> None:
+        self.synchronize()
+        self._context.call(self._release_finished_uploads)
+        self._context.call(self._pinned_pool.free_all_blocks)
+        self._context.call(self._pool.free_all_blocks)
+
+    def _upload_piece(self, address: int, piece: Bytes) -> None:
+        self._release_finished_uploads()
+        pinned = self._pinned_pool.malloc(piece.nbytes)
+        np.frombuffer(pinned, _BYTE, piece.nbytes)[:] = piece
+        event, kind = cupy.cuda.Event(disable_timing=True), runtime.memcpyHostToDevice
+        try:
+            runtime.memcpyAsync(address, pinned.ptr, piece.nbytes, kind, self._stream.ptr)
+        finally:  # even after an interrupt, a queued copy keeps its buffer
+            self._uploads.append((self._stream.record(event), pinned))
+
+    def _release_finished_uploads(self) -> None:
+        with self._uploads_lock:
+            while self._uploads and self._uploads[0][0].done:
+                self._uploads.popleft()
+
+
+def _load(kernel: CompiledKernel) -> int:
+    """The kernel's function handle. It stays loaded, as queued work may need it at any time."""
+    function: int = driver.moduleGetFunction(driver.moduleLoadData(kernel.cubin), kernel.name)
+    if kernel.shared_memory >= _SHARED_MEMORY_WITHOUT_ASKING:
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(function, attribute, kernel.shared_memory)
+    return function
