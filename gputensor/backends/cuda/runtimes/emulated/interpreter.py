@@ -1,0 +1,118 @@
+"""Runs one launch on host memory, a program at a time."""
+
+import linecache
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Launch, Pointer
+from gputensor.backends.cuda.runtimes.emulated.builder import BUILDER
+from gputensor.backends.cuda.runtimes.emulated.errors import KernelError, Violation
+from gputensor.backends.cuda.runtimes.emulated.patch import emulating
+from gputensor.backends.cuda.runtimes.emulated.races import Clock
+from gputensor.backends.cuda.runtimes.emulated.regions import Region, watch_for_races
+from gputensor.backends.cuda.runtimes.emulated.rewrite import KERNEL_CODE, rewritten
+from gputensor.backends.cuda.runtimes.emulated.values import (
+    TRITON_TYPES,
+    Handle,
+    TrackedPointer,
+    make_tensor,
+    plain,
+    tensor_of,
+)
+from gputensor.core.dtypes import Scalar, bool_, u8
+
+_POINTER_TYPES = {element.name: tl.pointer_type(element) for element in TRITON_TYPES.values()}
+
+
+def interpret(
+    launch: Launch,
+    addresses: Sequence[int],
+    scalars: Sequence[Scalar],
+    is_allocated: Callable[[int, int], bool] | None = None,
+) -> None:
+    """Run a launch whose slots are at these host addresses. A failed check is a KernelError.
+
+    `is_allocated(start, end)` tells live memory. Without it the caller vouches for the addresses.
+    """
+    kernel = launch.kernel
+    with emulating(), np.errstate(all="ignore"):
+        place = f"kernel {kernel.__name__}"
+        try:
+            binder = _Binder(addresses, scalars, is_allocated)
+            arguments = list(map(binder.bind, kernel.arg_names, launch.arguments))
+            BUILDER.indirect = tuple(
+                binder.region(f"indirect[{i}]", pointer)
+                for i, pointer in enumerate(launch.indirect)
+            )
+            BUILDER.clock = Clock()
+            watch_for_races(binder.regions, BUILDER.clock)
+            function = rewritten(kernel)
+            BUILDER.set_grid_dim(launch.programs, 1, 1)
+            for program in range(launch.programs):
+                place = f"kernel {kernel.__name__}, program {program}"
+                BUILDER.set_grid_idx(program, 0, 0)
+                BUILDER.clock.start_program()
+                function(*arguments)
+        except Violation as violation:
+            raise KernelError(f"{place}: {violation}{_source_lines(violation, kernel)}") from None
+        except Exception as error:
+            error.add_note(f"In {place}:{_source_lines(error, kernel)}")
+            raise
+        finally:
+            BUILDER.indirect = ()
+
+
+class _Binder:
+    """Makes Triton values of a launch's arguments, and collects the regions that they declare."""
+
+    def __init__(
+        self,
+        addresses: Sequence[int],
+        scalars: Sequence[Scalar],
+        is_allocated: Callable[[int, int], bool] | None,
+    ) -> None:
+        self._addresses, self._scalars, self._is_allocated = addresses, scalars, is_allocated
+        self.regions: list[Region] = []
+
+    def bind(self, name: str, argument: Argument) -> Any:
+        match argument:
+            case Const(value):
+                return plain(value)
+            case Int(value, multiple_of):
+                if value % multiple_of:
+                    raise Violation(
+                        f"false hint: `{name}` is {value}, no multiple of {multiple_of}"
+                    )
+                return tensor_of(np.array([value], np.int64 if argument.wide else np.int32), ())
+            case CallScalar(index, dtype):
+                return tensor_of(np.array([self._scalars[index]], dtype._numpy), ())
+            case Pointer(operand):
+                region = self.region(name, argument)
+                element = TRITON_TYPES[(u8 if operand.dtype is bool_ else operand.dtype)._numpy]
+                pointer = TrackedPointer(element, (region,))
+                handle = Handle(np.array([region.start], np.uint64), pointer)
+                return make_tensor(handle, _POINTER_TYPES[element.name], ())
+        return tuple(self.bind(f"{name}[{i}]", item) for i, item in enumerate(argument))
+
+    def region(self, name: str, pointer: Pointer) -> Region:
+        region = Region(name, pointer, self._addresses[pointer.operand.slot])
+        if region.end > region.start:
+            if self._is_allocated and not self._is_allocated(region.start, region.end):
+                raise Violation(f"{region.name} is in freed memory, or runs past its allocation")
+            self.regions.append(region)
+        return region
+
+
+def _source_lines(error: Exception, kernel: Any) -> str:
+    """The kernel's line that raised, then the line in each helper that it was calling."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code, line) for frame, line in frames if frame.f_code in KERNEL_CODE]
+    definition = kernel.fn.__code__
+    return "".join(
+        f"\n  {code.co_filename}:{line}: {linecache.getline(code.co_filename, line).strip()}"
+        for code, line in places or [(definition, definition.co_firstlineno)]
+    )

@@ -1,0 +1,148 @@
+"""The memory that a launch has declared, and checked access to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from math import gcd
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Access, Pointer
+from gputensor.backends.cuda.runtimes.emulated.errors import Violation
+from gputensor.backends.cuda.runtimes.emulated.races import Clock, Shadow, Touch, lane_numbers
+from gputensor.backends.cuda.runtimes.emulated.values import Array, Handle
+from gputensor.core.layout import Shape, span
+
+_NEEDED = {
+    Touch.LOAD: Access.READ,
+    Touch.STORE: Access.WRITE,
+    Touch.ATOMIC: Access.READ | Access.WRITE,
+}
+
+
+class Region:
+    """One pointer argument's elements, at their address in this call."""
+
+    def __init__(self, name: str, pointer: Pointer, slot_address: int) -> None:
+        operand = pointer.operand
+        self.name = f"`{name}`"
+        self.pointer = pointer
+        self.width = operand.dtype.size_in_bytes
+        self.start = slot_address + operand.byte_offset
+        self.end = self.start + span(operand.layout) * self.width
+        self.shadow: Shadow | None = None
+        self._is_element = _element_test(operand.shape, operand.strides)
+        self._views: dict[np.dtype[Any], Array] = {}
+        if operand.aligned and self.start % VECTOR_BYTES:
+            raise Violation(f"false hint: {self.name} is not aligned to {VECTOR_BYTES} bytes")
+
+    def covers(self, addresses: Array, width: int) -> Array:
+        """For each address, whether the `width` bytes from it belong to the operand's elements."""
+        inside: Array = (addresses >= self.start) & (addresses <= self.end - width)
+        if self._is_element is not None:
+            for part in range(0, width, self.width):
+                inside &= self._is_element(
+                    np.where(inside, (addresses + (part - self.start)) // self.width, 0)
+                )
+        return inside
+
+    def reach(self, touch: Touch, addresses: Array, dtype: np.dtype[Any], lanes: Array) -> Any:
+        """Check an access to covered addresses. Returns a view of memory and indices into it."""
+        if _NEEDED[touch] not in self.pointer.access:
+            declared = "read" if self.pointer.access is Access.READ else "write"
+            raise Violation(f"{touch} through {self.name}, which is declared {declared}-only")
+        width = dtype.itemsize
+        if np.bitwise_or.reduce(addresses) % width:
+            raise Violation(f"misaligned {touch} of {width} bytes through {self.name}")
+        if self.shadow is not None:
+            self.shadow.record(touch, addresses, width, lanes, self.name)
+        first = self.start + -self.start % width
+        if dtype not in self._views:
+            self._views[dtype] = _host_bytes(first, (self.end - first) // width * width).view(dtype)
+        return self._views[dtype], (addresses - first) >> (width.bit_length() - 1)
+
+
+def _host_bytes(address: int, count: int) -> Array:
+    interface = {"data": (address, False), "shape": (count,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@lru_cache(maxsize=1024)
+def _element_test(shape: Shape, strides: Shape) -> Callable[[Array], Array] | None:
+    """Tells the offsets in a layout's span that are elements from its gaps. None if it has none."""
+    dims = sorted((stride, size) for size, stride in zip(shape, strides) if size > 1 and stride)
+    extent, has_gaps, nested = 1, False, True
+    for stride, size in dims:
+        has_gaps |= stride > extent
+        nested &= stride >= extent
+        extent += (size - 1) * stride
+    if not has_gaps or 0 in shape:
+        return None
+    if not nested:
+        marks = np.zeros(extent, bool)
+        np.lib.stride_tricks.as_strided(marks, shape, strides)[...] = True
+        return marks.take
+
+    def is_element(offsets: Array) -> Array:
+        found = np.ones(offsets.shape, bool)
+        for stride, size in reversed(dims):
+            index, offsets = np.divmod(offsets, stride)
+            found &= index < size
+        found &= offsets == 0
+        return found
+
+    return is_element
+
+
+def watch_for_races(regions: Sequence[Region], clock: Clock) -> None:
+    """Give each group of overlapping regions one shadow, unless nothing writes to it."""
+    groups: list[list[Region]] = []
+    end = 0
+    for region in sorted(regions, key=lambda region: region.start):
+        if not groups or region.start >= end:
+            groups.append([])
+        groups[-1].append(region)
+        end = max(end, region.end)
+    for group in groups:
+        if any(Access.WRITE in region.pointer.access for region in group):
+            cell_bytes = gcd(*(region.width for region in group))
+            shadow = Shadow(group[0].start, max(region.end for region in group), cell_bytes, clock)
+            for region in group:
+                region.shadow = shadow
+
+
+def accesses(
+    touch: Touch, pointers: Handle, mask: Array | None
+) -> Iterator[tuple[Any, Array, Any]]:
+    """Check an access. Yields, for each region: its memory, indices into it, and the flat lanes."""
+    regions, dtype = pointers.dtype.regions, pointers.dtype.pointee
+    addresses = pointers.data.ravel().view(np.int64)
+    numbers = lane_numbers(addresses.size)
+    lanes: Any = slice(None)
+    if mask is not None and not mask.all():
+        lanes = mask.ravel().nonzero()[0]
+        if not lanes.size:
+            return
+    for region in regions:
+        active = addresses[lanes]
+        covered = region.covers(active, dtype.itemsize)
+        if covered.all():
+            yield *region.reach(touch, active, dtype, numbers[lanes]), lanes
+            return
+        if covered.any():
+            lanes = np.arange(addresses.size)[lanes]
+            here, lanes = lanes[covered], lanes[~covered]
+            yield *region.reach(touch, addresses[here], dtype, numbers[here]), here
+    raise Violation(f"out-of-bounds {touch} {_describe_stray(int(addresses[lanes][0]), regions)}")
+
+
+def _describe_stray(address: int, regions: Sequence[Region]) -> str:
+    if not regions:
+        return "through a pointer made from an int, in a launch that declares nothing `indirect`"
+    nearest = min(regions, key=lambda region: max(region.start - address, address - region.end + 1))
+    operand = nearest.pointer.operand
+    return (
+        f"at element offset {(address - nearest.start) // nearest.width} of {nearest.name}, "
+        f"which has shape {operand.shape} and strides {operand.strides}"
+    )

@@ -1,0 +1,30 @@
+"""Runs a kernel on NumPy arrays in the emulator."""
+
+import numpy as np
+
+from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.launch import Access, Operand, Pointer
+from gputensor.backends.cuda.plan import Plan
+from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
+from gputensor.core.dtypes import as_dtype
+from gputensor.core.layout import Layout
+
+
+def run(kernel, *arguments, programs=1, indirect=(), scalars=(), access=None):
+    """Arrays become pointers, which may read and write unless `access` names them."""
+    addresses = []
+
+    def declared(value, name=None):
+        if isinstance(value, tuple):
+            return tuple(map(declared, value))
+        if not isinstance(value, np.ndarray):
+            return value
+        layout = Layout(value.shape, tuple(s // value.itemsize for s in value.strides), 0)
+        operand = Operand(len(addresses), as_dtype(value.dtype), layout, False)
+        addresses.append(value.ctypes.data)
+        return Pointer(operand, (access or {}).get(name, Access.READ | Access.WRITE))
+
+    plan = Plan(KNOWN_GPUS["h100"], 0)
+    named = {name: declared(value, name) for name, value in zip(kernel.arg_names, arguments)}
+    plan.launch(kernel, programs, indirect=declared(tuple(indirect)), **named)
+    interpret(plan.launches[0], addresses, scalars)
