@@ -1,0 +1,112 @@
+"""Gather, and the description of rows that it shares with Scatter."""
+
+from dataclasses import replace
+from math import inf, prod
+from typing import NamedTuple
+
+from triton import cdiv
+
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Operand
+from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, writes
+from gputensor.core.dtypes import i8, i16, i32, i64
+from gputensor.core.errors import bad_index
+from gputensor.core.layout import Shape, coalesce
+from gputensor.core.primitives import Gather
+from gputensor.triton_kernels.gather import gather_rows
+
+BLOCK = 1024
+WARPS = 8
+
+_SIGNED = {dtype.size_in_bytes: dtype for dtype in (i8, i16, i32, i64)}
+
+
+class RowLayout(NamedTuple):
+    """A table (*lead, *rest) and a batch (n, *rest) of its rows, counted in vectors.
+
+    The rest dims become columns, numbered in the memory order of the tensor that is written.
+    There, `inner` columns lie closer together than two rows do.
+    """
+
+    vector: int
+    lead_sizes: Shape
+    lead_strides: Shape
+    batch_stride: int
+    inner: int
+    column_sizes: Shape
+    table_strides: Shape
+    batch_strides: Shape
+
+    @property
+    def columns(self) -> int:
+        return prod(self.column_sizes)
+
+
+def row_layout(table: Operand, lead_rank: int, batch: Operand, *, writes_table: bool) -> RowLayout:
+    lead_sizes, (lead_strides,) = coalesce(table.shape[:lead_rank], table.strides[:lead_rank])
+    if lead_sizes == (1,):
+        lead_strides = (0,)
+    batch_stride = batch.strides[0] if batch.shape[0] > 1 else 0
+
+    rest = batch.shape[1:], table.strides[lead_rank:], batch.strides[1:]
+    written_rest = rest[1] if writes_table else rest[2]
+    dims = sorted(range(len(written_rest)), key=lambda dim: -written_rest[dim])
+    sizes, (table_strides, batch_strides) = coalesce(*(tuple(of[d] for d in dims) for of in rest))
+
+    vector = VECTOR_BYTES // table.dtype.size_in_bytes
+    steps = sizes[-1], batch_stride, *lead_strides, *table_strides[:-1], *batch_strides[:-1]
+    dense = table_strides[-1] == batch_strides[-1] == 1
+    if not (dense and table.aligned and batch.aligned) or any(step % vector for step in steps):
+        vector = 1
+    sizes = (*sizes[:-1], sizes[-1] // vector)
+
+    def in_vectors(strides: Shape) -> Shape:
+        return (*(stride // vector for stride in strides[:-1]), strides[-1])
+
+    row_gap = (min(lead_strides) if writes_table else batch_stride) or inf
+    gaps = table_strides if writes_table else batch_strides
+    return RowLayout(
+        vector,
+        lead_sizes,
+        tuple(stride // vector for stride in lead_strides),
+        batch_stride // vector,
+        prod(size for size, gap in zip(sizes, gaps) if gap < row_gap),
+        sizes,
+        in_vectors(table_strides),
+        in_vectors(batch_strides),
+    )
+
+
+def as_signed(operand: Operand) -> Operand:
+    """The same bits as signed ints, so that dtypes of one size share a compiled kernel."""
+    return replace(operand, dtype=_SIGNED[operand.dtype.size_in_bytes])
+
+
+@plans(Gather)
+def plan_gather(plan: Plan, primitive: Gather, x: Operand, rows: Operand, out: Operand) -> None:
+    layout = row_layout(x, primitive.lead_rank, out, writes_table=False)
+    (count,) = rows.shape
+    record, site = plan.fault_site(bad_index, primitive.op)
+    plan.launch(
+        gather_rows,
+        cdiv(count * layout.columns, BLOCK),
+        warps=WARPS,
+        x=reads(as_signed(x)),
+        rows=reads(rows),
+        out=writes(as_signed(out)),
+        record=record,
+        site=site,
+        count=count,
+        rows_stride=rows.strides[0],
+        out_stride=layout.batch_stride,
+        row_count=prod(layout.lead_sizes),
+        lead_sizes=layout.lead_sizes,
+        lead_strides=layout.lead_strides,
+        columns=layout.columns,
+        inner=layout.inner,
+        column_sizes=layout.column_sizes,
+        x_strides=layout.table_strides,
+        out_strides=layout.batch_strides,
+        BLOCK=BLOCK,
+        VECTOR=layout.vector,
+        INDEX=index_type(x, rows, out),
+    )

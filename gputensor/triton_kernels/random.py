@@ -1,0 +1,55 @@
+"""Random numbers from Philox4x64-10."""
+
+import math
+
+import triton
+import triton.language as tl
+
+TAU = tl.constexpr(math.tau)
+
+
+@triton.jit
+def to_unit(word: tl.tensor) -> tl.tensor:
+    """A word's top bits, scaled into [0, 1): an f32 from 32 bits and an f64 from 64."""
+    if word.dtype == tl.uint32:
+        unit = (word >> 8).to(tl.float32) * 2.0**-24
+    else:
+        unit = (word >> 11).to(tl.float64) * 2.0**-53
+    return unit
+
+
+@triton.jit
+def fill_random(
+    state: tl.tensor,
+    out: tl.tensor,
+    state_stride: tl.tensor,
+    count: tl.tensor,
+    DISTRIBUTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    # A lane's ten rounds give 32 bytes, and all are used. Nothing is read but the state.
+    program = tl.program_id(0).to(tl.int64)
+    seed = tl.load(state).to(tl.uint64, bitcast=True)
+    call = tl.load(state + state_stride).to(tl.uint64, bitcast=True)
+    counter = (program * BLOCK + tl.arange(1, BLOCK + 1)).to(tl.uint64)
+    zeros = tl.zeros((BLOCK,), tl.uint64)
+    w0, w1, w2, w3 = tl.philox_impl(
+        counter, zeros + call, zeros, zeros, seed, tl.full((), 0, tl.uint64)
+    )
+    even, odd = tl.interleave(w0, w2), tl.interleave(w1, w3)
+    if out.dtype.element_ty == tl.float32:
+        words = tl.interleave(even, odd)
+        even, odd = words.to(tl.uint32), (words >> 32).to(tl.uint32)
+    if DISTRIBUTION != "bits":
+        even, odd = to_unit(even), to_unit(odd)
+    if DISTRIBUTION == "normal":
+        radius = tl.sqrt(-2 * tl.log(1 - even))
+        angle = odd * tl.full((), TAU, odd.dtype)
+        even, odd = radius * tl.cos(angle), radius * tl.sin(angle)
+    values = tl.interleave(even, odd)
+    # Whole blocks need no mask, so they are stored 16 bytes at a time whatever the length.
+    position = program * values.numel + tl.arange(0, values.numel)
+    if (program + 1) * values.numel <= count:
+        tl.store(out + position, values)
+    else:
+        tl.store(out + position, values, position < count)
