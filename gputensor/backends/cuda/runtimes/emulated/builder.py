@@ -23,9 +23,11 @@ from gputensor.backends.cuda.runtimes.emulated.values import (
     Handle,
     TrackedPointer,
     handle_of,
+    make_tensor,
     numpy_type,
     poison,
 )
+from gputensor.core.layout import Shape
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 
@@ -205,6 +207,22 @@ def _atomic(
 
 
 class Semantic(TritonSemantic):  # type: ignore[misc]
+    """Triton's rules for types. `cast` and the broadcast only reach its results sooner."""
+
+    def cast(self, input: tl.tensor, dst_ty: tl.dtype, *args: Any, **kwargs: Any) -> tl.tensor:
+        return input if input.dtype is dst_ty else super().cast(input, dst_ty, *args, **kwargs)
+
+    def broadcast_impl_value(self, a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        if a._dims == b._dims:
+            return a, b
+        shape = np.broadcast(a.handle.data, b.handle.data).shape
+        return self._stretch(a, shape), self._stretch(b, shape)
+
+    def _stretch(self, x: tl.tensor, shape: Shape) -> tl.tensor:
+        if x._dims == shape:
+            return x
+        return make_tensor(self.builder.create_broadcast(x.handle, shape), x.dtype, shape)
+
     def binary_op_sanitize_overflow_impl(self, a: tl.tensor, b: tl.tensor, op: Any) -> None:
         """Only 32-bit ints are checked: narrower ones hold data, never positions."""
         if a.dtype.int_bitwidth == 32:

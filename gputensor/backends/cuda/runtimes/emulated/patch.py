@@ -10,12 +10,12 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
 
-from gputensor.backends.cuda.runtimes.emulated import folds, hints
+from gputensor.backends.cuda.runtimes.emulated import folds, hints, operators
 from gputensor.backends.cuda.runtimes.emulated.builder import SEMANTIC
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.libdevice import stand_in
 from gputensor.backends.cuda.runtimes.emulated.rewrite import loop_range, rewritten, static_range
-from gputensor.backends.cuda.runtimes.emulated.values import initialize_tensor
+from gputensor.backends.cuda.runtimes.emulated.values import initialize_block_type, initialize_tensor
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 
 # New values for the attributes of modules and classes.
@@ -72,6 +72,7 @@ def _patches() -> tuple[Patches, Patches]:
             for name, atomic in patches[module].items()
             if name.startswith("atomic_")
         }
+    patches[tl.tensor] |= operators.short_cuts(patches[tl.tensor])
     patches[tl.tensor] |= fold_functions | {
         "__init__": initialize_tensor,
         "T": property(lambda x: SEMANTIC.permute(x, (1, 0))),
@@ -88,6 +89,7 @@ def _patches() -> tuple[Patches, Patches]:
     patches[JITFunction] = {"__call__": lambda f, *args, **kwargs: rewritten(f)(*args, **kwargs)}
     for type_class in (tl.dtype, tl.pointer_type, tl.block_type):
         patches[type_class] = {"to_ir": lambda dtype, _builder: dtype}
+    patches[tl.block_type]["__init__"] = initialize_block_type
     patches[libdevice] = {
         name: stand_in(name) for name, f in vars(libdevice).items() if isinstance(f, FunctionType)
     }

@@ -90,6 +90,20 @@ def initialize_tensor(tensor: tl.tensor, handle: Handle, type: tl.dtype) -> None
     tensor.__dict__ = vars(make_tensor(handle, type.scalar, shape))
 
 
+_block_types: dict[tuple[str, Shape], dict[str, Any]] = {}
+_initialize_block_type = tl.block_type.__init__
+
+
+def initialize_block_type(block: tl.block_type, element_ty: tl.dtype, shape: Any) -> None:
+    """Stands in for `tl.block_type.__init__`, which checks the shape anew on every op."""
+    key = (element_ty.name, tuple(map(plain, shape)))
+    if key in _block_types:
+        block.__dict__ = _block_types[key]
+    else:
+        _initialize_block_type(block, element_ty, shape)
+        _block_types[key] = vars(block)
+
+
 def plain(value: Any) -> Any:
     return value.value if isinstance(value, tl.constexpr) else value
 
