@@ -5,8 +5,10 @@ from functools import cache
 import numpy as np
 
 import gputensor.backends  # noqa: F401 (registers the devices)
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.backend import make_plan
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, bf16, f16, f32, f64
@@ -116,3 +118,18 @@ def assert_close(actual, expected, dtype, scale=1.0):
     assert actual.shape == np.shape(expected)
     tolerance = TOLERANCES[dtype]
     np.testing.assert_allclose(actual.astype(np.float64), expected, tolerance, tolerance * scale)
+
+
+def audits(gpu_name, primitive, *signatures):
+    """What each launch of the plan compiles to. That raises if one is over the shared memory."""
+    plan = plan_for(gpu_name, primitive, *signatures)
+    return [audit(launch, plan.gpu) for launch in plan.launches]
+
+
+def variants(gpu_name, primitive, *signatures):
+    """The kernels that the plan would have compiled."""
+    return [variant_of(launch) for launch in plan_for(gpu_name, primitive, *signatures).launches]
+
+
+def argument(launch, name):
+    return launch.arguments[launch.kernel.arg_names.index(name)]

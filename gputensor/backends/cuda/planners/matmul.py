@@ -1,0 +1,150 @@
+"""Plans for matrix products: the kernel, its blocks, and how far to split K."""
+
+from math import prod
+from typing import NamedTuple
+
+from gputensor.backends.cuda.launch import Argument, Int, Operand
+from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, triton_type, writes
+from gputensor.backends.cuda.planners.matmul_configs import choose_config
+from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts, reduction_tile
+from gputensor.backends.cuda.planners.tiling import (
+    ceil_div,
+    hint_stride,
+    merge_dims,
+    spacing,
+    split_rows,
+    vector_length,
+)
+from gputensor.core.dtypes import AnyDType, Kind, f32, i64
+from gputensor.core.layout import Layout, Shape, row_major
+from gputensor.core.primitives import Matmul
+from gputensor.triton_kernels import matmul as kernels
+
+
+@plans(Matmul)
+def plan_matmul(plan: Plan, primitive: Matmul, a: Operand, b: Operand, out: Operand) -> None:
+    a, b = _simplified(a, b)
+    out = out.viewed(row_major((prod(out.shape),))._replace(offset=out.layout.offset))
+    if b.shape[-1] == 1:
+        _plan_matvec(plan, a, b, out)
+    elif a.shape[-2] == 1:
+        _plan_matvec(plan, _transposed(b), _transposed(a), out)
+    else:
+        _plan_tiles(plan, a, b, out, primitive.allow_tf32 and a.dtype is f32)
+
+
+def _plan_tiles(plan: Plan, a: Operand, b: Operand, out: Operand, tf32: bool) -> None:
+    *batch_sizes, m, k = a.shape
+    n, batches = b.shape[-1], prod(batch_sizes)
+    a_hints, b_hints = _hints(a), _hints(b)
+    vectorized = all(x.aligned and max(hints) > 1 for x, hints in ((a, a_hints), (b, b_hints)))
+    config, splits = choose_config(plan.gpu, a.dtype, tf32, vectorized, batches, m, n, k)
+    target = _target(plan, out, splits, a.dtype)
+    plan.launch(
+        kernels.matmul,
+        splits * batches * ceil_div(m, config.m) * ceil_div(n, config.n),
+        warps=config.warps,
+        stages=config.stages,
+        a=_matrix(a),
+        b=_matrix(b),
+        out=writes(target),
+        batch_sizes=tuple(batch_sizes),
+        batches=batches,
+        m=Int(m, a_hints.rows),
+        n=Int(n, max(b_hints.columns, vector_length(target.dtype, n, 1))),
+        k=Int(k, max(a_hints.columns, b_hints.rows)),
+        steps=ceil_div(k, splits * config.k),
+        PRECISION="tf32" if tf32 else "ieee",
+        COMPUTE=triton_type(_compute_dtype(a.dtype)),
+        BLOCK_M=config.m,
+        BLOCK_N=config.n,
+        BLOCK_K=config.k,
+        INDEX=index_type(a, b, target),
+    )
+    if splits > 1:
+        plan_sum_of_parts(plan, target, out)
+
+
+def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Operand) -> None:
+    *batch_sizes, m, k = matrix.shape
+    batches, compute, hints = prod(batch_sizes), _compute_dtype(matrix.dtype), _hints(matrix)
+    across = spacing(matrix.strides[-2]) < spacing(matrix.strides[-1])
+    tile = reduction_tile(m, k, across, compute)
+    row_blocks = batches * ceil_div(m, tile.rows)
+    splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
+    target = _target(plan, out, splits, matrix.dtype)
+    plan.launch(
+        kernels.matvec,
+        splits * row_blocks,
+        warps=tile.warps,
+        matrix=_matrix(matrix),
+        vector=_matrix(vector),
+        out=writes(target),
+        batch_sizes=tuple(batch_sizes),
+        batches=batches,
+        m=Int(m, hints.rows),
+        k=Int(k, max(hints.columns, _hints(vector).rows)),
+        steps=steps,
+        COMPUTE=triton_type(compute),
+        INDEX=index_type(matrix, vector, target),
+        **tile.constants,
+    )
+    if splits > 1:
+        plan_sum_of_parts(plan, target, out)
+
+
+def _simplified(a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """The operands with the fewest batch dims, at least one, and stride 0 at dims of size 1."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    # Merging m with the batch dims folds into it those that b is broadcast over: one tall product
+    # wastes fewer rows of its tiles than many short ones.
+    sizes, (a_strides, b_strides) = merge_dims(a.shape[:-1], a.strides[:-1], (*b.strides[:-2], 0))
+    if m > 1 or b_strides[-1] == 0:
+        m, row_stride = sizes[-1], a_strides[-1]
+        sizes, (a_strides, b_strides) = merge_dims(sizes[:-1], a_strides[:-1], b_strides[:-1])
+    else:
+        row_stride = 0
+    return (
+        _viewed(a, (*sizes, m, k), (*a_strides, row_stride, a.strides[-1])),
+        _viewed(b, (*sizes, k, n), (*b_strides, *b.strides[-2:])),
+    )
+
+
+def _viewed(x: Operand, shape: Shape, strides: Shape) -> Operand:
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides))
+    return x.viewed(Layout(shape, strides, x.layout.offset))
+
+
+def _transposed(x: Operand) -> Operand:
+    shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (x.shape, x.strides))
+    return _viewed(x, shape, strides)
+
+
+class _Hints(NamedTuple):
+    """The elements in one load down a matrix's rows, and along its columns. One of them is 1."""
+
+    rows: int
+    columns: int
+
+
+def _hints(x: Operand) -> _Hints:
+    rows, columns = (
+        vector_length(x.dtype, x.shape[dim], *x.strides) if x.strides[dim] == 1 else 1
+        for dim in (-2, -1)
+    )
+    return _Hints(rows, columns)
+
+
+def _matrix(x: Operand) -> Argument:
+    length = max(_hints(x))
+    *batch_strides, row_stride, column_stride = x.strides
+    batch = tuple(Int(stride, length) for stride in batch_strides)
+    return reads(x), batch, hint_stride(row_stride, length), hint_stride(column_stride, length)
+
+
+def _target(plan: Plan, out: Operand, splits: int, dtype: AnyDType) -> Operand:
+    return out if splits == 1 else plan.scratch((splits, *out.shape), _compute_dtype(dtype))
+
+
+def _compute_dtype(dtype: AnyDType) -> AnyDType:
+    return dtype._compute if dtype.kind is Kind.FLOAT else i64

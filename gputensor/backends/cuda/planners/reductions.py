@@ -1,0 +1,170 @@
+"""Plans for reductions, which also add up the partial sums of other kernels."""
+
+from math import inf, prod
+from typing import Any
+
+import triton.language as tl
+
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import Int, Operand
+from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, triton_type, writes
+from gputensor.backends.cuda.planners.tiling import (
+    Tile,
+    ceil_div,
+    hint_sizes,
+    hint_strides,
+    memory_order,
+    spacing,
+    split_rows,
+    vector_length,
+)
+from gputensor.core.dtypes import AnyDType, Kind, i32, i64
+from gputensor.core.layout import Layout, Shape, row_major
+from gputensor.core.primitives import Reduce
+from gputensor.triton_kernels import reductions as kernels
+
+_TILE_ELEMENTS = 2048
+
+# (the longest row that it is for, a tile's width), where rows run along memory.
+_WIDTHS_ALONG = ((4, 4), (16, 16), (128, 64), (1024, 256), (inf, 2048))
+# (the most rows that it is for, a tile's width), where columns do.
+_WIDTHS_ACROSS = ((8, 256), (32, 64), (inf, 16))
+
+
+@plans(Reduce)
+def plan_reduce(plan: Plan, primitive: Reduce, x: Operand, out: Operand) -> None:
+    reduction, dims = primitive.reduction, primitive.dims
+    if reduction in ("argmax", "argmin"):
+        _plan_arg_reduce(plan, reduction.removeprefix("arg"), dims, x, None, out, index_type(x))
+    elif reduction == "mean":
+        _plan_fold(plan, "sum", dims, x, out, prod(x.shape[dim] for dim in dims))
+    else:
+        _plan_fold(plan, reduction, dims, x, out)
+
+
+def plan_sum_of_parts(plan: Plan, parts: Operand, out: Operand) -> None:
+    """Add up `parts` (count, *out.shape) into the contiguous `out`, rounding once."""
+    _plan_fold(plan, "sum", (0,), parts, _with_leading_dim(out))
+
+
+def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> Tile:
+    """The tile for reducing each row, where memory runs `across` the rows or along them."""
+    if across and columns > 16:
+        width = next(width for most, width in _WIDTHS_ACROSS if rows <= most)
+    else:
+        width = next(width for longest, width in _WIDTHS_ALONG if columns <= longest)
+    return Tile(_TILE_ELEMENTS // width, width, 0 if across else 1, max(compute.size_in_bytes, 4))
+
+
+class _Pass:
+    """One launch's walk over x, in memory order. It leaves `splits` values for each result."""
+
+    def __init__(
+        self, gpu: Gpu, dims: Shape, x: Operand, out: Operand, compute: AnyDType, fold: str
+    ) -> None:
+        kept = [dim for dim in range(len(x.shape)) if dim not in dims]
+        kept_sizes, (kept_strides, self.out_strides) = memory_order(
+            *(tuple(values[dim] for dim in kept) for values in (x.shape, x.strides, out.strides))
+        )
+        sizes, strides = (tuple(values[dim] for dim in dims) for values in (x.shape, x.strides))
+        # Dims merge less where an element's number must be recovered from its place in the walk.
+        numbering = row_major(sizes).strides if fold.startswith("arg") else strides
+        sizes, (strides, self.number_strides) = memory_order(sizes, strides, numbering)
+
+        rows, columns = prod(kept_sizes), prod(sizes)
+        across = spacing(kept_strides[-1]) < spacing(strides[-1])
+        tile = reduction_tile(rows, columns, across, compute)
+        row_blocks = ceil_div(rows, tile.rows)
+        self.splits, steps = split_rows(gpu, tile, row_blocks, columns)
+        self.programs = row_blocks * self.splits
+
+        extent = (kept_sizes if across else sizes)[-1]
+        length = vector_length(x.dtype, extent, *kept_strides, *strides)
+        row_hint, column_hint = (length, 1) if across else (1, length)
+        fold = fold.removeprefix("arg")
+        self.arguments: dict[str, Any] = {
+            "x": (reads(x), hint_strides(kept_strides, length), hint_strides(strides, length)),
+            "shape": (
+                hint_sizes(kept_sizes, row_hint),
+                Int(rows, row_hint),
+                hint_sizes(sizes, column_hint),
+                Int(columns, column_hint),
+            ),
+            "steps": steps,
+            "warps": tile.warps,
+            "FOLD": fold,
+            "IDENTITY": _identity(fold, x.dtype),
+            "COMPUTE": triton_type(compute),
+            **tile.constants,
+        }
+
+
+def _plan_fold(
+    plan: Plan, fold: str, dims: Shape, x: Operand, out: Operand, divisor: int = 1
+) -> None:
+    compute = _compute_dtype(x.dtype, fold)
+    walk = _Pass(plan.gpu, dims, x, out, compute, fold)
+    last = walk.splits == 1
+    target = out if last else plan.scratch((walk.splits, *out.shape), compute)
+    plan.launch(
+        kernels.reduce,
+        walk.programs,
+        out=(writes(target), walk.out_strides),
+        divisor=divisor if last else 1,
+        INDEX=index_type(x),
+        **walk.arguments,
+    )
+    if not last:
+        _plan_fold(plan, fold, (0,), target, _with_leading_dim(out), divisor)
+
+
+def _plan_arg_reduce(
+    plan: Plan,
+    fold: str,
+    dims: Shape,
+    x: Operand,
+    x_numbers: Operand | None,
+    out: Operand,
+    index: tl.dtype,
+) -> None:
+    """`index` is the first pass's type in every pass, since it must hold the numbers."""
+    compute = _compute_dtype(x.dtype, fold)
+    walk = _Pass(plan.gpu, dims, x, out, compute, f"arg{fold}")
+    numbers, extremes = out, None
+    if walk.splits > 1:
+        numbers = plan.scratch((walk.splits, *out.shape), i64)
+        extremes = plan.scratch(numbers.shape, compute)
+    plan.launch(
+        kernels.arg_reduce,
+        walk.programs,
+        x_numbers=reads(x_numbers) if x_numbers else None,
+        number_strides=walk.number_strides,
+        out=(writes(numbers), walk.out_strides),
+        extremes=writes(extremes) if extremes else None,
+        INDEX=index,
+        **walk.arguments,
+    )
+    if extremes:
+        _plan_arg_reduce(plan, fold, (0,), extremes, numbers, _with_leading_dim(out), index)
+
+
+def _with_leading_dim(contiguous: Operand) -> Operand:
+    shape, strides, offset = contiguous.layout
+    return contiguous.viewed(Layout((1, *shape), (0, *strides), offset))
+
+
+def _compute_dtype(dtype: AnyDType, fold: str) -> AnyDType:
+    if dtype.kind is Kind.FLOAT:
+        return dtype._compute
+    if fold in ("sum", "prod"):
+        return i64
+    return dtype if dtype.size_in_bytes >= 4 else i32
+
+
+def _identity(fold: str, dtype: AnyDType) -> float:
+    if fold in ("sum", "prod"):
+        return int(fold == "prod")
+    if dtype.kind is Kind.FLOAT:
+        return -inf if fold == "max" else inf
+    values = range(2) if dtype.kind is Kind.BOOL else dtype._int_range
+    return values[0] if fold == "max" else values[-1]

@@ -1,0 +1,102 @@
+"""Plans for RMS norm and its gradients."""
+
+from typing import Any
+
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import CallScalar, Operand
+from gputensor.backends.cuda.plan import Plan, plans, reads, writes
+from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
+from gputensor.backends.cuda.planners.rows import BACKWARD_BYTES, FORWARD_BYTES, Rows, launch_rows
+from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
+from gputensor.core.fused import RmsNorm, RmsNormBackward
+from gputensor.triton_kernels import rms_norm as kernels
+
+# The backward kernel's warps on one multiprocessor, at up to 128 registers a thread.
+_RESIDENT_WARPS = 16
+
+# With fewer rows to a group, its f32 partial sums would weigh much against the rows themselves.
+_FEWEST_GROUP_ROWS = 8
+
+
+@plans(RmsNorm)
+def plan_rms_norm(
+    plan: Plan, primitive: RmsNorm, x: Operand, weight: Operand, out: Operand
+) -> None:
+    rows = Rows(x, out)
+    launch_rows(
+        plan,
+        rows,
+        kernels.rms_norm,
+        kernels.rms_norm_wide,
+        FORWARD_BYTES,
+        statistics=("squares",),
+        x=rows.tensor(reads(x)),
+        weight=rows.per_column(weight),
+        out=rows.tensor(writes(out)),
+        eps=CallScalar(0, rows.compute),
+    )
+
+
+@plans(RmsNormBackward)
+def plan_rms_norm_backward(
+    plan: Plan,
+    primitive: RmsNormBackward,
+    grad: Operand,
+    x: Operand,
+    weight: Operand,
+    grad_x: Operand,
+    grad_weight: Operand,
+) -> None:
+    rows = Rows(x, grad, grad_x)
+    inputs: dict[str, Any] = {
+        "grad": rows.tensor(reads(grad)),
+        "x": rows.tensor(reads(x)),
+        "weight": rows.per_column(weight),
+    }
+    whole_tile = rows.whole_tile(BACKWARD_BYTES)
+    tile = whole_tile or rows.streaming_tile()
+    # With no rows, the one group takes no step and writes the weight's gradient as zeros.
+    sums = None if whole_tile or not rows.count else _plan_row_sums(plan, rows, tile, inputs)
+    column_blocks = ceil_div(rows.columns, tile.columns)
+    resident = plan.gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
+    most_groups = ceil_div(rows.count, max(tile.rows, _FEWEST_GROUP_ROWS))
+    groups = max(min(ceil_div(resident, column_blocks), most_groups), 1)
+    shares = grad_weight if groups == 1 else plan.scratch((groups, rows.columns), rows.compute)
+    plan.launch(
+        kernels.rms_norm_backward,
+        groups * column_blocks,
+        grad_x=rows.tensor(writes(grad_x)),
+        grad_weights=writes(shares),
+        sums=reads(sums) if sums else None,
+        eps=CallScalar(0, rows.compute),
+        groups=groups,
+        STAGES=_stages(plan.gpu, tile, x),
+        **inputs,
+        **rows.arguments(tile),
+    )
+    if groups > 1:
+        plan_sum_of_parts(plan, shares, grad_weight)
+
+
+def _plan_row_sums(plan: Plan, rows: Rows, tile: Tile, inputs: dict[str, Any]) -> Operand:
+    splits, steps = split_rows(plan.gpu, tile, rows.blocks(tile), rows.columns)
+    sums = plan.scratch((rows.count, 2), rows.compute)
+    parts = sums if splits == 1 else plan.scratch((splits, *sums.shape), rows.compute)
+    plan.launch(
+        kernels.rms_norm_backward_sums,
+        rows.blocks(tile) * splits,
+        sums=writes(parts),
+        steps=steps,
+        **inputs,
+        **rows.arguments(tile),
+    )
+    if splits > 1:
+        plan_sum_of_parts(plan, parts, sums)
+    return sums
+
+
+def _stages(gpu: Gpu, tile: Tile, x: Operand) -> int:
+    """So few programs cannot hide each other's loads, so each fetches ahead into shared memory."""
+    step_bytes = 2 * tile.rows * tile.columns * x.dtype.size_in_bytes
+    room = gpu.shared_memory // 2 * tile.warps // _RESIDENT_WARPS
+    return 1 + min(room // step_bytes, 2)

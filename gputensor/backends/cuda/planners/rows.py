@@ -1,0 +1,127 @@
+"""Plans for kernels that work along the last dim, with the helpers of `triton_kernels.rows`."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
+from gputensor.backends.cuda.plan import Plan, index_type, reads, triton_type, writes
+from gputensor.backends.cuda.planners.tiling import (
+    Tile,
+    ceil_div,
+    hint_sizes,
+    hint_stride,
+    hint_strides,
+    memory_order,
+    spacing,
+    split_rows,
+    vector_length,
+)
+
+# The bytes of one row, in its compute dtype, that a program can hold for each tensor that it reads.
+FORWARD_BYTES = 128 * 1024
+BACKWARD_BYTES = 32 * 1024
+
+_WIDTHS = (8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_SMALLEST_TILE_BYTES = 8 * 1024
+
+# Where a column runs along memory, 16 rows of a half fill the 32 bytes that any load fetches.
+_ROWS_ACROSS = 16
+_LARGEST_TILE_BYTES_ACROSS = 32 * 1024
+
+
+class Rows:
+    """Tensors of one shape, seen as rows. The first one's layout decides the order of the walk."""
+
+    def __init__(self, *operands: Operand) -> None:
+        first = operands[0]
+        self.columns = first.shape[-1]
+        self.compute = first.dtype._compute
+        self._sizes, strides = memory_order(first.shape[:-1], *(o.strides[:-1] for o in operands))
+        self.count = prod(self._sizes)
+        self._strides = dict(zip(operands, strides))
+        across = self._sizes[-1] >= 4 and spacing(strides[0][-1]) < spacing(first.strides[-1])
+        self.axis = 0 if across else 1
+        self._index = index_type(*operands)
+
+    def whole_tile(self, most_bytes: int) -> Tile | None:
+        """A tile that holds whole rows, unless they are too wide for that."""
+        size = self.compute.size_in_bytes
+        width = next((width for width in _WIDTHS if width >= self.columns), None)
+        if width is None:
+            return None
+        rows = max(_SMALLEST_TILE_BYTES // (width * size), 1 if self.axis else _ROWS_ACROSS)
+        if not self.axis:
+            most_bytes = min(most_bytes, _LARGEST_TILE_BYTES_ACROSS)
+        tile_bytes = rows * width * size
+        # Sixteen f32 to a thread, and more only where 1024 threads are not enough.
+        warps = min(tile_bytes // (32 * 64), 32)
+        return Tile(rows, width, self.axis, warps) if tile_bytes <= most_bytes else None
+
+    def streaming_tile(self) -> Tile:
+        """A tile for stepping along rows that are too wide to hold."""
+        warps = 2 * self.compute.size_in_bytes
+        return Tile(1, 4096, 1, warps) if self.axis else Tile(_ROWS_ACROSS, 256, 0, warps)
+
+    def blocks(self, tile: Tile) -> int:
+        return ceil_div(self.count, tile.rows)
+
+    def tensor(self, pointer: Pointer) -> Argument:
+        operand = pointer.operand
+        length = self._vector_length(operand)
+        row_strides = hint_strides(self._strides[operand], length)
+        return pointer, row_strides, hint_stride(operand.strides[-1], length)
+
+    def per_column(self, vector: Operand) -> Argument:
+        return reads(vector), hint_stride(vector.strides[0], 1)
+
+    def arguments(self, tile: Tile) -> dict[str, Any]:
+        """The arguments that every row kernel takes."""
+        along = [self._vector_length(o) for o in self._strides if o.strides[-1] == 1]
+        across = [self._vector_length(o) for o in self._strides if o.strides[-1] != 1]
+        row_hint = max(across, default=1)
+        shape = (
+            hint_sizes(self._sizes, row_hint),
+            Int(self.count, row_hint),
+            Int(self.columns, max(along, default=1)),
+        )
+        return {"shape": shape, "warps": tile.warps, "INDEX": self._index, **tile.constants}
+
+    def _vector_length(self, operand: Operand) -> int:
+        *outer, inner = self._strides[operand]
+        if 1 in outer:
+            return 1
+        extent = self.columns if operand.strides[-1] == 1 else self._sizes[-1]
+        return vector_length(operand.dtype, extent, *outer, inner, operand.strides[-1])
+
+
+def launch_rows(
+    plan: Plan,
+    rows: Rows,
+    whole_kernel: Any,
+    wide_kernel: Any,
+    most_bytes: int,
+    statistics: Sequence[str],
+    **arguments: Any,
+) -> None:
+    """Launch `whole_kernel` if a tile can hold whole rows, else the stages of `wide_kernel`.
+
+    `statistics` names the wide kernel's parameters for what a split's scan leaves to be merged.
+    """
+    if tile := rows.whole_tile(most_bytes):
+        plan.launch(whole_kernel, rows.blocks(tile), **arguments, **rows.arguments(tile))
+        return
+    tile = rows.streaming_tile()
+    splits, steps = split_rows(plan.gpu, tile, rows.blocks(tile), rows.columns, most=tile.columns)
+    arguments |= rows.arguments(tile) | {"steps": steps, "COMPUTE": triton_type(rows.compute)}
+    programs = rows.blocks(tile) * splits
+    if splits == 1:
+        unused: dict[str, Any] = dict.fromkeys(statistics)
+        plan.launch(wide_kernel, programs, SCAN=True, WRITE=True, **unused, **arguments)
+        return
+    tables = {name: plan.scratch((rows.count, splits), rows.compute) for name in statistics}
+    scan = {name: (writes(table), splits) for name, table in tables.items()} | arguments
+    write = {name: (reads(table), splits) for name, table in tables.items()} | arguments
+    # Each stage declares only what it touches, so that the bytes it moves can be counted.
+    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **scan | {"out": None})
+    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **write)

@@ -1,0 +1,123 @@
+"""Batched matrix products, on operands of any strides.
+
+A program owns one BLOCK_M by BLOCK_N tile of the result and walks along K. Each step loads
+(BLOCK_M + BLOCK_N) * BLOCK_K elements for BLOCK_M * BLOCK_N * BLOCK_K multiply-adds, so a 128 by
+256 tile of bf16 does 43 for each byte. Memory cannot feed even that, and the L2 cache must: tiles
+are ordered so that the programs that run together share their rows of `a` and columns of `b`.
+
+A matrix is (pointer, batch strides, row stride, column stride). With K cut into splits of `steps`
+blocks, `out` is a contiguous (splits, batches, m, n) of partial sums, which a reduction adds up.
+"""
+
+import triton
+import triton.language as tl
+
+from gputensor.triton_kernels.common import strided_offset
+from gputensor.triton_kernels.rows import column_numbers, row_numbers, row_sum
+
+GROUP_ROWS = tl.constexpr(8)
+
+
+@triton.jit
+def matmul(
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tensor,
+    batch_sizes: tl.tuple,
+    batches: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    steps: tl.tensor,
+    PRECISION: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    matrix, tile_m, tile_n = _locate_tile(m, n, BLOCK_M, BLOCK_N, INDEX)
+    split, batch = matrix // batches, matrix % batches
+    row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    start = split * steps * BLOCK_K
+    stop = tl.minimum((split + 1) * steps * BLOCK_K, k)
+
+    depth = tl.arange(0, BLOCK_K).to(INDEX)
+    a_start = a[0] + strided_offset(batch, batch_sizes, a[1])
+    b_start = b[0] + strided_offset(batch, batch_sizes, b[1])
+    a_offsets = row * a[2] + depth[None, :] * a[3]
+    b_offsets = depth[:, None] * b[2] + column * b[3]
+    total = tl.zeros((BLOCK_M, BLOCK_N), COMPUTE)
+    for step in range(0, tl.cdiv(stop - start, BLOCK_K)):
+        first = start + step * BLOCK_K
+        left = depth < k - first
+        a_tile = tl.load(a_start + first * a[3] + a_offsets, (row < m) & left[None, :], 0)
+        b_tile = tl.load(b_start + first * b[2] + b_offsets, left[:, None] & (column < n), 0)
+        total = _multiply_add(a_tile, b_tile, total, PRECISION)
+
+    # An epilogue belongs here, while the sums are unrounded and in registers, if K is not split.
+    tl.store(out + (matrix * m + row) * n + column, total, (row < m) & (column < n))
+
+
+@triton.jit
+def _locate_tile(
+    m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tuple:
+    """This program's matrix of `out`, and its tile: down GROUP_ROWS tiles first, then across."""
+    tiles_m = ((m - 1) // BLOCK_M + 1).to(tl.int32)
+    tiles_n = ((n - 1) // BLOCK_N + 1).to(tl.int32)
+    program = tl.program_id(0)
+    matrix, tile = program // (tiles_m * tiles_n), program % (tiles_m * tiles_n)
+    top = tile // tiles_n // GROUP_ROWS * GROUP_ROWS
+    height = tl.minimum(tiles_m - top, GROUP_ROWS)
+    within = tile - top * tiles_n
+    return matrix.to(INDEX), (top + within % height).to(INDEX), (within // height).to(INDEX)
+
+
+@triton.jit
+def _multiply_add(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    if total.dtype.is_floating():
+        return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+    else:  # tl.dot takes no Int but i8, and may saturate where this must wrap
+        return total + tl.sum(a.to(total.dtype)[:, :, None] * b.to(total.dtype)[None, :, :], 1)
+
+
+@triton.jit
+def matvec(
+    matrix: tl.tuple,
+    vector: tl.tuple,
+    out: tl.tensor,
+    batch_sizes: tl.tuple,
+    batches: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    steps: tl.tensor,
+    COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """An m by k matrix times a k by 1 one, as in decoding.
+
+    Each element of the matrix is used once, so this is a reduction, and memory sets its speed.
+    """
+    program = tl.program_id(0).to(INDEX)
+    row_blocks = (m - 1) // ROWS + 1
+    result = program // row_blocks
+    split, batch = result // batches, result % batches
+    row = row_numbers(program % row_blocks * ROWS, ROWS, AXIS)
+    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row_starts = matrix[0] + strided_offset(batch, batch_sizes, matrix[1]) + row * matrix[2]
+    vector_start = vector[0] + strided_offset(batch, batch_sizes, vector[1])
+    terms = tl.zeros((row + lane).shape, COMPUTE)
+    stop = tl.minimum((split + 1) * steps * COLUMNS, k)
+    for first in range(split * steps * COLUMNS, stop, COLUMNS):
+        column = first + lane
+        entries = tl.load(row_starts + column * matrix[3], (row < m) & (column < k), 0)
+        factors = tl.load(vector_start + column * vector[2], column < k, 0)
+        terms += entries.to(COMPUTE) * factors.to(COMPUTE)
+    tl.store(out + result * m + row, row_sum(terms, AXIS), row < m)

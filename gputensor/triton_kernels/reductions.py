@@ -1,0 +1,142 @@
+"""Reductions over any dims. The kept dims number the rows, and the reduced dims the columns.
+
+Each element is read once. A program folds tile after tile into a tile of running values, lane by
+lane, and its threads talk only once, at the end. A split row leaves one value for each split, and
+the same kernel then reduces those: for 64 MB in one row, that is about 4 KB more.
+
+`x` is (pointer, kept strides, reduced strides), `out` is (pointer, kept strides), and `shape` is
+(kept sizes, rows, reduced sizes, columns). Split s writes s * rows elements further into `out`.
+"""
+
+import triton
+import triton.language as tl
+
+from gputensor.triton_kernels.common import strided_offset
+from gputensor.triton_kernels.rows import column_numbers, locate_split, row_sum
+
+
+@triton.jit
+def reduce(
+    x: tl.tuple,
+    out: tl.tuple,
+    shape: tl.tuple,
+    steps: tl.tensor,
+    divisor: tl.tensor,
+    FOLD: tl.constexpr,
+    IDENTITY: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """FOLD is sum, prod, max or min. A sum of Floats is divided by `divisor`, to make a mean."""
+    kept_sizes, rows, reduced_sizes, columns = shape
+    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
+    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row_starts = x[0] + strided_offset(row, kept_sizes, x[1])
+    running = tl.full((row + lane).shape, IDENTITY, COMPUTE)
+    for first in range(start, stop, COLUMNS):
+        column = first + lane
+        addresses = row_starts + strided_offset(column, reduced_sizes, x[2])
+        values = tl.load(addresses, (row < rows) & (column < columns), IDENTITY).to(COMPUTE)
+        if FOLD == "sum":
+            running += values
+        elif FOLD == "prod":
+            running *= values
+        else:
+            running = tl.where(_beats(values, running, FOLD), values, running)
+    if FOLD == "sum":
+        result = _divided(row_sum(running, AXIS), divisor)
+    elif FOLD == "prod":
+        result = _row_product(running, AXIS)
+    else:
+        result = _row_extreme(running, FOLD, AXIS)
+    tl.store(out[0] + split * rows + strided_offset(row, kept_sizes, out[1]), result, row < rows)
+
+
+@triton.jit
+def arg_reduce(
+    x: tl.tuple,
+    x_numbers: tl.tensor,
+    number_strides: tl.tuple,
+    out: tl.tuple,
+    extremes: tl.tensor,
+    shape: tl.tuple,
+    steps: tl.tensor,
+    FOLD: tl.constexpr,
+    IDENTITY: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """The lowest number among each row's NaNs, else among its extremes. FOLD is max or min.
+
+    Columns are walked in memory order, so `number_strides` give each one's row-major number. Splits
+    also leave their `extremes`, and the next pass reads their numbers from `x_numbers`.
+    """
+    kept_sizes, rows, reduced_sizes, columns = shape
+    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
+    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row_offsets = strided_offset(row, kept_sizes, x[1])
+    NO_NUMBER: tl.constexpr = 2 ** (INDEX.primitive_bitwidth - 1) - 1
+    best = tl.full((row + lane).shape, IDENTITY, COMPUTE)
+    best_number = tl.full(best.shape, NO_NUMBER, INDEX)
+    for first in range(start, stop, COLUMNS):
+        column = first + lane
+        offsets = row_offsets + strided_offset(column, reduced_sizes, x[2])
+        inside = (row < rows) & (column < columns)
+        values = tl.load(x[0] + offsets, inside, IDENTITY).to(COMPUTE)
+        if x_numbers is None:
+            number = strided_offset(column, reduced_sizes, number_strides)
+        else:
+            number = tl.load(x_numbers + offsets, inside, 0).to(INDEX)
+        wins, loses = _beats(values, best, FOLD), _beats(best, values, FOLD)
+        better = inside & tl.where(wins == loses, number < best_number, wins)
+        best = tl.where(better, values, best)
+        best_number = tl.where(better, number, best_number)
+    extreme = _row_extreme(best, FOLD, AXIS)
+    candidates = tl.where((best == extreme) | (best != best), best_number, NO_NUMBER)
+    offset = split * rows + strided_offset(row, kept_sizes, out[1])
+    tl.store(out[0] + offset, tl.min(candidates, AXIS, keep_dims=True), row < rows)
+    if extremes is not None:
+        tl.store(extremes + offset, extreme, row < rows)
+
+
+@triton.jit
+def _beats(a: tl.tensor, b: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
+    """Whether a is beyond b. NaN beats everything, itself included."""
+    return (a > b if FOLD == "max" else a < b) | (a != a)
+
+
+@triton.jit
+def _row_extreme(values: tl.tensor, FOLD: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    if FOLD == "max":
+        extreme = tl.max(values, AXIS, keep_dims=True)
+    else:
+        extreme = tl.min(values, AXIS, keep_dims=True)
+    if values.dtype.is_floating():  # tl.max and tl.min drop NaN
+        nans = row_sum(tl.where(values != values, values, 0), AXIS)
+        extreme = tl.where(nans != nans, nans, extreme)
+    return extreme
+
+
+@triton.jit
+def _row_product(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.reduce(values, AXIS, _multiply, keep_dims=True)
+
+
+@triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def _divided(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    if total.dtype == tl.float32:
+        total = tl.div_rn(total, divisor.to(tl.float32))  # with `/`, a mean of ones may not be 1
+    elif total.dtype == tl.float64:
+        total = total / divisor.to(tl.float64)
+    return total

@@ -1,0 +1,87 @@
+"""Tiles of rows: the addressing that reductions, softmax and the norms share.
+
+A tile is ROWS by COLUMNS. Its columns run along AXIS, which the planner picks so that axis 1 runs
+along memory: where Triton cannot prove an axis contiguous, that is where it puts adjacent threads.
+
+A `tensor` is (pointer, strides of the row dims, column stride). A `shape` is (sizes of the row
+dims, rows, columns). A row too long for one program is cut into splits of `steps` tiles each.
+"""
+
+import triton
+import triton.language as tl
+
+from gputensor.triton_kernels.common import strided_offset, widen
+
+
+@triton.jit
+def row_numbers(first: tl.tensor, ROWS: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(first + tl.arange(0, ROWS), AXIS)
+
+
+@triton.jit
+def column_numbers(COLUMNS: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(tl.arange(0, COLUMNS).to(INDEX), 1 - AXIS)
+
+
+@triton.jit
+def locate_split(
+    rows: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """This program's rows, its split of them, and the columns where that starts and stops."""
+    program = tl.program_id(0).to(INDEX)
+    row_blocks = (rows - 1) // ROWS + 1
+    split = program // row_blocks
+    start = split * steps * COLUMNS
+    stop = tl.minimum((split + 1) * steps * COLUMNS, columns)
+    return row_numbers(program % row_blocks * ROWS, ROWS, AXIS), split, start, stop
+
+
+@triton.jit
+def load_tile(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """A tile in the type that it is computed in, with `other` beyond the tensor's edges."""
+    addresses = tensor[0] + strided_offset(row, shape[0], tensor[1]) + column * tensor[2]
+    return widen(tl.load(addresses, (row < shape[1]) & (column < shape[2]), other))
+
+
+@triton.jit
+def store_tile(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, values: tl.tensor
+) -> None:
+    addresses = tensor[0] + strided_offset(row, shape[0], tensor[1]) + column * tensor[2]
+    tl.store(addresses, values, (row < shape[1]) & (column < shape[2]))
+
+
+@triton.jit
+def load_per_column(vector: tl.tuple, shape: tl.tuple, column: tl.tensor) -> tl.tensor:
+    """Part of a (pointer, stride) vector that has an element for each column, such as a weight."""
+    return widen(tl.load(vector[0] + column * vector[1], column < shape[2], 0))
+
+
+@triton.jit
+def store_partial(
+    partials: tl.tuple, shape: tl.tuple, row: tl.tensor, split: tl.tensor, value: tl.tensor
+) -> None:
+    """Leave one split's statistic in `partials`: (pointer to a rows by splits table, splits)."""
+    tl.store(partials[0] + row * partials[1] + split, value, row < shape[1])
+
+
+@triton.jit
+def load_partials(
+    partials: tl.tuple, shape: tl.tuple, row: tl.tensor, split: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """Every split's statistic, as one tile. A row has at most COLUMNS splits."""
+    inside = (row < shape[1]) & (split < partials[1])
+    return tl.load(partials[0] + row * partials[1] + split, inside, other)
+
+
+@triton.jit
+def row_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.sum(values, AXIS, keep_dims=True)
