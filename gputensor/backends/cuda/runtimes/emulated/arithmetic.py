@@ -74,12 +74,11 @@ def multiply_high(a: Array, b: Array) -> Array:
     """The upper half of the unsigned product."""
     x, y = _unsigned(a), _unsigned(b)
     if a.itemsize == 4:
-        high: Array = (np.multiply(x, y, dtype=np.uint64) >> 32).astype(a.dtype)
-        return high
+        return np.asarray(np.multiply(x, y, dtype=np.uint64) >> 32).astype(a.dtype)
     x_low, x_high, y_low, y_high = x & 0xFFFFFFFF, x >> 32, y & 0xFFFFFFFF, y >> 32
     middle = x_high * y_low + (x_low * y_low >> 32)
     carry = (x_low * y_high + (middle & 0xFFFFFFFF)) >> 32
-    high = (x_high * y_high + (middle >> 32) + carry).view(a.dtype)
+    high: Array = (x_high * y_high + (middle >> 32) + carry).view(a.dtype)
     return high
 
 

@@ -91,7 +91,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return _atomic(pointers, _flat(mask), _ATOMIC_OPS[op.name], values)
 
     def create_atomic_cas(self, pointers: Handle, expected: Handle, new: Handle, *_: Any) -> Handle:
-        return _atomic(pointers, None, lambda old, e, n: np.where(old == e, n, old), expected, new)
+        return _atomic(pointers, None, _swap_if_equal, expected, new)
 
     def create_barrier(self) -> None:
         self.clock.pass_barrier()
@@ -189,6 +189,10 @@ def advance(pointers: Handle, offsets: Array) -> Array:
     steps = np.multiply(offsets, pointers.dtype.pointee.itemsize, dtype=np.int64, casting="unsafe")
     addresses: Array = pointers.data + steps.view(np.uint64)
     return addresses
+
+
+def _swap_if_equal(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
 
 
 def _atomic(

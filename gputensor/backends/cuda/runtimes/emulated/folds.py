@@ -1,4 +1,4 @@
-"""Reductions and scans. The combine function runs on whole blocks, once for each level of a tree."""
+"""Reductions and scans. The combine function runs on whole blocks, once per level of a tree."""
 
 from collections.abc import Sequence
 from typing import Any

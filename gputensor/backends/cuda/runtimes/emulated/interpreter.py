@@ -14,7 +14,7 @@ from gputensor.backends.cuda.runtimes.emulated.errors import KernelError, Violat
 from gputensor.backends.cuda.runtimes.emulated.patch import emulating
 from gputensor.backends.cuda.runtimes.emulated.races import Clock
 from gputensor.backends.cuda.runtimes.emulated.regions import Region, watch_for_races
-from gputensor.backends.cuda.runtimes.emulated.rewrite import KERNEL_CODE, rewritten
+from gputensor.backends.cuda.runtimes.emulated.rewrite import is_kernel_frame, rewritten
 from gputensor.backends.cuda.runtimes.emulated.values import (
     TRITON_TYPES,
     Handle,
@@ -110,7 +110,7 @@ class _Binder:
 def _source_lines(error: Exception, kernel: Any) -> str:
     """The kernel's line that raised, then the line in each helper that it was calling."""
     frames = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_code, line) for frame, line in frames if frame.f_code in KERNEL_CODE]
+    places = [(frame.f_code, line) for frame, line in frames if is_kernel_frame(frame)]
     definition = kernel.fn.__code__
     return "".join(
         f"\n  {code.co_filename}:{line}: {linecache.getline(code.co_filename, line).strip()}"

@@ -15,7 +15,10 @@ from gputensor.backends.cuda.runtimes.emulated.builder import SEMANTIC
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.libdevice import stand_in
 from gputensor.backends.cuda.runtimes.emulated.rewrite import loop_range, rewritten, static_range
-from gputensor.backends.cuda.runtimes.emulated.values import initialize_block_type, initialize_tensor
+from gputensor.backends.cuda.runtimes.emulated.values import (
+    initialize_block_type,
+    initialize_tensor,
+)
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 
 # New values for the attributes of modules and classes.

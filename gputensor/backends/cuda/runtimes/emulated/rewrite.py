@@ -1,4 +1,4 @@
-"""Turns a `@triton.jit` function into a Python function that means what the compiler takes it to."""
+"""Turns a `@triton.jit` function into Python that means what the compiler takes it to mean."""
 
 import ast
 import builtins
@@ -6,9 +6,8 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import reduce
-from types import CodeType
+from types import FrameType
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import triton.language as tl
@@ -17,8 +16,7 @@ from gputensor.backends.cuda.runtimes.emulated.builder import SEMANTIC
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.values import numpy_type, plain, tensor_of
 
-# The code of the rewritten functions that are not Triton's own: the lines that errors point to.
-KERNEL_CODE: WeakSet[CodeType] = WeakSet()
+_ENCLOSURE = "_emulated_"
 
 
 def loop_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[tl.tensor]:
@@ -77,7 +75,7 @@ def _extreme(of_constants: Callable[..., Any], name: str) -> Callable[..., Any]:
     return choose
 
 
-_HELPERS = {
+_HELPERS: dict[str, Any] = {
     "_assigned_": _assigned,
     "_logical_": _logical,
     "_not_": lambda x: SEMANTIC.not_(x) if isinstance(x, tl.tensor) else not x,
@@ -85,7 +83,7 @@ _HELPERS = {
     "_scalar_": _scalar,
     "_value_": lambda x: getattr(x, "value", x),
 }
-_BUILTINS = {
+_BUILTINS: dict[str, Any] = {
     "range": loop_range,
     "min": _extreme(builtins.min, "minimum"),
     "max": _extreme(builtins.max, "maximum"),
@@ -147,6 +145,12 @@ def rewritten(kernel: Any) -> Callable[..., Any]:
     return function
 
 
+def is_kernel_frame(frame: FrameType) -> bool:
+    """Whether a frame runs a rewritten function that is not one of Triton's own."""
+    is_rewritten = frame.f_code.co_qualname == f"{_ENCLOSURE}.<locals>.{frame.f_code.co_name}"
+    return is_rewritten and not frame.f_globals.get("__name__", "").startswith("triton.")
+
+
 def _rewrite(kernel: Any) -> Callable[..., Any]:
     original = kernel.fn
     tree = ast.parse(textwrap.dedent("".join(kernel.raw_src)))
@@ -160,13 +164,11 @@ def _rewrite(kernel: Any) -> Callable[..., Any]:
     # An enclosing function supplies the extra names, and leaves the kernel's module untouched.
     names = {name: value for name, value in _BUILTINS.items() if name not in original.__globals__}
     names |= {**_HELPERS, **inspect.getclosurevars(original).nonlocals}
-    module: Any = ast.parse(f"def enclose({', '.join(names)}): return {definition.name}")
+    module: Any = ast.parse(f"def {_ENCLOSURE}({', '.join(names)}): return {definition.name}")
     module.body[0].body.insert(0, _Rewriter().visit(definition))
     code = compile(ast.fix_missing_locations(module), original.__code__.co_filename, "exec")
     scope: dict[str, Any] = {}
     exec(code, original.__globals__, scope)
-    function: Callable[..., Any] = scope["enclose"](**names)
+    function: Callable[..., Any] = scope[_ENCLOSURE](**names)
     function.__defaults__ = tuple(map(plain, original.__defaults__ or ()))
-    if not (original.__module__ or "").startswith("triton."):
-        KERNEL_CODE.add(function.__code__)
     return function
