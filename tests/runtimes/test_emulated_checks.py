@@ -347,3 +347,37 @@ def test_memory_is_aligned_poisoned_and_unusable_once_dropped():
     assert runtime.cached_bytes() > 0
     runtime.empty_cache()
     assert runtime.cached_bytes() == 0
+
+
+def test_a_sum_that_overflows_int32():
+    @triton.jit
+    def kernel(x):
+        tl.sum(tl.load(x + tl.arange(0, 4)))
+
+    run(kernel, np.full(4, 2**29 - 1, np.int32))
+    with caught("int32 overflow"):
+        run(kernel, np.full(4, 2**29, np.int32))
+
+
+def test_a_gather_outside_its_block():
+    @triton.jit
+    def kernel(shift):
+        tl.gather(tl.arange(0, 4), tl.arange(0, 2) + shift, 0)
+
+    run(kernel, 2)
+    for shift in (-1, 3):
+        with caught("out-of-bounds index in tl.gather"):
+            run(kernel, shift)
+
+
+def test_assumptions_and_assertions():
+    @triton.jit
+    def kernel(assumed, asserted):
+        tl.assume(assumed > 0)
+        tl.device_assert(tl.arange(0, 2) < asserted, "too small")
+
+    run(kernel, 1, 2)
+    with caught("false hint: .*tl.assume"):
+        run(kernel, 0, 2)
+    with caught("too small"):
+        run(kernel, 1, 1)

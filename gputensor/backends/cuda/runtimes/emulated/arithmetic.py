@@ -1,6 +1,7 @@
 """Arithmetic on arrays, where the compiled kernel's differs from NumPy's."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,6 +11,11 @@ import numpy as np
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.values import BF16, Array, junk_where
 
+_ON_PYTHON_INTS: dict[np.ufunc, Callable[[int, int], int]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+}
 _TF32_BITS = np.uint32(0xFFFFE000)
 _ERF_STEPS = 256  # table entries per unit
 _ERF_LIMIT = 6  # from here on, erf rounds to 1 in f64
@@ -22,6 +28,8 @@ def refuse_bf16(x: Array) -> None:
 
 def check_overflow(op: np.ufunc, a: Array, b: Array) -> Array:
     """The result of an op on 32-bit ints, which must fit."""
+    if a.size == b.size == 1 and 0 <= _ON_PYTHON_INTS[op](a.item(), b.item()) < 2**31:
+        return np.asarray(op(a, b))  # the commonest case, and far cheaper to check
     exact = op(a, b, dtype=np.int64)
     result: Array = exact.astype(a.dtype)
     if np.count_nonzero(result != exact):
@@ -51,6 +59,8 @@ def convert_toward_zero(x: Array, dtype: np.dtype[Any]) -> Array:
 
 def divide(a: Array, b: Array) -> Array:
     """Int division, toward zero."""
+    if a.size == b.size == 1 and a.item() >= 0 and b.item() > 0:
+        return a // b
     return junk_where(b == 0, (a - np.fmod(a, b)) // b)
 
 

@@ -176,6 +176,12 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_dot(self, a: Handle, b: Handle, total: Handle, precision: Any, *_: Any) -> Handle:
         return handle_of(arithmetic.dot(a.data, b.data, total.data, precision.name == "TF32"))
 
+    def create_gather(self, x: Handle, indices: Handle, axis: int) -> Handle:
+        size = x.data.shape[axis]
+        if ((indices.data < 0) | (indices.data >= size)).any():
+            raise Violation(f"out-of-bounds index in tl.gather along a dim of size {size}")
+        return Handle(np.take_along_axis(x.data, indices.data, axis), x.dtype)
+
     def create_assert(self, condition: Handle, message: str) -> None:
         if not condition.data.all():
             raise Violation(f"tl.device_assert failed: {message}")

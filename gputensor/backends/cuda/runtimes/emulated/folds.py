@@ -61,7 +61,7 @@ def _ufunc(combine_fn: Any, x: Array) -> np.ufunc | None:
         return None
     for_floats, for_ints = _UFUNCS[combine_fn.fn]
     if x.dtype.kind in "iu":
-        return for_ints
+        return None if for_ints is np.add and x.itemsize == 4 else for_ints  # to check overflow
     return for_floats if x.itemsize >= 4 else None  # NumPy would hide the rounding of halves
 
 

@@ -116,7 +116,7 @@ def poison(dtype: np.dtype[Any]) -> Array:
 
 def junk_where(undefined: Array, result: Array) -> Array:
     """Spoil the ints that a GPU leaves undefined, so that nothing comes to rely on them."""
-    if not undefined.any():
+    if not np.count_nonzero(undefined):
         return result
     junk = np.full(result.itemsize, _JUNK_BYTE, np.uint8).view(result.dtype)
     return np.where(undefined, junk, result)
