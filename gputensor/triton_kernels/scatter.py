@@ -98,7 +98,7 @@ def add_runs(
     # The source is read once, and each row of the target that it names is read and written once.
     # Partial sums move only where a run crosses chunks: at worst 2 rows for each chunk.
     if tl.load(record) == 0:
-        chunks = tl.cdiv(count, chunk_length)
+        chunks = (count - 1) // chunk_length + 1
         chunk, column, live = locate(chunks, columns, inner, BLOCK, places.dtype.element_ty)
         source_column = strided_offset(column, column_sizes, source_strides)
         target_column = strided_offset(column, column_sizes, target_strides)

@@ -20,7 +20,6 @@ from gputensor.triton_kernels.scan import scan_segments, sum_segments
 
 TILE = 2048
 TILE_STEPS = (4, 32, 256, 2048)
-WARPS = 8
 PROGRAMS_PER_MULTIPROCESSOR = 4
 MIN_SEGMENT_TILES = 8
 
@@ -50,6 +49,8 @@ def plan_cumsum(plan: Plan, primitive: Cumsum, x: Operand, out: Operand) -> None
     segment_tiles = max(cdiv(tiles, wanted_segments), MIN_SEGMENT_TILES)
     segments = cdiv(tiles, segment_tiles)
     totals = plan.scratch((segments - 1, line_count) if segments > 1 else (1,), out.dtype._compute)
+    # 64 bytes of sums to a thread: more would spill, and each extra warp adds to the scan's cost.
+    warps = TILE * totals.dtype.size_in_bytes // (64 * 32)
     # Only the size that lies along memory is hinted, so that the others may change freely.
     shared = {
         "x": reads(x),
@@ -63,11 +64,11 @@ def plan_cumsum(plan: Plan, primitive: Cumsum, x: Operand, out: Operand) -> None
         "LINES": TILE // steps,
         "SUM": triton_type(totals.dtype),
     }
-    plan.launch(sum_segments, groups * (segments - 1), warps=WARPS, totals=writes(totals), **shared)
+    plan.launch(sum_segments, groups * (segments - 1), warps=warps, totals=writes(totals), **shared)
     plan.launch(
         scan_segments,
         groups * segments,
-        warps=WARPS,
+        warps=warps,
         totals=reads(totals),
         out=writes(out),
         out_stride=stride_argument(out.strides[dim]),
