@@ -7,15 +7,9 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const, Int, Launch
 from gputensor.backends.cuda.plan import hinted, reads, updates, writes
 from gputensor.core.dtypes import bool_, f16, f32, f64, i32
-from tests.runtimes.kernels import matmul_launch, scale_launch, vector
+from tests.runtimes.kernels import accumulate, matmul_launch, scale_launch, vector
 
 H100 = KNOWN_GPUS["h100"]
-
-
-@triton.jit
-def accumulate(total):
-    at = tl.arange(0, 1024)
-    tl.atomic_add(total + at, at.to(total.dtype.element_ty))
 
 
 @triton.jit

@@ -71,7 +71,7 @@ class CupyRuntime:
         return make_launcher(launch, kernel, function, self._context, self._stream.ptr)
 
     def synchronize(self) -> None:
-        self._context.call(self._stream.synchronize)
+        self._context.call(runtime.streamSynchronize, self._stream.ptr)
 
     def cached_bytes(self) -> int:
         return int(self._pool.free_bytes())

@@ -1,0 +1,101 @@
+"""Streams whose work runs as late as CUDA allows, and the check for races between them."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tests.fake_driver.errors import Failure, Misuse, Status
+
+
+class Touch(NamedTuple):
+    start: int
+    end: int
+    writes: bool
+
+    def conflicts(self, other):
+        return (self.writes or other.writes) and self.start < other.end and other.start < self.end
+
+
+class Work(NamedTuple):
+    tick: int
+    name: str
+    touches: list[Touch]
+    action: Callable[[], None]
+
+
+@dataclass(eq=False)
+class Stream:
+    device: int
+    kind: str  # "null", "blocking" or "non-blocking"
+    waiting: deque[Work] = field(default_factory=deque)
+    # For each stream, the last tick that this one's next work comes after. An event is a copy.
+    clock: dict["Stream", int] = field(default_factory=dict)
+
+    def join(self, clock):
+        for stream, tick in clock.items():
+            self.clock[stream] = max(tick, self.clock.get(stream, 0))
+
+
+class Queue:
+    """The work of all streams."""
+
+    def __init__(self, report):
+        self.streams = []
+        self.crashed = False
+        self._report = report
+        self._ticks = itertools.count(1)
+
+    def __len__(self):
+        return sum(len(stream.waiting) for stream in self.streams)
+
+    def new_stream(self, device, kind):
+        self.streams.append(Stream(device, kind))
+        return self.streams[-1]
+
+    def clock_of(self, stream):
+        """The stream's clock, after the order that the null stream has with blocking ones."""
+        for other in self.streams:
+            if other.device == stream.device and {other.kind, stream.kind} == {"null", "blocking"}:
+                stream.join(other.clock)
+        return dict(stream.clock)
+
+    def submit(self, stream, name, touches, action):
+        clock = self.clock_of(stream)
+        for other in self.streams:
+            for work in other.waiting if other is not stream else ():
+                unordered = work.tick > clock.get(other, 0)
+                if unordered and any(a.conflicts(b) for a in touches for b in work.touches):
+                    raise Misuse(f"{name} and {work.name} share a buffer on unordered streams")
+        stream.clock[stream] = tick = next(self._ticks)
+        stream.waiting.append(Work(tick, name, touches, action))
+
+    def is_done(self, clock):
+        return not self._due(clock)
+
+    def wait(self, clock):
+        self._run(clock)
+        if self.crashed:
+            raise Failure(Status.ILLEGAL_ADDRESS)
+
+    def wait_for_device(self, device):
+        for stream in self.streams:
+            if stream.device == device:
+                self.wait(stream.clock)
+
+    def drain(self):
+        for stream in self.streams:
+            self._run(stream.clock)
+
+    def _due(self, clock):
+        return [s for s, tick in clock.items() if s.waiting and s.waiting[0].tick <= tick]
+
+    def _run(self, clock):
+        while not self.crashed and (due := self._due(clock)):
+            work = min(due, key=lambda stream: stream.waiting[0].tick).waiting.popleft()
+            try:
+                work.action()
+            except Exception as error:
+                self._report(f"{work.name}: {error}")
+                self.crashed = True

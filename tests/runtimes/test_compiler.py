@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+import triton
+from triton.backends.nvidia import compiler as nvidia
+
+from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.launch import Const
+from gputensor.backends.cuda.runtimes import compiler, parameters, ptxas
+from gputensor.backends.cuda.runtimes.compiler import compile_launch, variant_of
+from gputensor.core.dtypes import f64
+from gputensor.core.errors import DeviceError
+from tests.runtimes.kernels import floor_launch, matmul_launch, scale_launch
+
+H100 = KNOWN_GPUS["h100"]
+
+
+def test_a_new_size_is_the_same_variant_and_the_same_cubin():
+    assert variant_of(scale_launch(32)) == variant_of(scale_launch(4096, offset=4))
+    assert compile_launch(scale_launch(32), H100) is compile_launch(scale_launch(4096), H100)
+
+
+def test_whatever_changes_the_code_is_another_variant():
+    base = scale_launch(32)
+    launches = [
+        base,
+        scale_launch(33),
+        scale_launch(2**32),
+        scale_launch(32, offset=1),
+        scale_launch(32, dtype=f64),
+        replace(base, warps=8),
+        replace(base, stages=2),
+        *(replace(base, arguments=(*base.arguments[:4], Const(c))) for c in (0, 0.0, -0.0, False)),
+    ]
+    assert len(set(map(variant_of, launches))) == len(launches)
+
+
+def test_a_kernel_over_the_shared_memory_is_refused():
+    compile_launch(matmul_launch(), H100)
+    with pytest.raises(DeviceError, match=r"matmul needs [\d,]+ bytes of shared memory, and h100"):
+        compile_launch(matmul_launch(), H100._replace(shared_memory=48 * 1024))
+
+
+def test_a_parameter_list_that_differs_is_refused(monkeypatch):
+    assert parameters.packed_sizes(scale_launch(32).arguments) == [8, 8, 4, 4, 8, 8]
+    monkeypatch.setattr(parameters, "HIDDEN_ADDRESSES", 1)
+    with pytest.raises(DeviceError, match=r"parameters of \[8, 8, 4, 4, 8, 8\] bytes"):
+        compile_launch(scale_launch(32), H100)
+
+
+def test_denormals_are_kept_and_products_are_fused():
+    ptx = compile_launch(floor_launch(), H100).ptx
+    assert "cvt.rmi.f32.f32" in ptx
+    assert ".ftz" not in ptx
+    assert "fma.rn.f32" in ptx
+
+
+def test_kernels_are_cached_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    arguments = variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90)
+    first = compiler._compile.__wrapped__(*arguments)
+    monkeypatch.delattr(nvidia.CUDABackend, "make_cubin")
+    assert compiler._compile.__wrapped__(*arguments) == first
+
+
+def test_a_cache_that_cannot_be_written_is_no_failure(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", folder := str(tmp_path / "file" / "cache"))
+    kernel = compiler._compile.__wrapped__(variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90))
+    assert kernel.cubin.startswith(b"\x7fELF")
+    assert triton.knobs.cache.dir == folder
+
+
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+def test_cubins_suit_the_driver_and_triton_is_left_as_it_was(gpu):
+    gpu = KNOWN_GPUS[gpu]
+    own = nvidia.get_ptxas(gpu.arch)
+    old, new = (compile_launch(scale_launch(32), gpu, major) for major in (12, 13))
+    assert (old.ptxas.major, new.ptxas.path) == (12, own.path)
+    assert b"release 13" not in old.cubin
+    assert (b"release 13" in new.cubin) == own.version.startswith("13")
+    assert nvidia.get_ptxas(gpu.arch) == own
+    assert f"release {own.version}" in nvidia.get_ptxas_version(gpu.arch)
+
+
+def test_where_no_assembler_suits_the_error_gives_the_fix():
+    with pytest.raises(DeviceError, match="driver runs only CUDA 11; install one for CUDA 1"):
+        ptxas.choose_ptxas(90, 11)
+    with pytest.raises(DeviceError, match="cannot compile for sm_990; install a newer Triton"):
+        ptxas.choose_ptxas(990, 13)
