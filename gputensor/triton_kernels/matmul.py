@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import strided_offset
-from gputensor.triton_kernels.rows import column_numbers, row_numbers, row_sum
+from gputensor.triton_kernels.rows import row_numbers, row_sum
 
 GROUP_ROWS = tl.constexpr(8)
 
@@ -49,7 +49,7 @@ def matmul(
     a_offsets = row * a[2] + depth[None, :] * a[3]
     b_offsets = depth[:, None] * b[2] + column * b[3]
     total = tl.zeros((BLOCK_M, BLOCK_N), COMPUTE)
-    for step in range(0, tl.cdiv(stop - start, BLOCK_K)):
+    for step in range(tl.cdiv(stop - start, BLOCK_K)):
         first = start + step * BLOCK_K
         left = depth < k - first
         a_tile = tl.load(a_start + first * a[3] + a_offsets, (row < m) & left[None, :], 0)
@@ -81,8 +81,9 @@ def _multiply_add(
 ) -> tl.tensor:
     if total.dtype.is_floating():
         return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
-    else:  # tl.dot takes no Int but i8, and may saturate where this must wrap
-        return total + tl.sum(a.to(total.dtype)[:, :, None] * b.to(total.dtype)[None, :, :], 1)
+    else:  # tl.dot takes no Int but i8, so Ints go by outer products
+        tl.static_assert(a.shape[1] == 1)
+        return total + a.to(total.dtype) * b.to(total.dtype)
 
 
 @triton.jit
@@ -110,14 +111,15 @@ def matvec(
     result = program // row_blocks
     split, batch = result // batches, result % batches
     row = row_numbers(program % row_blocks * ROWS, ROWS, AXIS)
-    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    lane = tl.arange(0, COLUMNS).to(INDEX)
     row_starts = matrix[0] + strided_offset(batch, batch_sizes, matrix[1]) + row * matrix[2]
     vector_start = vector[0] + strided_offset(batch, batch_sizes, vector[1])
-    terms = tl.zeros((row + lane).shape, COMPUTE)
+    terms = tl.zeros((ROWS, COLUMNS) if AXIS == 1 else (COLUMNS, ROWS), COMPUTE)
     stop = tl.minimum((split + 1) * steps * COLUMNS, k)
     for first in range(split * steps * COLUMNS, stop, COLUMNS):
-        column = first + lane
+        # Loaded as a block of rank 1, the vector is fetched once for each thread that needs it.
+        factors = tl.load(vector_start + (first + lane) * vector[2], first + lane < k, 0)
+        column = tl.expand_dims(first + lane, 1 - AXIS)
         entries = tl.load(row_starts + column * matrix[3], (row < m) & (column < k), 0)
-        factors = tl.load(vector_start + column * vector[2], column < k, 0)
-        terms += entries.to(COMPUTE) * factors.to(COMPUTE)
+        terms += entries.to(COMPUTE) * tl.expand_dims(factors.to(COMPUTE), 1 - AXIS)
     tl.store(out + result * m + row, row_sum(terms, AXIS), row < m)

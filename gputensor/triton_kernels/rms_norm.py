@@ -18,6 +18,7 @@ from gputensor.triton_kernels.rows import (
     load_per_column,
     load_tile,
     locate_split,
+    mirrored,
     row_numbers,
     row_sum,
     store_partial,
@@ -74,9 +75,9 @@ def rms_norm_wide(
     if WRITE:
         scale = tl.rsqrt(total / shape[2] + eps)
         for first in range(start, stop, COLUMNS):
-            xs = load_tile(x, shape, row, first + column, 0)
-            weights = load_per_column(weight, shape, first + column)
-            store_tile(out, shape, row, first + column, xs * scale * weights)
+            again = mirrored(first, start, stop, COLUMNS) + column
+            xs = load_tile(x, shape, row, again, 0)
+            store_tile(out, shape, row, again, xs * scale * load_per_column(weight, shape, again))
     else:
         store_partial(squares, shape, row, split, total)
 

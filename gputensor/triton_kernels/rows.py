@@ -43,6 +43,14 @@ def locate_split(
 
 
 @triton.jit
+def mirrored(
+    first: tl.tensor, start: tl.tensor, stop: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Turns a walk over tiles round, so that a second read starts with what is freshest in L2."""
+    return (stop - 1) // COLUMNS * COLUMNS - (first - start)
+
+
+@triton.jit
 def load_tile(
     tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, other: tl.constexpr
 ) -> tl.tensor:

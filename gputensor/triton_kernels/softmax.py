@@ -14,6 +14,7 @@ from gputensor.triton_kernels.rows import (
     load_partials,
     load_tile,
     locate_split,
+    mirrored,
     row_numbers,
     row_sum,
     store_partial,
@@ -75,8 +76,9 @@ def softmax_wide(
         total = row_sum(split_totals * _exp_below(split_peaks, peak), AXIS)
     if WRITE:
         for first in range(start, stop, COLUMNS):
-            shifted = load_tile(x, shape, row, first + column, 0) - peak
-            store_tile(out, shape, row, first + column, _normalized(shifted, total, LOG))
+            again = mirrored(first, start, stop, COLUMNS) + column
+            shifted = load_tile(x, shape, row, again, 0) - peak
+            store_tile(out, shape, row, again, _normalized(shifted, total, LOG))
     else:
         store_partial(peaks, shape, row, split, peak)
         store_partial(totals, shape, row, split, total)
@@ -147,9 +149,10 @@ def softmax_backward_wide(
     total = row_sum(terms, AXIS)
     if WRITE:
         for first in range(start, stop, COLUMNS):
-            grads = load_tile(grad, shape, row, first + column, 0)
-            ys = load_tile(y, shape, row, first + column, 0)
-            store_tile(out, shape, row, first + column, _gradient(grads, ys, total, LOG))
+            again = mirrored(first, start, stop, COLUMNS) + column
+            grads = load_tile(grad, shape, row, again, 0)
+            ys = load_tile(y, shape, row, again, 0)
+            store_tile(out, shape, row, again, _gradient(grads, ys, total, LOG))
     else:
         store_partial(totals, shape, row, split, total)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gputensor.backends.cuda.launch import Argument, Int, Operand
 from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, triton_type, writes
-from gputensor.backends.cuda.planners.matmul_configs import choose_config
+from gputensor.backends.cuda.planners.matmul_configs import choose_config, configs
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts, reduction_tile
 from gputensor.backends.cuda.planners.tiling import (
     ceil_div,
@@ -37,9 +37,11 @@ def _plan_tiles(plan: Plan, a: Operand, b: Operand, out: Operand, tf32: bool) ->
     *batch_sizes, m, k = a.shape
     n, batches = b.shape[-1], prod(batch_sizes)
     a_hints, b_hints = _hints(a), _hints(b)
-    vectorized = all(x.aligned and max(hints) > 1 for x, hints in ((a, a_hints), (b, b_hints)))
-    config, splits = choose_config(plan.gpu, a.dtype, tf32, vectorized, batches, m, n, k)
-    target = _target(plan, out, splits, a.dtype)
+    compute, store_length = _compute_dtype(a.dtype), vector_length(out.dtype, n, 1)
+    wide_loads = a.aligned and b.aligned and min(max(a_hints), max(b_hints)) > 1
+    table = configs(plan.gpu, a.dtype, tf32, wide_loads, out.aligned and store_length > 1)
+    config, splits = choose_config(plan.gpu, table, compute.size_in_bytes, batches, m, n, k)
+    target = _target(plan, out, splits, compute)
     plan.launch(
         kernels.matmul,
         splits * batches * ceil_div(m, config.m) * ceil_div(n, config.n),
@@ -51,11 +53,11 @@ def _plan_tiles(plan: Plan, a: Operand, b: Operand, out: Operand, tf32: bool) ->
         batch_sizes=tuple(batch_sizes),
         batches=batches,
         m=Int(m, a_hints.rows),
-        n=Int(n, max(b_hints.columns, vector_length(target.dtype, n, 1))),
+        n=Int(n, max(b_hints.columns, store_length)),
         k=Int(k, max(a_hints.columns, b_hints.rows)),
         steps=ceil_div(k, splits * config.k),
         PRECISION="tf32" if tf32 else "ieee",
-        COMPUTE=triton_type(_compute_dtype(a.dtype)),
+        COMPUTE=triton_type(compute),
         BLOCK_M=config.m,
         BLOCK_N=config.n,
         BLOCK_K=config.k,
@@ -72,7 +74,7 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Operand) -> 
     tile = reduction_tile(m, k, across, compute)
     row_blocks = batches * ceil_div(m, tile.rows)
     splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
-    target = _target(plan, out, splits, matrix.dtype)
+    target = _target(plan, out, splits, compute)
     plan.launch(
         kernels.matvec,
         splits * row_blocks,
@@ -142,8 +144,8 @@ def _matrix(x: Operand) -> Argument:
     return reads(x), batch, hint_stride(row_stride, length), hint_stride(column_stride, length)
 
 
-def _target(plan: Plan, out: Operand, splits: int, dtype: AnyDType) -> Operand:
-    return out if splits == 1 else plan.scratch((splits, *out.shape), _compute_dtype(dtype))
+def _target(plan: Plan, out: Operand, splits: int, compute: AnyDType) -> Operand:
+    return out if splits == 1 else plan.scratch((splits, *out.shape), compute)
 
 
 def _compute_dtype(dtype: AnyDType) -> AnyDType:

@@ -21,22 +21,22 @@ class Config(NamedTuple):
 # Each table goes from large blocks, which reuse their loads best, to one for a few rows.
 _HOPPER_HALF = (
     Config(128, 256, 64, 8, 3, 2900),
-    Config(128, 128, 64, 8, 4, 2400),
+    Config(128, 128, 64, 8, 3, 2400),
     Config(64, 64, 64, 4, 4, 1200),
-    Config(16, 64, 128, 4, 4, 400),
+    Config(16, 32, 128, 4, 5, 250),
 )
 _AMPERE_HALF = (
     Config(128, 256, 32, 8, 4, 850),
     Config(128, 128, 32, 4, 4, 780),
     Config(64, 64, 64, 4, 4, 500),
-    Config(16, 64, 128, 4, 4, 200),
+    Config(16, 32, 128, 4, 5, 150),
 )
 # Loads that are not 16 bytes wide pass through registers, which large blocks have none left for.
 _UNALIGNED_HALF = (Config(128, 128, 32, 8, 2, 400), Config(64, 64, 32, 4, 2, 250))
 _TF32 = (Config(128, 128, 32, 8, 3, 400), Config(64, 64, 32, 4, 3, 250))
 _F32 = (Config(128, 128, 16, 8, 3, 60), Config(64, 64, 16, 4, 3, 45), Config(16, 64, 32, 4, 3, 20))
 _F64 = (Config(64, 64, 16, 8, 3, 30),)
-_INT = (Config(32, 32, 8, 8, 1, 8),)
+_INT = (Config(64, 64, 1, 8, 1, 8),)
 _TURING = (Config(64, 64, 16, 8, 2, 30),)  # Triton uses no tensor cores before sm_80
 
 _LAUNCH_CLOCKS = 5000
@@ -45,7 +45,10 @@ _BYTES_PER_CLOCK = 16  # one multiprocessor's share of the memory's bandwidth
 _SHORTEST_SPLIT = 256
 
 
-def configs(gpu: Gpu, dtype: AnyDType, tf32: bool, vectorized: bool) -> tuple[Config, ...]:
+def configs(
+    gpu: Gpu, dtype: AnyDType, tf32: bool, wide_loads: bool, wide_stores: bool
+) -> tuple[Config, ...]:
+    """The blocks that fit, given whether loads and stores can be 16 bytes wide."""
     if dtype.kind is Kind.INT:
         return _INT
     if dtype is f64:
@@ -53,16 +56,18 @@ def configs(gpu: Gpu, dtype: AnyDType, tf32: bool, vectorized: bool) -> tuple[Co
     if gpu.arch < 80:
         return _TURING
     if dtype.size_in_bytes == 4:
-        table = _TF32 if tf32 else _F32
-        return table if vectorized else table[1:]
-    if not vectorized:
+        singles = _TF32 if tf32 else _F32
+        return singles if wide_loads and wide_stores else singles[1:]
+    if not wide_loads:
         return _UNALIGNED_HALF
     # sm_120 has the matrix instructions and the shared memory of sm_86, not those of sm_100.
-    return _HOPPER_HALF if 90 <= gpu.arch < 120 else _AMPERE_HALF
+    halves = _HOPPER_HALF if 90 <= gpu.arch < 120 else _AMPERE_HALF
+    # A narrow store needs an address for each element, and 64 to a thread are all that fit.
+    return halves if wide_stores else (halves[1]._replace(warps=8), *halves[2:])
 
 
 def choose_config(
-    gpu: Gpu, dtype: AnyDType, tf32: bool, vectorized: bool, batches: int, m: int, n: int, k: int
+    gpu: Gpu, table: tuple[Config, ...], sum_bytes: int, batches: int, m: int, n: int, k: int
 ) -> tuple[Config, int]:
     """The blocks and the number of splits along K that should finish first.
 
@@ -70,7 +75,7 @@ def choose_config(
     idle. Splitting K fills it, at the cost of writing and reading partial sums.
     """
     choices = []
-    for config in configs(gpu, dtype, tf32, vectorized):
+    for config in table:
         tiles = batches * ceil_div(m, config.m) * ceil_div(n, config.n)
         blocks = ceil_div(k, config.k)
         most_splits = max(min(4 * gpu.multiprocessors // tiles, k // _SHORTEST_SPLIT), 1)
@@ -79,7 +84,7 @@ def choose_config(
             waves = ceil_div(tiles * splits, gpu.multiprocessors)
             clocks = waves * (_TILE_CLOCKS + config.m * config.n * config.k * steps // config.rate)
             if splits > 1:
-                partial_bytes = 2 * splits * batches * m * n * dtype._compute.size_in_bytes
+                partial_bytes = 2 * splits * batches * m * n * sum_bytes
                 clocks += _LAUNCH_CLOCKS + partial_bytes // (_BYTES_PER_CLOCK * gpu.multiprocessors)
             choices.append((clocks, splits, config))
     _, splits, config = min(choices)

@@ -24,6 +24,7 @@ from gputensor.core.primitives import Reduce
 from gputensor.triton_kernels import reductions as kernels
 
 _TILE_ELEMENTS = 2048
+_SMALL_ELEMENTS = 2**21
 
 # (the longest row that it is for, a tile's width), where rows run along memory.
 _WIDTHS_ALONG = ((4, 4), (16, 16), (128, 64), (1024, 256), (inf, 2048))
@@ -49,7 +50,9 @@ def plan_sum_of_parts(plan: Plan, parts: Operand, out: Operand) -> None:
 
 def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> Tile:
     """The tile for reducing each row, where memory runs `across` the rows or along them."""
-    if across and columns > 16:
+    # A small tensor, such as partial sums, is in cache: few steps matter more than long runs.
+    few_steps = columns <= 16 or (columns <= 1024 and rows * columns <= _SMALL_ELEMENTS)
+    if across and not few_steps:
         width = next(width for most, width in _WIDTHS_ACROSS if rows <= most)
     else:
         width = next(width for longest, width in _WIDTHS_ALONG if columns <= longest)
@@ -63,7 +66,7 @@ class _Pass:
         self, gpu: Gpu, dims: Shape, x: Operand, out: Operand, compute: AnyDType, fold: str
     ) -> None:
         kept = [dim for dim in range(len(x.shape)) if dim not in dims]
-        kept_sizes, (kept_strides, self.out_strides) = memory_order(
+        kept_sizes, (kept_strides, out_strides) = memory_order(
             *(tuple(values[dim] for dim in kept) for values in (x.shape, x.strides, out.strides))
         )
         sizes, strides = (tuple(values[dim] for dim in dims) for values in (x.shape, x.strides))
@@ -81,6 +84,8 @@ class _Pass:
         extent = (kept_sizes if across else sizes)[-1]
         length = vector_length(x.dtype, extent, *kept_strides, *strides)
         row_hint, column_hint = (length, 1) if across else (1, length)
+        dense_out = row_hint > 1 and out_strides[-1] == 1
+        self.out_strides = hint_strides(out_strides, row_hint) if dense_out else out_strides
         fold = fold.removeprefix("arg")
         self.arguments: dict[str, Any] = {
             "x": (reads(x), hint_strides(kept_strides, length), hint_strides(strides, length)),

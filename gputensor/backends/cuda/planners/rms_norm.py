@@ -6,7 +6,7 @@ from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import CallScalar, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
-from gputensor.backends.cuda.planners.rows import BACKWARD_BYTES, FORWARD_BYTES, Rows, launch_rows
+from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
 from gputensor.core.fused import RmsNorm, RmsNormBackward
 from gputensor.triton_kernels import rms_norm as kernels
@@ -28,7 +28,7 @@ def plan_rms_norm(
         rows,
         kernels.rms_norm,
         kernels.rms_norm_wide,
-        FORWARD_BYTES,
+        held=1,
         statistics=("squares",),
         x=rows.tensor(reads(x)),
         weight=rows.per_column(weight),
@@ -53,7 +53,7 @@ def plan_rms_norm_backward(
         "x": rows.tensor(reads(x)),
         "weight": rows.per_column(weight),
     }
-    whole_tile = rows.whole_tile(BACKWARD_BYTES)
+    whole_tile = rows.whole_tile(held=4)  # grad, x, the weight and its gradient
     tile = whole_tile or rows.streaming_tile()
     # With no rows, the one group takes no step and writes the weight's gradient as zeros.
     sums = None if whole_tile or not rows.count else _plan_row_sums(plan, rows, tile, inputs)
@@ -70,7 +70,7 @@ def plan_rms_norm_backward(
         sums=reads(sums) if sums else None,
         eps=CallScalar(0, rows.compute),
         groups=groups,
-        STAGES=_stages(plan.gpu, tile, x),
+        STAGES=_stages(plan.gpu, tile, x) if rows.vectorized else 1,
         **inputs,
         **rows.arguments(tile),
     )

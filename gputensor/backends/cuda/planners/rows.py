@@ -18,16 +18,15 @@ from gputensor.backends.cuda.planners.tiling import (
     vector_length,
 )
 
-# The bytes of one row, in its compute dtype, that a program can hold for each tensor that it reads.
-FORWARD_BYTES = 128 * 1024
-BACKWARD_BYTES = 32 * 1024
+# Half of a multiprocessor's registers: what the tiles that a kernel holds at once may fill.
+_HELD_BYTES = 128 * 1024
 
 _WIDTHS = (8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _SMALLEST_TILE_BYTES = 8 * 1024
 
 # Where a column runs along memory, 16 rows of a half fill the 32 bytes that any load fetches.
 _ROWS_ACROSS = 16
-_LARGEST_TILE_BYTES_ACROSS = 32 * 1024
+_MOST_BYTES_ACROSS = 32 * 1024  # such a tile may be transposed through shared memory
 
 
 class Rows:
@@ -44,15 +43,14 @@ class Rows:
         self.axis = 0 if across else 1
         self._index = index_type(*operands)
 
-    def whole_tile(self, most_bytes: int) -> Tile | None:
-        """A tile that holds whole rows, unless they are too wide for that."""
+    def whole_tile(self, held: int) -> Tile | None:
+        """A tile of whole rows, unless they are too wide for a kernel to keep `held` such tiles."""
         size = self.compute.size_in_bytes
         width = next((width for width in _WIDTHS if width >= self.columns), None)
         if width is None:
             return None
         rows = max(_SMALLEST_TILE_BYTES // (width * size), 1 if self.axis else _ROWS_ACROSS)
-        if not self.axis:
-            most_bytes = min(most_bytes, _LARGEST_TILE_BYTES_ACROSS)
+        most_bytes = min(_HELD_BYTES // held, _HELD_BYTES if self.axis else _MOST_BYTES_ACROSS)
         tile_bytes = rows * width * size
         # Sixteen f32 to a thread, and more only where 1024 threads are not enough.
         warps = min(tile_bytes // (32 * 64), 32)
@@ -62,6 +60,11 @@ class Rows:
         """A tile for stepping along rows that are too wide to hold."""
         warps = 2 * self.compute.size_in_bytes
         return Tile(1, 4096, 1, warps) if self.axis else Tile(_ROWS_ACROSS, 256, 0, warps)
+
+    @property
+    def vectorized(self) -> bool:
+        """Whether every tensor can be loaded or stored 16 bytes at a time."""
+        return all(o.aligned and self._vector_length(o) > 1 for o in self._strides)
 
     def blocks(self, tile: Tile) -> int:
         return ceil_div(self.count, tile.rows)
@@ -89,7 +92,7 @@ class Rows:
 
     def _vector_length(self, operand: Operand) -> int:
         *outer, inner = self._strides[operand]
-        if 1 in outer:
+        if 1 in outer:  # it is contiguous along a dim that no tile runs along
             return 1
         extent = self.columns if operand.strides[-1] == 1 else self._sizes[-1]
         return vector_length(operand.dtype, extent, *outer, inner, operand.strides[-1])
@@ -100,7 +103,7 @@ def launch_rows(
     rows: Rows,
     whole_kernel: Any,
     wide_kernel: Any,
-    most_bytes: int,
+    held: int,
     statistics: Sequence[str],
     **arguments: Any,
 ) -> None:
@@ -108,7 +111,7 @@ def launch_rows(
 
     `statistics` names the wide kernel's parameters for what a split's scan leaves to be merged.
     """
-    if tile := rows.whole_tile(most_bytes):
+    if tile := rows.whole_tile(held):
         plan.launch(whole_kernel, rows.blocks(tile), **arguments, **rows.arguments(tile))
         return
     tile = rows.streaming_tile()
@@ -120,8 +123,8 @@ def launch_rows(
         plan.launch(wide_kernel, programs, SCAN=True, WRITE=True, **unused, **arguments)
         return
     tables = {name: plan.scratch((rows.count, splits), rows.compute) for name in statistics}
-    scan = {name: (writes(table), splits) for name, table in tables.items()} | arguments
-    write = {name: (reads(table), splits) for name, table in tables.items()} | arguments
-    # Each stage declares only what it touches, so that the bytes it moves can be counted.
-    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **scan | {"out": None})
-    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **write)
+    scan: dict[str, Any] = {name: (writes(table), splits) for name, table in tables.items()}
+    merge: dict[str, Any] = {name: (reads(table), splits) for name, table in tables.items()}
+    # The scan is not given `out`, so that a count of the bytes moved sees it written once.
+    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **scan, **arguments | {"out": None})
+    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **merge, **arguments)

@@ -2,7 +2,7 @@
 
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.backends.cuda.planners.rows import BACKWARD_BYTES, FORWARD_BYTES, Rows, launch_rows
+from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.core.fused import Softmax, SoftmaxBackward
 from gputensor.triton_kernels import softmax as kernels
 
@@ -15,7 +15,7 @@ def plan_softmax(plan: Plan, primitive: Softmax, x: Operand, out: Operand) -> No
         rows,
         kernels.softmax,
         kernels.softmax_wide,
-        FORWARD_BYTES,
+        held=1,
         statistics=("peaks", "totals"),
         x=rows.tensor(reads(x)),
         out=rows.tensor(writes(out)),
@@ -33,7 +33,7 @@ def plan_softmax_backward(
         rows,
         kernels.softmax_backward,
         kernels.softmax_backward_wide,
-        BACKWARD_BYTES,
+        held=2,
         statistics=("totals",),
         grad=rows.tensor(reads(grad)),
         y=rows.tensor(reads(y)),

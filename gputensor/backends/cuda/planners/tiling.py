@@ -1,7 +1,7 @@
 """What the planners of hand-written kernels share: orders of dims, alignment hints and splits."""
 
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Const, Int
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     warps: int
 
     @property
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         return {"ROWS": self.rows, "COLUMNS": self.columns, "AXIS": self.axis}
 
 
