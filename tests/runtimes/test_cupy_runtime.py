@@ -1,7 +1,7 @@
 """The CuPy runtime. These run on a GPU, and test_fake_driver.py runs them on the stand-in."""
 
 import os
-import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,19 +102,21 @@ def test_a_kernel_may_use_more_than_48_kb_of_shared_memory(runtime):
     assert np.array_equal(fetch(runtime, arrays[2]), (a.astype("f4") @ b.astype("f4")).ravel())
 
 
-def test_threads_share_a_launcher(runtime):
+def test_threads_share_a_launcher(runtime, monkeypatch):
+    from cupy.cuda import driver
+
+    def launch_after_other_threads_have_run(*arguments, launch=driver.launchKernel):
+        time.sleep(0.001)
+        launch(*arguments)
+
+    monkeypatch.setattr(driver, "launchKernel", launch_after_other_threads_have_run)
     launcher = runtime.prepare(scale_launch(100))
 
     def work(thread):
         return [scaled(runtime, launcher, VALUES, 100 * thread + i) for i in range(25)]
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(work, range(4)))
-    finally:
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(4)))
     for thread, arrays in enumerate(results):
         for i, array in enumerate(arrays):
             assert np.array_equal(fetch(runtime, array), VALUES * (100 * thread + i))
@@ -137,9 +139,10 @@ def test_freed_memory_is_cached_until_the_cache_is_emptied(runtime):
     assert runtime.cached_bytes() <= before
 
 
-def test_running_out_of_memory_leaves_the_device_usable():
-    with pytest.raises(OutOfMemoryError, match="cuda:0 has no room for 4,398,046,511,104"):
-        empty((2**40,), f32, Device("cuda"))
+@pytest.mark.parametrize("count", [2**40, 2**56])
+def test_running_out_of_memory_leaves_the_device_usable(count):
+    with pytest.raises(OutOfMemoryError, match=f"cuda:0 has no room for {4 * count:,}"):
+        empty((count,), f32, Device("cuda"))
     assert np.array_equal(download(upload(VALUES, Device("cuda"))), VALUES)
 
 

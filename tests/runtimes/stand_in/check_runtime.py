@@ -36,7 +36,7 @@ def test_each_device_has_one_blocking_stream_of_its_own(machine, first, second):
 
 
 @pytest.mark.parametrize("callers_device", [0, 1])
-def test_the_callers_device_and_stream_are_left_alone(first, second, callers_device):
+def test_the_callers_device_and_stream_are_left_alone(machine, first, second, callers_device):
     with cupy.cuda.Device(callers_device), cupy.cuda.Stream(non_blocking=True) as stream:
         for runtime in (first, second):
             assert np.array_equal(
@@ -44,7 +44,7 @@ def test_the_callers_device_and_stream_are_left_alone(first, second, callers_dev
             )
             runtime.empty_cache()
             with pytest.raises(MemoryError):
-                runtime.allocate(2**40)
+                runtime.allocate(machine.memory.capacity)
             assert cupy.cuda.runtime.getDevice() == callers_device
             assert cupy.cuda.get_current_stream() is stream
 
