@@ -43,13 +43,14 @@ def fill_random(
     if DISTRIBUTION != "bits":
         even, odd = to_unit(even), to_unit(odd)
     if DISTRIBUTION == "normal":
-        radius = tl.sqrt(-2 * tl.log(1 - even))
         angle = odd * tl.full((), TAU, odd.dtype)
-        even, odd = radius * tl.cos(angle), radius * tl.sin(angle)
+        cosine, sine = tl.cos(angle), tl.sin(angle)
+        radius = tl.sqrt(-2 * tl.log(1 - even))
+        even, odd = radius * cosine, radius * sine
     values = tl.interleave(even, odd)
     # Whole blocks need no mask, so they are stored 16 bytes at a time whatever the length.
-    position = program * values.numel + tl.arange(0, values.numel)
-    if (program + 1) * values.numel <= count:
-        tl.store(out + position, values)
+    start, lane = program * values.numel, tl.arange(0, values.numel)
+    if count - start >= values.numel:
+        tl.store(out + start + lane, values)
     else:
-        tl.store(out + position, values, position < count)
+        tl.store(out + start + lane, values, lane < count - start)

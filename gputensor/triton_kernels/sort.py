@@ -65,11 +65,12 @@ def sort_blocks(
     # x is read once. Each of the network's steps, 66 for a run of 2048, stays in shared memory.
     lane = tl.arange(0, BLOCK)
     run_length = 1 << run_bits
-    run = tl.program_id(0).to(tl.int64) * (BLOCK >> run_bits) + (lane >> run_bits)
-    line, start = run % line_count, run // line_count << run_bits
+    lines = BLOCK >> run_bits
+    program, groups = tl.program_id(0), tl.cdiv(line_count.to(tl.int64), lines)
+    line, start = program % groups * lines + (lane >> run_bits), program // groups * BLOCK
     index = lane & (run_length - 1)
     step = start + index
-    live = step < length
+    live = (line < line_count) & (step < length)
     x += strided_offset(line, line_sizes, x_strides)
     key = sort_key(tl.load(x + step * x_stride, live, other=0), KEY) ^ -descending
     key = tl.where(live, key, KEY.get_int_max_value())

@@ -1,4 +1,4 @@
-"""Random."""
+"""Random: one launch, in which each lane computes one Philox block."""
 
 from math import prod
 
@@ -10,6 +10,7 @@ from gputensor.core.primitives import Random
 from gputensor.triton_kernels.random import fill_random
 
 BLOCK = 512
+WARPS = 8
 PHILOX_BYTES = 32
 
 
@@ -19,7 +20,7 @@ def plan_random(plan: Plan, primitive: Random, state: Operand, out: Operand) -> 
     plan.launch(
         fill_random,
         cdiv(count * out.dtype.size_in_bytes, BLOCK * PHILOX_BYTES),
-        warps=8,
+        warps=WARPS,
         state=reads(state),
         out=writes(out),
         state_stride=state.strides[0],

@@ -24,6 +24,7 @@ ADD_BLOCK = 512
 def plan_scatter(
     plan: Plan, primitive: Scatter, rows: Operand, source: Operand, target: Operand
 ) -> None:
+    assert source.dtype is target.dtype, "rows are moved as bits, so the op must convert them"
     if not (primitive.accumulate and target.dtype.kind is Kind.FLOAT):
         source, target = as_signed(source), as_signed(target)
     layout = row_layout(target, primitive.lead_rank, source, writes_table=True)

@@ -65,7 +65,7 @@ def plan_sort(
     _, (x_strides, _) = lines_along(len(dims) - 1, x, buffers[0][1] if passes else order)
     plan.launch(
         sort_blocks,
-        cdiv(line_count * cdiv(length, BLOCK) << run_bits, BLOCK),
+        cdiv(line_count, BLOCK >> run_bits) * cdiv(length, BLOCK),
         warps=WARPS,
         x=reads(x),
         run_bits=run_bits,
