@@ -133,3 +133,8 @@ def variants(gpu_name, primitive, *signatures):
 
 def argument(launch, name):
     return launch.arguments[launch.kernel.arg_names.index(name)]
+
+
+def far_apart(columns):
+    """Two rows so far apart that a tile's masked rows would count past 2**31."""
+    return Layout((2, columns), (2**24 + 2**20, 1), 0)

@@ -14,6 +14,7 @@ from tests.kernels.harness import (
     argument,
     assert_close,
     audits,
+    far_apart,
     fetch,
     place,
     plan_for,
@@ -105,6 +106,12 @@ def test_f32_keeps_every_bit(kernel_device):
     identity = np.eye(16, dtype=np.float32)
     a, b = place((1 + 2**-12) * identity, kernel_device), place(identity, kernel_device)
     assert run(EXACT, [a, b], [((16, 16), f32)])[0][3, 3] == 1.000244140625
+
+
+def test_rows_far_apart(kernel_device, force):
+    force(configs(KNOWN_GPUS["a10"], f16, False, wide_loads=False, wide_stores=False)[0])
+    for n in (1, 5):
+        check(kernel_device, 2, n, 3, f16, layouts=(far_apart(3), "contiguous"))
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from tests.kernels.harness import (
     argument,
     assert_close,
     audits,
+    far_apart,
     fetch,
     place,
     plan_for,
@@ -111,6 +112,12 @@ def test_rows_of_the_extreme_int(kernel_device, dtype):
     x = place(np.array([[end] * 3 for end in ends], dtype._numpy), kernel_device)
     for reduction in ("max", "min", "argmax", "argmin"):
         check(reduction, x, (1,))
+
+
+def test_rows_far_apart(kernel_device):
+    x = place(random_array((2, 3), i8), kernel_device, far_apart(3))
+    check("sum", x, (1,))
+    check("argmax", x, (1,))
 
 
 def test_halves_are_summed_in_f32(kernel_device):

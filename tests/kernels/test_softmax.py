@@ -8,6 +8,7 @@ from tests.kernels.harness import (
     LAYOUTS,
     assert_close,
     audits,
+    far_apart,
     fetch,
     place,
     plan_for,
@@ -97,6 +98,10 @@ def test_infinities_and_nan(kernel_device, columns, multiprocessors, log):
     assert y[0, -1] == y[1, 0] == (0 if log else 1)
     assert np.isnan(y[2:6]).all()
     assert_close(y[[0, 1, 6]], reference(x[[0, 1, 6]], log), f32, scale=0)
+
+
+def test_rows_far_apart(kernel_device):
+    check(kernel_device, (2, 3), f16, False, far_apart(3))
 
 
 def tensors(count, shape, dtype, layout="contiguous"):

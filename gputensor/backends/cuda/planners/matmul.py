@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from gputensor.backends.cuda.launch import Argument, Int, Operand
-from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, triton_type, writes
+from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.matmul_configs import choose_config, configs
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts, reduction_tile
 from gputensor.backends.cuda.planners.tiling import (
@@ -13,6 +13,7 @@ from gputensor.backends.cuda.planners.tiling import (
     merge_dims,
     spacing,
     split_rows,
+    tile_index_type,
     vector_length,
 )
 from gputensor.core.dtypes import AnyDType, Kind, f32, i64
@@ -42,6 +43,7 @@ def _plan_tiles(plan: Plan, a: Operand, b: Operand, out: Operand, tf32: bool) ->
     table = configs(plan.gpu, a.dtype, tf32, wide_loads, out.aligned and store_length > 1)
     config, splits = choose_config(plan.gpu, table, compute.size_in_bytes, batches, m, n, k)
     target = _target(plan, out, splits, compute)
+    beyond = max(_overhang(a, config.m, config.k), _overhang(b, config.k, config.n), config.m * n)
     plan.launch(
         kernels.matmul,
         splits * batches * ceil_div(m, config.m) * ceil_div(n, config.n),
@@ -61,7 +63,7 @@ def _plan_tiles(plan: Plan, a: Operand, b: Operand, out: Operand, tf32: bool) ->
         BLOCK_M=config.m,
         BLOCK_N=config.n,
         BLOCK_K=config.k,
-        INDEX=index_type(a, b, target),
+        INDEX=tile_index_type(beyond, a, b, target),
     )
     if splits > 1:
         plan_sum_of_parts(plan, target, out)
@@ -75,6 +77,7 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Operand) -> 
     row_blocks = batches * ceil_div(m, tile.rows)
     splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
     target = _target(plan, out, splits, compute)
+    beyond = max(_overhang(matrix, tile.rows, tile.columns), _overhang(vector, tile.columns, 0))
     plan.launch(
         kernels.matvec,
         splits * row_blocks,
@@ -88,7 +91,7 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Operand) -> 
         k=Int(k, max(hints.columns, _hints(vector).rows)),
         steps=steps,
         COMPUTE=triton_type(compute),
-        INDEX=index_type(matrix, vector, target),
+        INDEX=tile_index_type(beyond, matrix, vector, target),
         **tile.constants,
     )
     if splits > 1:
@@ -142,6 +145,10 @@ def _matrix(x: Operand) -> Argument:
     *batch_strides, row_stride, column_stride = x.strides
     batch = tuple(Int(stride, length) for stride in batch_strides)
     return reads(x), batch, hint_stride(row_stride, length), hint_stride(column_stride, length)
+
+
+def _overhang(x: Operand, block_rows: int, block_columns: int) -> int:
+    return block_rows * x.strides[-2] + block_columns * x.strides[-1]
 
 
 def _target(plan: Plan, out: Operand, splits: int, compute: AnyDType) -> Operand:

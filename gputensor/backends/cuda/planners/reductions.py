@@ -7,15 +7,17 @@ import triton.language as tl
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import Int, Operand
-from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, triton_type, writes
+from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
     ceil_div,
     hint_sizes,
     hint_strides,
     memory_order,
+    overhang,
     spacing,
     split_rows,
+    tile_index_type,
     vector_length,
 )
 from gputensor.core.dtypes import AnyDType, Kind, i32, i64
@@ -36,7 +38,7 @@ _WIDTHS_ACROSS = ((8, 256), (32, 64), (inf, 16))
 def plan_reduce(plan: Plan, primitive: Reduce, x: Operand, out: Operand) -> None:
     reduction, dims = primitive.reduction, primitive.dims
     if reduction in ("argmax", "argmin"):
-        _plan_arg_reduce(plan, reduction.removeprefix("arg"), dims, x, None, out, index_type(x))
+        _plan_arg_reduce(plan, reduction.removeprefix("arg"), dims, x, out)
     elif reduction == "mean":
         _plan_fold(plan, "sum", dims, x, out, prod(x.shape[dim] for dim in dims))
     else:
@@ -80,6 +82,8 @@ class _Pass:
         row_blocks = ceil_div(rows, tile.rows)
         self.splits, steps = split_rows(gpu, tile, row_blocks, columns)
         self.programs = row_blocks * self.splits
+        beyond = overhang(tile.rows, kept_sizes, kept_strides)
+        self.index = tile_index_type(beyond + overhang(tile.columns, sizes, strides), x)
 
         extent = (kept_sizes if across else sizes)[-1]
         length = vector_length(x.dtype, extent, *kept_strides, *strides)
@@ -116,7 +120,7 @@ def _plan_fold(
         walk.programs,
         out=(writes(target), walk.out_strides),
         divisor=divisor if last else 1,
-        INDEX=index_type(x),
+        INDEX=walk.index,
         **walk.arguments,
     )
     if not last:
@@ -128,11 +132,9 @@ def _plan_arg_reduce(
     fold: str,
     dims: Shape,
     x: Operand,
-    x_numbers: Operand | None,
     out: Operand,
-    index: tl.dtype,
+    x_numbers: Operand | None = None,
 ) -> None:
-    """`index` is the first pass's type in every pass, since it must hold the numbers."""
     compute = _compute_dtype(x.dtype, fold)
     walk = _Pass(plan.gpu, dims, x, out, compute, f"arg{fold}")
     numbers, extremes = out, None
@@ -146,11 +148,11 @@ def _plan_arg_reduce(
         number_strides=walk.number_strides,
         out=(writes(numbers), walk.out_strides),
         extremes=writes(extremes) if extremes else None,
-        INDEX=index,
+        INDEX=tl.int64 if x_numbers else walk.index,  # x may be small, and its numbers large
         **walk.arguments,
     )
     if extremes:
-        _plan_arg_reduce(plan, fold, (0,), extremes, numbers, _with_leading_dim(out), index)
+        _plan_arg_reduce(plan, fold, (0,), extremes, _with_leading_dim(out), numbers)
 
 
 def _with_leading_dim(contiguous: Operand) -> Operand:

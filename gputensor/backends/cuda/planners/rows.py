@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
-from gputensor.backends.cuda.plan import Plan, index_type, reads, triton_type, writes
+from gputensor.backends.cuda.plan import Plan, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
     ceil_div,
@@ -13,8 +13,10 @@ from gputensor.backends.cuda.planners.tiling import (
     hint_stride,
     hint_strides,
     memory_order,
+    overhang,
     spacing,
     split_rows,
+    tile_index_type,
     vector_length,
 )
 
@@ -41,7 +43,6 @@ class Rows:
         self._strides = dict(zip(operands, strides))
         across = self._sizes[-1] >= 4 and spacing(strides[0][-1]) < spacing(first.strides[-1])
         self.axis = 0 if across else 1
-        self._index = index_type(*operands)
 
     def whole_tile(self, held: int) -> Tile | None:
         """A tile of whole rows, unless they are too wide for a kernel to keep `held` such tiles."""
@@ -88,7 +89,12 @@ class Rows:
             Int(self.count, row_hint),
             Int(self.columns, max(along, default=1)),
         )
-        return {"shape": shape, "warps": tile.warps, "INDEX": self._index, **tile.constants}
+        beyond = max(
+            overhang(tile.rows, self._sizes, strides) + tile.columns * operand.strides[-1]
+            for operand, strides in self._strides.items()
+        )
+        index = tile_index_type(beyond, *self._strides)
+        return {"shape": shape, "warps": tile.warps, "INDEX": index, **tile.constants}
 
     def _vector_length(self, operand: Operand) -> int:
         *outer, inner = self._strides[operand]
@@ -126,5 +132,6 @@ def launch_rows(
     scan: dict[str, Any] = {name: (writes(table), splits) for name, table in tables.items()}
     merge: dict[str, Any] = {name: (reads(table), splits) for name, table in tables.items()}
     # The scan is not given `out`, so that a count of the bytes moved sees it written once.
-    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **scan, **arguments | {"out": None})
-    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **merge, **arguments)
+    scan["out"] = None
+    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **arguments | scan)
+    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **arguments | merge)

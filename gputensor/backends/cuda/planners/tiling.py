@@ -1,10 +1,13 @@
 """What the planners of hand-written kernels share: orders of dims, alignment hints and splits."""
 
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import VECTOR_BYTES, Const, Int
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Const, Int, Operand
+from gputensor.backends.cuda.plan import index_type
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.layout import Shape, coalesce
 
@@ -75,6 +78,16 @@ def hint_strides(strides: Shape, length: int) -> tuple[Int | Const, ...]:
 def hint_sizes(sizes: Shape, length: int) -> tuple[Int, ...]:
     """Sizes whose last dim is loaded `length` elements at a time."""
     return (*map(Int, sizes[:-1]), Int(sizes[-1], length))
+
+
+def overhang(block: int, sizes: Shape, strides: Shape) -> int:
+    """How far past the end of these dims the masked lanes of a last block may count."""
+    return ceil_div(block, prod(sizes[1:]) or 1) * strides[0]
+
+
+def tile_index_type(most_overhang: int, *operands: Operand) -> Any:
+    """`index_type`, but wide too if masked lanes would overflow: a few rows, very far apart."""
+    return index_type(*operands) if most_overhang < 2**30 else tl.int64
 
 
 def split_rows(gpu: Gpu, tile: Tile, row_blocks: int, columns: int, most: float = inf) -> Shape:
