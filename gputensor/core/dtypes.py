@@ -87,7 +87,6 @@ DTypeLike: TypeAlias = DType[Any] | str | np.dtype[Any] | type
 Scalar: TypeAlias = builtins.bool | int | float
 
 ALL_DTYPES: tuple[AnyDType, ...] = tuple(dict.fromkeys(_BY_NAME.values()))
-DEFAULT_DTYPES: dict[Kind, AnyDType] = {Kind.FLOAT: f32, Kind.INT: i64, Kind.BOOL: bool_}
 _PYTHON_TYPES: dict[object, AnyDType] = {float: f32, int: i64, builtins.bool: bool_}
 
 

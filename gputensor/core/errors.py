@@ -13,6 +13,10 @@ class DTypeError(Error, TypeError):
     """Dtypes differ where they must agree, or a dtype is not supported."""
 
 
+class IntRangeError(DTypeError, OverflowError):
+    """A Python int does not fit the dtype. Users catch it as one of its bases."""
+
+
 class ShapeError(Error, ValueError):
     """A shape, size or range does not suit the op."""
 

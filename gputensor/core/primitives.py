@@ -100,8 +100,12 @@ class Scatter(Primitive):
     unique: bool = False
 
 
+class Drawing(Primitive):
+    """A primitive whose first input is a generator's state."""
+
+
 @dataclass(frozen=True)
-class Random(Primitive):
+class Random(Drawing):
     """state (2,), i64: seed and call number -> out. The op advances the call number afterwards.
 
     Block b is Philox4x64-10 of the counter (b + 1, call, 0, 0) under the key (seed, 0), as from

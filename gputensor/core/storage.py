@@ -1,19 +1,23 @@
 """The bytes behind tensors."""
 
+import itertools
 from typing import Any
 
 from gputensor.core.device import Device
 from gputensor.core.errors import OutOfMemoryError
 
+storage_serials = itertools.count()
+
 
 class Storage:
     """`nbytes` bytes on a `device`. Tensors that share memory have the same Storage object."""
 
-    __slots__ = ("__weakref__", "_address", "_array", "_version", "device", "nbytes")
+    __slots__ = ("__weakref__", "_address", "_array", "_serial", "_version", "device", "nbytes")
 
     def __init__(self, device: Device, nbytes: int, meta: bool = False) -> None:
         self.device = device
         self.nbytes = nbytes
+        self._serial = next(storage_serials)
         self._version = 0  # raised by every write, so that a graph can tell that it happened
         self._array: Any = None  # CuPy's on a GPU, NumPy's on the host, None when meta
         self._address = 0

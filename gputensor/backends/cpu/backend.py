@@ -5,14 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from gputensor.backends.cpu import (  # noqa: F401 (routines register themselves)
-    elementwise,
-    indexing,
-    matmul,
-    random,
-    reductions,
-    rows,
-)
 from gputensor.backends.cpu.arrays import ROUTINES
 from gputensor.core.backend import Array, Bytes
 from gputensor.core.dtypes import Scalar

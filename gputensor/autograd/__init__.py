@@ -1,0 +1,1 @@
+"""The backward walk, and the gradient interfaces built on it."""

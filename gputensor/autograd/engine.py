@@ -1,0 +1,128 @@
+"""The backward walk. Nothing here recurses, so a graph may be of any depth."""
+
+import heapq
+from collections.abc import Callable, Collection, Sequence
+
+from gputensor.autograd.accumulator import Accumulator
+from gputensor.core.dtypes import AnyDType
+from gputensor.core.errors import AutogradError
+from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.graph import Node, Saved, edge_of, tracked
+from gputensor.core.record import Record
+from gputensor.ops.checks import check_same_device, check_same_dtype, check_same_shape
+from gputensor.ops.elementwise import filled
+
+
+def root_of(output: Record) -> Node | None:
+    with set_grad_enabled(True):
+        return edge_of(output) if tracked(output) else None
+
+
+def sorted_nodes(root: Node | None) -> list[Node]:
+    """The root first, and each node before its inputs."""
+    found = {root} if root else set()
+    stack = list(found)
+    while stack:
+        for edge in stack.pop()._edges:
+            if edge is not None and edge not in found:
+                found.add(edge)
+                stack.append(edge)
+    # A node is made after its inputs, so their order in time is a topological one.
+    return sorted(found, key=lambda node: node._sequence, reverse=True)
+
+
+def is_live_leaf(node: Node) -> bool:
+    """Whether this is the node of a tensor that is still a leaf that requires grad."""
+    leaf = node._leaf
+    return leaf is not None and leaf._requires_grad and leaf._node is None
+
+
+def seed_for(output: Record, grad: Record | None) -> Record:
+    if grad is None:
+        return filled(output, 1)
+    check_same_dtype("backward", output, grad)
+    check_same_device("backward", output, grad)
+    check_same_shape("backward", output, grad, "pass a grad of the output's shape")
+    return grad
+
+
+def propagate(
+    nodes: Sequence[Node],
+    seed: Record,
+    targets: Collection[Node],
+    receive: Callable[[Node, Record], None],
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+    widen: bool = False,
+) -> None:
+    """Send `seed` back from the first of the sorted `nodes`, and hand each target its gradient.
+
+    Only rules on the way to a target run. With `widen`, half-precision targets get theirs in f32.
+    """
+    waiting = _consumer_counts(nodes, targets)
+    if nodes[0] not in waiting:
+        return
+    for node in waiting:
+        if node not in targets:
+            _check_runnable(node)
+    sums = {nodes[0]: Accumulator(nodes[0].shape, nodes[0].dtype)}
+    sums[nodes[0]].add(seed)
+    ready = [(0, nodes[0]._sequence, nodes[0])]
+    with set_grad_enabled(create_graph):
+        while ready:
+            node = heapq.heappop(ready)[2]
+            if node in targets:
+                dtype: AnyDType = node.dtype._compute if widen else node.dtype
+                receive(node, sums.pop(node).total(dtype))
+                continue
+            needed = [edge in waiting for edge in node._edges]
+            _run_rule(node, needed, sums, keep=retain_graph or create_graph)
+            for edge in node._edges:
+                if edge is not None and edge in waiting:
+                    waiting[edge] -= 1
+                    if not waiting[edge]:  # targets first, then the latest op: that frees soonest
+                        heapq.heappush(ready, (edge not in targets, -edge._sequence, edge))
+
+
+def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[Node, int]:
+    """For each node that leads to a target, how many gradients it will be sent."""
+    leading: set[Node | None] = set()
+    for node in reversed(nodes):
+        if node in targets or not leading.isdisjoint(node._edges):
+            leading.add(node)
+    counts = {nodes[0]: 0} if nodes[0] in leading else {}
+    for node in nodes:
+        if node in counts and node not in targets:
+            for edge in node._edges:
+                if edge is not None and edge in leading:
+                    counts[edge] = counts.get(edge, 0) + 1
+    return counts
+
+
+def _check_runnable(node: Node) -> None:
+    """Done for all nodes first, so that a refused backward frees nothing and adds nothing."""
+    if node._rule is None:
+        raise AutogradError(
+            f"backward: an earlier backward has freed what {node.name} saved; pass "
+            "retain_graph=True to that one, or detach() values that are carried between steps"
+        )
+    for value in node._saved:
+        if isinstance(value, Saved) and isinstance(value.source, tuple):
+            value.check(node, *value.source)
+
+
+def _run_rule(
+    node: Node, needed: Sequence[bool], sums: dict[Node, Accumulator], keep: bool
+) -> None:
+    assert node._rule is not None
+    saved = [value.restore(node) if isinstance(value, Saved) else value for value in node._saved]
+    grads = node._rule(sums.pop(node).total(node.dtype), needed, *saved)
+    if not keep and any(isinstance(value, Saved) for value in node._saved):
+        node._rule, node._saved = None, ()
+    for edge, need, grad in zip(node._edges, needed, grads):
+        if need:
+            assert edge is not None and grad is not None, f"{node.name} left out a gradient"
+            if edge not in sums:
+                sums[edge] = Accumulator(edge.shape, edge.dtype)
+            sums[edge].add(grad)

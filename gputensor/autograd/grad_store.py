@@ -1,0 +1,174 @@
+"""The gradients that `backward` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
+from gputensor.core.device import default_device
+from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
+from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
+from gputensor.core.graph import Node
+from gputensor.core.layout import is_contiguous
+from gputensor.core.record import Record, alias
+from gputensor.core.storage import Storage
+from gputensor.ops import functions
+from gputensor.ops.checks import (
+    as_scalar,
+    check_same_device,
+    check_same_dtype,
+    check_same_shape,
+    check_tensor,
+    describe,
+)
+from gputensor.ops.elementwise import apply, cast, copy, generate
+from gputensor.ops.expression import add
+from gputensor.ops.gradient_norm import clipped, global_norm
+
+if TYPE_CHECKING:
+    from gputensor.tensors import FloatTensor
+
+
+class _MissingGradient(AutogradError, KeyError):
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class GradStore:
+    """Gradients by tensor. Each is contiguous, and no two share memory.
+
+    With `dtype=gt.f32`, those of half-precision tensors are kept and added up in f32.
+    """
+
+    def __init__(self, dtype: DTypeLike | None = None) -> None:
+        if dtype is not None and as_dtype(dtype) is not f32:
+            raise DTypeError(f"GradStore: dtype must be None or gt.f32, not {as_dtype(dtype)}")
+        self._widens = dtype is not None
+        self._entries: dict[int, tuple[FloatTensor, FloatTensor]] = {}
+        self._storages: set[Storage] = set()
+
+    def __getitem__(self, tensor: FloatTensor) -> FloatTensor:
+        grad = self.get(tensor)
+        if grad is not None:
+            return grad
+        if not tensor._requires_grad:
+            cause = "it does not require grad; make it with requires_grad=True"
+        elif tensor._node is not None:
+            cause = f"it is the result of {tensor._node.name}, and only leaves are kept"
+        else:
+            cause = "the output does not depend on it; get() gives None for such a tensor"
+        raise _MissingGradient(f"there is no gradient for {describe(tensor)}: {cause}")
+
+    def get(self, tensor: FloatTensor) -> FloatTensor | None:
+        """The tensor's gradient, or None."""
+        check_tensor("GradStore", tensor, what="the key")
+        entry = self._entries.get(tensor._id)
+        return entry and entry[1]
+
+    def __contains__(self, tensor: object) -> bool:
+        return isinstance(tensor, Record) and tensor._id in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[FloatTensor]:
+        return iter([tensor for tensor, _ in self._entries.values()])
+
+    def __repr__(self) -> str:
+        return f"GradStore({len(self)} gradients)"
+
+    def items(self) -> list[tuple[FloatTensor, FloatTensor]]:
+        """Each tensor with its gradient."""
+        return list(self._entries.values())
+
+    def insert(self, tensor: FloatTensor, grad: FloatTensor) -> None:
+        """Set a tensor's gradient, replacing any that it has."""
+        check_tensor("insert", tensor, Kind.FLOAT, "the key")
+        check_tensor("insert", grad, Kind.FLOAT, "the gradient")
+        if grad.dtype is not self._dtype_for(tensor):
+            check_same_dtype("insert", tensor, grad)
+        check_same_device("insert", tensor, grad)
+        check_same_shape("insert", tensor, grad, "a gradient has its tensor's shape")
+        self._put(tensor, cast(grad, self._dtype_for(tensor)))
+
+    def remove(self, tensor: FloatTensor) -> FloatTensor | None:
+        """Take a tensor's gradient out, and give it; or None if there is none."""
+        grad = self.get(tensor)
+        if grad is not None:
+            del self._entries[tensor._id]
+            self._storages.discard(grad._storage)
+        return grad
+
+    def clear(self) -> None:
+        """Remove every gradient."""
+        self._entries.clear()
+        self._storages.clear()
+
+    def global_norm(self) -> FloatTensor:
+        """The 2-norm of all gradients as one vector: rank 0, and f32 unless some are f64."""
+        if not self._entries:
+            return generate(functions.copy, (), f32, default_device(), 0.0)
+        return global_norm([grad for _, grad in self._entries.values()])
+
+    def clip_grad_norm(self, max_norm: float) -> FloatTensor:
+        """Scale all gradients so that their global norm is at most `max_norm`.
+
+        Gives the norm from before, without waiting for the GPU.
+        """
+        max_norm = as_scalar("clip_grad_norm", f64, max_norm)
+        if not max_norm > 0:
+            raise ShapeError(f"clip_grad_norm: max_norm must be above 0, not {max_norm}")
+        norm = self.global_norm()
+        tensors = list(self)
+        for tensor, grad in zip(tensors, clipped([self[t] for t in tensors], norm, max_norm)):
+            self._put(tensor, grad)
+        return norm
+
+    def _dtype_for(self, tensor: Record) -> AnyDType:
+        return tensor.dtype._compute if self._widens else tensor.dtype
+
+    def _put(self, tensor: Any, grad: Any) -> None:
+        old = self.get(tensor)
+        replaces_itself = old is not None and old._storage is grad._storage
+        fills_storage = prod(grad.shape) * grad.dtype.size_in_bytes == grad._storage.nbytes
+        shared = grad._storage in self._storages and not replaces_itself
+        if shared or not (fills_storage and is_contiguous(grad._layout)):
+            grad = copy(grad)
+        if old is not None:
+            self._storages.discard(old._storage)
+        self._entries[tensor._id] = tensor, grad
+        self._storages.add(grad._storage)
+
+
+def backward(
+    output: Record, grad: Record | None, store: GradStore, retain_graph: bool, create_graph: bool
+) -> None:
+    """Add the gradients of the leaves behind `output` to the store."""
+    if not isinstance(store, GradStore):
+        raise KindError(f"backward_into: needs a gt.GradStore, not {describe(store)}")
+    nodes = sorted_nodes(root_of(output))
+    if not nodes:
+        raise AutogradError(
+            "backward: this tensor does not require grad; make a leaf with requires_grad=True, "
+            "and compute from it outside gt.no_grad()"
+        )
+    seed = seed_for(output, grad)
+
+    def receive(node: Node, total: Any) -> None:
+        leaf: Any = node._leaf
+        if leaf in store:
+            total = apply(add, store[leaf], total)
+        elif grad is not None and total._storage is grad._storage:
+            total = copy(total)  # the caller's seed stays the caller's
+        store._put(leaf, total if create_graph else alias(total))
+
+    propagate(
+        nodes,
+        seed,
+        {node for node in nodes if is_live_leaf(node)},
+        receive,
+        retain_graph=retain_graph,
+        create_graph=create_graph,
+        widen=store._widens,
+    )

@@ -1,0 +1,72 @@
+"""Whether this thread records a graph."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from gputensor.core.errors import AutogradError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Mode(threading.local):
+    enabled = True
+    outer: tuple[bool, ...] = ()
+
+
+mode = _Mode()
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops in this thread are recorded for `backward`."""
+    return mode.enabled
+
+
+class no_grad:
+    """Stops recording in this thread, inside a `with` block or a decorated function."""
+
+    def __enter__(self) -> None:
+        mode.outer += (mode.enabled,)
+        mode.enabled = False
+
+    def __exit__(self, *exception: object) -> None:
+        mode.enabled, mode.outer = mode.outer[-1], mode.outer[:-1]
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        if (
+            inspect.isgeneratorfunction(function)
+            or inspect.iscoroutinefunction(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise AutogradError(
+                f"no_grad: the body of {function.__name__} runs after the call returns; "
+                "put `with gt.no_grad():` inside it, between its yields and awaits"
+            )
+
+        @functools.wraps(function)
+        def unrecorded(*args: P.args, **kwargs: P.kwargs) -> T:
+            with self:
+                return function(*args, **kwargs)
+
+        return unrecorded
+
+
+class set_grad_enabled:
+    """Turns recording on or off in this thread at once. A `with` block puts it back afterwards."""
+
+    def __init__(self, mode: bool) -> None:
+        self._before = is_grad_enabled()
+        _switch(bool(mode))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        _switch(self._before)
+
+
+def _switch(enabled: bool) -> None:
+    mode.enabled = enabled

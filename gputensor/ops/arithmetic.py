@@ -1,0 +1,142 @@
+"""The families of arithmetic, comparison and logic. Each form of a method is one call here."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gputensor.core.dtypes import Kind, bool_, f32
+from gputensor.core.errors import KindError
+from gputensor.core.record import Record
+from gputensor.ops import expression, functions
+from gputensor.ops.checks import (
+    R,
+    as_operand,
+    as_scalar,
+    check_same_dtype,
+    check_same_shape,
+    check_tensor,
+    dtype_of_numbers,
+    python_number,
+)
+from gputensor.ops.elementwise import apply, filled
+from gputensor.ops.expression import Entry, Formula, name_of
+from gputensor.ops.writes import update
+
+if TYPE_CHECKING:
+    from gputensor.tensors import BoolTensor, FloatTensor
+
+_INT_FORMS: dict[Formula, Formula] = {
+    expression.div: functions.int_div,
+    functions.floor_div: functions.int_floor_div,
+    functions.mod: functions.int_mod,
+}
+_SMALL_POWERS: dict[float, Formula] = {2: functions.sqr, 3: functions.cube}
+
+
+def same_shape(formula: Formula, x: Record, other: R) -> R:
+    """The operand of a plain named method, which refuses to broadcast."""
+    op = name_of(formula)
+    if python_number(other) is not None:
+        raise KindError(f"{op}: needs a tensor; for a number use the operator or {op}_scalar")
+    check_same_dtype(op, x, other)
+    fix = "use the operator" if x._dtype is bool_ else f"use broadcast_{op} or the operator"
+    check_same_shape(op, x, other, f"to broadcast, {fix}")
+    return other
+
+
+def number(formula: Formula, value: Any) -> Any:
+    """The operand of a `_scalar` method."""
+    if isinstance(value, Record):
+        op = name_of(formula)
+        raise KindError(f"{op}_scalar: needs a number; for a tensor use {op} or broadcast_{op}")
+    return value
+
+
+def _checked(formula: Formula, x: Record, others: tuple[Any, ...]) -> tuple[Formula, list[Any]]:
+    op = name_of(formula)
+    operands = [as_operand(op, x, other) for other in others]
+    if x._dtype.kind is Kind.INT and formula in _INT_FORMS:
+        formula = _INT_FORMS[formula]
+    return formula, operands
+
+
+def compute(formula: Formula, x: R, *others: Any) -> R:
+    """formula(x, *others), where the others are tensors of x's dtype or numbers that suit it."""
+    formula, operands = _checked(formula, x, others)
+    return apply(formula, x, *operands)
+
+
+def compute_reflected(formula: Formula, x: R, left: Any) -> R:
+    formula, (operand,) = _checked(formula, x, (left,))
+    out: R = apply(formula, operand, x)
+    return out
+
+
+def compute_in_place(formula: Formula, x: R, *others: Any) -> R:
+    op = f"{name_of(formula)}_"
+    formula, operands = _checked(formula, x, others)
+    return update(op, formula, x, *operands)
+
+
+def true_divide(a: Any, b: Any) -> FloatTensor:
+    """`/`, which gives f32 for Ints. One side is a tensor."""
+    x = a if isinstance(a, Record) else b
+    a, b = (
+        as_operand("div", x, side)
+        if isinstance(side, Record)
+        else as_scalar("div", f32, as_scalar("div", x.dtype, side, in_range=False))
+        for side in (a, b)
+    )
+    out: FloatTensor = apply(expression.div, a, b, working=f32)
+    return out
+
+
+def power_form(x: Record, exponent: Any) -> tuple[Any, ...]:
+    """The formula and the operands of x ** exponent."""
+    if isinstance(exponent, Record):
+        return functions.power, x, exponent
+    exponent = as_scalar("pow", x._dtype, exponent, in_range=False)
+    if exponent < 0 and x._dtype.kind is Kind.INT:
+        raise KindError(f"pow: an Int tensor has no power {exponent}; convert it with cast_float()")
+    if exponent in _SMALL_POWERS:
+        return _SMALL_POWERS[exponent], x
+    return functions.power, x, exponent
+
+
+def clamp_form(x: Record, low: Any, high: Any) -> tuple[Any, ...]:
+    """The formula and the operands of clamping x."""
+    if low is None and high is None:
+        raise KindError("clamp: needs min, max or both")
+    if high is None:
+        return functions.clamp_min, x, low
+    return (functions.clamp_max, x, high) if low is None else (functions.clamp, x, low, high)
+
+
+def holds(test: Formula, *arguments: Any) -> BoolTensor:
+    mask: BoolTensor = apply(test, *arguments)
+    return mask
+
+
+def compare(test: Entry, x: Any, other: Any) -> BoolTensor:
+    if isinstance(other, Record):
+        check_same_dtype(test.name, x, other)
+        return holds(test, x, other)
+    other = as_scalar(test.name, x._dtype, other, in_range=False)
+    if x._dtype.kind is not Kind.INT or other in x._dtype._int_range:
+        return holds(test, x, other)
+    # Every element lies on the same side of this int as 0 does.
+    mask: BoolTensor = filled(x, bool(test.numpy(0, 1 if other > 0 else -1)), dtype=bool_)
+    return mask
+
+
+def pick(op: str, mask: Record, on_true: Any, on_false: Any) -> Any:
+    check_tensor(op, mask, Kind.BOOL, "the mask")
+    branches = on_true, on_false
+    tensors = [branch for branch in branches if isinstance(branch, Record)]
+    if tensors:
+        dtype = tensors[0].dtype
+        on_true, on_false = (as_operand(op, tensors[0], branch) for branch in branches)
+    else:
+        dtype = dtype_of_numbers(*branches)
+        on_true, on_false = (as_scalar(op, dtype, branch) for branch in branches)
+    return apply(expression.pick, mask, on_true, on_false, working=dtype)

@@ -1,0 +1,235 @@
+"""Checks of arguments, with errors that name the op and the fix."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
+
+import numpy as np
+
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, as_dtype, bool_, f32, i64
+from gputensor.core.errors import (
+    DeviceError,
+    DTypeError,
+    IndexRangeError,
+    IntRangeError,
+    KindError,
+    ShapeError,
+)
+from gputensor.core.layout import Shape, check_limits, common_shape
+from gputensor.core.record import Record, empty
+
+R = TypeVar("R", bound=Record)
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def kind_name(kind: Kind) -> str:
+    return kind.name.title()
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Record):
+        return f"a tensor of {kind_name(value.dtype.kind)} ({value.dtype}, shape {value.shape})"
+    if value is None or isinstance(value, int | float):
+        return f"the {type(value).__name__} {value}" if value is not None else "None"
+    return f"a value of type {type(value).__name__}"
+
+
+def as_int(op: str, what: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if (
+        isinstance(value, bool)
+        or not hasattr(type(value), "__index__")
+        or getattr(value, "shape", ())
+    ):
+        raise KindError(f"{op}: {what} must be an int, not {describe(value)}")
+    return operator.index(value)
+
+
+def as_ints(op: str, what: str, values: Any) -> tuple[int, ...]:
+    """One int or a sequence of them."""
+    if isinstance(values, tuple | list | range) or getattr(values, "shape", ()):
+        return tuple([as_int(op, what, value) for value in values])
+    return (as_int(op, what, values),)
+
+
+def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
+    count = as_int(op, what, value)
+    if count < least:
+        raise ShapeError(f"{op}: {what} must be at least {least}, not {count}")
+    return count
+
+
+def as_shape(op: str, shape: Any) -> Shape:
+    sizes = as_ints(op, "a size", shape)
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"{op}: shape {sizes} has a negative size")
+    check_limits(sizes)
+    return sizes
+
+
+def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
+    """A dim counted from the front, among x's own or `rank` of them."""
+    rank = len(x._layout.shape) if rank is None else rank
+    dim = as_int(op, "dim", dim)
+    if not -rank <= dim < rank:
+        choices = f"use {-rank} to {rank - 1}" if rank else "it has no dims"
+        raise IndexRangeError(f"{op}: dim {dim} is out of range for shape {x.shape}; {choices}")
+    return dim % rank
+
+
+def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
+    """Distinct ascending dims; None is all. Dims 0 and -1 of a rank-0 tensor are none."""
+    rank = len(x.shape)
+    if dims is None:
+        return tuple(range(rank))
+    chosen = sorted(as_dim(op, x, dim, rank or 1) for dim in as_ints(op, "dim", dims))
+    if len(set(chosen)) != len(chosen):
+        raise ShapeError(f"{op}: dims {dims} name a dim of shape {x.shape} twice")
+    return tuple(chosen) if rank else ()
+
+
+def check_tensor(op: str, value: object, kind: Kind | None = None, what: str = "the input") -> None:
+    if not isinstance(value, Record):
+        raise KindError(
+            f"{op}: {what} must be a tensor, not {describe(value)}; make one with gt.tensor(...)"
+        )
+    if kind is not None and value._dtype.kind is not kind:
+        raise KindError(
+            f"{op}: {what} must be {kind_name(kind)}, not {describe(value)}; "
+            f"convert it with cast_{kind}()"
+        )
+
+
+def check_same_dtype(op: str, a: Record, b: object) -> None:
+    check_tensor(op, b, what="the other operand")
+    assert isinstance(b, Record)
+    if a._dtype is b._dtype:
+        return
+    kinds = {a.dtype.kind, b.dtype.kind}
+    if len(kinds) == 1:
+        wider = max(a.dtype, b.dtype, key=lambda dtype: dtype.size_in_bytes)
+        raise DTypeError(
+            f"{op}: dtypes {a.dtype} and {b.dtype} differ, and tensors never promote silently; "
+            f"convert one with cast({wider!r})"
+        )
+    target = max(a.dtype, b.dtype, key=lambda dtype: -list(Kind).index(dtype.kind))
+    fix = f"convert one with cast_{target.kind}({target!r})"
+    if Kind.BOOL in kinds:
+        fix = f"choose values with mask.pick(x, 0), or {fix}"
+    raise KindError(f"{op}: {describe(a)} and {describe(b)} are of different kinds; {fix}")
+
+
+def check_same_shape(op: str, a: Record, b: Record, fix: str) -> None:
+    if a._layout.shape != b._layout.shape:
+        raise ShapeError(f"{op}: shapes {a.shape} and {b.shape} must be equal; {fix}")
+
+
+def check_same_device(op: str, a: Record, b: Record) -> None:
+    if a._storage.device is not b._storage.device:
+        raise DeviceError(
+            f"{op}: one tensor is on {a.device} and another on {b.device}, and tensors never "
+            f"move silently; move one with to_device({str(a.device)!r})"
+        )
+
+
+def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:
+    shape = common_shape(a, b)
+    if shape is None:
+        raise ShapeError(
+            f"{op}: shapes {a} and {b} do not broadcast; "
+            "counted from the last dim, sizes must be equal or 1"
+        )
+    return shape
+
+
+def check_broadcasts_to(op: str, shape: Shape, target: Shape) -> None:
+    if shape != target and common_shape(shape, target) != target:
+        raise ShapeError(
+            f"{op}: shape {shape} does not broadcast to {target}; "
+            "counted from the last dim, its sizes must be the same or 1"
+        )
+
+
+def python_number(value: object) -> Scalar | None:
+    """The Python number that a Python or NumPy scalar stands for."""
+    if type(value) in (float, int, bool):
+        return value  # type: ignore[return-value]
+    if isinstance(value, np.generic):
+        if value.dtype.kind in "biuf" or value.dtype.name == "bfloat16":
+            number: Scalar = value.item()  # type: ignore[assignment]
+            return number
+        return None
+    return value if isinstance(value, int | float) else None
+
+
+def dtype_of_numbers(*values: object) -> AnyDType:
+    """The default dtype of the widest kind among some numbers."""
+    numbers = [python_number(value) for value in values]
+    if all(isinstance(number, bool) for number in numbers):
+        return bool_
+    return i64 if all(isinstance(number, int) for number in numbers) else f32
+
+
+def as_scalar(op: str, dtype: AnyDType, value: object, in_range: bool = True) -> Scalar:
+    """A number that may stand beside a tensor of this dtype."""
+    number = python_number(value)
+    if number is None:
+        fix = "" if isinstance(value, Record) else "; make arrays into tensors with gt.tensor(...)"
+        raise KindError(f"{op}: needs a number here, not {describe(value)}{fix}")
+    if dtype.kind is Kind.FLOAT:
+        try:
+            return float(number)
+        except OverflowError:
+            raise IntRangeError(f"{op}: the int is too large for any Float dtype") from None
+    if dtype.kind is Kind.BOOL:
+        if not isinstance(number, bool):
+            raise KindError(
+                f"{op}: a Bool tensor takes True or False, not {describe(number)}; "
+                "use ~mask to invert it, or cast_int() for numbers"
+            )
+        return number
+    if isinstance(number, float):
+        raise KindError(
+            f"{op}: an Int tensor ({dtype}) cannot take {describe(number)}; "
+            "use an int, or convert the tensor with cast_float()"
+        )
+    if in_range and int(number) not in dtype._int_range:
+        raise out_of_range(op, number, dtype)
+    return int(number)
+
+
+def out_of_range(op: str, number: object, dtype: AnyDType) -> IntRangeError:
+    limits = dtype._int_range
+    return IntRangeError(
+        f"{op}: {number} does not fit {dtype}, which holds {limits[0]} to {limits[-1]}; "
+        "cast to a wider dtype first"
+    )
+
+
+def as_operand(op: str, x: Record, other: Any) -> Any:
+    """A tensor of x's dtype, or a number that suits it."""
+    if isinstance(other, Record):
+        if other._dtype is not x._dtype:
+            check_same_dtype(op, x, other)
+        return other
+    return as_scalar(op, x._dtype, other)
+
+
+def dtype_of_kind(op: str, dtype: object, kind: Kind) -> AnyDType:
+    chosen = as_dtype(dtype)
+    if chosen.kind is not kind:
+        raise KindError(f"{op}: needs a dtype of kind {kind_name(kind)}, not {chosen}")
+    return chosen
+
+
+def result_of(op: str, shape: Shape, dtype: AnyDType, first: Record, *others: Record) -> Any:
+    """An unwritten result on its inputs' one device. It is meta if any of them is."""
+    storage = first._storage
+    meta = storage._array is None
+    for other in others:
+        if other._storage.device is not storage.device:
+            check_same_device(op, first, other)
+        meta = meta or other._storage._array is None
+    return empty(shape, dtype, storage.device, meta)

@@ -1,0 +1,187 @@
+"""Reductions over any dims."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from gputensor.core.dispatch import dispatch
+from gputensor.core.dtypes import AnyDType, Kind, f64, i64
+from gputensor.core.errors import ShapeError
+from gputensor.core.graph import Rule, attach, tracked
+from gputensor.core.layout import Shape, row_major
+from gputensor.core.primitives import Reduce, Reduction
+from gputensor.core.record import Record, alias
+from gputensor.ops import functions, views
+from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar, result_of
+from gputensor.ops.elementwise import apply, cast, filled, widened
+from gputensor.ops.expression import Expr, div, eq, mul, pick
+from gputensor.ops.joining import cat, stack
+
+if TYPE_CHECKING:
+    from gputensor.tensors import IntTensor
+
+_OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
+
+
+def _shapes(shape: Shape, dims: Sequence[int]) -> tuple[Shape, Shape]:
+    """The result's shape with the reduced dims dropped, and with them kept."""
+    dropped = tuple([size for dim, size in enumerate(shape) if dim not in dims])
+    return dropped, tuple([1 if dim in dims else size for dim, size in enumerate(shape)])
+
+
+def reduce(
+    reduction: Reduction, x: R, dim: Dims = None, keepdim: bool = False, wide: bool = False
+) -> R:
+    """`wide` leaves the sum, mean or product of a half in f32."""
+    dims = as_dims(reduction, x, dim)
+    dropped, kept = _shapes(x.shape, dims)
+    shape, dtype = kept if keepdim else dropped, _result_dtype(reduction, x.dtype, wide)
+    out: R
+    if all(x.shape[d] for d in dims):
+        out = result_of(reduction, shape, dtype, x)
+        dispatch(Reduce(reduction, dims), (x,), (alias(out, row_major(kept)),))
+    elif reduction in _OF_NOTHING:
+        out = filled(x, _OF_NOTHING[reduction], shape, dtype)
+    else:
+        raise ShapeError(f"{reduction}: shape {x.shape} has no elements along dims {dims}")
+    if dtype.kind is Kind.FLOAT and tracked(x):
+        saved = {"prod": (x,), "max": (x, out), "min": (x, out)}.get(reduction, ())
+        attach(reduction, out, (x,), _rule(reduction, x.shape, dims), *saved)
+    return out
+
+
+def find_extreme(reduction: Reduction, x: Any, dim: int | None, keepdim: bool) -> IntTensor:
+    indices: IntTensor = reduce(
+        reduction, x, None if dim is None else as_int(reduction, "dim", dim), keepdim
+    )
+    return indices
+
+
+def _result_dtype(reduction: Reduction, dtype: AnyDType, wide: bool) -> AnyDType:
+    if reduction in ("max", "min"):
+        return dtype
+    if reduction in ("argmax", "argmin") or dtype.kind is not Kind.FLOAT:
+        return i64
+    return dtype._compute if wide else dtype
+
+
+def _rule(reduction: Reduction, shape: Shape, dims: tuple[int, ...]) -> Rule:
+    def rule(grad: Record, needed: Sequence[bool], *saved: Record) -> tuple[Record]:
+        kept = _shapes(shape, dims)[1]
+        grad = views.reshape(grad, kept)
+        if reduction == "mean":
+            grad = apply(div, grad, float(prod(shape[dim] for dim in dims)))
+        elif reduction == "prod":
+            grad = apply(mul, _products_of_others(widened(saved[0]), dims), grad)
+        elif reduction != "sum":
+            chosen = apply(_is_extreme, saved[0], views.reshape(saved[1], kept))
+            grad = apply(_shared, chosen, grad, reduce("sum", chosen, dims, keepdim=True))
+        return (views.broadcast_as(grad, shape),)
+
+    return rule
+
+
+def _is_extreme(x: Expr, extreme: Expr) -> Expr:
+    return eq(x, extreme) | functions.isnan(x)
+
+
+def _shared(chosen: Expr, grad: Expr, count: Expr) -> Expr:
+    return pick(chosen, grad / count, 0)
+
+
+def _products_of_others(x: Record, dims: tuple[int, ...]) -> Record:
+    """For each element, the product of the rest. A tree needs no division, so zeros are safe."""
+    order = [dim for dim in range(len(x.shape)) if dim not in dims] + list(dims)
+    moved = views.permute(x, order)
+    lead, count = _shapes(x.shape, dims)[0], prod(x.shape[dim] for dim in dims)
+    padding = filled(x, 1, (*lead, (1 << max(count - 1, 0).bit_length()) - count))
+    level = cat([views.reshape(moved, (*lead, count)), padding], -1)
+    pairs = []
+    while level.shape[-1] > 1:
+        halves = views.slices("prod", views.reshape(level, (*lead, 2, level.shape[-1] // 2)), -2)
+        pairs.append([views.squeeze(half, -2) for half in halves])
+        level = apply(mul, *pairs[-1])
+    others = filled(level, 1)
+    for left, right in reversed(pairs):
+        others = views.flatten(stack([apply(mul, others, right), apply(mul, others, left)], -2), -2)
+    others = views.reshape(views.narrow(others, -1, 0, count), moved.shape)
+    return views.permute(others, sorted(range(len(order)), key=order.__getitem__))
+
+
+def sum_to(x: R, shape: Shape) -> R:
+    """Undo a broadcast from `shape`."""
+    added = len(x.shape) - len(shape)
+    dims = [d for d, size in enumerate(x.shape) if d < added or size != shape[d - added]]
+    return views.reshape(reduce("sum", x, dims, wide=True), shape)
+
+
+def truth(op: str, mask: R, dim: Dims, keepdim: bool) -> R:
+    """`all` or `any`."""
+    dims = as_dims(op, mask, dim)
+    if all(mask.shape[d] for d in dims):
+        return reduce("min" if op == "all" else "max", mask, dims, keepdim)
+    return filled(mask, op == "all", _shapes(mask.shape, dims)[bool(keepdim)])
+
+
+def _squared_deviation(x: Expr, mean: Expr) -> Expr:
+    return functions.sqr(x - mean)
+
+
+def _standard_deviation(squares: Expr, count: Expr) -> Expr:
+    return functions.norm_sqrt(squares / count)
+
+
+def variance(op: str, x: R, dim: Dims, keepdim: bool, correction: float) -> R:
+    """`var` or `std`, in two passes: a difference of sums of squares would cancel."""
+    dims, wide = as_dims(op, x, dim), widened(x)
+    count = max(prod(x.shape[d] for d in dims) - as_scalar(op, f64, correction), 0.0)
+    deviations = apply(_squared_deviation, wide, reduce("mean", wide, dims, keepdim=True))
+    squares = reduce("sum", deviations, dims, keepdim)
+    return apply(_standard_deviation if op == "std" else div, squares, count, dtype=x.dtype)
+
+
+def _finite_or_zero(x: Expr) -> Expr:
+    return pick(functions.isfinite(x), x, 0)
+
+
+def _shifted_exp(x: Expr, shift: Expr) -> Expr:
+    return functions.exp(x - shift)
+
+
+def _shifted_ln(total: Expr, shift: Expr) -> Expr:
+    return functions.ln(total) + shift
+
+
+def logsumexp(x: R, dim: Dims, keepdim: bool) -> R:
+    dims, wide = as_dims("logsumexp", x, dim), widened(x)
+    if all(x.shape[d] for d in dims):
+        shift = apply(_finite_or_zero, reduce("max", alias(wide), dims, keepdim=True))
+    else:
+        shift = filled(wide, 0, _shapes(x.shape, dims)[1])
+    total = reduce("sum", apply(_shifted_exp, wide, shift), dims, keepdim)
+    out: R = apply(_shifted_ln, total, views.reshape(shift, total.shape), dtype=x.dtype)
+    return out
+
+
+def _abs_power(x: Expr, p: Expr) -> Expr:
+    """Flat at 0, which gives a norm the gradient 0 there."""
+    is_zero = eq(x, 0)
+    return pick(is_zero, 0, functions.power(pick(is_zero, 1, functions.abs_(x)), p))
+
+
+def norm(x: R, p: Any, dim: Dims, keepdim: bool) -> R:
+    dims, p, wide = as_dims("norm", x, dim), as_scalar("norm", f64, p), widened(x)
+    if not p > 0:
+        raise ShapeError(f"norm: p must be above 0, not {p}")
+    if p == 2:
+        total = reduce("sum", apply(functions.sqr, wide), dims, keepdim)
+        return apply(functions.norm_sqrt, total, dtype=x.dtype)
+    if p in (1, math.inf):
+        total = reduce("sum" if p == 1 else "max", apply(functions.abs_, wide), dims, keepdim)
+        out: R = cast(total, x.dtype)
+        return out
+    total = reduce("sum", apply(_abs_power, wide, p), dims, keepdim)
+    return apply(_abs_power, total, 1 / p, dtype=x.dtype)

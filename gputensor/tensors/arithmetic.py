@@ -1,0 +1,279 @@
+"""Arithmetic that Float and Int tensors share.
+
+Operators and `broadcast_` methods broadcast. The plain named methods demand equal shapes, and those
+that end in `_` write in place and give the tensor back.
+"""
+
+from __future__ import annotations
+
+from typing import Generic, Self, TypeVar
+
+from gputensor.core.record import Record
+from gputensor.ops import expression as ex
+from gputensor.ops import functions as fn
+from gputensor.ops.arithmetic import (
+    clamp_form,
+    compute,
+    compute_in_place,
+    compute_reflected,
+    number,
+    power_form,
+    same_shape,
+)
+from gputensor.ops.elementwise import copy
+from gputensor.ops.matmul import matmul
+
+Number = TypeVar("Number", int, float)
+
+
+class Arithmetic(Record, Generic[Number]):
+    __slots__ = ()
+
+    def add(self, other: Self) -> Self:
+        """x + other, for equal shapes."""
+        return compute(ex.add, self, same_shape(ex.add, self, other))
+
+    def add_(self, other: Self) -> Self:
+        """`add` in place."""
+        return compute_in_place(ex.add, self, same_shape(ex.add, self, other))
+
+    def add_scalar(self, value: Number) -> Self:
+        """x + a number."""
+        return compute(ex.add, self, number(ex.add, value))
+
+    def add_scalar_(self, value: Number) -> Self:
+        """`add_scalar` in place."""
+        return compute_in_place(ex.add, self, number(ex.add, value))
+
+    def broadcast_add(self, other: Self) -> Self:
+        """x + other, broadcasting."""
+        return compute(ex.add, self, other)
+
+    def sub(self, other: Self) -> Self:
+        """x - other, for equal shapes."""
+        return compute(ex.sub, self, same_shape(ex.sub, self, other))
+
+    def sub_(self, other: Self) -> Self:
+        """`sub` in place."""
+        return compute_in_place(ex.sub, self, same_shape(ex.sub, self, other))
+
+    def sub_scalar(self, value: Number) -> Self:
+        """x - a number."""
+        return compute(ex.sub, self, number(ex.sub, value))
+
+    def sub_scalar_(self, value: Number) -> Self:
+        """`sub_scalar` in place."""
+        return compute_in_place(ex.sub, self, number(ex.sub, value))
+
+    def broadcast_sub(self, other: Self) -> Self:
+        """x - other, broadcasting."""
+        return compute(ex.sub, self, other)
+
+    def mul(self, other: Self) -> Self:
+        """x * other, for equal shapes."""
+        return compute(ex.mul, self, same_shape(ex.mul, self, other))
+
+    def mul_(self, other: Self) -> Self:
+        """`mul` in place."""
+        return compute_in_place(ex.mul, self, same_shape(ex.mul, self, other))
+
+    def mul_scalar(self, value: Number) -> Self:
+        """x * a number."""
+        return compute(ex.mul, self, number(ex.mul, value))
+
+    def mul_scalar_(self, value: Number) -> Self:
+        """`mul_scalar` in place."""
+        return compute_in_place(ex.mul, self, number(ex.mul, value))
+
+    def broadcast_mul(self, other: Self) -> Self:
+        """x * other, broadcasting."""
+        return compute(ex.mul, self, other)
+
+    def div(self, other: Self) -> Self:
+        """x / other, for equal shapes. Ints truncate toward zero."""
+        return compute(ex.div, self, same_shape(ex.div, self, other))
+
+    def div_(self, other: Self) -> Self:
+        """`div` in place."""
+        return compute_in_place(ex.div, self, same_shape(ex.div, self, other))
+
+    def div_scalar(self, value: Number) -> Self:
+        """x / a number. Ints truncate toward zero."""
+        return compute(ex.div, self, number(ex.div, value))
+
+    def div_scalar_(self, value: Number) -> Self:
+        """`div_scalar` in place."""
+        return compute_in_place(ex.div, self, number(ex.div, value))
+
+    def broadcast_div(self, other: Self) -> Self:
+        """x / other, broadcasting. Ints truncate toward zero."""
+        return compute(ex.div, self, other)
+
+    def maximum(self, other: Self) -> Self:
+        """The greater of x and other, for equal shapes. NaN wins."""
+        return compute(fn.maximum, self, same_shape(fn.maximum, self, other))
+
+    def maximum_(self, other: Self) -> Self:
+        """`maximum` in place."""
+        return compute_in_place(fn.maximum, self, same_shape(fn.maximum, self, other))
+
+    def maximum_scalar(self, value: Number) -> Self:
+        """The greater of x and a number. NaN wins."""
+        return compute(fn.maximum, self, number(fn.maximum, value))
+
+    def maximum_scalar_(self, value: Number) -> Self:
+        """`maximum_scalar` in place."""
+        return compute_in_place(fn.maximum, self, number(fn.maximum, value))
+
+    def broadcast_maximum(self, other: Self) -> Self:
+        """The greater of x and other, broadcasting. NaN wins."""
+        return compute(fn.maximum, self, other)
+
+    def minimum(self, other: Self) -> Self:
+        """The lesser of x and other, for equal shapes. NaN wins."""
+        return compute(fn.minimum, self, same_shape(fn.minimum, self, other))
+
+    def minimum_(self, other: Self) -> Self:
+        """`minimum` in place."""
+        return compute_in_place(fn.minimum, self, same_shape(fn.minimum, self, other))
+
+    def minimum_scalar(self, value: Number) -> Self:
+        """The lesser of x and a number. NaN wins."""
+        return compute(fn.minimum, self, number(fn.minimum, value))
+
+    def minimum_scalar_(self, value: Number) -> Self:
+        """`minimum_scalar` in place."""
+        return compute_in_place(fn.minimum, self, number(fn.minimum, value))
+
+    def broadcast_minimum(self, other: Self) -> Self:
+        """The lesser of x and other, broadcasting. NaN wins."""
+        return compute(fn.minimum, self, other)
+
+    def sub_scalar_lhs(self, value: Number) -> Self:
+        """value - x."""
+        return compute_reflected(ex.sub, self, number(ex.sub, value))
+
+    def div_scalar_lhs(self, value: Number) -> Self:
+        """value / x. Ints truncate toward zero."""
+        return compute_reflected(ex.div, self, number(ex.div, value))
+
+    def neg(self) -> Self:
+        """-x."""
+        return compute(ex.neg, self)
+
+    def neg_(self) -> Self:
+        """`neg` in place."""
+        return compute_in_place(ex.neg, self)
+
+    def abs(self) -> Self:
+        """|x|, whose gradient at 0 is 0."""
+        return compute(fn.abs_, self)
+
+    def abs_(self) -> Self:
+        """`abs` in place."""
+        return compute_in_place(fn.abs_, self)
+
+    def sign(self) -> Self:
+        """-1, 0 or 1."""
+        return compute(fn.sign, self)
+
+    def sign_(self) -> Self:
+        """`sign` in place."""
+        return compute_in_place(fn.sign, self)
+
+    def affine(self, mul: Number, add: Number) -> Self:
+        """x * mul + add, rounded once for the halves."""
+        return compute(fn.affine, self, mul, add)
+
+    def affine_(self, mul: Number, add: Number) -> Self:
+        """`affine` in place."""
+        return compute_in_place(fn.affine, self, mul, add)
+
+    def pow(self, e: Self | Number) -> Self:
+        """x ** e."""
+        return compute(*power_form(self, e))
+
+    def pow_(self, e: Self | Number) -> Self:
+        """`pow` in place."""
+        return compute_in_place(*power_form(self, e))
+
+    def clamp(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
+        """x held within the bounds. On a bound its gradient is 0."""
+        return compute(*clamp_form(self, min, max))
+
+    def clamp_(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
+        """`clamp` in place."""
+        return compute_in_place(*clamp_form(self, min, max))
+
+    def matmul(self, other: Self) -> Self:
+        """The matrix product, by NumPy's rules for vectors and batches."""
+        return matmul(self, other)
+
+    def __add__(self, other: Self | Number) -> Self:
+        return compute(ex.add, self, other)
+
+    def __radd__(self, other: Number) -> Self:
+        return compute_reflected(ex.add, self, other)
+
+    def __iadd__(self, other: Self | Number) -> Self:
+        return compute_in_place(ex.add, self, other)
+
+    def __sub__(self, other: Self | Number) -> Self:
+        return compute(ex.sub, self, other)
+
+    def __rsub__(self, other: Number) -> Self:
+        return compute_reflected(ex.sub, self, other)
+
+    def __isub__(self, other: Self | Number) -> Self:
+        return compute_in_place(ex.sub, self, other)
+
+    def __mul__(self, other: Self | Number) -> Self:
+        return compute(ex.mul, self, other)
+
+    def __rmul__(self, other: Number) -> Self:
+        return compute_reflected(ex.mul, self, other)
+
+    def __imul__(self, other: Self | Number) -> Self:
+        return compute_in_place(ex.mul, self, other)
+
+    def __floordiv__(self, other: Self | Number) -> Self:
+        return compute(fn.floor_div, self, other)
+
+    def __rfloordiv__(self, other: Number) -> Self:
+        return compute_reflected(fn.floor_div, self, other)
+
+    def __ifloordiv__(self, other: Self | Number) -> Self:
+        return compute_in_place(fn.floor_div, self, other)
+
+    def __mod__(self, other: Self | Number) -> Self:
+        return compute(fn.mod, self, other)
+
+    def __rmod__(self, other: Number) -> Self:
+        return compute_reflected(fn.mod, self, other)
+
+    def __imod__(self, other: Self | Number) -> Self:
+        return compute_in_place(fn.mod, self, other)
+
+    def __pow__(self, other: Self | Number) -> Self:
+        return self.pow(other)
+
+    def __rpow__(self, other: Number) -> Self:
+        return compute_reflected(fn.power, self, other)
+
+    def __ipow__(self, other: Self | Number) -> Self:
+        return self.pow_(other)
+
+    def __matmul__(self, other: Self) -> Self:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Self) -> Self:
+        return matmul(other, self)
+
+    def __neg__(self) -> Self:
+        return self.neg()
+
+    def __pos__(self) -> Self:
+        return copy(self)
+
+    def __abs__(self) -> Self:
+        return self.abs()

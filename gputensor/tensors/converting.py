@@ -1,0 +1,156 @@
+"""Casts, device moves, copies and whole-tensor writes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from gputensor.core.device import Device, DeviceLike
+from gputensor.core.dtypes import (
+    ALL_DTYPES,
+    DType,
+    DTypeLike,
+    Kind,
+    Scalar,
+    as_dtype,
+    bool_,
+    f32,
+    i64,
+)
+from gputensor.core.record import Record, alias
+from gputensor.ops import views
+from gputensor.ops.checks import as_operand, dtype_of_kind
+from gputensor.ops.elementwise import cast, contiguous, copy, filled
+from gputensor.ops.host import to_device
+from gputensor.ops.writes import assign, copy_into
+from gputensor.tensors import pickling
+from gputensor.tensors.host_data import Buffer, decode_bytes
+
+if TYPE_CHECKING:
+    from gputensor.ops.checks import ShapeLike
+    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
+
+T = TypeVar("T")
+
+
+class Converting(Record):
+    __slots__ = ()
+
+    @overload
+    def cast(self, dtype: DType[T]) -> T: ...
+    @overload
+    def cast(self, dtype: DTypeLike) -> Tensor: ...
+    def cast(self, dtype: DTypeLike) -> Any:
+        """In another dtype; or this very tensor, if it has that one.
+
+        Float to Float is differentiable. Float to Int truncates and saturates, and NaN gives 0.
+        Int to Int wraps. To Bool, whatever is not 0 is true.
+        """
+        return cast(self, as_dtype(dtype))
+
+    def cast_float(self, dtype: DTypeLike = f32) -> FloatTensor:
+        """`cast` to a Float dtype."""
+        target: DType[FloatTensor] = dtype_of_kind("cast_float", dtype, Kind.FLOAT)
+        return cast(self, target)
+
+    def cast_int(self, dtype: DTypeLike = i64) -> IntTensor:
+        """`cast` to an Int dtype."""
+        target: DType[IntTensor] = dtype_of_kind("cast_int", dtype, Kind.INT)
+        return cast(self, target)
+
+    def cast_bool(self, dtype: DTypeLike = bool_) -> BoolTensor:
+        """Where x is not 0."""
+        target: DType[BoolTensor] = dtype_of_kind("cast_bool", dtype, Kind.BOOL)
+        return cast(self, target)
+
+    def to_device(self, device: DeviceLike) -> Self:
+        """This very tensor if it is there; else a contiguous copy that is a leaf.
+
+        The graph is cut, and `requires_grad` is kept.
+        """
+        return to_device(self, device)
+
+    def cpu(self) -> Self:
+        """`to_device("cpu")`."""
+        return to_device(self, "cpu")
+
+    def cuda(self, index: int | None = None) -> Self:
+        """`to_device` for a GPU: the numbered one, else the one it is on, else the first."""
+        return to_device(self, f"cuda:{(self.device.index or 0) if index is None else index}")
+
+    @overload
+    def to(self, target: DType[T], /) -> T: ...
+    @overload
+    def to(self, target: Device, /) -> Self: ...
+    @overload
+    def to(self, target: DeviceLike | DTypeLike, /) -> Any: ...
+    @overload
+    def to(self, device: DeviceLike | None = None, dtype: DTypeLike | None = None) -> Any: ...
+    def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Any:
+        """`to_device`, `cast`, or both. A dtype may also be the only argument."""
+        if dtype is None and names_a_dtype(device):
+            device, dtype = None, device
+        moved = self if dtype is None else cast(self, as_dtype(dtype))
+        return moved if device is None else to_device(moved, device)
+
+    def detach(self) -> Self:
+        """The same memory, outside the graph."""
+        detached: Self = alias(self)
+        return detached
+
+    def copy(self) -> Self:
+        """A contiguous copy, which is differentiable."""
+        return copy(self)
+
+    def clone(self) -> Self:
+        """`copy`."""
+        return copy(self)
+
+    def contiguous(self) -> Self:
+        """This very tensor if it is contiguous, else a copy."""
+        return contiguous(self)
+
+    def zeros_like(self) -> Self:
+        """Zeros with this tensor's shape, dtype and device."""
+        return filled(self, 0)
+
+    def ones_like(self) -> Self:
+        """Ones with this tensor's shape, dtype and device."""
+        return filled(self, 1)
+
+    def copy_(self, src: Self) -> Self:
+        """Write `src` over this tensor, broadcasting it. A meta tensor gets storage this way."""
+        return copy_into(self, src)
+
+    def fill_(self, value: Scalar) -> Self:
+        """Write one number everywhere."""
+        return assign("fill_", self, as_operand("fill_", self, value))
+
+    def zero_(self) -> Self:
+        """Write zero everywhere."""
+        return assign("zero_", self, 0)
+
+    @staticmethod
+    def from_bytes(
+        data: Buffer, dtype: DTypeLike, shape: ShapeLike, device: DeviceLike | None = None
+    ) -> Tensor:
+        """A tensor from little-endian values in row-major order. The length must match."""
+        tensor: Tensor = decode_bytes(data, as_dtype(dtype), shape, device)
+        return tensor
+
+    def __copy__(self) -> Self:
+        return views.reshape(self, self.shape, "view")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        leaf: Self = copy(alias(self))
+        leaf._requires_grad = self._requires_grad
+        return leaf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self)
+
+
+def names_a_dtype(target: object) -> bool:
+    """Whether the one argument of `to` is a dtype. Any other text is taken for a device."""
+    if isinstance(target, str):
+        return any(target in (dtype.name, dtype._long_name) for dtype in ALL_DTYPES)
+    return not (target is None or isinstance(target, Device | int))

@@ -1,0 +1,342 @@
+"""Functions that make tensors.
+
+Each takes `device` and, for Floats, `requires_grad`. The `dtype` picks the kind, for type checkers
+too, which is what the overloads are for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+from gputensor.core import dtypes
+from gputensor.core.device import Device, DeviceLike, default_device, usable_device
+from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
+from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.record import Record, empty
+from gputensor.ops import functions, views
+from gputensor.ops.checks import (
+    ShapeLike,
+    as_scalar,
+    as_shape,
+    dtype_of_numbers,
+    python_number,
+)
+from gputensor.ops.elementwise import generate
+from gputensor.tensors.host_data import Buffer, decode_bytes, from_data
+from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
+
+T = TypeVar("T", bound=Tensor)
+E = TypeVar("E")
+Nested: TypeAlias = "E | Sequence[Nested[E]]"
+
+
+class Options(TypedDict, total=False):
+    device: DeviceLike | None
+    requires_grad: bool
+
+
+def as_leaf(op: str, x: Record, requires_grad: bool) -> Any:
+    if requires_grad and x.dtype.kind is not Kind.FLOAT:
+        raise KindError(f"{op}: only Float tensors can require grad, and this one is {x.dtype}")
+    x._requires_grad, x._base = bool(requires_grad), None
+    return x
+
+
+def dtype_or(default: AnyDType, dtype: DTypeLike | None) -> AnyDType:
+    return default if dtype is None else as_dtype(dtype)
+
+
+@overload
+def tensor(data: Nested[bool], *, dtype: None = None, **options: Unpack[Options]) -> BoolTensor: ...
+@overload
+def tensor(data: Nested[int], *, dtype: None = None, **options: Unpack[Options]) -> IntTensor: ...
+@overload
+def tensor(
+    data: Nested[float], *, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def tensor(data: T, *, dtype: None = None, **options: Unpack[Options]) -> T: ...
+@overload
+def tensor(data: object, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def tensor(
+    data: object, *, dtype: DTypeLike | None = None, **options: Unpack[Options]
+) -> Tensor: ...
+def tensor(
+    data: object,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """A copy of a number, of nested lists, or of a NumPy, CuPy or PyTorch array.
+
+    Python floats give f32 and ints i64. An array keeps its dtype. The copy is outside any graph.
+    """
+    made = from_data(
+        "tensor", data, None if dtype is None else as_dtype(dtype), usable_device(device)
+    )
+    return as_leaf("tensor", made, requires_grad)
+
+
+@overload
+def from_slice(
+    values: Sequence[bool], shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]
+) -> BoolTensor: ...
+@overload
+def from_slice(
+    values: Sequence[int], shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]
+) -> IntTensor: ...
+@overload
+def from_slice(
+    values: Sequence[float], shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def from_slice(
+    values: object, shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]
+) -> T: ...
+@overload
+def from_slice(
+    values: object, shape: ShapeLike, *, dtype: DTypeLike | None = None, **options: Unpack[Options]
+) -> Tensor: ...
+def from_slice(
+    values: object,
+    shape: ShapeLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """From a flat sequence in row-major order, whose length must match the shape."""
+    sizes, flat = as_shape("from_slice", shape), tensor(values, dtype=dtype, device=device)
+    if flat.shape != (math.prod(sizes),):
+        raise ShapeError(
+            f"from_slice: shape {sizes} takes a flat sequence of {math.prod(sizes)} values, "
+            f"and this one has shape {flat.shape}"
+        )
+    return as_leaf("from_slice", views.reshape(flat, sizes), requires_grad)
+
+
+def from_vec_f32(
+    values: Sequence[float],
+    shape: ShapeLike,
+    *,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> FloatTensor:
+    """`from_slice` in f32."""
+    return from_slice(values, shape, dtype=dtypes.f32, device=device, requires_grad=requires_grad)
+
+
+def from_vec_f64(
+    values: Sequence[float],
+    shape: ShapeLike,
+    *,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> FloatTensor:
+    """`from_slice` in f64."""
+    return from_slice(values, shape, dtype=dtypes.f64, device=device, requires_grad=requires_grad)
+
+
+def from_vec_i64(
+    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
+) -> IntTensor:
+    """`from_slice` in i64."""
+    return from_slice(values, shape, dtype=dtypes.i64, device=device)
+
+
+def from_vec_i32(
+    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
+) -> IntTensor:
+    """`from_slice` in i32."""
+    return from_slice(values, shape, dtype=dtypes.i32, device=device)
+
+
+def from_vec_u32(
+    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
+) -> IntTensor:
+    """`from_slice` in u32."""
+    return from_slice(values, shape, dtype=dtypes.u32, device=device)
+
+
+def from_vec_u8(
+    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
+) -> IntTensor:
+    """`from_slice` in u8."""
+    return from_slice(values, shape, dtype=dtypes.u8, device=device)
+
+
+def from_vec_bool(
+    values: Sequence[bool], shape: ShapeLike, *, device: DeviceLike | None = None
+) -> BoolTensor:
+    """`from_slice` in bool."""
+    return from_slice(values, shape, dtype=dtypes.bool_, device=device)
+
+
+@overload
+def from_bytes(
+    data: Buffer, shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def from_bytes(
+    data: Buffer, shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]
+) -> T: ...
+@overload
+def from_bytes(
+    data: Buffer, shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]
+) -> Tensor: ...
+def from_bytes(
+    data: Buffer,
+    shape: ShapeLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """From little-endian values in row-major order, f32 by default. The length must match."""
+    made = decode_bytes(data, dtype_or(dtypes.f32, dtype), shape, device)
+    return as_leaf("from_bytes", made, requires_grad)
+
+
+def _constant(
+    op: str, shape: ShapeLike, value: Any, dtype: AnyDType, device: DeviceLike | None
+) -> Record:
+    number = python_number(value)
+    if dtype.kind is not Kind.FLOAT and number is not None and number % 1 == 0:
+        value = bool(number) if dtype.kind is Kind.BOOL and number in (0, 1) else int(number)
+    value = as_scalar(op, dtype, value)
+    made: Record = generate(
+        functions.copy, as_shape(op, shape), dtype, usable_device(device), value
+    )
+    return made
+
+
+def one_shape(op: str, shape: Any, extra: tuple[Any, ...]) -> None:
+    if extra:
+        raise KindError(f"{op}: takes its shape as one argument; write {op}({(shape, *extra)})")
+
+
+@overload
+def zeros(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+@overload
+def zeros(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def zeros(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def zeros(
+    shape: ShapeLike,
+    *extra: Any,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """Zeros, f32 by default."""
+    one_shape("zeros", shape, extra)
+    made = _constant("zeros", shape, 0, dtype_or(dtypes.f32, dtype), device)
+    return as_leaf("zeros", made, requires_grad)
+
+
+@overload
+def ones(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+@overload
+def ones(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def ones(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def ones(
+    shape: ShapeLike,
+    *extra: Any,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """Ones, f32 by default."""
+    one_shape("ones", shape, extra)
+    made = _constant("ones", shape, 1, dtype_or(dtypes.f32, dtype), device)
+    return as_leaf("ones", made, requires_grad)
+
+
+@overload
+def full(
+    shape: ShapeLike, value: bool, *, dtype: None = None, **options: Unpack[Options]
+) -> BoolTensor: ...
+@overload
+def full(
+    shape: ShapeLike, value: int, *, dtype: None = None, **options: Unpack[Options]
+) -> IntTensor: ...
+@overload
+def full(
+    shape: ShapeLike, value: float, *, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def full(shape: ShapeLike, value: Scalar, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def full(
+    shape: ShapeLike, value: Scalar, *, dtype: DTypeLike, **options: Unpack[Options]
+) -> Tensor: ...
+def full(
+    shape: ShapeLike,
+    value: Scalar,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """One value everywhere. By default a float gives f32, an int i64 and a bool Bool."""
+    made = _constant("full", shape, value, dtype_or(dtype_of_numbers(value), dtype), device)
+    return as_leaf("full", made, requires_grad)
+
+
+def trues(shape: ShapeLike, *, device: DeviceLike | None = None) -> BoolTensor:
+    """A mask that is true everywhere."""
+    return full(shape, True, device=device)
+
+
+def falses(shape: ShapeLike, *, device: DeviceLike | None = None) -> BoolTensor:
+    """A mask that is false everywhere."""
+    return full(shape, False, device=device)
+
+
+@overload
+def scalar(value: bool, *, dtype: None = None, **options: Unpack[Options]) -> BoolTensor: ...
+@overload
+def scalar(value: int, *, dtype: None = None, **options: Unpack[Options]) -> IntTensor: ...
+@overload
+def scalar(value: float, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+@overload
+def scalar(value: Scalar, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def scalar(value: Scalar, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def scalar(
+    value: Scalar,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """One value at shape (1,). `tensor(value)` has shape ()."""
+    made = _constant("scalar", 1, value, dtype_or(dtype_of_numbers(value), dtype), device)
+    return as_leaf("scalar", made, requires_grad)
+
+
+@overload
+def phantom(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+@overload
+def phantom(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def phantom(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def phantom(
+    shape: ShapeLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """A meta tensor: a shape and a dtype with no storage.
+
+    Ops on it give meta results, reading it raises MetaTensorError, and `copy_` gives it storage.
+    """
+    place = default_device() if device is None else Device(device)
+    made = empty(as_shape("phantom", shape), dtype_or(dtypes.f32, dtype), place, meta=True)
+    return as_leaf("phantom", made, requires_grad)

@@ -1,0 +1,240 @@
+"""The elementwise and row-wise math of Float tensors. A name that ends in `_` writes in place."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
+
+from gputensor.core.record import Record
+from gputensor.ops import functions as fn
+from gputensor.ops.arithmetic import compute, compute_in_place, compute_reflected, holds
+from gputensor.ops.expression import div
+from gputensor.ops.generator import Generator
+from gputensor.ops.random import Draws
+from gputensor.ops.rms_norm import rms_norm
+from gputensor.ops.softmax import softmax
+
+if TYPE_CHECKING:
+    from gputensor.tensors import BoolTensor
+
+
+class FloatMath(Record):
+    __slots__ = ()
+
+    def exp(self) -> Self:
+        """eˣ."""
+        return compute(fn.exp, self)
+
+    def exp_(self) -> Self:
+        """`exp` in place."""
+        return compute_in_place(fn.exp, self)
+
+    def ln(self) -> Self:
+        """The natural logarithm."""
+        return compute(fn.ln, self)
+
+    def ln_(self) -> Self:
+        """`ln` in place."""
+        return compute_in_place(fn.ln, self)
+
+    def log(self) -> Self:
+        """The natural logarithm: `ln`."""
+        return compute(fn.ln, self)
+
+    def log_(self) -> Self:
+        """`log` in place."""
+        return compute_in_place(fn.ln, self)
+
+    def sin(self) -> Self:
+        """The sine, of radians."""
+        return compute(fn.sin, self)
+
+    def sin_(self) -> Self:
+        """`sin` in place."""
+        return compute_in_place(fn.sin, self)
+
+    def cos(self) -> Self:
+        """The cosine, of radians."""
+        return compute(fn.cos, self)
+
+    def cos_(self) -> Self:
+        """`cos` in place."""
+        return compute_in_place(fn.cos, self)
+
+    def tanh(self) -> Self:
+        """The hyperbolic tangent."""
+        return compute(fn.tanh, self)
+
+    def tanh_(self) -> Self:
+        """`tanh` in place."""
+        return compute_in_place(fn.tanh, self)
+
+    def sqr(self) -> Self:
+        """x²."""
+        return compute(fn.sqr, self)
+
+    def sqr_(self) -> Self:
+        """`sqr` in place."""
+        return compute_in_place(fn.sqr, self)
+
+    def sqrt(self) -> Self:
+        """√x."""
+        return compute(fn.sqrt, self)
+
+    def sqrt_(self) -> Self:
+        """`sqrt` in place."""
+        return compute_in_place(fn.sqrt, self)
+
+    def rsqrt(self) -> Self:
+        """1 / √x."""
+        return compute(fn.rsqrt, self)
+
+    def rsqrt_(self) -> Self:
+        """`rsqrt` in place."""
+        return compute_in_place(fn.rsqrt, self)
+
+    def recip(self) -> Self:
+        """1 / x."""
+        return compute(fn.recip, self)
+
+    def recip_(self) -> Self:
+        """`recip` in place."""
+        return compute_in_place(fn.recip, self)
+
+    def gelu(self) -> Self:
+        """GELU in its tanh form: x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))."""
+        return compute(fn.gelu, self)
+
+    def gelu_(self) -> Self:
+        """`gelu` in place."""
+        return compute_in_place(fn.gelu, self)
+
+    def gelu_erf(self) -> Self:
+        """The exact GELU: x/2 · (1 + erf(x / √2))."""
+        return compute(fn.gelu_erf, self)
+
+    def gelu_erf_(self) -> Self:
+        """`gelu_erf` in place."""
+        return compute_in_place(fn.gelu_erf, self)
+
+    def erf(self) -> Self:
+        """The error function."""
+        return compute(fn.erf, self)
+
+    def erf_(self) -> Self:
+        """`erf` in place."""
+        return compute_in_place(fn.erf, self)
+
+    def relu(self) -> Self:
+        """max(x, 0), whose gradient at 0 is 0."""
+        return compute(fn.relu, self)
+
+    def relu_(self) -> Self:
+        """`relu` in place."""
+        return compute_in_place(fn.relu, self)
+
+    def silu(self) -> Self:
+        """x · sigmoid(x)."""
+        return compute(fn.silu, self)
+
+    def silu_(self) -> Self:
+        """`silu` in place."""
+        return compute_in_place(fn.silu, self)
+
+    def sigmoid(self) -> Self:
+        """1 / (1 + e⁻ˣ)."""
+        return compute(fn.sigmoid, self)
+
+    def sigmoid_(self) -> Self:
+        """`sigmoid` in place."""
+        return compute_in_place(fn.sigmoid, self)
+
+    def floor(self) -> Self:
+        """The nearest whole number at or below x."""
+        return compute(fn.floor, self)
+
+    def floor_(self) -> Self:
+        """`floor` in place."""
+        return compute_in_place(fn.floor, self)
+
+    def ceil(self) -> Self:
+        """The nearest whole number at or above x."""
+        return compute(fn.ceil, self)
+
+    def ceil_(self) -> Self:
+        """`ceil` in place."""
+        return compute_in_place(fn.ceil, self)
+
+    def round(self) -> Self:
+        """The nearest whole number. Halves go to the even one."""
+        return compute(fn.round_, self)
+
+    def round_(self) -> Self:
+        """`round` in place."""
+        return compute_in_place(fn.round_, self)
+
+    def leaky_relu(self, negative_slope: float = 0.01) -> Self:
+        """x where it is above 0, else x · negative_slope."""
+        return compute(fn.leaky_relu, self, negative_slope)
+
+    def leaky_relu_(self, negative_slope: float = 0.01) -> Self:
+        """`leaky_relu` in place."""
+        return compute_in_place(fn.leaky_relu, self, negative_slope)
+
+    def log1p(self) -> Self:
+        """ln(1 + x), accurate near 0."""
+        return compute(fn.log1p, self)
+
+    def expm1(self) -> Self:
+        """eˣ - 1, accurate near 0."""
+        return compute(fn.expm1, self)
+
+    def softplus(self) -> Self:
+        """ln(1 + eˣ), without overflow."""
+        return compute(fn.softplus, self)
+
+    def isnan(self) -> BoolTensor:
+        """Where x is NaN."""
+        return holds(fn.isnan, self)
+
+    def isinf(self) -> BoolTensor:
+        """Where x is +inf or -inf."""
+        return holds(fn.isinf, self)
+
+    def isfinite(self) -> BoolTensor:
+        """Where x is neither NaN nor infinite."""
+        return holds(fn.isfinite, self)
+
+    def softmax(self, dim: int) -> Self:
+        """eˣ / Σ eˣ along a dim. A row of only -inf gives NaN."""
+        return softmax(self, dim)
+
+    def log_softmax(self, dim: int) -> Self:
+        """x - ln Σ eˣ along a dim."""
+        return softmax(self, dim, log=True)
+
+    def rms_norm(self, weight: Self, eps: float) -> Self:
+        """x / √(mean(x²) + eps) · weight, over the last dim. A half may have an f32 weight."""
+        return rms_norm(self, weight, eps)
+
+    def rand_like(
+        self, lo: float = 0.0, hi: float = 1.0, *, generator: Generator | None = None
+    ) -> Self:
+        """Uniform draws from [lo, hi), with this tensor's shape, dtype and device."""
+        drawn: Self = Draws.like("rand_like", self, generator).uniform(lo, hi, self._dtype)
+        return drawn
+
+    def randn_like(
+        self, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+    ) -> Self:
+        """Normal draws, with this tensor's shape, dtype and device."""
+        drawn: Self = Draws.like("randn_like", self, generator).normal(mean, std, self._dtype)
+        return drawn
+
+    def __truediv__(self, other: Self | float) -> Self:
+        return compute(div, self, other)
+
+    def __rtruediv__(self, other: float) -> Self:
+        return compute_reflected(div, self, other)
+
+    def __itruediv__(self, other: Self | float) -> Self:
+        return compute_in_place(div, self, other)

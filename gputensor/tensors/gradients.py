@@ -1,0 +1,64 @@
+"""A Float tensor's place in the graph."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from gputensor.autograd.engine import root_of, sorted_nodes
+from gputensor.autograd.grad_store import GradStore, backward
+from gputensor.core.errors import AutogradError
+from gputensor.core.graph import Node
+from gputensor.core.record import Record
+
+
+class Differentiable(Record):
+    __slots__ = ()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on this tensor are recorded. Assigning to it is `set_requires_grad`."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.set_requires_grad(mode)
+
+    def set_requires_grad(self, mode: bool) -> Self:
+        """Say whether this leaf gets a gradient, and give it back."""
+        if self._node is None:
+            if mode:
+                self._base = None  # a leaf's history is its own, even if it began as a view
+            self._requires_grad = bool(mode)
+        elif not mode:
+            raise AutogradError(
+                f"set_requires_grad: this is the result of {self._node.name}, not a leaf; "
+                "use detach()"
+            )
+        return self
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        """`set_requires_grad`."""
+        return self.set_requires_grad(mode)
+
+    def backward(
+        self, grad: Self | None = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> GradStore:
+        """The gradients of the leaves that require grad, seeded with `grad` or with ones.
+
+        What the graph saved is freed as it goes, unless `retain_graph` is set. With
+        `create_graph` the gradients can be differentiated in turn.
+        """
+        store = GradStore()
+        backward(self, grad, store, retain_graph, create_graph)
+        return store
+
+    def backward_into(
+        self, store: GradStore, grad: Self | None = None, retain_graph: bool = False
+    ) -> GradStore:
+        """`backward`, adding to the gradients in `store`, which it gives back."""
+        backward(self, grad, store, retain_graph, create_graph=False)
+        return store
+
+    def sorted_nodes(self) -> list[Node]:
+        """The graph: this tensor's node first, and each node before its inputs."""
+        return sorted_nodes(root_of(self))

@@ -1,0 +1,110 @@
+"""Makes tensors from Python values, from other libraries' arrays and from bytes."""
+
+import sys
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gputensor.core.backend import Array
+from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, bool_, f32, i64
+from gputensor.core.errors import FormatError, IntRangeError, KindError, ShapeError
+from gputensor.core.record import Record, alias
+from gputensor.core.transfer import upload
+from gputensor.ops.checks import ShapeLike, as_shape, describe, out_of_range
+from gputensor.ops.elementwise import cast, copy
+from gputensor.ops.host import to_device
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+
+def from_data(op: str, data: Any, dtype: AnyDType | None, device: Device) -> Any:
+    """A copy of `data`. It is converted on the host, so that only the result takes device memory."""
+    if isinstance(data, Record):
+        converted = alias(data) if dtype is None else cast(alias(data), dtype)
+        return copy(converted) if data.device is device else to_device(converted, device)
+    array = _foreign_array(data)
+    if array is None:
+        array, dtype = _python_values(op, data, dtype)
+    if array.dtype == np.uint64 and dtype is not None:
+        array = _narrowed(op, array, i64) if dtype.kind is Kind.INT else array.astype(np.float64)
+    if dtype is None or as_dtype(array.dtype) is dtype:
+        return upload(array, device)
+    return to_device(cast(upload(array, Device("cpu")), dtype), device)
+
+
+def _foreign_array(data: Any) -> Array | None:
+    # A library that is not loaded cannot have made the data, so none needs importing here.
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    array: Array
+    if torch and isinstance(data, torch.Tensor):
+        if data.dtype is torch.bfloat16:
+            array = data.view(torch.int16).numpy(force=True).view(bf16._numpy)
+        else:
+            array = data.numpy(force=True)
+    elif cupy and isinstance(data, cupy.ndarray):
+        array = data.get()
+    elif hasattr(data, "__array__"):
+        if np.ma.is_masked(data):
+            raise KindError("tensor: a masked array has gaps; fill them with its filled() method")
+        array = np.asarray(data)
+    else:
+        return None
+    return array
+
+
+def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, AnyDType]:
+    try:
+        array = np.array(data)
+    except ValueError as error:
+        raise ShapeError(f"{op}: the nested lists must be of equal lengths ({error})") from None
+    inferred = array.dtype
+    if inferred.kind == "O" or inferred == np.uint64 or (inferred.kind == "f" and _huge(array)):
+        # NumPy may have met ints beyond i64, and turned them into something else.
+        exact = np.array(data, object)
+        types = {type(value) for value in exact.flat}
+        if not all(issubclass(t, int | float | np.number | np.bool_) for t in types):
+            raise KindError(f"{op}: needs numbers, and {describe(data)} holds something else")
+        only_ints = all(issubclass(t, int | np.integer) for t in types)
+        dtype = dtype or (i64 if only_ints else f32)
+        if dtype.kind is Kind.INT:
+            return _narrowed(op, exact, dtype), dtype
+        try:
+            return exact.astype(np.float64), dtype
+        except OverflowError:
+            raise IntRangeError(f"{op}: an int is too large for any Float dtype") from None
+    if inferred.kind in "USc":
+        raise KindError(
+            f"{op}: needs real numbers, not {'complex ones' if inferred.kind == 'c' else 'text'}"
+        )
+    dtype = dtype or (f32 if inferred == np.float64 else as_dtype(inferred))
+    return _narrowed(op, array, dtype) if dtype.kind is Kind.INT else array, dtype
+
+
+def _huge(array: Array) -> bool:
+    return bool((np.abs(array[np.isfinite(array)]) >= np.float64(2**53)).any())
+
+
+def _narrowed(op: str, array: Array, dtype: AnyDType) -> Array:
+    """Values that the user wrote out must fit: wrapping them would hide a mistake."""
+    limits = dtype._int_range
+    for extreme in (array.min(), array.max()) if array.size else ():
+        number = extreme.item() if isinstance(extreme, np.generic) else extreme
+        if not limits.start - 1 < number < limits.stop:
+            raise out_of_range(op, number, dtype)
+    return array.astype(dtype._numpy)
+
+
+def decode_bytes(data: Buffer, dtype: AnyDType, sizes: ShapeLike, device: DeviceLike | None) -> Any:
+    shape, size = as_shape("from_bytes", sizes), dtype.size_in_bytes
+    try:
+        raw = np.frombuffer(data, np.uint8)
+    except (TypeError, BufferError):
+        raise KindError(f"from_bytes: needs contiguous bytes, not {describe(data)}") from None
+    if raw.size != prod(shape) * size:
+        raise FormatError(
+            f"from_bytes: shape {shape} of {dtype} takes {prod(shape) * size} bytes, not {raw.size}"
+        )
+    native = raw != 0 if dtype is bool_ else raw.view(f"<u{size}").astype(f"u{size}", copy=False)
+    return upload(native.view(dtype._numpy).reshape(shape), usable_device(device))

@@ -1,0 +1,152 @@
+"""Reads an index expression by NumPy's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gputensor.core.dtypes import Kind, i64
+from gputensor.core.errors import IndexRangeError, IntRangeError, KindError, ShapeError, bad_index
+from gputensor.core.layout import Layout, Shape
+from gputensor.core.record import Record
+from gputensor.ops.checks import as_int, check_same_device, describe
+from gputensor.ops.elementwise import cast
+from gputensor.ops.ordering import true_positions
+from gputensor.tensors.host_data import from_data
+
+
+class Stepping(NamedTuple):
+    """A dim of the view: `size` entries of the tensor's `dim`, or of none, `step` apart."""
+
+    dim: int | None
+    size: int
+    step: int = 1
+
+
+class Pick(NamedTuple):
+    """An Int tensor that indexes `dims` of the view, taken as one dim of this `size`."""
+
+    indices: Record
+    dims: range
+    size: int
+
+
+@dataclass
+class Key:
+    """A view, then tensors that pick from it, then a reversal of some of its dims."""
+
+    starts: dict[int, int] = field(default_factory=dict)
+    steppings: list[Stepping] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+    reversed_dims: list[int] = field(default_factory=list)
+    picked_dim: int = 0  # where the picks' dims go in the result
+    unique: bool = True
+
+    def view_of(self, layout: Layout) -> Layout:
+        shape = tuple([stepping.size for stepping in self.steppings])
+        strides = [0 if d is None else layout.strides[d] * step for d, _, step in self.steppings]
+        skipped = sum([layout.strides[dim] * start for dim, start in self.starts.items()])
+        return Layout(shape, tuple(strides), layout.offset + (0 if 0 in shape else skipped))
+
+
+def as_indexer(op: str, x: Record, item: Any) -> Any:
+    """None, ..., a slice, an int, or an Int or Bool tensor on x's device."""
+    if item is None or item is ... or type(item) is int or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+        try:
+            unsigned = isinstance(item, np.ndarray) and item.dtype == np.uint64
+            tensor = from_data(op, item, i64 if unsigned else None, x.device)
+        except IntRangeError:
+            raise IndexRangeError(f"{op}: an index is too large for any tensor") from None
+        item = cast(tensor, i64) if 0 in tensor.shape and isinstance(item, Sequence) else tensor
+    if not isinstance(item, Record) or item.dtype.kind is Kind.FLOAT:
+        raise KindError(
+            f"{op}: cannot index with {describe(item)}; use ints, slices, None, ..., lists, "
+            "Int tensors (cast_int() makes one) or masks"
+        )
+    check_same_device(op, x, item)
+    return item
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Record) and item.dtype.kind is Kind.BOOL
+
+
+def _dims_used(item: Any) -> int:
+    return 0 if item is None or item is ... else len(item.shape) if is_mask(item) else 1
+
+
+def parse(op: str, x: Record, items: Sequence[Any]) -> Key:
+    shape = x.shape
+    unnamed = len(shape) - sum([_dims_used(item) for item in items])
+    ellipses = sum([item is ... for item in items])
+    if unnamed < 0:
+        raise IndexRangeError(
+            f"{op}: {len(shape) - unnamed} indices are too many for shape {shape}"
+        )
+    if ellipses > 1:
+        raise IndexRangeError(f"{op}: an index can hold only one `...`")
+    key, dim = Key(), 0
+    # Beside a tensor an int picks too, as far as the place of the picked dims goes.
+    picking: dict[int, int] = {}
+    for place, item in enumerate(items if ellipses else (*items, ...)):
+        if item is None:
+            key.steppings.append(Stepping(None, 1))
+        elif item is ...:
+            key.steppings += [Stepping(d, shape[d]) for d in range(dim, dim + unnamed)]
+            dim += unnamed
+        elif isinstance(item, slice):
+            _add_slice(op, key, item, dim, shape[dim])
+        else:
+            picking[place] = len(key.steppings)
+            if isinstance(item, Record):
+                _add_pick(op, key, item, dim, shape)
+            elif -shape[dim] <= item < shape[dim]:
+                key.starts[dim] = item % shape[dim]
+            else:
+                raise bad_index(op, item, shape[dim])
+        dim += _dims_used(item)
+    if key.picks and max(picking) - min(picking) + 1 == len(picking):
+        key.picked_dim = picking[min(picking)]
+    return key
+
+
+def _add_slice(op: str, key: Key, item: slice, dim: int, size: int) -> None:
+    parts = (item.start, item.stop, item.step)
+    start, stop, step = (None if p is None else as_int(op, "a slice's bound", p) for p in parts)
+    if step == 0:
+        raise ShapeError(f"{op}: a slice's step cannot be 0")
+    chosen = range(size)[start:stop:step]
+    if chosen.step < 0:
+        key.reversed_dims.append(len(key.steppings))
+        chosen = chosen[::-1]
+    key.starts[dim] = chosen.start
+    key.steppings.append(Stepping(dim, len(chosen), chosen.step if len(chosen) > 1 else 1))
+
+
+def _add_pick(op: str, key: Key, item: Record, dim: int, shape: Shape) -> None:
+    covered = shape[dim : dim + _dims_used(item)]
+    if is_mask(item):
+        if item.shape != covered:
+            raise _MaskMismatch(
+                f"{op}: a mask of shape {item.shape} does not match shape {shape} from dim {dim} on"
+            )
+        item = true_positions(op, item)
+    else:
+        key.unique = False
+    first = len(key.steppings)
+    key.steppings += [Stepping(d, size) for d, size in enumerate(covered, dim)] or [
+        Stepping(None, 1)
+    ]
+    key.picks.append(Pick(item, range(first, len(key.steppings)), prod(covered)))
+
+
+class _MaskMismatch(ShapeError, IndexRangeError):
+    """NumPy and PyTorch raise IndexError for this."""

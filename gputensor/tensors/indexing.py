@@ -1,0 +1,130 @@
+"""`x[key]`, `x[key] = value`, and indexing each dim on its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gputensor.core import layout as layouts
+from gputensor.core.device import Device
+from gputensor.core.dtypes import Kind
+from gputensor.core.errors import IndexRangeError, KindError, ShapeError
+from gputensor.core.layout import Shape
+from gputensor.core.record import Record, alias
+from gputensor.ops import views
+from gputensor.ops.checks import R, as_operand, check_broadcasts_to, describe, python_number
+from gputensor.ops.elementwise import filled
+from gputensor.ops.expression import Expr, pick
+from gputensor.ops.gathering import flip
+from gputensor.ops.take_put import Axis, put, put_in_place, row_numbers, take
+from gputensor.ops.writes import assign, update, write_is_recorded
+from gputensor.tensors.host_data import from_data
+from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse
+
+
+class _Picking(NamedTuple):
+    """A key's picks as one list of rows, in a view whose picked dims are moved together."""
+
+    order: list[int]
+    axis: Axis
+    rows: Record
+    shape: Shape  # of the result
+    reversed_dims: list[int]  # of the result
+
+
+def _picking(op: str, key: Key) -> _Picking:
+    indices, sizes = [p.indices for p in key.picks], [p.size for p in key.picks]
+    rows = indices[0] if len(indices) == 1 else row_numbers(op, indices, sizes)
+    picked = [dim for p in key.picks for dim in p.dims]
+    others = [dim for dim in range(len(key.steppings)) if dim not in picked]
+    at = key.picked_dim
+    order = others[:at] + picked + others[at:]
+    axis = Axis(op, at, len(picked), key.unique)
+    shape = axis.resized(tuple(key.steppings[dim].size for dim in order), *rows.shape)
+    places = [others.index(dim) for dim in key.reversed_dims]
+    reversed_dims = [place if place < at else place + len(rows.shape) for place in places]
+    return _Picking(order, axis, views.flatten(rows), shape, reversed_dims)
+
+
+def _items(op: str, x: Record, key: Any) -> list[Any]:
+    return [as_indexer(op, x, item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+def get(x: R, expression: Any) -> R:
+    key = parse("index", x, _items("index", x, expression))
+    out, reversed_dims = views.carve("index", x, key.view_of), key.reversed_dims
+    if key.picks:
+        order, axis, rows, shape, reversed_dims = _picking("index", key)
+        out = views.reshape(take(axis, views.permute(out, order), rows), shape)
+    return flip(out, reversed_dims) if reversed_dims else out
+
+
+def get_each(x: R, indexers: Sequence[Any]) -> R:
+    if not isinstance(indexers, Sequence):
+        raise KindError(f"indexes: needs a list of indexers, not {describe(indexers)}")
+    if len(indexers) > len(x.shape):
+        raise IndexRangeError(f"indexes: {len(indexers)} indexers are too many for shape {x.shape}")
+    items = [as_indexer("indexes", x, item) for item in indexers]
+    for item in items:
+        if item is None or item is ... or (isinstance(item, Record) and len(item.shape) > 1):
+            raise ShapeError(
+                "indexes: each indexer must be an int, a slice, or a 1-D mask or list of indices; "
+                "use x[...] for the rest"
+            )
+    out = get(x, tuple(slice(None) if isinstance(item, Record) else item for item in items))
+    kept = [item for item in items if not isinstance(item, int)]
+    for dim, item in reversed(list(enumerate(kept))):
+        if isinstance(item, Record):
+            out = get(out, (slice(None),) * dim + (item,))
+    return out
+
+
+def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
+    return pick(mask, value, x)
+
+
+def set_(x: Record, expression: Any, value: Any) -> None:
+    op = "setitem"
+    items, value = _items(op, x, expression), _as_value(op, x, value)
+    if len(items) == 1 and is_mask(items[0]) and not getattr(value, "shape", ()):
+        mask = items[0]
+        if mask.shape == x.shape[: len(mask.shape)]:  # no count is needed, so nothing waits
+            mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
+            update(op, _masked_write, x, mask, value)
+            return
+    key = parse(op, x, items)
+    region = key.view_of(x._layout)
+    if not key.picks:
+        assign(op, x, _fitted(op, value, region.shape, key.reversed_dims), region)
+        return
+    order, axis, rows, shape, reversed_dims = _picking(op, key)
+    value = _fitted(op, value, shape, reversed_dims)
+    source = views.broadcast_as(value if isinstance(value, Record) else filled(x, value, ()), shape)
+    region = layouts.permute(region, order)
+    source = views.reshape(source, axis.resized(region.shape, *rows.shape))
+    if write_is_recorded(op, x, (x, source)):
+        target = views.permute(views.carve(op, x, key.view_of), order)
+        assign(op, x, put(axis, target, rows, source, accumulate=False), region)
+    else:
+        put_in_place(axis, alias(x, region), rows, source, accumulate=False)
+
+
+def _as_value(op: str, x: Record, value: Any) -> Any:
+    if isinstance(value, Record) or python_number(value) is not None:
+        return as_operand(op, x, value)
+    if hasattr(value, "dtype"):  # an array keeps its dtype, as a tensor does
+        return as_operand(op, x, from_data(op, value, None, x.device))
+    written = from_data(op, value, None, Device("cpu"))
+    if written.dtype.kind is x.dtype.kind or x.dtype.kind is Kind.FLOAT or 0 in written.shape:
+        return from_data(op, value, x.dtype, x.device)
+    return as_operand(op, x, written)
+
+
+def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> Any:
+    """The value as it is to be written to a place of this shape, which is walked forwards."""
+    if not isinstance(value, Record):
+        return value
+    extra = len(value.shape) - len(shape)
+    if extra > 0 and set(value.shape[:extra]) == {1}:
+        value, extra = views.reshape(value, value.shape[extra:]), 0
+    check_broadcasts_to(op, value.shape, shape)
+    dims = [dim + extra for dim in reversed_dims if dim + extra >= 0]
+    return flip(value, dims) if dims else value

@@ -1,0 +1,29 @@
+"""What only Int tensors do."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from gputensor.core.errors import KindError
+from gputensor.core.record import Record
+from gputensor.ops.arithmetic import true_divide
+from gputensor.tensors.reading import only_element
+
+if TYPE_CHECKING:
+    from gputensor.tensors import FloatTensor
+
+
+class IntMath(Record):
+    __slots__ = ()
+
+    def __truediv__(self, other: Self | int) -> FloatTensor:
+        return true_divide(self, other)
+
+    def __rtruediv__(self, other: int) -> FloatTensor:
+        return true_divide(other, self)
+
+    def __itruediv__(self, other: NoReturn) -> NoReturn:  # type: ignore[misc]
+        raise KindError("`/=` would turn an Int tensor into a Float one; use `//=` or x = x / y")
+
+    def __index__(self) -> int:
+        return int(only_element("an index", self))

@@ -1,0 +1,66 @@
+"""The tensor classes. Their methods live in this package's other modules, by topic."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gputensor.core.dtypes import Kind
+from gputensor.core.errors import KindError
+from gputensor.core.record import KIND_CLASSES
+from gputensor.tensors import hints
+from gputensor.tensors.arithmetic import Arithmetic
+from gputensor.tensors.comparing import Equality, Ordering
+from gputensor.tensors.converting import Converting
+from gputensor.tensors.float_math import FloatMath
+from gputensor.tensors.gradients import Differentiable
+from gputensor.tensors.int_math import IntMath
+from gputensor.tensors.logic import Logic
+from gputensor.tensors.narrowing import Narrowing
+from gputensor.tensors.reducing import FloatReducing, Reducing
+from gputensor.tensors.selecting import Selecting
+from gputensor.tensors.shaping import Shaping
+
+
+class Tensor(Shaping, Selecting, Equality, Converting, Narrowing):
+    """What every kind of tensor has. Make tensors with `gt.tensor`, `gt.zeros` and the like.
+
+    As an annotation, or under the name `DynTensor`, it is a tensor whose kind is known only at run
+    time: narrow it with `into_float()`, `as_int()` and their kin.
+    """
+
+    __slots__ = ()
+
+    # NumPy must not treat a tensor as a sequence in `array + tensor`: that would leave the graph.
+    __array_ufunc__ = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise KindError(f"{cls.__name__} is a type; make a tensor with gt.tensor(data)")
+
+    if not TYPE_CHECKING:  # or type checkers would accept every name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise hints.missing_attribute(self, name)
+
+
+class FloatTensor(
+    Differentiable, FloatMath, FloatReducing, Arithmetic[float], Ordering[float], Tensor
+):
+    """A tensor of f32, f64, bf16 or f16. Only this kind has gradients."""
+
+    __slots__ = ()
+
+
+class IntTensor(IntMath, Reducing, Arithmetic[int], Ordering[int], Tensor):
+    """A tensor of i64, i32, i16, i8, u32, u16 or u8. Its arithmetic wraps."""
+
+    __slots__ = ()
+
+
+class BoolTensor(Logic, Tensor):
+    """A tensor of True and False: a mask."""
+
+    __slots__ = ()
+
+
+DynTensor = Tensor
+
+KIND_CLASSES.update({Kind.FLOAT: FloatTensor, Kind.INT: IntTensor, Kind.BOOL: BoolTensor})
+hints.refuse_missing_operators()

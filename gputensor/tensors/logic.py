@@ -1,0 +1,123 @@
+"""What only Bool tensors do."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from gputensor.core.dtypes import Scalar
+from gputensor.core.record import Record
+from gputensor.ops.arithmetic import compute, compute_in_place, pick, same_shape
+from gputensor.ops.checks import Dims
+from gputensor.ops.expression import and_, not_, or_, xor
+from gputensor.ops.ordering import nonzero
+from gputensor.ops.reductions import reduce, truth
+from gputensor.tensors.reading import only_element
+
+if TYPE_CHECKING:
+    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
+
+T = TypeVar("T", bound="Tensor")
+
+
+class Logic(Record):
+    __slots__ = ()
+
+    def and_(self, other: Self) -> Self:
+        """x & other, for equal shapes. Not in place: the underscore avoids a keyword."""
+        return compute(and_, self, same_shape(and_, self, other))
+
+    def or_(self, other: Self) -> Self:
+        """x | other, for equal shapes. Not in place: the underscore avoids a keyword."""
+        return compute(or_, self, same_shape(or_, self, other))
+
+    def xor(self, other: Self) -> Self:
+        """x ^ other, for equal shapes."""
+        return compute(xor, self, same_shape(xor, self, other))
+
+    def not_(self) -> Self:
+        """~x. Not in place: the underscore avoids a keyword."""
+        return compute(not_, self)
+
+    def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """Whether every element over `dim` is true."""
+        return truth("all", self, dim, keepdim)
+
+    def any(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """Whether some element over `dim` is true."""
+        return truth("any", self, dim, keepdim)
+
+    def all_all(self) -> bool:
+        """Whether every element is true, as a Python bool."""
+        return bool(only_element("all_all", self.all()))
+
+    def any_all(self) -> bool:
+        """Whether some element is true, as a Python bool."""
+        return bool(only_element("any_all", self.any()))
+
+    def true_count(self) -> int:
+        """The number of true elements."""
+        return int(only_element("true_count", reduce("sum", self)))
+
+    def false_count(self) -> int:
+        """The number of false elements."""
+        return prod(self.shape) - self.true_count()
+
+    def nonzero(self) -> IntTensor:
+        """The i64 coordinates of the true elements, one a row. It waits for the device."""
+        return nonzero(self)
+
+    @overload
+    def pick(self, on_true: T, on_false: T | Scalar) -> T: ...
+    @overload
+    def pick(self, on_true: Scalar, on_false: T) -> T: ...
+    @overload
+    def pick(self, on_true: bool, on_false: bool) -> BoolTensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def pick(self, on_true: int, on_false: int) -> IntTensor: ...
+    @overload
+    def pick(self, on_true: float, on_false: float) -> FloatTensor: ...
+    def pick(self, on_true: Any, on_false: Any) -> Any:
+        """`on_true` where this mask is true, else `on_false`. All three broadcast.
+
+        Either may be a number. Only the chosen element gets a gradient.
+        """
+        return pick("pick", self, on_true, on_false)
+
+    def pick_true(self, value: Scalar, on_false: T) -> T:
+        """`pick`, with a number where the mask is true."""
+        return self.pick(value, on_false)
+
+    def pick_false(self, on_true: T, value: Scalar) -> T:
+        """`pick`, with a number where the mask is false."""
+        return self.pick(on_true, value)
+
+    def __and__(self, other: Self | bool) -> Self:
+        return compute(and_, self, other)
+
+    def __or__(self, other: Self | bool) -> Self:
+        return compute(or_, self, other)
+
+    def __xor__(self, other: Self | bool) -> Self:
+        return compute(xor, self, other)
+
+    def __rand__(self, other: bool) -> Self:
+        return self & other
+
+    def __ror__(self, other: bool) -> Self:
+        return self | other
+
+    def __rxor__(self, other: bool) -> Self:
+        return self ^ other
+
+    def __iand__(self, other: Self | bool) -> Self:
+        return compute_in_place(and_, self, other)
+
+    def __ior__(self, other: Self | bool) -> Self:
+        return compute_in_place(or_, self, other)
+
+    def __ixor__(self, other: Self | bool) -> Self:
+        return compute_in_place(xor, self, other)
+
+    def __invert__(self) -> Self:
+        return self.not_()

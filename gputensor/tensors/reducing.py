@@ -1,0 +1,182 @@
+"""Reductions, running sums and sorting.
+
+`dim` is an int, a sequence of ints, or None for every dim. Sums and products of Ints give i64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+
+from gputensor.core.record import Record
+from gputensor.ops import ordering
+from gputensor.ops.checks import Dims
+from gputensor.ops.reductions import find_extreme, logsumexp, norm, reduce, variance
+
+if TYPE_CHECKING:
+    from gputensor.tensors import IntTensor
+
+T = TypeVar("T")
+
+
+class Ranked(NamedTuple, Generic[T]):
+    """`values` in order, and the `indices` along the dim that they came from."""
+
+    values: T
+    indices: IntTensor
+
+
+class Reducing(Record):
+    __slots__ = ()
+
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The sum over `dim`: an int, several, or None for all. Ints give i64."""
+        return reduce("sum", self, dim, keepdim)
+
+    def sum_keepdim(self, dim: Dims) -> Self:
+        """`sum`, leaving each reduced dim at size 1."""
+        return self.sum(dim, keepdim=True)
+
+    def sum_all(self) -> Self:
+        """`sum` of all elements, at rank 0."""
+        return self.sum()
+
+    def prod(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The product over `dim`. Ints give i64."""
+        return reduce("prod", self, dim, keepdim)
+
+    def prod_keepdim(self, dim: Dims) -> Self:
+        """`prod`, leaving each reduced dim at size 1."""
+        return self.prod(dim, keepdim=True)
+
+    def prod_all(self) -> Self:
+        """`prod` of all elements, at rank 0."""
+        return self.prod()
+
+    def max(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The greatest value over `dim`. NaN wins, and ties share the gradient."""
+        return reduce("max", self, dim, keepdim)
+
+    def max_keepdim(self, dim: Dims) -> Self:
+        """`max`, leaving each reduced dim at size 1."""
+        return self.max(dim, keepdim=True)
+
+    def max_all(self) -> Self:
+        """`max` of all elements, at rank 0."""
+        return self.max()
+
+    def min(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The least value over `dim`. NaN wins, and ties share the gradient."""
+        return reduce("min", self, dim, keepdim)
+
+    def min_keepdim(self, dim: Dims) -> Self:
+        """`min`, leaving each reduced dim at size 1."""
+        return self.min(dim, keepdim=True)
+
+    def min_all(self) -> Self:
+        """`min` of all elements, at rank 0."""
+        return self.min()
+
+    def sum_dims(self, dims: Sequence[int], keepdim: bool = False) -> Self:
+        """The sum over these dims. An empty list reduces nothing."""
+        return self.sum(dims, keepdim)
+
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> IntTensor:
+        """The i64 index of the first NaN, else of the first greatest value; flat with no dim."""
+        return find_extreme("argmax", self, dim, keepdim)
+
+    def argmax_keepdim(self, dim: int) -> IntTensor:
+        """`argmax`, leaving the dim at size 1."""
+        return self.argmax(dim, keepdim=True)
+
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> IntTensor:
+        """The i64 index of the first NaN, else of the first least value; flat with no dim."""
+        return find_extreme("argmin", self, dim, keepdim)
+
+    def argmin_keepdim(self, dim: int) -> IntTensor:
+        """`argmin`, leaving the dim at size 1."""
+        return self.argmin(dim, keepdim=True)
+
+    def cumsum(self, dim: int) -> Self:
+        """Running sums along a dim. Ints give i64."""
+        return ordering.cumsum(self, dim)
+
+    def sort(self, dim: int = -1, descending: bool = False) -> Ranked[Self]:
+        """The sorted values and their indices. Ties keep their order, and NaN is the greatest."""
+        return Ranked(*ordering.sort(self, dim, descending))
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> IntTensor:
+        """The indices of `sort`."""
+        return ordering.argsort(self, dim, descending)
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Ranked[Self]:
+        """The first k values and indices of `sort`, from the greatest unless `largest` is off."""
+        return Ranked(*ordering.topk(self, k, dim, largest))
+
+
+class FloatReducing(Reducing):
+    __slots__ = ()
+
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The mean over `dim`. That of no elements is NaN."""
+        return reduce("mean", self, dim, keepdim)
+
+    def mean_keepdim(self, dim: Dims) -> Self:
+        """`mean`, leaving each reduced dim at size 1."""
+        return self.mean(dim, keepdim=True)
+
+    def mean_all(self) -> Self:
+        """`mean` of all elements, at rank 0."""
+        return self.mean()
+
+    def var(self, dim: Dims = None, keepdim: bool = False, *, correction: float = 0) -> Self:
+        """Σ (x - mean)² / (n - correction) over `dim`."""
+        return variance("var", self, dim, keepdim, correction)
+
+    def var_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
+        """`var`, leaving each reduced dim at size 1."""
+        return self.var(dim, keepdim=True, correction=correction)
+
+    def var_all(self, *, correction: float = 0) -> Self:
+        """`var` of all elements, at rank 0."""
+        return self.var(correction=correction)
+
+    def var_unbiased(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """Σ (x - mean)² / (n - 1) over `dim`."""
+        return self.var(dim, keepdim, correction=1)
+
+    def var_unbiased_keepdim(self, dim: Dims) -> Self:
+        """`var_unbiased`, leaving each reduced dim at size 1."""
+        return self.var_unbiased(dim, keepdim=True)
+
+    def var_unbiased_all(self) -> Self:
+        """`var_unbiased` of all elements, at rank 0."""
+        return self.var_unbiased()
+
+    def std(self, dim: Dims = None, keepdim: bool = False, *, correction: float = 0) -> Self:
+        """The square root of `var`."""
+        return variance("std", self, dim, keepdim, correction)
+
+    def std_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
+        """`std`, leaving each reduced dim at size 1."""
+        return self.std(dim, keepdim=True, correction=correction)
+
+    def std_all(self, *, correction: float = 0) -> Self:
+        """`std` of all elements, at rank 0."""
+        return self.std(correction=correction)
+
+    def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """ln Σ eˣ over `dim`, without overflow."""
+        return logsumexp(self, dim, keepdim)
+
+    def logsumexp_keepdim(self, dim: Dims) -> Self:
+        """`logsumexp`, leaving each reduced dim at size 1."""
+        return self.logsumexp(dim, keepdim=True)
+
+    def logsumexp_all(self) -> Self:
+        """`logsumexp` of all elements, at rank 0."""
+        return self.logsumexp()
+
+    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Self:
+        """(Σ |x|ᵖ)^(1/p) over `dim`, for any p above 0 or `gt.inf`."""
+        return norm(self, p, dim, keepdim)

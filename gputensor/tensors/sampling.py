@@ -1,0 +1,149 @@
+"""Functions that make random tensors. A seed gives the same draws on every device."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict, Unpack, overload
+
+from gputensor.core.device import DeviceLike, usable_device
+from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
+from gputensor.core.errors import KindError
+from gputensor.ops import random
+from gputensor.ops.checks import ShapeLike, as_count, as_shape, dtype_of_kind, python_number
+from gputensor.ops.generator import Generator, as_generator
+from gputensor.tensors.creation import as_leaf, dtype_or
+from gputensor.tensors.kinds import FloatTensor, IntTensor
+
+
+class _Options(TypedDict, total=False):
+    dtype: DTypeLike | None
+    device: DeviceLike | None
+    requires_grad: bool
+    generator: Generator | None
+
+
+def _draws(
+    op: str, shape: ShapeLike, device: DeviceLike | None, generator: Generator | None
+) -> random.Draws:
+    return random.Draws(as_generator(op, generator), as_shape(op, shape), usable_device(device))
+
+
+def _parameters(
+    op: str, names: tuple[str, str], args: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[Any, Any, Any]:
+    """Two numbers and a shape, from `op(shape)`, `op(a, b, shape)` or keywords."""
+    positional = ("shape",) if len(args) == 1 and named["shape"] is None else (*names, "shape")
+    given = {name: value for name, value in named.items() if value is not None}
+    values = {names[0]: 0.0, names[1]: 1.0, **given, **dict(zip(positional, args))}
+    sizes_apart = len(args) > 1 and python_number(args[-1]) is not None and "shape" not in given
+    if (
+        sizes_apart
+        or len(args) > 3
+        or "shape" not in values
+        or given.keys() & positional[: len(args)]
+    ):
+        example = args if sizes_apart and all(type(arg) is int for arg in args) else (2, 3)
+        raise KindError(
+            f"{op}: takes {op}(shape) or {op}({names[0]}, {names[1]}, shape), with the shape as "
+            f"one sequence; write {op}({example})"
+        )
+    return values[names[0]], values[names[1]], values["shape"]
+
+
+@overload
+def rand(
+    shape: ShapeLike, *, lo: float = 0.0, hi: float = 1.0, **options: Unpack[_Options]
+) -> FloatTensor: ...
+@overload
+def rand(lo: float, hi: float, shape: ShapeLike, **options: Unpack[_Options]) -> FloatTensor: ...
+def rand(
+    *args: Any,
+    lo: float | None = None,
+    hi: float | None = None,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+    generator: Generator | None = None,
+) -> Any:
+    """`rand(lo, hi, shape)`: uniform draws from [lo, hi). `rand(shape)` draws from [0, 1)."""
+    low, high, sizes = _parameters("rand", ("lo", "hi"), args, {"lo": lo, "hi": hi, "shape": shape})
+    chosen = dtype_of_kind("rand", dtype_or(f32, dtype), Kind.FLOAT)
+    drawn = _draws("rand", sizes, device, generator).uniform(low, high, chosen)
+    return as_leaf("rand", drawn, requires_grad)
+
+
+@overload
+def randn(
+    shape: ShapeLike, *, mean: float = 0.0, std: float = 1.0, **options: Unpack[_Options]
+) -> FloatTensor: ...
+@overload
+def randn(
+    mean: float, std: float, shape: ShapeLike, **options: Unpack[_Options]
+) -> FloatTensor: ...
+def randn(
+    *args: Any,
+    mean: float | None = None,
+    std: float | None = None,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+    generator: Generator | None = None,
+) -> Any:
+    """`randn(mean, std, shape)`: normal draws. `randn(shape)` has mean 0 and std 1."""
+    named = {"mean": mean, "std": std, "shape": shape}
+    center, spread, sizes = _parameters("randn", ("mean", "std"), args, named)
+    chosen = dtype_of_kind("randn", dtype_or(f32, dtype), Kind.FLOAT)
+    drawn = _draws("randn", sizes, device, generator).normal(center, spread, chosen)
+    return as_leaf("randn", drawn, requires_grad)
+
+
+def randint(
+    lo: int,
+    hi: int,
+    shape: ShapeLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+) -> IntTensor:
+    """Uniform ints from [lo, hi), i64 by default."""
+    chosen = dtype_of_kind("randint", dtype_or(i64, dtype), Kind.INT)
+    drawn: IntTensor = _draws("randint", shape, device, generator).integers(lo, hi, chosen)
+    return drawn
+
+
+def randperm(
+    n: int,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+) -> IntTensor:
+    """The ints from 0 to n - 1 in a random order, i64 by default."""
+    chosen = dtype_of_kind("randperm", dtype_or(i64, dtype), Kind.INT)
+    draws = _draws("randperm", as_count("randperm", "n", n), device, generator)
+    drawn: IntTensor = draws.permutation(chosen)
+    return drawn
+
+
+def multinomial(
+    probs: FloatTensor,
+    n: int,
+    replacement: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+) -> IntTensor:
+    """n indices into the last dim, each as likely as its entry. Entries need not sum to 1.
+
+    The draws are distinct unless `replacement` is set. The result is on the device of `probs`
+    unless another is named.
+    """
+    chosen = dtype_of_kind("multinomial", dtype_or(i64, dtype), Kind.INT)
+    drawn = random.multinomial(
+        probs, n, replacement, chosen, as_generator("multinomial", generator)
+    )
+    moved: IntTensor = drawn.to(device)
+    return moved
