@@ -1,7 +1,6 @@
 """Adds up the gradients that reach one node, rounding only once."""
 
 from functools import reduce
-from math import prod
 
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
@@ -33,11 +32,11 @@ class Accumulator:
     def add(self, grad: Record | Patch) -> None:
         if not isinstance(grad, Patch):
             self._add_term(grad if grad._layout.shape == self.shape else sum_to(grad, self.shape))
-        elif self.first_patch is None or not prod(self.first_patch.region.shape):
+        elif self.first_patch is None or 0 in self.first_patch.region.shape:
             self.first_patch = grad
         elif mode.enabled:
             self._add_term(spread(grad.values, grad.region, self.shape))
-        elif prod(grad.region.shape):
+        elif 0 not in grad.region.shape:
             # In place, or n slices of one tensor would cost n tensors of its whole size.
             if self.patched is None:
                 self.patched = filled(grad.values, 0, self.shape, self.working)
@@ -48,7 +47,7 @@ class Accumulator:
         if patch is not None and self.patched is not None:
             self._add_in_place(self.patched, patch)
             self.terms.append(self.patched)
-        elif patch is not None and (prod(patch.region.shape) or not self.terms):
+        elif patch is not None and (0 not in patch.region.shape or not self.terms):
             self.terms.append(spread(patch.values, patch.region, self.shape))
         total: Record = cast(self.terms[0], dtype) if len(self.terms) == 1 else self._sum(dtype)
         return total

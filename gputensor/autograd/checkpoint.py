@@ -137,7 +137,7 @@ class _Segment:
         if second.saved != first.saved or not all(step in remaining for step in second.steps):
             raise AutogradError(
                 "checkpoint: the function did something else when backward ran it again, so the "
-                "gradient would be wrong; pass what changes (a loop's layer, a scale) as an argument"
+                "gradient would be wrong; pass what changes (a loop's layer) as an argument"
             )
         self.recomputed = dict(enumerate(kept))
 

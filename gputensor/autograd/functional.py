@@ -49,11 +49,8 @@ def value_and_grad(
 
         def as_variable(x: Any) -> Record:
             check_tensor("grad", x, Kind.FLOAT, "an argument to differentiate by")
-            variable: Record
-            if tracked(x):
-                variable = views.reshape(x, x.shape, "grad")
-            else:
-                variable = alias(x)
+            variable: Record = views.reshape(x, x.shape, "grad") if tracked(x) else alias(x)
+            if not variable._requires_grad:
                 variable._requires_grad = True
                 own_leaves.append(variable)
             variables[variable._id] = edge_of(variable)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from gputensor.tensors import FloatTensor
 
 
-class _MissingGradient(AutogradError, KeyError):
+class MissingGradientError(AutogradError, KeyError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
@@ -58,7 +58,7 @@ class GradStore:
             cause = f"it is the result of {tensor._node.name}, and only leaves are kept"
         else:
             cause = "the output does not depend on it; get() gives None for such a tensor"
-        raise _MissingGradient(f"there is no gradient for {describe(tensor)}: {cause}")
+        raise MissingGradientError(f"there is no gradient for {describe(tensor)}: {cause}")
 
     def get(self, tensor: FloatTensor) -> FloatTensor | None:
         """The tensor's gradient, or None."""

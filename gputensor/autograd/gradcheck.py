@@ -80,7 +80,7 @@ def _differences(value_at: Callable[[Array], Array], point: Array, eps: float) -
     slopes = np.empty(point.shape)
     for index in np.ndindex(point.shape):
         above, below = point.copy(), point.copy()
-        step = eps * max(1, abs(point[index]))
+        step = eps * max(1.0, abs(float(point[index])))
         above[index] += step
         below[index] -= step
         with np.errstate(all="ignore"):

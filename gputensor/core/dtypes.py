@@ -46,7 +46,8 @@ class DType(Generic[T_co]):
         if self is bf16:
             import ml_dtypes  # slow to import, and only bf16 needs it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return dtype
         return np.dtype(self._long_name)
 
     @cached_property

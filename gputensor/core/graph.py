@@ -115,7 +115,7 @@ class Saved:
 def edge_of(tensor: Record) -> Node | None:
     if tensor._node is not None or not tensor._requires_grad:
         return tensor._node
-    node = tensor._leaf_node and tensor._leaf_node()
+    node = None if tensor._leaf_node is None else tensor._leaf_node()
     if node is None or node.dtype is not tensor._dtype:
         node = Node("leaf", tensor, ())
         node._leaf = tensor

@@ -91,25 +91,25 @@ def true_divide(a: Any, b: Any) -> FloatTensor:
     return out
 
 
-def power_form(x: Record, exponent: Any) -> tuple[Any, ...]:
-    """The formula and the operands of x ** exponent."""
+def power_form(x: Record, exponent: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of x ** exponent."""
     if isinstance(exponent, Record):
-        return functions.power, x, exponent
+        return functions.power, [exponent]
     exponent = as_scalar("pow", x._dtype, exponent, in_range=False)
     if exponent < 0 and x._dtype.kind is Kind.INT:
         raise KindError(f"pow: an Int tensor has no power {exponent}; convert it with cast_float()")
     if exponent in _SMALL_POWERS:
-        return _SMALL_POWERS[exponent], x
-    return functions.power, x, exponent
+        return _SMALL_POWERS[exponent], []
+    return functions.power, [exponent]
 
 
-def clamp_form(x: Record, low: Any, high: Any) -> tuple[Any, ...]:
-    """The formula and the operands of clamping x."""
+def clamp_form(low: Any, high: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of clamping x."""
     if low is None and high is None:
         raise KindError("clamp: needs min, max or both")
     if high is None:
-        return functions.clamp_min, x, low
-    return (functions.clamp_max, x, high) if low is None else (functions.clamp, x, low, high)
+        return functions.clamp_min, [low]
+    return (functions.clamp_max, [high]) if low is None else (functions.clamp, [low, high])
 
 
 def holds(test: Formula, *arguments: Any) -> BoolTensor:

@@ -35,21 +35,22 @@ def describe(value: object) -> str:
     return f"a value of type {type(value).__name__}"
 
 
+def has_dims(value: object) -> bool:
+    """Whether this is a tensor or an array of rank 1 or more."""
+    return len(getattr(value, "shape", ())) > 0
+
+
 def as_int(op: str, what: str, value: Any) -> int:
     if type(value) is int:
         return value
-    if (
-        isinstance(value, bool)
-        or not hasattr(type(value), "__index__")
-        or getattr(value, "shape", ())
-    ):
+    if isinstance(value, bool) or not hasattr(type(value), "__index__") or has_dims(value):
         raise KindError(f"{op}: {what} must be an int, not {describe(value)}")
     return operator.index(value)
 
 
 def as_ints(op: str, what: str, values: Any) -> tuple[int, ...]:
     """One int or a sequence of them."""
-    if isinstance(values, tuple | list | range) or getattr(values, "shape", ()):
+    if isinstance(values, tuple | list | range) or has_dims(values):
         return tuple([as_int(op, what, value) for value in values])
     return (as_int(op, what, values),)
 
@@ -72,11 +73,11 @@ def as_shape(op: str, shape: Any) -> Shape:
 def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
     """A dim counted from the front, among x's own or `rank` of them."""
     rank = len(x._layout.shape) if rank is None else rank
-    dim = as_int(op, "dim", dim)
-    if not -rank <= dim < rank:
+    number = as_int(op, "dim", dim)
+    if not -rank <= number < rank:
         choices = f"use {-rank} to {rank - 1}" if rank else "it has no dims"
         raise IndexRangeError(f"{op}: dim {dim} is out of range for shape {x.shape}; {choices}")
-    return dim % rank
+    return number % rank
 
 
 def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
@@ -158,7 +159,7 @@ def python_number(value: object) -> Scalar | None:
         return value  # type: ignore[return-value]
     if isinstance(value, np.generic):
         if value.dtype.kind in "biuf" or value.dtype.name == "bfloat16":
-            number: Scalar = value.item()  # type: ignore[assignment]
+            number: Scalar = value.item()
             return number
         return None
     return value if isinstance(value, int | float) else None

@@ -152,7 +152,7 @@ div = Entry(
 neg = Entry(
     "neg", np.negative, "{0} * -1.0", "scalar_math.wrapping_negate({0})", lambda g, y, x: (-g,)
 )
-pick = Entry(
+pick: Entry = Entry(
     "pick",
     np.where,
     "tl.where({0}, {1}, {2})",

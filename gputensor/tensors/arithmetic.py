@@ -191,19 +191,23 @@ class Arithmetic(Record, Generic[Number]):
 
     def pow(self, e: Self | Number) -> Self:
         """x ** e."""
-        return compute(*power_form(self, e))
+        formula, operands = power_form(self, e)
+        return compute(formula, self, *operands)
 
     def pow_(self, e: Self | Number) -> Self:
         """`pow` in place."""
-        return compute_in_place(*power_form(self, e))
+        formula, operands = power_form(self, e)
+        return compute_in_place(formula, self, *operands)
 
     def clamp(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
         """x held within the bounds. On a bound its gradient is 0."""
-        return compute(*clamp_form(self, min, max))
+        formula, operands = clamp_form(min, max)
+        return compute(formula, self, *operands)
 
     def clamp_(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
         """`clamp` in place."""
-        return compute_in_place(*clamp_form(self, min, max))
+        formula, operands = clamp_form(min, max)
+        return compute_in_place(formula, self, *operands)
 
     def matmul(self, other: Self) -> Self:
         """The matrix product, by NumPy's rules for vectors and batches."""

@@ -71,7 +71,7 @@ _OPERATORS = {
 }
 
 
-class _WrongKind(KindError, AttributeError):
+class WrongKindError(KindError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
@@ -86,7 +86,9 @@ def missing_attribute(x: Record, name: str) -> AttributeError:
     return AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
 
 
-def _wrong_kind(x: Record, name: str, shown: str, owners: list[Kind] | None = None) -> _WrongKind:
+def _wrong_kind(
+    x: Record, name: str, shown: str, owners: list[Kind] | None = None
+) -> WrongKindError:
     owners = owners or [kind for kind, cls in KIND_CLASSES.items() if hasattr(cls, name)]
     if owners == [Kind.BOOL]:
         fix = "make a mask with a comparison, or with cast_bool()"
@@ -94,7 +96,7 @@ def _wrong_kind(x: Record, name: str, shown: str, owners: list[Kind] | None = No
         fix = f"convert it with cast_{owners[0]}()"
     if x.dtype.kind is Kind.BOOL:
         fix = _MASK_FIXES.get(name, f"{fix}, or choose values with mask.pick(x, 0)")
-    return _WrongKind(
+    return WrongKindError(
         f"{shown}: needs a tensor of {' or '.join(map(kind_name, owners))}, and this one is "
         f"{kind_name(x.dtype.kind)} ({x.dtype}); {fix}"
     )

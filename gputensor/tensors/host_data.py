@@ -20,7 +20,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 
 
 def from_data(op: str, data: Any, dtype: AnyDType | None, device: Device) -> Any:
-    """A copy of `data`. It is converted on the host, so that only the result takes device memory."""
+    """A copy of `data`. It is converted on the host, so only the result takes device memory."""
     if isinstance(data, Record):
         converted = alias(data) if dtype is None else cast(alias(data), dtype)
         return copy(converted) if data.device is device else to_device(converted, device)

@@ -135,7 +135,7 @@ def _add_pick(op: str, key: Key, item: Record, dim: int, shape: Shape) -> None:
     covered = shape[dim : dim + _dims_used(item)]
     if is_mask(item):
         if item.shape != covered:
-            raise _MaskMismatch(
+            raise MaskShapeError(
                 f"{op}: a mask of shape {item.shape} does not match shape {shape} from dim {dim} on"
             )
         item = true_positions(op, item)
@@ -148,5 +148,5 @@ def _add_pick(op: str, key: Key, item: Record, dim: int, shape: Shape) -> None:
     key.picks.append(Pick(item, range(first, len(key.steppings)), prod(covered)))
 
 
-class _MaskMismatch(ShapeError, IndexRangeError):
+class MaskShapeError(ShapeError, IndexRangeError):
     """NumPy and PyTorch raise IndexError for this."""

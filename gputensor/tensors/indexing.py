@@ -10,7 +10,14 @@ from gputensor.core.errors import IndexRangeError, KindError, ShapeError
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
-from gputensor.ops.checks import R, as_operand, check_broadcasts_to, describe, python_number
+from gputensor.ops.checks import (
+    R,
+    as_operand,
+    check_broadcasts_to,
+    describe,
+    has_dims,
+    python_number,
+)
 from gputensor.ops.elementwise import filled
 from gputensor.ops.expression import Expr, pick
 from gputensor.ops.gathering import flip
@@ -84,7 +91,7 @@ def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
 def set_(x: Record, expression: Any, value: Any) -> None:
     op = "setitem"
     items, value = _items(op, x, expression), _as_value(op, x, value)
-    if len(items) == 1 and is_mask(items[0]) and not getattr(value, "shape", ()):
+    if len(items) == 1 and is_mask(items[0]) and not has_dims(value):
         mask = items[0]
         if mask.shape == x.shape[: len(mask.shape)]:  # no count is needed, so nothing waits
             mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))

@@ -1,6 +1,6 @@
 """The tensor classes. Their methods live in this package's other modules, by topic."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import KindError
@@ -31,7 +31,7 @@ class Tensor(Shaping, Selecting, Equality, Converting, Narrowing):
     # NumPy must not treat a tensor as a sequence in `array + tensor`: that would leave the graph.
     __array_ufunc__ = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         raise KindError(f"{cls.__name__} is a type; make a tensor with gt.tensor(data)")
 
     if not TYPE_CHECKING:  # or type checkers would accept every name

@@ -65,7 +65,7 @@ class Narrowing(Record):
         """This tensor if it has the dtype, else DTypeError."""
         if self._dtype is not (dtype := as_dtype(dtype)):
             raise DTypeError(
-                f"as_tensor: the tensor is {self.dtype}, not {dtype}; convert it with cast({dtype!r})"
+                f"as_tensor: the tensor is {self.dtype}, not {dtype}; use cast({dtype!r})"
             )
         return self
 

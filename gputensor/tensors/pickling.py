@@ -5,7 +5,7 @@ from typing import Any
 from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.errors import FormatError
-from gputensor.core.record import Record, empty
+from gputensor.core.record import empty
 from gputensor.tensors.host_data import decode_bytes
 
 FORMAT_VERSION = 1
@@ -22,11 +22,11 @@ def reduce(x: Any) -> tuple[Any, ...]:
     return restore, (FORMAT_VERSION, fields)
 
 
-def restore(version: int, fields: dict[str, Any]) -> Record:
+def restore(version: int, fields: dict[str, Any]) -> Any:
     if version != FORMAT_VERSION:
         raise FormatError(f"this tensor was pickled in format {version}; upgrade gputensor")
     dtype, shape, device = as_dtype(fields["dtype"]), fields["shape"], Device(fields["device"])
-    tensor: Record
+    tensor: Any
     if fields["data"] is None:
         tensor = empty(shape, dtype, device, meta=True)
     else:

@@ -237,7 +237,7 @@ class Reading(Record):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise _NoLength("a tensor of rank 0 has no length and no items; use item()")
+            raise NoLengthError("a tensor of rank 0 has no length and no items; use item()")
         return self.shape[0]
 
     def __bool__(self) -> bool:
@@ -256,5 +256,5 @@ class Reading(Record):
         return show(self)
 
 
-class _NoLength(ShapeError, TypeError):
+class NoLengthError(ShapeError, TypeError):
     """A TypeError too, which is how Python code tells that an object is not sized."""
