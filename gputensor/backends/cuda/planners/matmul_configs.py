@@ -34,7 +34,7 @@ _AMPERE_HALF = (
 # Loads that are not 16 bytes wide pass through registers, which large blocks have none left for.
 _UNALIGNED_HALF = (Config(128, 128, 32, 8, 2, 400), Config(64, 64, 32, 4, 2, 250))
 _TF32 = (Config(128, 128, 32, 8, 3, 400), Config(64, 64, 32, 4, 3, 250))
-_F32 = (Config(128, 128, 16, 8, 3, 60), Config(64, 64, 16, 4, 3, 45), Config(16, 64, 32, 4, 3, 20))
+_F32 = (Config(128, 128, 16, 8, 3, 60), Config(64, 64, 16, 8, 3, 45), Config(16, 64, 32, 4, 3, 20))
 _F64 = (Config(64, 64, 16, 8, 3, 30),)
 _INT = (Config(64, 64, 1, 8, 1, 8),)
 _TURING = (Config(64, 64, 16, 8, 2, 30),)  # Triton uses no tensor cores before sm_80
