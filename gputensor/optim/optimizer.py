@@ -1,0 +1,220 @@
+"""What all optimizers share: groups, step counts, master weights and saved state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from gputensor.autograd.grad_store import GradStore
+from gputensor.core.dtypes import f64, i64
+from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeError
+from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.layout import Layout
+from gputensor.core.record import Record, alias
+from gputensor.ops import functions
+from gputensor.ops.checks import check_same_device, describe
+from gputensor.ops.elementwise import generate
+from gputensor.ops.expression import Expr, pick
+from gputensor.ops.host import to_numpy
+from gputensor.ops.tensor_lists import store_each
+from gputensor.ops.writes import store
+from gputensor.optim.checks import LOAD, Form, as_setting, check_mapping, check_state, restore
+from gputensor.optim.groups import ParamGroup, Params, as_groups
+from gputensor.optim.parameter_state import MASTER, ParameterState
+from gputensor.optim.updates import Batch
+from gputensor.tensors import Tensor
+
+_Work = list[tuple[list[ParameterState], list[Record]]]
+
+
+def _count_step(count: Expr, allowed: Expr | None = None) -> Expr:
+    return count + 1 if allowed is None else pick(allowed, count + 1, count)
+
+
+class Optimizer(ABC):
+    """The base of the optimizers.
+
+    `params` is a list of tensors, or of groups: dicts with `"params"` and any settings that
+    differ from the optimizer's. Half-precision parameters get f32 master weights and f32 state.
+    """
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        name = type(self).__name__
+        groups = as_groups(name, params, defaults)
+        for settings in (defaults, *groups):
+            settings["lr"] = as_setting(name, "lr", settings["lr"])
+            self._check_settings(name, settings)
+        parameters = [tensor for group in groups for tensor in group["params"]]
+        self._device = device = parameters[0].device
+        self._counts = generate(functions.copy, (len(parameters),), i64, device, 0)
+        self._lrs = generate(functions.copy, (len(groups),), f64, device, 0.0)
+        self._lr_factor = generate(functions.copy, (), f64, device, 1.0)
+        self._schedule_serial = 0
+        self._first_lrs = [group["lr"] for group in groups]
+        self._groups = tuple(
+            ParamGroup(group, _element(self._lrs, index)) for index, group in enumerate(groups)
+        )
+        self._states: list[ParameterState] = []
+        self._states_by_group: list[list[ParameterState]] = []
+        for group in groups:
+            moments = self._moments(group)
+            states = [
+                ParameterState(index, tensor, _element(self._counts, index), moments)
+                for index, tensor in enumerate(group["params"], len(self._states))
+            ]
+            self._states += states
+            self._states_by_group.append(states)
+        for state in self._states:
+            if state.parameter._requires_grad:
+                state.allocate()
+                state.follow_parameter()
+
+    @abstractmethod
+    def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
+        """Check a group's settings, and replace them with plain floats and bools."""
+
+    @abstractmethod
+    def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
+        """The names of the tensors kept for each parameter, which start as zeros."""
+
+    @abstractmethod
+    def _update(self, group: Mapping[str, Any], batch: Batch) -> None: ...
+
+    @property
+    def param_groups(self) -> tuple[ParamGroup, ...]:
+        """Each group's `"params"` and settings, as a mapping in which `"lr"` can be assigned."""
+        return self._groups
+
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate, before any schedule's factor.
+
+        Assigning it sets every group's, in the proportions that they were made with.
+        """
+        return float(self._groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        name, first = type(self).__name__, self._first_lrs[0]
+        value = as_setting(name, "lr", value)
+        if not first and any(self._first_lrs):
+            raise ShapeError(
+                f"{name}: the first group was made with lr 0, so the others have no proportion "
+                "to it; assign param_groups[i]['lr'] for each"
+            )
+        for group, own in zip(self._groups, self._first_lrs):
+            group["lr"] = value if own == first else value * (own / first)
+
+    def step(self, grads: GradStore) -> None:
+        """Update each parameter that has a gradient in `grads`, without waiting for the GPU.
+
+        While an error such as a bad index is waiting to be raised, nothing changes.
+        """
+        self._step(self._gather(grads), None)
+
+    def _gather(self, grads: GradStore) -> _Work:
+        """Each group's parameters that have gradients, and those; checked before any is stepped."""
+        op = f"{type(self).__name__}.step"
+        if not isinstance(grads, GradStore):
+            raise KindError(
+                f"{op}: needs the GradStore that loss.backward() gives, not {describe(grads)}"
+            )
+        work: _Work = []
+        for states in self._states_by_group:
+            work.append(([], []))
+            for state in states:
+                state.check_unchanged(op)
+                if entry := grads._entries.get(state.parameter._id):
+                    if state.parameter._node is not None:
+                        raise AutogradError(f"{op}: parameter {state.index} is no longer a leaf")
+                    check_same_device(op, state.parameter, entry[1])
+                    state.check_has_values(op, entry[1])
+                    work[-1][0].append(state)
+                    work[-1][1].append(entry[1])
+        return work
+
+    def _step(self, work: _Work, allowed: Record | None) -> None:
+        stepped = [state for states, _ in work for state in states]
+        with set_grad_enabled(False):
+            for state in stepped:
+                state.allocate()
+                state.follow_parameter()
+            for group, (states, grads) in zip(self._groups, work):
+                if states:
+                    self._update(group, Batch(states, grads, group._lr, self._lr_factor, allowed))
+        for state in stepped:
+            state.mark_mirrored(True)
+        self._advance_counts([state.index for state in stepped], allowed)
+
+    def _advance_counts(self, indices: list[int], allowed: Record | None) -> None:
+        shared = () if allowed is None else (allowed,)
+        runs = []
+        for _, pairs in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
+            run = [index for _, index in pairs]
+            runs.append(alias(self._counts, Layout((len(run),), (1,), run[0])))
+        if len(runs) == 1:
+            store("step", _count_step, runs, runs[0], *shared, guarded=True)
+        else:
+            rows = [(run,) for run in runs]
+            store_each(_count_step, rows, *shared, working=i64, updated=1, guarded=True)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The state as a flat dict of tensors, which later steps go on changing.
+
+        The keys are `lr` (one for each group), `step` (one for each parameter) and
+        `state.{i}.{name}`, where i counts the parameters through all groups.
+        """
+        tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
+        for state in self._states:
+            state.check_unchanged("state_dict")
+            for name, tensor in state.tensors.items():
+                value = state.current_master() if name == MASTER else tensor
+                tensors[state.key(name)] = alias(value)
+        return tensors
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Copy in what `state_dict` gave, from any device. If it is refused, nothing changes.
+
+        Settings other than the learning rates stay as this optimizer was made.
+        """
+        lrs, saved = self._check_saved(state_dict)
+        for state in saved:
+            state.allocate()
+        for state in self._states:
+            if state in saved:
+                for name, tensor in state.tensors.items():
+                    restore(tensor, state_dict[state.key(name)])
+            else:
+                state.reset()
+            state.mark_mirrored(False)
+        restore(self._counts, state_dict["step"])
+        for group, lr in zip(self._groups, lrs):
+            group["lr"] = lr
+
+    def _check_saved(
+        self, tensors: Mapping[str, Tensor]
+    ) -> tuple[list[float], set[ParameterState]]:
+        """The saved learning rates, and the parameters that have saved state."""
+        check_mapping(tensors)
+        forms: dict[str, Form] = {"lr": (self._lrs.shape, f64), "step": (self._counts.shape, i64)}
+        check_state(self, {key: tensors[key] for key in forms if key in tensors}, forms)
+        lrs = [as_setting(LOAD, "lr", lr) for lr in to_numpy(LOAD, tensors["lr"]).tolist()]
+        saved = set()
+        for state, count in zip(self._states, to_numpy(LOAD, tensors["step"]).tolist()):
+            state.check_unchanged(LOAD)
+            if count < 0:
+                raise FormatError(f"{LOAD}: 'step' holds the negative count {count}")
+            keys = [state.key(name) for name in state.names]
+            if count or any(key in tensors for key in keys):  # else it was frozen all along
+                forms |= dict.fromkeys(keys, (state.shape, state.dtype._compute))
+                saved.add(state)
+        check_state(self, tensors, forms)
+        return lrs, saved
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
+
+
+def _element(vector: Record, index: int) -> Record:
+    element: Record = alias(vector, Layout((), (), index))
+    return element

@@ -1,0 +1,90 @@
+"""RMSprop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gputensor.ops.expression import Expr
+from gputensor.ops.functions import sqrt
+from gputensor.optim.checks import as_flag, as_setting
+from gputensor.optim.groups import Params
+from gputensor.optim.optimizer import Optimizer
+from gputensor.optim.updates import Batch, Element, run_rule
+
+
+def _rmsprop(
+    x: Element,
+    alpha: Expr,
+    share: Expr,
+    eps: Expr,
+    momentum: Expr,
+    weight_decay: Expr,
+    decays: bool,
+    maximize: bool,
+) -> None:
+    state = x.state
+    grad = -x.grad if maximize else x.grad
+    if decays:
+        grad = grad + weight_decay * x.weight
+    variance = state["square_avg"] = alpha * state["square_avg"] + share * grad * grad
+    if "grad_avg" in state:
+        mean = state["grad_avg"] = state["grad_avg"] + share * (grad - state["grad_avg"])
+        variance = variance - mean * mean
+    change = grad / (sqrt(variance) + eps)
+    if "momentum_buffer" in state:
+        change = state["momentum_buffer"] = momentum * state["momentum_buffer"] + change
+    x.weight = x.weight - x.lr * change
+
+
+class RMSprop(Optimizer):
+    """RMSprop: v = alpha·v + (1 − alpha)·g², then w −= lr·g / (√v + eps).
+
+    g includes `weight_decay`·w. `centered` takes the square of g's running mean from v, and
+    `momentum` applies to the quotient.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+        )
+
+    def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
+        settings["alpha"] = as_setting(op, "alpha", settings["alpha"], most=1)
+        for name in ("eps", "weight_decay", "momentum"):
+            settings[name] = as_setting(op, name, settings[name])
+        for name in ("centered", "maximize"):
+            as_flag(op, name, settings[name])
+
+    def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
+        optional = {"grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
+        return ["square_avg", *(name for name, used in optional.items() if used)]
+
+    def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
+        run_rule(
+            _rmsprop,
+            batch,
+            alpha=group["alpha"],
+            share=1 - group["alpha"],
+            eps=group["eps"],
+            momentum=group["momentum"],
+            weight_decay=group["weight_decay"],
+            decays=group["weight_decay"] > 0,
+            maximize=group["maximize"],
+        )

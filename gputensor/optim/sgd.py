@@ -1,0 +1,82 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gputensor.core.errors import ShapeError
+from gputensor.ops.expression import Expr, eq, pick
+from gputensor.optim.checks import as_flag, as_setting
+from gputensor.optim.groups import Params
+from gputensor.optim.optimizer import Optimizer
+from gputensor.optim.updates import Batch, Element, run_rule
+
+
+def _sgd(
+    x: Element,
+    momentum: Expr,
+    undamped: Expr,
+    weight_decay: Expr,
+    decays: bool,
+    nesterov: bool,
+    maximize: bool,
+) -> None:
+    grad = -x.grad if maximize else x.grad
+    if decays:
+        grad = grad + weight_decay * x.weight
+    if "momentum_buffer" in x.state:
+        share = pick(eq(x.step, 1), 1, undamped)  # the first gradient is taken whole
+        buffer = x.state["momentum_buffer"] = momentum * x.state["momentum_buffer"] + share * grad
+        grad = grad + momentum * buffer if nesterov else buffer
+    x.weight = x.weight - x.lr * grad
+
+
+class SGD(Optimizer):
+    """Gradient descent: b = momentum·b + (1 − dampening)·g, then w −= lr·b.
+
+    g includes `weight_decay`·w, and b starts as the first g. With `nesterov` the step is along
+    g + momentum·b.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
+
+    def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
+        for name in ("momentum", "dampening", "weight_decay"):
+            settings[name] = as_setting(op, name, settings[name])
+        for name in ("nesterov", "maximize"):
+            as_flag(op, name, settings[name])
+        if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
+            raise ShapeError(f"{op}: nesterov needs a momentum above 0 and no dampening")
+
+    def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
+        run_rule(
+            _sgd,
+            batch,
+            momentum=group["momentum"],
+            undamped=1 - group["dampening"],
+            weight_decay=group["weight_decay"],
+            decays=group["weight_decay"] > 0,
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+        )

@@ -1,0 +1,88 @@
+"""Runs an optimizer's rule for one element over all the tensors of a group."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from gputensor.core.dtypes import AnyDType
+from gputensor.core.record import Record
+from gputensor.ops.expression import Expr, Formula, name_of, pick
+from gputensor.ops.tensor_lists import Row, store_each
+from gputensor.optim.parameter_state import MASTER, ParameterState
+
+
+@dataclass
+class Element:
+    """One element as a rule sees it. The rule replaces `weight` and entries of `state`."""
+
+    weight: Expr
+    state: dict[str, Expr]
+    grad: Expr
+    step: Expr  # counted from 1
+    lr: Expr
+
+
+# rule(element, **settings). A setting is a bool that picks a variant, or a run-time number.
+Rule: TypeAlias = Callable[..., None]
+
+
+class Batch(NamedTuple):
+    """The parameters of one group that have gradients, and what their step shares."""
+
+    states: Sequence[ParameterState]
+    grads: Sequence[Record]
+    lr: Record
+    lr_factor: Record
+    allowed: Record | None  # a Bool on the device: where it is false, nothing may change
+
+
+def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
+    flags = tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
+    numbers = {name: value for name, value in settings.items() if not isinstance(value, bool)}
+    alike: dict[tuple[tuple[str, ...], AnyDType], list[Row]] = {}
+    for state, grad in zip(batch.states, batch.grads):
+        if state.has_master:
+            row = (*state.tensors.values(), grad, state.count, state.parameter)
+        else:
+            row = (state.parameter, *state.tensors.values(), grad, state.count)
+        alike.setdefault((state.names, state.dtype._compute), []).append(row)
+    allowed = () if batch.allowed is None else (batch.allowed,)
+    for (names, working), rows in alike.items():
+        has_master = MASTER in names
+        moments = names[has_master:]
+        store_each(
+            _formula(rule, moments, has_master, bool(allowed), flags, tuple(numbers)),
+            rows,
+            batch.lr,
+            batch.lr_factor,
+            *numbers.values(),
+            *allowed,
+            working=working,
+            updated=1 + len(moments),
+            written=has_master,
+            guarded=True,
+        )
+
+
+@cache
+def _formula(
+    rule: Rule,
+    moments: tuple[str, ...],
+    has_master: bool,
+    may_skip: bool,
+    flags: tuple[tuple[str, bool], ...],
+    numbers: tuple[str, ...],
+) -> Formula:
+    def formula(*arguments: Expr) -> tuple[Expr, ...]:
+        old = arguments[: 1 + len(moments)]
+        grad, count, lr, lr_factor, *rest = arguments[len(old) :]
+        element = Element(old[0], dict(zip(moments, old[1:])), grad, count + 1, lr * lr_factor)
+        rule(element, **dict(flags), **dict(zip(numbers, rest)))
+        new = (element.weight, *element.state.values())
+        if may_skip:
+            new = tuple(pick(rest[-1], after, before) for after, before in zip(new, old))
+        return (*new, new[0]) if has_master else new
+
+    formula.__name__ = name_of(rule)
+    return formula
