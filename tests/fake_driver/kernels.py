@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gputensor.backends.cuda.launch import Access, CallScalar, Const, Int, Pointer
+from gputensor.backends.cuda.launch import Access, Address, CallScalar, Const, Int, Pointer
 from gputensor.backends.cuda.runtimes import cupy_runtime
 from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
@@ -109,6 +109,8 @@ class _Decoder:
                 return argument
             case Int():
                 return replace(argument, value=self._take("i8" if argument.wide else "i4"))
+            case Address():
+                return Int(self._take("i8"), always_wide=True)
             case CallScalar(_, dtype):
                 self.scalars.append(self._take(dtype._numpy))
                 return CallScalar(len(self.scalars) - 1, dtype)

@@ -1,9 +1,10 @@
-"""Writes the Triton kernel for an elementwise program."""
+"""Writes the Triton kernel for an elementwise program, on one set of tensors or on many."""
 
 import hashlib
 import linecache
 import math
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_
+from gputensor.backends.cuda.launch import VECTOR_BYTES
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_, u8
 from gputensor.core.program import (
     Apply,
     Argument,
@@ -22,7 +24,7 @@ from gputensor.core.program import (
     Position,
     Program,
 )
-from gputensor.triton_kernels import common, scalar_math
+from gputensor.triton_kernels import common, scalar_math, tensor_lists
 
 _KERNEL_GLOBALS = {
     "__name__": __name__,
@@ -31,6 +33,7 @@ _KERNEL_GLOBALS = {
     "libdevice": libdevice,
     "scalar_math": scalar_math,
     "common": common,
+    "tensor_lists": tensor_lists,
 }
 
 
@@ -42,10 +45,33 @@ class KernelForm(NamedTuple):
     guarded: bool
 
 
+class TableForm(NamedTuple):
+    """A kernel over the rows of a table, as in `triton_kernels.tensor_lists`.
+
+    The table's columns, of these `dtypes`, are the first `inputs` inputs and then the outputs; but
+    the first `in_place` outputs are those inputs again. Later inputs are passed as arguments.
+    """
+
+    each: KernelForm
+    dtypes: tuple[AnyDType, ...]
+    inputs: int
+    in_place: int
+
+
 @lru_cache(maxsize=4096)
 def elementwise_kernel(form: KernelForm) -> Any:
-    name = re.sub(r"\W", "_", form.program.name, flags=re.ASCII) + "_kernel"
+    name = f"{_identifier(form.program)}_kernel"
     return _jit(name, _source(name, form))
+
+
+@lru_cache(maxsize=4096)
+def table_kernel(form: TableForm) -> Any:
+    name = f"{_identifier(form.each.program)}_each_kernel"
+    return _jit(name, _table_source(name, form))
+
+
+def _identifier(program: Program) -> str:
+    return re.sub(r"\W", "_", program.name, flags=re.ASCII)
 
 
 @lru_cache(maxsize=4096)
@@ -71,35 +97,87 @@ def _source(name: str, form: KernelForm) -> str:
         body.append("inside = inside & (tl.load(faults) == 0)")
     for index, single in enumerate(form.single):
         parameters += [f"in{index}"] if single else [f"in{index}", f"in{index}_strides"]
-    for number, step in enumerate(steps):
+    for index in range(len(form.program.results)):
+        parameters += [f"out{index}", f"out{index}_strides"]
+    parameters += [*_step_parameters(form.program), "BLOCK: tl.constexpr", "INDEX: tl.constexpr"]
+    return _function(name, parameters, body + _statements(form, _strided_address))
+
+
+def _table_source(name: str, form: TableForm) -> str:
+    each, inputs, in_place = form.each, form.inputs, form.in_place
+    in_names = [f"in{index}" for index in range(len(each.single))]
+    out_names = [f"out{index}" for index in range(len(each.program.results))]
+    scalars = _step_parameters(each.program)
+    elements = _function(
+        "elements",
+        ["start", "end", *in_names, *out_names, *scalars, "BLOCK: tl.constexpr"],
+        [
+            "position = start + tl.arange(0, BLOCK)",
+            "inside = position < end",
+            *_statements(each, "{} + position".format),
+        ],
+    )
+
+    body = ["row, first, count = tensor_lists.find_block(table, rows, BLOCK)"]
+    if each.guarded:
+        body.append("count = tl.where(tl.load(faults) == 0, count, 0)")
+    for column, tensor in enumerate(in_names[:inputs] + out_names[in_place:]):
+        single = column < inputs and each.single[column]
+        stored = _type(u8 if form.dtypes[column] is bool_ else form.dtypes[column])
+        where = f"0, {stored}, 1" if single else f"first, {stored}, {VECTOR_BYTES}"
+        entry = f"table + {column + 1} * rows + row"
+        body.append(f"{tensor} = tensor_lists.pointer_at({entry}, {where})")
+    passed = ", ".join([*in_names, *in_names[:in_place], *out_names[in_place:], *scalars])
+    body += [
+        "whole = count // tensor_lists.RUN * tensor_lists.RUN",
+        "if whole > 0:",
+        f"    elements(0, whole, {passed}, BLOCK)",
+        "if whole < count:",
+        f"    elements(whole, count, {passed}, tensor_lists.RUN)",
+    ]
+    parameters = ["table", "rows", *["faults"] * each.guarded, *in_names[inputs:], *scalars]
+    return elements + "\n\n" + _function(name, [*parameters, "BLOCK: tl.constexpr"], body)
+
+
+def _function(name: str, parameters: list[str], body: list[str]) -> str:
+    header = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n"
+    return header + "".join(f"    {line}\n" for line in body)
+
+
+def _step_parameters(program: Program) -> list[str]:
+    return [
+        f"site{number}" if isinstance(step, Check) else f"scalar{number}"
+        for number, step in enumerate(program.steps)
+        if isinstance(step, Check | Argument)
+    ]
+
+
+def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
+    """Load, compute and store the elements at `position` that are `inside`."""
+    body = []
+    for number, step in enumerate(form.program.steps):
         if isinstance(step, Check):
-            parameters.append(f"site{number}")
             first, second = step.details
             body.append(
                 f"common.report_fault(faults, site{number}, inside & v{step.failed}, "
                 f"v{first}, v{second})"
             )
-            continue
-        if isinstance(step, Argument):
-            parameters.append(f"scalar{number}")
-        body.append(f"v{number} = {_expression(number, form)}")
+        else:
+            body.append(f"v{number} = {_expression(number, form, address)}")
     for index, result in enumerate(form.program.results):
-        parameters += [f"out{index}", f"out{index}_strides"]
         stored = f"v{result}.to(out{index}.dtype.element_ty)"
-        body.append(f"tl.store({_address(f'out{index}')}, {stored}, inside)")
-    parameters += ["BLOCK: tl.constexpr", "INDEX: tl.constexpr"]
-    header = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n"
-    return header + "".join(f"    {line}\n" for line in body)
+        body.append(f"tl.store({address(f'out{index}')}, {stored}, inside)")
+    return body
 
 
-def _expression(number: int, form: KernelForm) -> str:
+def _expression(number: int, form: KernelForm, address: Callable[[str], str]) -> str:
     """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
     program = form.program
     match program.steps[number]:
         case Load(index, dtype) if form.single[index]:
             return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype)
         case Load(index, dtype):
-            return f"tl.load({_address(f'in{index}')}, inside, 0).to({_type(dtype)})"
+            return f"tl.load({address(f'in{index}')}, inside, 0).to({_type(dtype)})"
         case Argument(_, dtype):
             return _block(f"scalar{number}.to({_type(dtype)})", dtype)
         case Constant(value, dtype):
@@ -119,7 +197,7 @@ def _expression(number: int, form: KernelForm) -> str:
             raise AssertionError(f"{step} has no value")
 
 
-def _address(tensor: str) -> str:
+def _strided_address(tensor: str) -> str:
     return f"{tensor} + common.strided_offset(position, sizes, {tensor}_strides)"
 
 

@@ -65,18 +65,26 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Address:
+    """Where an operand's first element is, as a plain i64. It gives no right to touch it."""
+
+    operand: Operand
+
+
+@dataclass(frozen=True)
 class Int:
-    """A run-time int that is fixed in this launch: i32 if it fits, else i64.
+    """A run-time int that is fixed in this launch: i32 if it fits and may be, else i64.
 
     `multiple_of` is a promise to the compiler, and part of the compiled variant.
     """
 
     value: int
     multiple_of: int = 1
+    always_wide: bool = False
 
     @property
     def wide(self) -> bool:
-        return not -(2**31) <= self.value < 2**31
+        return self.always_wide or not -(2**31) <= self.value < 2**31
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class Const:
     value: Hashable
 
 
-Argument: TypeAlias = "Pointer | Int | CallScalar | Const | tuple[Argument, ...]"
+Argument: TypeAlias = "Pointer | Address | Int | CallScalar | Const | tuple[Argument, ...]"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from gputensor.backends.cuda.plan import Plan, hinted, index_type, plans, reads,
 from gputensor.core.dtypes import bool_, u8
 from gputensor.core.layout import Shape, broadcast, coalesce
 from gputensor.core.primitives import Map
-from gputensor.core.program import Argument, Check, Position, copying
+from gputensor.core.program import Argument, Check, Position, Program, copying
 
 # Eight elements to a thread: one 16-byte access for halves, two for f32.
 BLOCK = 1024
@@ -47,10 +47,7 @@ def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
     if primitive.guarded:
         arguments["faults"] = reads(plan.fault_record)
     for number, step in enumerate(program.steps):
-        if isinstance(step, Argument):
-            dtype = u8 if step.dtype is bool_ else step.dtype
-            arguments[f"scalar{number}"] = CallScalar(step.index, dtype)
-        elif isinstance(step, Check):
+        if isinstance(step, Check):
             arguments["faults"], arguments[f"site{number}"] = plan.fault_site(
                 step.fault, program.name
             )
@@ -63,8 +60,17 @@ def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
         sizes=(*sizes[:-1], hinted(sizes[-1])),
         BLOCK=BLOCK,
         INDEX=index_type(*operands),
+        **scalar_arguments(program),
         **arguments,
     )
+
+
+def scalar_arguments(program: Program) -> dict[str, Any]:
+    return {
+        f"scalar{number}": CallScalar(step.index, u8 if step.dtype is bool_ else step.dtype)
+        for number, step in enumerate(program.steps)
+        if isinstance(step, Argument)
+    }
 
 
 def _stride_arguments(strides: Shape) -> tuple[Int | Const, ...]:

@@ -10,7 +10,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, Launch, Pointer
+from gputensor.backends.cuda.launch import (
+    VECTOR_BYTES,
+    Address,
+    Argument,
+    Const,
+    Int,
+    Launch,
+    Pointer,
+)
 from gputensor.backends.cuda.runtimes.parameters import declared_sizes, packed_sizes
 from gputensor.backends.cuda.runtimes.ptxas import Ptxas, choose_ptxas, using_ptxas
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
@@ -131,6 +139,8 @@ def _type_name(argument: Argument) -> Any:
         return "constexpr"
     if isinstance(argument, Pointer):
         return "*" + _element_name(argument.operand.dtype)
+    if isinstance(argument, Address):
+        return "i64"
     if isinstance(argument, Int):
         return "i64" if argument.wide else "i32"
     return _element_name(argument.dtype)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from cupy.cuda import driver
 
-from gputensor.backends.cuda.launch import CallScalar, Int, Launch, Launcher, Pointer
+from gputensor.backends.cuda.launch import Address, CallScalar, Int, Launch, Launcher, Pointer
 from gputensor.backends.cuda.runtimes.compiler import CompiledKernel
 from gputensor.backends.cuda.runtimes.context import Context
 from gputensor.backends.cuda.runtimes.parameters import HIDDEN_ADDRESSES, parameters_of
@@ -31,7 +31,7 @@ class _Parameters:
 
     def __init__(self, launch: Launch) -> None:
         parameters = [*parameters_of(launch.arguments), *[Int(0)] * HIDDEN_ADDRESSES]
-        pointers = [p.operand for p in parameters if isinstance(p, Pointer)]
+        pointers = [p.operand for p in parameters if isinstance(p, Pointer | Address)]
         self.places = [(operand.slot, operand.byte_offset) for operand in pointers]
         self.scalars = [p for p in parameters if isinstance(p, CallScalar)]
         formats = "Q" * len(pointers) + "".join(_SCALAR_FORMATS[s.dtype.name] for s in self.scalars)
@@ -39,8 +39,8 @@ class _Parameters:
 
         self.cells = (ctypes.c_int64 * len(parameters))()
         self.table = (ctypes.c_void_p * len(parameters))()
-        order = (Pointer, CallScalar, Int)
-        by_cell = sorted(enumerate(parameters), key=lambda entry: order.index(type(entry[1])))
+        order = {Pointer: 0, Address: 0, CallScalar: 1, Int: 2}
+        by_cell = sorted(enumerate(parameters), key=lambda entry: order[type(entry[1])])
         for cell, (position, parameter) in enumerate(by_cell):
             self.table[position] = ctypes.addressof(self.cells) + cell * _CELL_BYTES
             if isinstance(parameter, Int):

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Pointer
+from gputensor.backends.cuda.launch import Address, Argument, CallScalar, Const, Int, Pointer
 
-Parameter: TypeAlias = Pointer | Int | CallScalar
+Parameter: TypeAlias = Pointer | Address | Int | CallScalar
 
 # Triton appends two addresses, of its global and profile scratch. Ours are always null.
 HIDDEN_ADDRESSES = 2
@@ -35,7 +35,7 @@ def declared_sizes(ptx: str) -> list[int]:
 
 
 def _size(parameter: Parameter) -> int:
-    if isinstance(parameter, Pointer):
+    if isinstance(parameter, Pointer | Address):
         return ADDRESS_BYTES
     if isinstance(parameter, Int):
         return 8 if parameter.wide else 4

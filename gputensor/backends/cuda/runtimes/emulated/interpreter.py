@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Launch, Pointer
+from gputensor.backends.cuda.launch import (
+    Address,
+    Argument,
+    CallScalar,
+    Const,
+    Int,
+    Launch,
+    Pointer,
+)
 from gputensor.backends.cuda.runtimes.emulated.builder import BUILDER
 from gputensor.backends.cuda.runtimes.emulated.errors import KernelError, Violation
 from gputensor.backends.cuda.runtimes.emulated.patch import emulating
@@ -88,6 +96,9 @@ class _Binder:
                         f"false hint: `{name}` is {value}, no multiple of {multiple_of}"
                     )
                 return tensor_of(np.array([value], np.int64 if argument.wide else np.int32), ())
+            case Address(operand):
+                address = self._addresses[operand.slot] + operand.byte_offset
+                return tensor_of(np.array([address], np.int64), ())
             case CallScalar(index, dtype):
                 return tensor_of(np.array([self._scalars[index]], dtype._numpy), ())
             case Pointer(operand):

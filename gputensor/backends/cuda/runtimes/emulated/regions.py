@@ -124,7 +124,11 @@ def accesses(
         lanes = mask.ravel().nonzero()[0]
         if not lanes.size:
             return
-    for region in regions:
+    candidates = regions
+    if len(regions) > 1:  # a table's pointers may lead into any of hundreds
+        low, high = int(addresses[lanes].min()), int(addresses[lanes].max())
+        candidates = [region for region in regions if region.start <= high and low < region.end]
+    for region in candidates:
         active = addresses[lanes]
         covered = region.covers(active, dtype.itemsize)
         if covered.all():
