@@ -1,0 +1,135 @@
+"""Saving and loading, in the format that a path's suffix names."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from gputensor.core.device import DeviceLike, usable_device
+from gputensor.core.device_control import synchronize
+from gputensor.core.errors import FormatError, KindError, MetaTensorError
+from gputensor.io.numpy_files import NpyReader, NpzReader, write_npy, write_npz
+from gputensor.io.reader import Reader
+from gputensor.io.safetensors_file import SafetensorsReader, write_safetensors
+from gputensor.io.shards import INDEX_SUFFIX, ShardedReader, write_shards
+from gputensor.io.ties import TIES_KEY, split_ties
+from gputensor.ops.checks import as_count, check_tensor, describe
+from gputensor.tensors import Tensor
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_READERS: dict[str, type[Reader]] = {
+    ".safetensors": SafetensorsReader,
+    INDEX_SUFFIX: ShardedReader,
+    ".npy": NpyReader,
+    ".npz": NpzReader,
+}
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
+_SHARD_BYTES = 5 * 10**9
+
+
+def save(
+    path: PathLike,
+    tensors: Tensor | Mapping[str, Tensor],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int | None = None,
+) -> None:
+    """Write a dict of tensors to `.safetensors` or `.npz`, or one tensor to `.npy`.
+
+    A path that ends in `.safetensors.index.json` gets shards beside it, of at most
+    `max_shard_bytes` (5 GB by default) unless one tensor is larger. Safetensors files can carry
+    text `metadata`. If the save fails, whatever was at `path` is intact.
+    """
+    path, suffix = _format_of("save", path)
+    if metadata and "safetensors" not in suffix:
+        raise FormatError(f"save: {suffix} files hold no metadata; save to .safetensors")
+    if max_shard_bytes is not None and suffix != INDEX_SUFFIX:
+        raise FormatError(f"save: max_shard_bytes needs a path that ends in {INDEX_SUFFIX}")
+    if suffix == ".npy":
+        if not isinstance(tensors, Tensor):
+            raise KindError(
+                f"save: .npy holds one tensor, not {describe(tensors)}; "
+                "save a dict to .safetensors or .npz"
+            )
+        _check_ready({"the tensor": tensors})
+        write_npy(path, tensors)
+        return
+    if not isinstance(tensors, Mapping):
+        raise KindError(
+            f"save: {suffix} holds a dict of tensors, not {describe(tensors)}; "
+            "pass {name: tensor} or model.state_dict()"
+        )
+    tensors, metadata = dict(tensors), metadata or {}
+    _check_text(tensors, metadata)
+    _check_ready(tensors)
+    stored, ties = split_ties(tensors)
+    if suffix == ".npz":
+        write_npz(path, tensors, ties)
+    elif suffix == INDEX_SUFFIX:
+        limit = _SHARD_BYTES if max_shard_bytes is None else max_shard_bytes
+        write_shards(path, stored, ties, metadata, as_count("save", "max_shard_bytes", limit, 1))
+    else:
+        write_safetensors(path, stored, ties, metadata)
+
+
+def load(path: PathLike, device: DeviceLike | None = None) -> Any:
+    """The dict of tensors in a file that `save` could have written; for `.npy`, the one tensor.
+
+    Tensors go to `device`, or the default one, and pass through the host one at a time. Nothing is
+    ever unpickled. A file that is damaged or of another format raises FormatError.
+    """
+    with open_tensors(path) as reader:
+        tensors = reader.read_all(usable_device(device))
+    return tensors.popitem()[1] if isinstance(reader, NpyReader) else tensors
+
+
+def load_metadata(path: PathLike) -> dict[str, str]:
+    """The text that was saved as `metadata`. No tensor is read."""
+    with open_tensors(path) as reader:
+        return reader.metadata
+
+
+def open_tensors(path: PathLike) -> Reader:
+    """A lazy reader, to be used in a `with` block."""
+    path, suffix = _format_of("load", path)
+    return _READERS[suffix](path)
+
+
+def _format_of(op: str, path: PathLike) -> tuple[Path, str]:
+    if not isinstance(path, str | os.PathLike):
+        raise KindError(f"{op}: the first argument must be a path, not {describe(path)}")
+    path = Path(path)
+    for suffix in _READERS:
+        if path.name.endswith(suffix):
+            return path, suffix
+    if path.name.endswith(_PICKLE_SUFFIXES):
+        raise FormatError(
+            f"cannot {op} {path}: that suffix is for pickles, which can run code when they are "
+            "read; use .safetensors"
+        )
+    raise FormatError(f"cannot {op} {path}: the name must end in one of {', '.join(_READERS)}")
+
+
+def _check_text(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    for name in tensors:
+        if not isinstance(name, str):
+            raise KindError(f"save: a tensor's name must be text, not {describe(name)}")
+        if name == "__metadata__" or "\0" in name:
+            raise FormatError(f"save: a file cannot hold the name {name!r}; choose another")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise KindError(
+                f"save: metadata maps text to text, not {key!r} to {describe(value)}; "
+                "use str() or json.dumps()"
+            )
+        if key == TIES_KEY:
+            raise FormatError(f"save: the metadata key {key!r} is reserved; choose another")
+
+
+def _check_ready(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        check_tensor("save", tensor, what=name)
+        if tensor.is_meta:
+            raise MetaTensorError(f"save: {name} is a meta tensor, which has no values")
+    synchronize()  # a fault that a device has yet to report must not reach a file

@@ -1,0 +1,88 @@
+"""What every format's reader offers, and the checks that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gputensor.core.backend import Array
+from gputensor.core.device import DeviceLike, usable_device
+from gputensor.core.dtypes import AnyDType, bool_
+from gputensor.core.errors import FormatError, ShapeError
+from gputensor.core.layout import Shape
+from gputensor.core.transfer import upload
+from gputensor.ops.checks import as_shape
+from gputensor.tensors import Tensor
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: AnyDType
+
+
+class Reader(ABC):
+    """An open file whose headers have been checked. Values are read one tensor at a time.
+
+    `specs` has every name. `ties` maps those that stand for another's tensor to that name.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.specs: dict[str, Spec] = {}
+        self.ties: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise self._bad("it is a git-lfs pointer, not the data; run `git lfs pull`")
+        with ExitStack() as resources:
+            self._open(resources)
+            self._resources = resources.pop_all()
+
+    @abstractmethod
+    def _open(self, resources: ExitStack) -> None:
+        """Fill in `specs`, `ties` and `metadata`."""
+
+    @abstractmethod
+    def _array(self, name: str) -> Array:
+        """The values of a tensor that is stored under this name."""
+
+    def read(self, name: str, device: DeviceLike | None = None) -> Tensor:
+        """A new tensor, on the default device unless one is named."""
+        if name not in self.specs:
+            raise self._bad(f"it has no tensor {name!r}")
+        array = self._array(self.ties.get(name, name))
+        if self.specs[name].dtype is bool_:  # kernels count on a true byte being 1
+            array = np.asarray(array.view(np.uint8) != 0)
+        tensor: Tensor = upload(array, usable_device(device))
+        return tensor
+
+    def read_all(self, device: DeviceLike | None = None) -> dict[str, Tensor]:
+        """Every tensor. Tied names get the same object."""
+        stored = {name: self.read(name, device) for name in self.specs if name not in self.ties}
+        return {name: stored[self.ties.get(name, name)] for name in self.specs}
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _bad(self, reason: str) -> FormatError:
+        return FormatError(f"cannot load {self.path}: {' '.join(reason.split())}")
+
+    def _unsupported(self, name: str, dtype: object) -> FormatError:
+        return self._bad(f"{name!r} has dtype {dtype}, which gputensor lacks; convert it first")
+
+    def _add(self, name: str, sizes: Iterable[int], dtype: AnyDType) -> None:
+        try:
+            self.specs[name] = Spec(as_shape(repr(name), tuple(sizes)), dtype)
+        except ShapeError as error:
+            raise self._bad(str(error)) from None

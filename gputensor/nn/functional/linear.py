@@ -1,0 +1,50 @@
+"""The affine map, and its input for classes."""
+
+from gputensor.core.dtypes import Kind, i64
+from gputensor.core.errors import Error, IndexRangeError, ShapeError
+from gputensor.ops.checks import as_count, check_same_device, check_same_dtype, check_tensor
+from gputensor.ops.elementwise import apply
+from gputensor.ops.expression import Expr, checked, eq, pick
+from gputensor.tensors import FloatTensor, IntTensor
+from gputensor.tensors.ranges import arange
+
+
+def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = None) -> FloatTensor:
+    """input @ weight.T + bias, for shapes (..., in), (out, in) and (out,)."""
+    check_tensor("linear", input, Kind.FLOAT)
+    for other in (weight,) if bias is None else (weight, bias):
+        check_same_dtype("linear", input, other)
+        check_same_device("linear", input, other)
+    if len(weight.shape) != 2 or input.shape[-1:] != weight.shape[1:]:
+        raise ShapeError(
+            "linear: needs an input of shape (..., in) and a weight of shape (out, in), "
+            f"not {input.shape} and {weight.shape}"
+        )
+    if bias is None:
+        return input @ weight.T
+    if bias.shape != weight.shape[:1]:
+        raise ShapeError(f"linear: the bias must have shape {weight.shape[:1]}, not {bias.shape}")
+    return input @ weight.T + bias
+
+
+def _bad_class(op: str, label: int, count: int) -> Error:
+    return IndexRangeError(f"one_hot: class {label} is out of range for {count} classes")
+
+
+def _one_hot(label: Expr, column: Expr, count: Expr) -> Expr:
+    valid = checked(label, (label < 0) | (label >= count), _bad_class, label, count)
+    return pick(eq(valid, column), 1, 0)
+
+
+def one_hot(tensor: IntTensor, num_classes: int = -1) -> IntTensor:
+    """i64 of shape (..., num_classes), with a 1 at each class and 0 elsewhere.
+
+    -1 means one more than the largest class, and finding that waits for the device.
+    """
+    check_tensor("one_hot", tensor, Kind.INT)
+    if num_classes == -1:
+        num_classes = max(int(tensor.max()), 0) + 1
+    count = as_count("one_hot", "num_classes", num_classes, 1)
+    return apply(
+        _one_hot, tensor.unsqueeze(-1), arange(count, device=tensor.device), count, working=i64
+    )

@@ -1,0 +1,329 @@
+"""The base of every layer and model."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar
+
+from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
+from gputensor.core.errors import KindError
+from gputensor.core.record import empty
+from gputensor.nn.loading import LoadResult, load_into
+from gputensor.nn.parameter import Parameter, rebind
+from gputensor.ops.checks import describe, dtype_of_kind
+from gputensor.tensors import FloatTensor, Tensor
+from gputensor.tensors.converting import names_a_dtype
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+Role = Literal["parameter", "buffer", "non-persistent buffer"]
+
+
+class _HasForward(Protocol[P, R_co]):
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+class Module:
+    """Holds Parameters, buffers and other Modules as plain attributes. Calling it runs `forward`.
+
+    `training` says whether it is in training mode. There is nothing to set up, so a subclass may
+    call `super().__init__()` or not.
+    """
+
+    training: bool = True
+    _roles: Mapping[str, Role] = {}  # replaced on each change, so the class's own stays empty
+
+    if TYPE_CHECKING:  # a subclass's forward may have any signature
+        forward: Callable[..., Any]
+    else:
+
+        def forward(self, *args, **kwargs):
+            """The computation. Subclasses define it."""
+            raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+        def __setattr__(self, name, value):
+            self._check_assignment(name, value, sys._getframe(1).f_code.co_name == "__init__")
+            if isinstance(value, Parameter):
+                self._roles = {**self._roles, name: "parameter"}
+            super().__setattr__(name, value)
+
+    def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.forward(*args, **kwargs)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._roles = {other: role for other, role in self._roles.items() if other != name}
+
+    def _check_assignment(self, name: str, value: object, constructing: bool) -> None:
+        if value is None:
+            return
+        where, role = f"{type(self).__name__}.{name}", self._roles.get(name)
+        if role == "parameter" and not isinstance(value, Parameter):
+            raise KindError(
+                f"{where} is a parameter, and cannot become {describe(value)}; assign "
+                "nn.Parameter(value), or write to it with copy_ inside `with gt.no_grad():`"
+            )
+        if role not in (None, "parameter"):
+            _check_buffer(where, value)
+        if isinstance(vars(self).get(name), Module) and not isinstance(value, Module):
+            raise KindError(f"{where} is a module, and cannot become {describe(value)}")
+        _refuse_hidden(where, value, constructing)
+
+    def _check_new_name(self, op: str, name: str, taken: bool) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise KindError(f"{op}: a name must be text without dots, not {name!r}")
+        if taken:
+            raise KindError(f"{op}: {type(self).__name__} already has an attribute {name!r}")
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add a tensor that moves with the module but is not trained.
+
+        A `persistent` one is in `state_dict`. Later assignments to the name stay buffers.
+        """
+        is_buffer = self._roles.get(name) not in (None, "parameter")
+        self._check_new_name("register_buffer", name, hasattr(self, name) and not is_buffer)
+        if tensor is not None:
+            _check_buffer(f"{type(self).__name__}.{name}", tensor)
+        self._roles = {**self._roles, name: "buffer" if persistent else "non-persistent buffer"}
+        setattr(self, name, tensor)
+
+    def register_parameter(self, name: str, param: FloatTensor | None) -> None:
+        """Assign a Parameter; or None, which keeps the name for Parameters only."""
+        is_parameter = self._roles.get(name) == "parameter"
+        self._check_new_name("register_parameter", name, hasattr(self, name) and not is_parameter)
+        if not (param is None or isinstance(param, Parameter)):
+            raise KindError(f"register_parameter: needs a Parameter or None, not {describe(param)}")
+        self._roles = {**self._roles, name: "parameter"}
+        setattr(self, name, param)
+
+    def add_module(self, name: str, module: Module) -> None:
+        """Assign a child under a name that is computed."""
+        is_child = isinstance(vars(self).get(name), Module)
+        self._check_new_name("add_module", name, hasattr(self, name) and not is_child)
+        if not isinstance(module, Module):
+            raise KindError(f"{type(self).__name__}: needs a Module, not {describe(module)}")
+        setattr(self, name, module)
+
+    def _children(self) -> list[tuple[str, Module]]:
+        for name, value in vars(self).items():  # a list may have grown since it was assigned
+            _refuse_hidden(f"{type(self).__name__}.{name}", value, False)
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Module)]
+
+    def _walk(self, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Every module under each of its names, parents first."""
+        if id(self) in above:
+            raise KindError(
+                f"{path} is a {type(self).__name__} that contains itself; "
+                "refer to a parent through weakref.ref(parent)"
+            )
+        yield path, self
+        for name, child in self._children():
+            yield from child._walk(_joined(path, name), (*above, id(self)))
+
+    def _tensors(self, *roles: Role, recurse: bool = True) -> Iterator[tuple[str, Any]]:
+        """Every tensor in these roles under each of its names, a module's parameters first."""
+        for path, module in self._walk() if recurse else [("", self)]:
+            for name in sorted(module._roles, key=lambda name: module._roles[name] != "parameter"):
+                if module._roles[name] in roles and (tensor := getattr(module, name)) is not None:
+                    yield _joined(path, name), tensor
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules that are attributes of this one, each once, with their names."""
+        return _once(self._children())
+
+    def children(self) -> Iterator[Module]:
+        """`named_children` without the names."""
+        return (child for _, child in self.named_children())
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, named "", and all within it, each once, with their dotted names."""
+        return _once(self._walk())
+
+    def modules(self) -> Iterator[Module]:
+        """`named_modules` without the names."""
+        return (module for _, module in self.named_modules())
+
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        found = dict(self._walk()).get(target)
+        if found is None:
+            raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+        return found
+
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, FloatTensor]]:
+        """The Parameters, frozen ones too. A tied one comes once, under its first name."""
+        return _once(self._tensors("parameter", recurse=recurse))
+
+    def parameters(self, recurse: bool = True) -> Iterator[FloatTensor]:
+        """`named_parameters` without the names."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, persistent or not, each once."""
+        return _once(self._tensors("buffer", "non-persistent buffer", recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """`named_buffers` without the names."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The parameters and persistent buffers, detached but sharing the module's memory.
+
+        A tied one is there under each of its names.
+        """
+        named = list(self._tensors("parameter", "buffer"))
+        detached = {tensor: tensor.detach() for _, tensor in named}
+        return {name: detached[tensor] for name, tensor in named}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadResult:
+        """Copy values in, converting their device and Float dtype. Meta tensors get storage.
+
+        Everything is checked before anything is written. One name of a tied tensor is enough.
+        Unless `strict`, keys may be missing or unexpected, and the result lists them.
+        """
+        targets = dict(self._tensors("parameter", "buffer"))
+        unsaved = dict(self._tensors("non-persistent buffer"))
+        return load_into("load_state_dict", targets, state_dict, strict, unsaved)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every module within."""
+        if not isinstance(mode, bool):
+            raise KindError(f"train: mode must be True or False, not {describe(mode)}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`. It does not turn gradients off: `gt.no_grad()` does."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module within, children first, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def to(
+        self, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Self:
+        """Move every parameter and buffer, cast the Float ones, or both, in place.
+
+        A dtype may be the only argument. Parameters stay the same objects, and ties hold.
+        """
+        target: Any = device
+        if dtype is None and names_a_dtype(target):
+            target, dtype = None, target
+        place = None if target is None else usable_device(target)
+        chosen = None if dtype is None else dtype_of_kind("Module.to", dtype, Kind.FLOAT)
+        for parameter in self.parameters():
+            if (values := _converted(parameter, place, chosen)) is not parameter:
+                rebind(parameter, values)
+        converted = {buffer: _converted(buffer, place, chosen) for buffer in self.buffers()}
+        for module in self.modules():
+            for name, role in module._roles.items():
+                if role != "parameter" and (buffer := getattr(module, name)) is not None:
+                    setattr(module, name, converted[buffer])
+        return self
+
+    def cpu(self) -> Self:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, index: int = 0) -> Self:
+        """`to` the numbered GPU."""
+        return self.to(f"cuda:{index}")
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows. Subclasses may define it."""
+        return ""
+
+    def __repr__(self) -> str:
+        settings, children = self.extra_repr(), self._children()
+        if not children:
+            return f"{type(self).__name__}({settings})"
+        lines = [settings] if settings else []
+        lines += _folded([(name, repr(child)) for name, child in children])
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _once(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+    first: dict[int, tuple[str, T]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return iter(first.values())
+
+
+def _converted(tensor: Tensor, device: Device | None, dtype: AnyDType | None) -> Any:
+    device = device or tensor.device
+    dtype = dtype if dtype and tensor.dtype.kind is Kind.FLOAT else tensor.dtype
+    if device is tensor.device and dtype is tensor.dtype:
+        return tensor
+    if tensor.is_meta:
+        return empty(tensor.shape, dtype, device, meta=True)
+    return tensor.detach().to(device, dtype)
+
+
+def _folded(children: list[tuple[str, str]]) -> list[str]:
+    """A line for each child, or for each run of numbered children that read the same."""
+    runs: list[tuple[list[str], str]] = []
+    for name, text in children:
+        if runs and runs[-1][1] == text and name.isdecimal() and runs[-1][0][-1].isdecimal():
+            runs[-1][0].append(name)
+        else:
+            runs.append(([name], text))
+    return [
+        f"({names[0]}-{names[-1]}): {len(names)} x {text}" if names[1:] else f"({names[0]}): {text}"
+        for names, text in runs
+    ]
+
+
+def _check_buffer(where: str, value: object) -> None:
+    if not isinstance(value, Tensor) or isinstance(value, Parameter):
+        raise KindError(f"{where} is a buffer, and needs a plain tensor, not {describe(value)}")
+    if value.requires_grad:
+        raise KindError(f"{where} is a buffer, and cannot require grad; use detach()")
+
+
+def _refuse_hidden(where: str, value: object, constructing: bool) -> None:
+    """Refuse an attribute that holds weights which would be neither trained nor saved.
+
+    The result of an op may be kept from `forward`, but in `__init__` it is a lost Parameter.
+    """
+    if isinstance(value, Module | Parameter):
+        return
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Module | Parameter):
+            fix = (
+                "nn.ModuleList or nn.ModuleDict" if isinstance(item, Module) else "nn.ParameterList"
+            )
+            raise KindError(
+                f"{where} is a plain {type(value).__name__} that holds a {type(item).__name__}, "
+                f"which would be neither trained nor saved; use {fix}"
+            )
+        if isinstance(item, Tensor) and item.requires_grad and (item.is_leaf or constructing):
+            raise KindError(
+                f"{where} holds a tensor that requires grad but is no Parameter, so it would be "
+                "neither trained nor saved; wrap its final value in nn.Parameter, or detach() it"
+            )
+        if isinstance(item, list | tuple | set | frozenset | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending.extend(item.values() if isinstance(item, dict) else item)
