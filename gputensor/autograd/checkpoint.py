@@ -1,11 +1,13 @@
 """Trading compute for memory: a function's activations are recomputed during backward."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from gputensor.autograd.functional import map_leaves
+from gputensor.core.backend import Bytes
 from gputensor.core.device import default_device
 from gputensor.core.dispatch import observing
 from gputensor.core.dtypes import Scalar
@@ -15,6 +17,7 @@ from gputensor.core.graph import Fetch, saving
 from gputensor.core.primitives import Drawing, Map, Primitive
 from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage, storage_serials
+from gputensor.core.transfer import watching_uploads
 from gputensor.ops import functions
 from gputensor.ops.elementwise import copy
 from gputensor.ops.writes import store
@@ -27,8 +30,8 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`f(*args)`, keeping only the arguments for backward, which runs f again for the rest.
 
     Parameters that f uses get their gradients as usual, and its random draws repeat. Backward
-    raises if the second run would differ: if f writes to older tensors, or a tensor or a Python
-    number that it uses has changed.
+    raises if the second run would differ: if f writes to older tensors, or a tensor, a Python
+    number or host data that it uses has changed.
     """
     if not mode.enabled:
         return f(*args, **kwargs)
@@ -62,7 +65,7 @@ class _Run:
     def watching(self, defer: Callable[[Record], Fetch]) -> Iterator[None]:
         outer, saving.defer = saving.defer, defer
         try:
-            with observing(self._observe):
+            with observing(self._observe), watching_uploads(self._note_upload):
                 yield
         finally:
             saving.defer = outer
@@ -70,6 +73,9 @@ class _Run:
     def note_saved(self, tensor: Record) -> None:
         storage = tensor._storage
         self.saved.append((tensor._layout, tensor.dtype, self._identity(storage)))
+
+    def _note_upload(self, data: Bytes) -> None:
+        self.steps.append(zlib.crc32(data.data))
 
     def _observe(
         self,

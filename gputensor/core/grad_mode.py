@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from gputensor.core.errors import AutogradError
 
@@ -36,22 +36,33 @@ class no_grad:
         mode.enabled, mode.outer = mode.outer[-1], mode.outer[:-1]
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        if (
-            inspect.isgeneratorfunction(function)
-            or inspect.iscoroutinefunction(function)
-            or inspect.isasyncgenfunction(function)
-        ):
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise AutogradError(
-                f"no_grad: the body of {function.__name__} runs after the call returns; "
-                "put `with gt.no_grad():` inside it, between its yields and awaits"
+                f"no_grad: other tasks share this thread while {function.__name__} waits; "
+                "put `with gt.no_grad():` inside it, between its awaits"
             )
 
-        @functools.wraps(function)
-        def unrecorded(*args: P.args, **kwargs: P.kwargs) -> T:
+        def unrecorded(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)
 
-        return unrecorded
+        def unrecorded_steps(*args: Any, **kwargs: Any) -> Any:
+            """A generator's body runs between its caller's statements, which stay recorded."""
+            steps: Any = function(*args, **kwargs)
+            resume, message = steps.send, None
+            while True:
+                try:
+                    with self:
+                        value = resume(message)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, message = steps.send, (yield value)
+                except BaseException as error:
+                    resume, message = steps.throw, error
+
+        is_generator = inspect.isgeneratorfunction(function)
+        return functools.wraps(function)(unrecorded_steps if is_generator else unrecorded)
 
 
 class set_grad_enabled:

@@ -1,14 +1,35 @@
 """Copies between NumPy arrays and contiguous tensors."""
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from gputensor.core.backend import Array
+from gputensor.core.backend import Array, Bytes
 from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.record import Record, empty
+
+
+class _Watchers(threading.local):
+    active: tuple[Callable[[Bytes], None], ...] = ()
+
+
+_watchers = _Watchers()
+
+
+@contextmanager
+def watching_uploads(watcher: Callable[[Bytes], None]) -> Iterator[None]:
+    """Show `watcher` the host data that this thread brings in, which `dispatch` never sees."""
+    outer = _watchers.active
+    _watchers.active = (*outer, watcher)
+    try:
+        yield
+    finally:
+        _watchers.active = outer
 
 
 def upload(array: Array, device: Device) -> Any:
@@ -16,8 +37,10 @@ def upload(array: Array, device: Device) -> Any:
     dtype = as_dtype(array.dtype)
     record = empty(array.shape, dtype, device)
     if array.size:
-        flat = np.ascontiguousarray(array, dtype._numpy).reshape(-1)
-        device._backend.upload(record._storage, flat.view(np.uint8))
+        data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
+        for watcher in _watchers.active:
+            watcher(data)
+        device._backend.upload(record._storage, data)
     return record
 
 

@@ -75,6 +75,19 @@ class WrongKindError(KindError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
+class Refused:
+    """Stands where PyTorch code assigns, as in `w.grad = None`, to point to what works here."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, x: Record | None, owner: type) -> NoReturn:
+        raise AttributeError(self.name)
+
+    def __set__(self, x: Record, value: object) -> NoReturn:
+        raise missing_attribute(x, self.name)
+
+
 def missing_attribute(x: Record, name: str) -> AttributeError:
     if name in _HABITS:
         return AttributeError(f"a gputensor tensor has no {name!r}; {_HABITS[name]}")

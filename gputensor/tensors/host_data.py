@@ -55,6 +55,11 @@ def _foreign_array(data: Any) -> Array | None:
 
 
 def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, AnyDType]:
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, Record):  # NumPy would read each one, and drop its gradient
+        raise KindError(f"{op}: got a list of tensors; join them with gt.stack")
     try:
         array = np.array(data)
     except ValueError as error:

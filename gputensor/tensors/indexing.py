@@ -40,6 +40,10 @@ class _Picking(NamedTuple):
 def _picking(op: str, key: Key) -> _Picking:
     indices, sizes = [p.indices for p in key.picks], [p.size for p in key.picks]
     rows = indices[0] if len(indices) == 1 else row_numbers(op, indices, sizes)
+    if 0 in rows.shape:  # a single index must be in range, as an int must, even if none is taken
+        for index, size in zip(indices, sizes):
+            if not index.shape:
+                row_numbers(op, [index], [size])
     picked = [dim for p in key.picks for dim in p.dims]
     others = [dim for dim in range(len(key.steppings)) if dim not in picked]
     at = key.picked_dim

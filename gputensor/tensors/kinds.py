@@ -39,6 +39,9 @@ class Tensor(Shaping, Selecting, Equality, Converting, Narrowing):
         def __getattr__(self, name: str) -> NoReturn:
             raise hints.missing_attribute(self, name)
 
+        grad = hints.Refused("grad")
+        data = hints.Refused("data")
+
 
 class FloatTensor(
     Differentiable, FloatMath, FloatReducing, Arithmetic[float], Ordering[float], Tensor

@@ -94,6 +94,8 @@ def _square(
     device: DeviceLike | None,
     requires_grad: bool,
 ) -> Any:
+    if isinstance(n, Tensor) and n.shape and op != "eye":
+        raise KindError(f"{op}: makes a matrix of ones from its size; for a tensor use x.{op}()")
     n = as_count(op, "n", n)
     made = patterns.band((n, n), *diagonals, dtype_or(f32, dtype), usable_device(device))
     return as_leaf(op, made, requires_grad)

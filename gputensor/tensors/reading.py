@@ -94,6 +94,11 @@ class Reading(Record):
         """Whether ops on this tensor are recorded. Only Float tensors can require grad."""
         return self._requires_grad
 
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        if mode:
+            check_tensor("requires_grad", self, Kind.FLOAT, "the tensor")
+
     @property
     def is_leaf(self) -> bool:
         """Whether no recorded op made this tensor."""

@@ -1,0 +1,106 @@
+"""Misuse gives the right class, and a message with the op, what it got and the fix."""
+
+import numpy as np
+import pytest
+
+import gputensor as gt
+
+MISUSE = [
+    ("x + ints", gt.KindError, ["add", "Float", "Int", "cast_float"]),
+    ("x + x.cast(gt.f64)", gt.DTypeError, ["add", "f32", "f64", "cast(gt.f64)"]),
+    ("ints == ints.cast(gt.u8)", gt.DTypeError, ["eq", "i64", "u8"]),
+    ("x * mask", gt.KindError, ["mul", "pick"]),
+    ("mask * x", gt.KindError, ["*", "pick"]),
+    ("2.0 * mask", gt.KindError, ["*", "pick"]),
+    ("-mask", gt.KindError, ["Bool"]),
+    ("mask == 0", gt.KindError, ["~mask"]),
+    ("mask.sum()", gt.KindError, ["sum", "true_count"]),
+    ("ints & ints", gt.KindError, ["&", "Bool"]),
+    ("ints * 0.5", gt.KindError, ["mul", "cast_float"]),
+    ("ints < 0.5", gt.KindError, ["lt", "cast_float"]),
+    ("ints /= 2", gt.KindError, ["//="]),
+    ("ints ** -1", gt.KindError, ["pow", "cast_float"]),
+    ("ints.exp()", gt.KindError, ["exp", "cast_float"]),
+    ("gt.exp(ints)", gt.KindError, ["exp", "cast_float"]),
+    ("gt.exp(1.0)", gt.KindError, ["exp", "gt.tensor"]),
+    ("mask.backward()", gt.KindError, ["backward", "Float"]),
+    ("ints.requires_grad = True", gt.KindError, ["requires_grad", "cast_float"]),
+    ("ints.cast(gt.i8) + 200", gt.DTypeError, ["add", "200", "i8", "-128 to 127"]),
+    ("x + np.ones(3)", gt.KindError, ["add", "gt.tensor"]),
+    ("np.ones(3) + x", gt.KindError, ["add", "gt.tensor"]),
+    ("x == [1, 2, 3]", gt.KindError, ["eq", "gt.tensor"]),
+    ("x.add(1.0)", gt.KindError, ["add_scalar"]),
+    ("x.add_scalar(x)", gt.KindError, ["broadcast_add"]),
+    ("x.add(x[0])", gt.ShapeError, ["add", "(2, 3)", "(3,)", "broadcast_add"]),
+    ("x + x.T", gt.ShapeError, ["add", "(2, 3)", "(3, 2)"]),
+    ("x[0] += x", gt.ShapeError, ["add_", "(2, 3)", "(3,)"]),
+    ("x @ x", gt.ShapeError, ["matmul", "(2, 3)", "3 columns", "2 rows"]),
+    ("x.reshape(4, -1)", gt.ShapeError, ["reshape", "(2, 3)", "(4, -1)"]),
+    ("x.T.view(6)", gt.ShapeError, ["view", "reshape"]),
+    ("x.squeeze(0)", gt.ShapeError, ["squeeze", "(2, 3)"]),
+    ("x.permute(0, 0)", gt.ShapeError, ["permute", "once"]),
+    ("x.pad((1, 1))", gt.ShapeError, ["pad", "first dim first"]),
+    ("x[0].broadcast_as((2, 3)).add_(x)", gt.ShapeError, ["add_", "broadcast", "copy()"]),
+    ("gt.cat([x, x.T])", gt.ShapeError, ["cat", "(2, 3)", "(3, 2)"]),
+    ("gt.cat(x, x)", gt.KindError, ["cat", "list"]),
+    ("gt.stack([x, x[0]])", gt.ShapeError, ["stack", "gt.cat"]),
+    ("gt.broadcast_shape((2,), (3,))", gt.ShapeError, ["(2,)", "(3,)"]),
+    ("x[:0].max()", gt.ShapeError, ["max", "(0, 3)"]),
+    ("x.sum(2)", gt.IndexRangeError, ["sum", "dim 2", "(2, 3)", "-2 to 1"]),
+    ("x.max(x)", gt.KindError, ["max", "dim"]),
+    ("x.narrow(1, 2, 2)", gt.IndexRangeError, ["narrow", "(2, 3)"]),
+    ("x.slice(0, 0, 3)", gt.IndexRangeError, ["slice", "(2, 3)"]),
+    ("x[2]", gt.IndexRangeError, ["index 2", "size 2"]),
+    ("x[0, 0, 0]", gt.IndexRangeError, ["too many", "(2, 3)"]),
+    ("x[[2**70]]", gt.IndexRangeError, ["too large"]),
+    ("x[x]", gt.KindError, ["cast_int"]),
+    ("x[1.0]", gt.KindError, ["float 1.0"]),
+    ("x[mask.T]", gt.ShapeError, ["mask", "(3, 2)", "(2, 3)"]),
+    ("x.gather(1, ints)", gt.KindError, ["gather(indices, dim)"]),
+    ("x.index_select(0, ints[0])", gt.KindError, ["index_select(indices, dim)"]),
+    ("ints // 0", gt.DivisionError, ["div", "zero"]),
+    ("x.cast('f8')", gt.DTypeError, ["'f8'", "bf16"]),
+    ("x.cast_int(gt.f32)", gt.KindError, ["cast_int", "f32"]),
+    ("x.to('gpu')", gt.DeviceError, ["'gpu'", "cuda"]),
+    ("gt.randn(2, 3, 4)", gt.KindError, ["randn((2, 3, 4))"]),
+    ("gt.randn(2, 3)", gt.KindError, ["randn((2, 3))"]),
+    ("gt.rand(2, 3, 4, 5)", gt.KindError, ["rand((2, 3, 4, 5))"]),
+    ("gt.zeros(2, 3)", gt.KindError, ["zeros((2, 3))"]),
+    ("gt.zeros(-1)", gt.ShapeError, ["zeros", "negative"]),
+    ("gt.zeros((2.0, 3))", gt.KindError, ["zeros", "int"]),
+    ("gt.randint(0, 300, 1, dtype=gt.u8)", gt.DTypeError, ["randint", "u8"]),
+    ("gt.tril(x)", gt.KindError, ["tril", "x.tril()"]),
+    ("gt.tril(3, -1)", gt.KindError, ["tril(k)"]),
+    ("gt.FloatTensor([1.0])", gt.KindError, ["gt.tensor"]),
+    ("if mask: pass", gt.ShapeError, ["all() or any()"]),
+    ("x.grad", AttributeError, ["grads = loss.backward()", "grads[w]"]),
+    ("x.grad = None", AttributeError, ["grads = loss.backward()"]),
+    ("x.float()", AttributeError, ["cast_float"]),
+    ("x.sofmax(0)", AttributeError, ["softmax"]),
+]
+
+
+@pytest.mark.parametrize(("code", "error", "words"), MISUSE, ids=[case[0] for case in MISUSE])
+def test_misuse(code, error, words):
+    x = gt.ones((2, 3))
+    with pytest.raises(error) as caught:
+        exec(code, {"gt": gt, "np": np, "x": x, "ints": x.cast_int(), "mask": x > 0})
+    assert [word for word in words if word not in str(caught.value)] == [], caught.value
+    assert x.to_vec() == [1] * 6
+
+
+def test_each_error_is_also_the_builtin_that_python_code_would_catch():
+    builtins = {
+        TypeError: [gt.KindError, gt.DTypeError],
+        ValueError: [gt.ShapeError, gt.FormatError],
+        IndexError: [gt.IndexRangeError],
+        ZeroDivisionError: [gt.DivisionError],
+        MemoryError: [gt.OutOfMemoryError],
+        RuntimeError: [gt.DeviceError, gt.AutogradError, gt.MetaTensorError, gt.TraceError],
+    }
+    for builtin, errors in builtins.items():
+        assert all(issubclass(error, builtin) and issubclass(error, gt.Error) for error in errors)
+
+
+def test_hasattr_tells_the_kinds_apart():
+    assert hasattr(gt.ones(1), "exp") and not hasattr(gt.arange(1), "exp")
