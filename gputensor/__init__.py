@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Other modules are free to change.
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
+from gputensor import nn, optim
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.functional import grad, value_and_grad
 from gputensor.autograd.grad_store import GradStore
@@ -29,6 +30,7 @@ from gputensor.core.errors import (
     TraceError,
 )
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
+from gputensor.io import load, load_metadata, save
 from gputensor.ops.generator import Generator, manual_seed
 from gputensor.ops.matmul import set_matmul_precision
 from gputensor.tensors import BoolTensor, DynTensor, FloatTensor, IntTensor, Tensor
@@ -170,6 +172,8 @@ __all__ = [
     "isinf",
     "isnan",
     "linspace",
+    "load",
+    "load_metadata",
     "log",
     "log1p",
     "log_softmax",
@@ -179,9 +183,11 @@ __all__ = [
     "memory_stats",
     "minimum",
     "multinomial",
+    "nn",
     "no_grad",
     "ones",
     "ones_like",
+    "optim",
     "phantom",
     "rand",
     "randint",
@@ -189,6 +195,7 @@ __all__ = [
     "randperm",
     "relu",
     "rsqrt",
+    "save",
     "scalar",
     "set_default_device",
     "set_grad_enabled",
