@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, f64, i16, i32, i64
+from gputensor.core.dtypes import Kind, f64, i32, i64, u16
 from gputensor.core.errors import ShapeError
 from gputensor.core.fused.dropout import WORD_VALUES, Dropout
 from gputensor.core.graph import attach, tracked
@@ -13,7 +13,7 @@ from gputensor.core.primitives import Random
 from gputensor.core.record import Record, new_record
 from gputensor.ops.checks import R, as_scalar, check_tensor, result_of
 from gputensor.ops.elementwise import apply, copy
-from gputensor.ops.expression import Expr, pick
+from gputensor.ops.expression import Expr, ge, pick
 from gputensor.ops.fusion import has_fast_form
 from gputensor.ops.generator import Generator, as_generator
 from gputensor.ops.random import Draws
@@ -63,12 +63,8 @@ def kept_mask(ticket: Record, shape: Shape, rate: Rate) -> Record:
     bits = result_of("dropout", (-(-prod(shape) // 4),), i64, ticket)
     # A checkpoint writes to the states that were drawn from, and the ticket may be saved.
     dispatch(Random("bits"), (copy(ticket),), (bits,))
-    words: Record = new_record(bits._storage, row_major(shape), i16)
-    return apply(_is_kept, words, rate.threshold, working=i32)
-
-
-def _is_kept(word: Expr, threshold: Expr) -> Expr:
-    return (word & WORD_VALUES - 1) >= threshold
+    words: Record = new_record(bits._storage, row_major(shape), u16)
+    return apply(ge, words, rate.threshold, working=i32)
 
 
 def dropped(x: Expr, kept: Expr, gain: Expr) -> Expr:

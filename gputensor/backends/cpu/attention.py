@@ -1,0 +1,164 @@
+"""Attention in blocks of whole rows of scores, so that memory is linear in the length.
+
+Arrays here have the dims (batch, key head, head in its group, row, column).
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.dropout import kept_mask
+from gputensor.core.backend import Array
+from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
+from gputensor.core.fused.dropout import WORDS_PER_BLOCK
+
+_BLOCK_SCORES = 2**17  # they stay in the cache from one pass to the next
+_MOST_QUERIES = 128  # enough for BLAS, and few enough to skip most of a causal mask's hidden half
+
+
+class _Block(NamedTuple):
+    """Indexes of some queries, and of the keys that they see."""
+
+    queries: tuple[slice, ...]
+    keys: tuple[slice, ...]
+
+
+class _Problem:
+    def __init__(self, form: AttentionForm, operands: tuple[Any, ...]) -> None:
+        q, k, v = operands[:3]
+        (mask, offset, self.ticket), self.rest = form.optional(operands[3:-4])
+        self.scale, scalar_offset, self.threshold, self.gain = operands[-4:]
+        self.key_heads, self.keys = k.shape[1:3]
+        self.offset = scalar_offset if offset is None else int(offset)
+        if not form.causal or self.offset > self.keys:
+            self.offset = self.keys
+        seen = self._seen_by(q.shape[2])
+        self.q = self.grouped(widen(q) * self.scale)
+        self.k, self.v = (self.grouped(widen(x[:, :, :seen])) for x in (k, v))
+        self.mask = None if mask is None else self.grouped(mask)
+
+    def grouped(self, x: Array) -> Array:
+        """A view with the heads split by key head."""
+        return x.reshape(len(x), self.key_heads, x.shape[1] // self.key_heads, *x.shape[2:])
+
+    def _seen_by(self, queries: int) -> int:
+        """How many keys the first queries see between them."""
+        return int(max(min(queries + self.offset, self.keys), 0))
+
+    def blocks(self) -> Iterator[_Block]:
+        batches, key_heads, group, queries, _ = self.q.shape
+        rows = min(queries, _MOST_QUERIES)
+        room = max(_BLOCK_SCORES // (group * rows * max(self.k.shape[3], 1)), 1)
+        steps = max(room // key_heads, 1), min(room, key_heads), rows
+        for batch, head, query in product(*map(_cut, (batches, key_heads, queries), steps)):
+            heads = batch, head, slice(None)
+            yield _Block((*heads, query), (*heads, slice(self._seen_by(query.stop))))
+
+    def scores(self, block: _Block) -> Array:
+        scores = _row_products(self.q[block.queries], self.k[block.keys])
+        if self.mask is not None:
+            mask = self.mask[(*block.queries, block.keys[-1])]
+            if mask.dtype == np.bool_:
+                np.copyto(scores, -np.inf, where=~mask)
+            else:
+                scores += widen(mask)
+        query, keys = block.queries[-1], scores.shape[-1]
+        edge = self._seen_by(query.start + 1)
+        if edge < keys:
+            hidden = np.arange(edge, keys)[:, None] - np.arange(query.start, query.stop)
+            # fmin passes over a NaN, so this changes only the hidden scores.
+            limits = np.where(hidden > self.offset, -np.inf, np.nan).astype(scores.dtype).T
+            np.fmin(scores[..., edge:], limits, out=scores[..., edge:])
+        return scores
+
+    def kept(self, block: _Block, weights: Array) -> Array:
+        """Dropout's mask for a block of weights, laid out as they are."""
+        assert self.ticket is not None
+        _, key_heads, group, queries, _ = self.q.shape
+        batch, head, _, query = block.queries
+        padded = self.keys + -self.keys % WORDS_PER_BLOCK
+        first = (batch.start * key_heads + head.start) * group * queries + query.start
+        *heads, rows, keys = weights.shape
+        # Whole heads follow each other in the stream. Parts of heads have gaps between them.
+        runs, length = (1, prod(heads) * rows) if rows == queries else (prod(heads), rows)
+        parts = [
+            kept_mask(
+                self.ticket, (first + run * queries) * padded, length * padded, self.threshold
+            )
+            for run in range(runs)
+        ]
+        kept = np.empty_like(weights, np.bool_)
+        kept[...] = np.concatenate(parts).reshape(*heads, rows, padded)[..., :keys]
+        return kept
+
+
+def _cut(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _row_products(a: Array, b: Array) -> Array:
+    """a @ b.T, laid out so that NumPy's passes along and across its rows make long runs."""
+    rows, keys = a.shape[:-1], b.shape[-2]
+    if prod(rows) < keys:
+        out = np.empty((*rows, keys), a.dtype)
+    else:
+        out = np.empty((keys, *rows), a.dtype).transpose(1, 2, 3, 4, 0)
+    np.matmul(a, b.mT, out=out)
+    return out
+
+
+@computes(Attention)
+def attention(primitive: Attention, *operands: Any) -> None:
+    problem = _Problem(primitive.form, operands)
+    out, statistics = problem.rest
+    out, peaks, totals = map(problem.grouped, (out, *statistics[..., None]))
+    for block in problem.blocks():
+        weights = problem.scores(block)
+        # The least finite peak gives a query that sees no key weights of 0.
+        peak = weights.max(-1, keepdims=True, initial=np.finfo(weights.dtype).min)
+        weights -= peak
+        np.exp(weights, out=weights)
+        total = np.maximum(weights.sum(-1, keepdims=True), 1)  # the peak's own weight is 1
+        peaks[block.queries], totals[block.queries] = peak, total
+        if problem.ticket is not None:
+            weights *= problem.kept(block, weights)
+        sums = weights @ problem.v[block.keys]
+        sums *= problem.gain / total
+        out[block.queries] = sums
+
+
+@computes(AttentionBackward)
+def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
+    problem = _Problem(primitive.form, operands)
+    out, statistics, grad, q_grad, k_grad, v_grad = problem.rest
+    out, grad, q_grad, peaks, totals = map(
+        problem.grouped, (widen(out), widen(grad), q_grad, *statistics[..., None])
+    )
+    # The weights are left undivided by their totals, and the far smaller gradient is divided.
+    alongs = np.einsum("...i,...i->...", grad, out)[..., None] / totals
+    grad = grad * (problem.gain / totals)
+    k_sums, v_sums = (np.zeros_like(problem.grouped(x), grad.dtype) for x in (k_grad, v_grad))
+    for block in problem.blocks():
+        weights = problem.scores(block)
+        weights -= peaks[block.queries]
+        np.exp(weights, out=weights)
+        scores_grad = _row_products(grad[block.queries], problem.v[block.keys])
+        if problem.ticket is not None:
+            kept = problem.kept(block, weights)
+            scores_grad *= kept
+        scores_grad -= alongs[block.queries]
+        scores_grad *= weights
+        if problem.ticket is not None:
+            weights *= kept
+        q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
+        k_sums[block.keys] += _group_sum(scores_grad.mT @ problem.q[block.queries])
+        v_sums[block.keys] += _group_sum(weights.mT @ grad[block.queries])
+    k_grad[...], v_grad[...] = k_sums[:, :, 0], v_sums[:, :, 0]
+
+
+def _group_sum(x: Array) -> Array:
+    return x if x.shape[2] == 1 else x.sum(2, keepdims=True)
