@@ -21,7 +21,7 @@ Params: TypeAlias = Iterable[FloatTensor] | Iterable[Mapping[str, Any]]
 class ParamGroup(Mapping[str, Any]):
     """A group's `"params"` and settings. Only `"lr"` can be assigned."""
 
-    def __init__(self, settings: dict[str, Any], lr: Record) -> None:
+    def __init__(self, settings: dict[str, Any], lr: FloatTensor) -> None:
         self._settings = settings
         self._lr = lr
         self["lr"] = settings["lr"]

@@ -40,11 +40,8 @@ def _adapt_scale(
 ) -> tuple[Expr, Expr, bool]:
     grows = streak + 1 >= interval
     factor = pick(finite, pick(grows, growth, 1), backoff)
-    return (
-        functions.clamp(scale * factor, _LEAST, _MOST),
-        pick(finite & ~grows, streak + 1, 0),
-        True,
-    )
+    scale = functions.minimum(functions.maximum(scale * factor, _LEAST), _MOST)
+    return scale, pick(finite & ~grows, streak + 1, 0), True
 
 
 class LossScaler:
@@ -103,10 +100,12 @@ class LossScaler:
         scaled = GradStore()
         backward(loss, seed, scaled, retain_graph=False, create_graph=False)
         self._note_overflow(op, scaled)
-        new = {leaf._id: (leaf, [grad]) for leaf, grad in scaled.items() if leaf not in grads}
-        old = {leaf._id: (leaf, [grads[leaf], g]) for leaf, g in scaled.items() if leaf in grads}
-        for formula, entries in ((_unscale, new), (_add_unscaled, old)):
-            leaves, rows = [e[0] for e in entries.values()], [e[1] for e in entries.values()]
+        new = [leaf for leaf in scaled if leaf not in grads]
+        old = [leaf for leaf in scaled if leaf in grads]
+        for formula, leaves, rows in (
+            (_unscale, new, [[scaled[leaf]] for leaf in new]),
+            (_add_unscaled, old, [[grads[leaf], scaled[leaf]] for leaf in old]),
+        ):
             dtypes = [leaf.dtype._compute for leaf in leaves]
             for leaf, grad in zip(leaves, apply_each(formula, rows, self._scale, dtypes=dtypes)):
                 grads._put(leaf, grad)

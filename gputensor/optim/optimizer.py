@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 
 from gputensor.autograd.grad_store import GradStore
 from gputensor.core.dtypes import f64, i64
@@ -12,8 +12,8 @@ from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.layout import Layout
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
-from gputensor.ops.checks import check_same_device, describe
-from gputensor.ops.elementwise import generate
+from gputensor.ops.checks import R, check_same_device, describe
+from gputensor.ops.elementwise import copy, generate
 from gputensor.ops.expression import Expr, pick
 from gputensor.ops.host import to_numpy
 from gputensor.ops.tensor_lists import store_each
@@ -120,6 +120,7 @@ class Optimizer(ABC):
                 f"{op}: needs the GradStore that loss.backward() gives, not {describe(grads)}"
             )
         work: _Work = []
+        written = {state.parameter._storage for state in self._states}
         for states in self._states_by_group:
             work.append(([], []))
             for state in states:
@@ -127,10 +128,11 @@ class Optimizer(ABC):
                 if entry := grads._entries.get(state.parameter._id):
                     if state.parameter._node is not None:
                         raise AutogradError(f"{op}: parameter {state.index} is no longer a leaf")
-                    check_same_device(op, state.parameter, entry[1])
-                    state.check_has_values(op, entry[1])
+                    grad = entry[1]
+                    check_same_device(op, state.parameter, grad)
+                    state.check_has_values(op, grad)
                     work[-1][0].append(state)
-                    work[-1][1].append(entry[1])
+                    work[-1][1].append(copy(alias(grad)) if grad._storage in written else grad)
         return work
 
     def _step(self, work: _Work, allowed: Record | None) -> None:
@@ -211,10 +213,14 @@ class Optimizer(ABC):
         check_state(self, tensors, forms)
         return lrs, saved
 
+    def __reduce__(self) -> NoReturn:
+        # Its tensors are views of each other, and their copies would not be.
+        raise KindError(f"{type(self).__name__} cannot be pickled or copied; use its state_dict()")
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
 
 
-def _element(vector: Record, index: int) -> Record:
-    element: Record = alias(vector, Layout((), (), index))
+def _element(vector: R, index: int) -> R:
+    element: R = alias(vector, Layout((), (), index))
     return element

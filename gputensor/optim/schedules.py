@@ -61,8 +61,7 @@ class Schedule:
     @property
     def lr(self) -> FloatTensor:
         """The first group's rate in the coming step: a rank-0 f64 tensor on the device."""
-        lr: FloatTensor = apply(mul, self._optimizer._lr_factor, self._optimizer._groups[0]._lr)  # type: ignore[assignment]
-        return lr
+        return apply(mul, self._optimizer._lr_factor, self._optimizer._groups[0]._lr)
 
     def step(self) -> None:
         """Move on by one step, unless an error such as a bad index is waiting to be raised."""
