@@ -1,0 +1,204 @@
+"""Cross-entropy along rows, and its gradient. `core.fused.cross_entropy` has the formulas.
+
+The loss reads each logit once, at any width, and leaves two numbers a row. From those the gradient
+is elementwise: one read and one write. Given `grad_x`, the loss kernel goes on to write the
+gradient itself, over the logits if need be, while its rows are fresh in the L2 cache. For GPT-2's
+16384 rows of 50257 bf16, that spares a read of 1.6 GB.
+
+A tensor with a value for each row is (pointer, sizes, strides), in the order of the rows' walk.
+`weight`, `share` and `classes` are None without class weights, smoothing and padding.
+"""
+
+import triton
+import triton.language as tl
+
+from gputensor.triton_kernels.common import strided_offset
+from gputensor.triton_kernels.rows import (
+    column_numbers,
+    load_partials,
+    load_per_column,
+    load_tile,
+    locate_split,
+    mirrored,
+    row_sum,
+    store_partial,
+    store_tile,
+)
+
+
+@triton.jit
+def cross_entropy(
+    x: tl.tuple,
+    labels: tl.tuple,
+    weight: tl.tuple,
+    losses: tl.tuple,
+    peaks: tl.tuple,
+    scales: tl.tuple,
+    grad: tl.tuple,
+    grad_x: tl.tuple,
+    partials: tl.tuple,
+    keep: tl.tensor,
+    share: tl.tensor,
+    classes: tl.tensor,
+    shape: tl.tuple,
+    steps: tl.tensor,
+    SCAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Split rows take two launches: a SCAN with no `losses` leaves `partials` for the second."""
+    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
+    column = column_numbers(COLUMNS, AXIS, INDEX)
+    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    chosen = load_tile(x, shape, row, tl.maximum(label, 0), 0)
+    # Smoothing sums each logit's drop from this, so an offset common to the row cancels nothing.
+    origin = tl.where(tl.abs(chosen) < float("inf"), chosen, 0)
+    if SCAN:
+        peak = tl.full(row.shape, float("-inf"), chosen.dtype)
+        total = tl.zeros(row.shape, chosen.dtype)
+        masses = tl.zeros((row + column).shape, chosen.dtype)
+        drops = masses
+        for first in range(start, stop, COLUMNS):
+            values = _load_logits(x, shape, row, first + column, classes)
+            higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
+            total = total * _exp_below(peak, higher) + row_sum(_exp_below(values, higher), AXIS)
+            peak = higher
+            if share is not None:
+                shares = _shares(weight, share, shape, first + column, classes)
+                masses += shares
+                drops += tl.where(shares == 0, 0, shares * (origin - values))
+    else:
+        split_peaks = load_partials(partials[0], shape, row, column, float("-inf"))
+        split_totals = load_partials(partials[1], shape, row, column, 0)
+        peak = tl.max(split_peaks, AXIS, keep_dims=True)
+        total = row_sum(split_totals * _exp_below(split_peaks, peak), AXIS)
+        if share is not None:
+            masses = load_partials(partials[2], shape, row, column, 0)
+            drops = load_partials(partials[3], shape, row, column, 0)
+
+    if losses is None:
+        store_partial(partials[0], shape, row, split, peak)
+        store_partial(partials[1], shape, row, split, total)
+        if share is not None:
+            store_partial(partials[2], shape, row, split, row_sum(masses, AXIS))
+            store_partial(partials[3], shape, row, split, row_sum(drops, AXIS))
+    else:
+        kept = _kept(weight, keep, label)
+        loss = kept * (peak - chosen + tl.log(total))
+        mass = kept
+        if share is not None:
+            shared = row_sum(masses, AXIS)
+            loss += shared * (peak - origin + tl.log(total)) + row_sum(drops, AXIS)
+            mass += shared
+        scale = mass / total
+        _store_per_row(losses, shape, row, tl.where(label < 0, 0, loss))
+        if grad_x is None:
+            _store_per_row(peaks, shape, row, peak)
+            _store_per_row(scales, shape, row, scale)
+        else:
+            grads = _load_per_row(grad, shape, row, 0)
+            tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
+            for first in range(start, stop, COLUMNS):
+                again = mirrored(first, start, stop, COLUMNS) + column
+                p = tl.exp(_load_logits(x, shape, row, again, classes) - peak) * scale
+                excess = _less_target(p, label, kept, weight, share, shape, again, classes)
+                store_tile(grad_x, shape, row, again, tl.where(label < 0, 0, excess * grads))
+
+
+@triton.jit
+def cross_entropy_backward(
+    x: tl.tuple,
+    labels: tl.tuple,
+    weight: tl.tuple,
+    peaks: tl.tuple,
+    scales: tl.tuple,
+    grad: tl.tuple,
+    grad_x: tl.tuple,
+    keep: tl.tensor,
+    share: tl.tensor,
+    classes: tl.tensor,
+    shape: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A program for each tile."""
+    row, _, start, _ = locate_split(shape[1], shape[2], 1, ROWS, COLUMNS, AXIS, INDEX)
+    column = start + column_numbers(COLUMNS, AXIS, INDEX)
+    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    shifted = _load_logits(x, shape, row, column, classes) - _load_per_row(peaks, shape, row, 0)
+    p = tl.exp(shifted) * _load_per_row(scales, shape, row, 0)
+    excess = _less_target(
+        p, label, _kept(weight, keep, label), weight, share, shape, column, classes
+    )
+    grads = _load_per_row(grad, shape, row, 0)
+    store_tile(grad_x, shape, row, column, tl.where(label < 0, 0, excess * grads))
+
+
+@triton.jit
+def _load_logits(
+    x: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, classes: tl.tensor
+) -> tl.tensor:
+    """Padding is loaded and then dropped: in the load's mask, an odd count would narrow it."""
+    values = load_tile(x, shape, row, column, float("-inf"))
+    if classes is not None:
+        values = tl.where(column < classes, values, float("-inf"))
+    return values
+
+
+@triton.jit
+def _kept(weight: tl.tuple, keep: tl.tensor, label: tl.tensor) -> tl.tensor:
+    """The target's mass on each row's label, apart from its share."""
+    kept = tl.where(label < 0, 0, keep)
+    if weight is not None:
+        kept *= tl.load(weight[0] + tl.maximum(label, 0) * weight[1]).to(keep.dtype)
+    return kept
+
+
+@triton.jit
+def _shares(
+    weight: tl.tuple, share: tl.tensor, shape: tl.tuple, column: tl.tensor, classes: tl.tensor
+) -> tl.tensor:
+    """The mass that smoothing gives to each column."""
+    shares = tl.where(column < (shape[2] if classes is None else classes), share, 0)
+    if weight is not None:
+        shares *= load_per_column(weight, shape, column)
+    return shares
+
+
+@triton.jit
+def _less_target(
+    p: tl.tensor,
+    label: tl.tensor,
+    kept: tl.tensor,
+    weight: tl.tuple,
+    share: tl.tensor,
+    shape: tl.tuple,
+    column: tl.tensor,
+    classes: tl.tensor,
+) -> tl.tensor:
+    p -= tl.where(column == label, kept, 0)
+    if share is not None:
+        p -= _shares(weight, share, shape, column, classes)
+    return p
+
+
+@triton.jit
+def _exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
+    return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))
+
+
+@triton.jit
+def _load_per_row(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    return tl.load(tensor[0] + strided_offset(row, tensor[1], tensor[2]), row < shape[1], other)
+
+
+@triton.jit
+def _store_per_row(tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, values: tl.tensor) -> None:
+    tl.store(tensor[0] + strided_offset(row, tensor[1], tensor[2]), values, row < shape[1])

@@ -1,0 +1,240 @@
+"""Layer norm and its gradients. The bytes move as in RMS norm, with the bias's sum added.
+
+The variance comes from sums of each value's offset from an `origin`, the mean of the row's first
+tile. Such sums add across tiles and splits, and cancel next to nothing however far the row lies
+from zero. For a row of one tile this is the corrected two-pass algorithm, in registers.
+"""
+
+import triton
+import triton.language as tl
+
+from gputensor.triton_kernels.rows import (
+    column_numbers,
+    load_partials,
+    load_per_column,
+    load_tile,
+    locate_split,
+    mirrored,
+    row_numbers,
+    row_sum,
+    store_partial,
+    store_tile,
+)
+
+# For each row: the origin, and the sums of the offset d, of d², of g = grad * weight, and of g * d.
+ROW_SUMS = tl.constexpr(5)
+
+
+@triton.jit
+def layer_norm(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    out: tl.tuple,
+    eps: tl.tensor,
+    shape: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    row = row_numbers(tl.program_id(0).to(INDEX) * ROWS, ROWS, AXIS)
+    column = column_numbers(COLUMNS, AXIS, INDEX)
+    xs = load_tile(x, shape, row, column, 0)
+    offsets = _offsets(xs, _origin(xs, shape, COLUMNS, AXIS), shape, column)
+    mean, scale = _moments(row_sum(offsets, AXIS), row_sum(offsets * offsets, AXIS), shape, eps)
+    normed = (offsets - mean) * scale
+    store_tile(out, shape, row, column, _affine(normed, weight, bias, shape, column))
+
+
+@triton.jit
+def layer_norm_wide(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    out: tl.tuple,
+    origins: tl.tuple,
+    totals: tl.tuple,
+    squares: tl.tuple,
+    eps: tl.tensor,
+    shape: tl.tuple,
+    steps: tl.tensor,
+    SCAN: tl.constexpr,
+    WRITE: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
+    column = column_numbers(COLUMNS, AXIS, INDEX)
+    if SCAN:
+        origin = _origin(load_tile(x, shape, row, column, 0), shape, COLUMNS, AXIS)
+        terms = tl.zeros((row + column).shape, COMPUTE)
+        square_terms = terms
+        for first in range(start, stop, COLUMNS):
+            xs = load_tile(x, shape, row, first + column, 0)
+            offsets = _offsets(xs, origin, shape, first + column)
+            terms += offsets
+            square_terms += offsets * offsets
+    else:
+        origin = load_partials(origins, shape, row, split, 0)
+        terms = load_partials(totals, shape, row, column, 0)
+        square_terms = load_partials(squares, shape, row, column, 0)
+    total, square = row_sum(terms, AXIS), row_sum(square_terms, AXIS)
+    if WRITE:
+        mean, scale = _moments(total, square, shape, eps)
+        for first in range(start, stop, COLUMNS):
+            again = mirrored(first, start, stop, COLUMNS) + column
+            normed = (load_tile(x, shape, row, again, 0) - origin - mean) * scale
+            store_tile(out, shape, row, again, _affine(normed, weight, bias, shape, again))
+    else:
+        store_partial(origins, shape, row, split, origin)
+        store_partial(totals, shape, row, split, total)
+        store_partial(squares, shape, row, split, square)
+
+
+@triton.jit
+def layer_norm_backward(
+    grad: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tuple,
+    grad_x: tl.tuple,
+    shares: tl.tensor,
+    sums: tl.tensor,
+    eps: tl.tensor,
+    shape: tl.tuple,
+    groups: tl.tensor,
+    WANTS_WEIGHT: tl.constexpr,
+    WANTS_BIAS: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A program takes every `groups`-th tile down one block of columns.
+
+    It leaves its part of the parameters' gradients in `shares` (groups, parameters, columns). Rows
+    wider than a tile come with their `sums`, from `layer_norm_backward_sums`.
+    """
+    program = tl.program_id(0).to(INDEX)
+    group = program % groups
+    column = program // groups * COLUMNS + column_numbers(COLUMNS, AXIS, INDEX)
+    if weight is not None:
+        weights = load_per_column(weight, shape, column)
+    grad_weight = tl.zeros((row_numbers(0, ROWS, AXIS) + column).shape, eps.dtype)
+    grad_bias = grad_weight
+    for first in tl.range(group * ROWS, shape[1], groups * ROWS, num_stages=STAGES):
+        row = row_numbers(first, ROWS, AXIS).to(INDEX)
+        grads = load_tile(grad, shape, row, column, 0)
+        xs = load_tile(x, shape, row, column, 0)
+        weighted = grads
+        if weight is not None:
+            weighted *= weights
+        if sums is None:
+            offsets = _offsets(xs, _origin(xs, shape, COLUMNS, AXIS), shape, column)
+            total, square = row_sum(offsets, AXIS), row_sum(offsets * offsets, AXIS)
+            pull, product = row_sum(weighted, AXIS), row_sum(weighted * offsets, AXIS)
+        else:
+            known, inside = sums + ROW_SUMS * row, row < shape[1]
+            offsets = xs - tl.load(known, inside, 0)
+            total, square = tl.load(known + 1, inside, 0), tl.load(known + 2, inside, 0)
+            pull, product = tl.load(known + 3, inside, 0), tl.load(known + 4, inside, 0)
+        mean, scale = _moments(total, square, shape, eps)
+        # With eps 0 a row past the end has an infinite scale, which would spoil the weight's sum.
+        scale = tl.where(row < shape[1], scale, 0)
+        normed = (offsets - mean) * scale
+        along = (product - pull * mean) * scale / shape[2]
+        store_tile(
+            grad_x, shape, row, column, (weighted - pull / shape[2] - normed * along) * scale
+        )
+        if WANTS_WEIGHT:
+            grad_weight += grads * normed
+        if WANTS_BIAS:
+            grad_bias += grads
+    if WANTS_WEIGHT:
+        _store_share(shares, group * (1 + WANTS_BIAS), grad_weight, shape, column, AXIS)
+    if WANTS_BIAS:
+        _store_share(shares, (group + 1) * (1 + WANTS_WEIGHT) - 1, grad_bias, shape, column, AXIS)
+
+
+@triton.jit
+def layer_norm_backward_sums(
+    grad: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tuple,
+    sums: tl.tensor,
+    shape: tl.tuple,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AXIS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Fill `sums` (splits, rows, ROW_SUMS) so that its splits add up to each row's."""
+    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
+    column = column_numbers(COLUMNS, AXIS, INDEX)
+    origin = _origin(load_tile(x, shape, row, column, 0), shape, COLUMNS, AXIS)
+    totals = tl.zeros((row + column).shape, origin.dtype)
+    squares, pulls, products = totals, totals, totals
+    for first in range(start, stop, COLUMNS):
+        xs = load_tile(x, shape, row, first + column, 0)
+        offsets = _offsets(xs, origin, shape, first + column)
+        grads = load_tile(grad, shape, row, first + column, 0)
+        weighted = _affine(grads, weight, None, shape, first + column)
+        totals += offsets
+        squares += offsets * offsets
+        pulls += weighted
+        products += weighted * offsets
+    place, inside = sums + ROW_SUMS * (split * shape[1] + row), row < shape[1]
+    tl.store(place, tl.where(split == 0, origin, 0), inside)
+    tl.store(place + 1, row_sum(totals, AXIS), inside)
+    tl.store(place + 2, row_sum(squares, AXIS), inside)
+    tl.store(place + 3, row_sum(pulls, AXIS), inside)
+    tl.store(place + 4, row_sum(products, AXIS), inside)
+
+
+@triton.jit
+def _origin(
+    first_tile: tl.tensor, shape: tl.tuple, COLUMNS: tl.constexpr, AXIS: tl.constexpr
+) -> tl.tensor:
+    return row_sum(first_tile, AXIS) / tl.minimum(shape[2], COLUMNS)
+
+
+@triton.jit
+def _offsets(xs: tl.tensor, origin: tl.tensor, shape: tl.tuple, column: tl.tensor) -> tl.tensor:
+    return tl.where(column < shape[2], xs - origin, 0)
+
+
+@triton.jit
+def _moments(total: tl.tensor, square: tl.tensor, shape: tl.tuple, eps: tl.tensor) -> tl.tuple:
+    """The mean offset, and the inverse of the standard deviation."""
+    mean = total / shape[2]
+    variance = square / shape[2] - mean * mean
+    return mean, tl.rsqrt(tl.where(variance < 0, 0, variance) + eps)
+
+
+@triton.jit
+def _affine(
+    values: tl.tensor, weight: tl.tuple, bias: tl.tuple, shape: tl.tuple, column: tl.tensor
+) -> tl.tensor:
+    if weight is not None:
+        values *= load_per_column(weight, shape, column)
+    if bias is not None:
+        values += load_per_column(bias, shape, column)
+    return values
+
+
+@triton.jit
+def _store_share(
+    shares: tl.tensor,
+    number: tl.tensor,
+    terms: tl.tensor,
+    shape: tl.tuple,
+    column: tl.tensor,
+    AXIS: tl.constexpr,
+) -> None:
+    share = tl.sum(terms, 1 - AXIS, keep_dims=True)
+    tl.store(shares + number * shape[2] + column, share, column < shape[2])
