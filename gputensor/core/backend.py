@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    from gputensor.core.calls import Call, PreparedCalls
     from gputensor.core.dtypes import Scalar
     from gputensor.core.primitives import Primitive
     from gputensor.core.record import Record
@@ -43,6 +44,8 @@ class Backend(Protocol):
         outputs: Sequence[Record],
         scalars: Sequence[Scalar],
     ) -> None: ...
+
+    def prepare(self, calls: Sequence[Call]) -> PreparedCalls: ...
 
     def synchronize(self) -> None:
         """Wait for all work, and raise what it ran into."""
