@@ -1,0 +1,82 @@
+"""Causal self-attention, with or without a key-value cache."""
+
+from gputensor.core.device import Device
+from gputensor.core.dtypes import i64
+from gputensor.nn import functional as F
+from gputensor.ops.take_put import Axis, put_in_place
+from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
+from gputensor.tensors.creation import tensor, zeros
+from gputensor.tensors.ranges import arange
+
+_SLOTS = Axis("generate", dim=2, unique=True)
+
+
+class Cache:
+    """Every layer's keys and values for the tokens so far, in slots that are allocated once.
+
+    The number of filled slots lives on the device, so all decoding steps are the same launches.
+    Row r starts with `padding[r]` slots that nothing attends to, so that the prompts end together.
+    """
+
+    def __init__(self, capacity: int, padding: list[int], device: Device) -> None:
+        self.capacity = capacity
+        self.filled = zeros((), dtype=i64, device=device)
+        self.padding = tensor(padding, dtype=i64, device=device).unsqueeze(1)
+        self.visible: BoolTensor | None = None
+        if any(padding):
+            self.visible = (arange(capacity, device=device) >= self.padding)[:, None, None]
+        self._layers: dict[int, list[FloatTensor]] = {}
+
+    def begin(self, length: int) -> IntTensor:
+        """Choose slots for `length` more tokens. Gives their positions, row by row."""
+        self._slots = arange(length, device=self.filled.device) + self.filled
+        return (self._slots - self.padding).clamp(min=0)
+
+    def extend(self, layer: int, key: FloatTensor, value: FloatTensor) -> list[FloatTensor]:
+        """Write to the chosen slots. Gives the layer's keys and values, in all slots."""
+        if layer not in self._layers:
+            batch, heads, _, head_dim = key.shape
+            shape = (batch, heads, self.capacity, head_dim)
+            self._layers[layer] = [
+                zeros(shape, dtype=new.dtype, device=new.device).into_float()
+                for new in (key, value)
+            ]
+        for stored, new in zip(self._layers[layer], (key, value)):
+            put_in_place(_SLOTS, stored, self._slots, new, accumulate=False)
+        return self._layers[layer]
+
+    def end(self) -> None:
+        """Count the chosen slots as filled."""
+        self.filled += len(self._slots)
+
+
+def split_heads(x: FloatTensor, head_dim: int) -> FloatTensor:
+    """(batch, length, heads * head_dim) as (batch, heads, length, head_dim)."""
+    batch, length, width = x.shape
+    return x.reshape(batch, length, width // head_dim, head_dim).transpose(1, 2)
+
+
+def attend(
+    query: FloatTensor,
+    key: FloatTensor,
+    value: FloatTensor,
+    cache: Cache | None,
+    layer: int,
+    dropout_p: float,
+    scale: float | None = None,
+) -> FloatTensor:
+    """Attention of split heads to their past. Gives (batch, length, heads * head_dim)."""
+    if cache:
+        key, value = cache.extend(layer, key, value)
+    heads = F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=cache.visible if cache else None,
+        dropout_p=dropout_p,
+        is_causal=True,
+        scale=scale,
+        enable_gqa=True,
+        query_offset=cache.filled if cache else 0,
+    )
+    return heads.transpose(1, 2).flatten(2)

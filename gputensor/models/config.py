@@ -1,0 +1,126 @@
+"""What the families' configs share: checking options, and reading and writing config.json."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, get_args
+
+from gputensor.core.errors import FormatError
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and type(value) is not bool and math.isfinite(value)
+
+
+def is_positive(value: Any) -> bool:
+    return is_number(value) and value > 0
+
+
+def token_ids(name: str, value: Any) -> tuple[int, ...]:
+    """The ids in an option that may be null, one id or a list of them."""
+    ids = value if isinstance(value, list | tuple) else () if value is None else (value,)
+    require(name, value, all(type(id_) is int for id_ in ids), "an int or a list of ints")
+    return tuple(ids)
+
+
+def require(name: str, value: Any, holds: bool, needed: str) -> None:
+    if not holds:
+        raise FormatError(f"the config option {name} must be {needed}, not {value!r}")
+
+
+def require_supported(name: str, value: Any, supported: tuple[Any, ...]) -> None:
+    if value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise FormatError(f"the config option {name}={value!r} is not supported, only {choices}")
+
+
+def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or test(value)
+
+
+# An option's annotation carries its test, and the words for what passes it.
+Count: TypeAlias = Annotated[int, is_count, "a positive int"]
+OptionalCount: TypeAlias = Annotated[int | None, _optional(is_count), "a positive int or None"]
+Positive: TypeAlias = Annotated[float, is_positive, "a positive number"]
+Rate: TypeAlias = Annotated[float, lambda p: is_number(p) and 0 <= p <= 1, "from 0 to 1"]
+Flag: TypeAlias = Annotated[bool, lambda value: type(value) is bool, "true or false"]
+TokenId: TypeAlias = Annotated[int | None, _optional(lambda id_: type(id_) is int), "an int"]
+
+# Options that change what a model of any family computes, with the values that change nothing.
+_FIXED_IN_EVERY_FAMILY: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": (False,),
+    "attention_chunk_size": (None,),
+    "auto_map": (None, {}),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "layer_types": (None,),
+    "pruned_heads": (None, {}),
+    "quantization_config": (None,),
+    "sliding_window": (None,),
+}
+# These describe the files and their writer, so they would be untrue of the next save.
+_ABOUT_THE_FILES = (
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "model_type",
+    "torch_dtype",
+    "transformers_version",
+    "transformers_weights",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Options have the names that they have in config.json."""
+
+    model_type: ClassVar[str]
+    _architecture: ClassVar[str]
+    _fixed: ClassVar[tuple[tuple[str, tuple[Any, ...]], ...]]  # options, and their supported values
+
+    bos_token_id: TokenId = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: TokenId = None
+    initializer_range: Positive = 0.02
+    # Keys that have no bearing on the computation. They are written back as they were.
+    _other_keys: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        token_ids("eos_token_id", self.eos_token_id)
+        for option in fields(self):
+            if hasattr(option.type, "__metadata__"):
+                _, test, needed = get_args(option.type)
+                value = getattr(self, option.name)
+                require(option.name, value, test(value), needed)
+
+    @classmethod
+    def from_dict(cls, options: Mapping[str, Any]) -> Self:
+        """From the contents of a config.json. An unsupported option raises `FormatError`."""
+        require_supported(
+            "model_type", options.get("model_type", cls.model_type), (cls.model_type,)
+        )
+        rest = cls._respelled({k: v for k, v in options.items() if k not in _ABOUT_THE_FILES})
+        for name, supported in (_FIXED_IN_EVERY_FAMILY | dict(cls._fixed)).items():
+            if name in rest:
+                require_supported(name, rest[name], supported)
+        known = {name: rest.pop(name) for name in cls._option_names() if name in rest}
+        return cls(**known, _other_keys=rest)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json that transformers reads."""
+        options = {name: getattr(self, name) for name in self._option_names()}
+        identity = {"architectures": [self._architecture], "model_type": self.model_type}
+        return {**self._other_keys, **options, **identity}
+
+    @classmethod
+    def _option_names(cls) -> list[str]:
+        return [option.name for option in fields(cls) if not option.name.startswith("_")]
+
+    @classmethod
+    def _respelled(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The options under the names of this class's fields."""
+        raise NotImplementedError

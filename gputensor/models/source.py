@@ -1,0 +1,141 @@
+"""Where a model's files are: in a folder, or on the Hugging Face hub."""
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from gputensor.core.errors import Error, FormatError, KindError
+from gputensor.ops.checks import describe
+
+Name: TypeAlias = str | os.PathLike[str]
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class UnavailableError(Error, OSError):
+    """A model's files cannot be had."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A package of the `hub` extra is not installed."""
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise MissingExtraError(
+            f"{purpose} needs {module}; install it with: pip install 'gputensor[hub]'"
+        ) from None
+
+
+class Source:
+    """A folder of files."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def find(self, filename: str) -> Path | None:
+        path = Path(self.name, filename)
+        return path if path.is_file() else None
+
+    def lacks(self, what: str, hint: str = "") -> Error:
+        return UnavailableError(f"{self.name} has no {what}{hint}")
+
+    def get(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise self.lacks(filename)
+
+
+class _Repository(Source):
+    """A model on the hub. Each file is downloaded when it is first asked for."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._hub = import_extra("huggingface_hub", f"{name} is not a folder, and downloading it")
+        self._commit: str | None = None
+        self._failure: str | None = None
+
+    def find(self, filename: str) -> Path | None:
+        from huggingface_hub import errors
+
+        try:
+            path = Path(
+                self._hub.hf_hub_download(
+                    self.name, filename, revision=self._commit, local_files_only=bool(self._failure)
+                )
+            )
+        except errors.LocalEntryNotFoundError as error:
+            self._failure = self._failure or _why_unreachable(error)
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise UnavailableError(
+                f"{self.name} is gated: ask for access on its Hugging Face page, then run "
+                "`hf auth login` or set HF_TOKEN"
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise UnavailableError(
+                f"{self.name} is neither a folder nor a model on Hugging Face; check the spelling, "
+                "and for a private model run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except Exception as error:  # each version's HTTP client has errors of its own
+            reason = " ".join(str(error).split())
+            raise UnavailableError(f"cannot download {self.name}/{filename}: {reason}") from error
+        # The other files must come from the same commit, whatever is pushed meanwhile.
+        self._commit = path.parent.name
+        return path
+
+    def lacks(self, what: str, hint: str = "") -> Error:
+        if self._failure is None:
+            return super().lacks(what, hint)
+        return UnavailableError(
+            f"{self.name} is not a folder, {self._failure}, and the cache has no {what}"
+        )
+
+
+def _why_unreachable(error: Exception) -> str:
+    if status := getattr(getattr(error.__cause__, "response", None), "status_code", None):
+        return f"Hugging Face refused it with HTTP status {status}"
+    return "Hugging Face cannot be reached (check the network, and HF_HUB_OFFLINE)"
+
+
+def locate(name_or_folder: Name) -> Source:
+    """The folder of that name if there is one, else the model on the hub."""
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise KindError(f"a model is named by a string or a path, not {describe(name_or_folder)}")
+    name = os.path.expanduser(name_or_folder)
+    if os.path.isdir(name):
+        return Source(name)
+    if os.path.exists(name):
+        raise UnavailableError(f"{name} is a file; name the folder that holds config.json")
+    if isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name):
+        return _Repository(name)
+    raise UnavailableError(f"there is no folder {name!r}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text") from None
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """The object in a JSON file; an empty one if there is no file."""
+    try:
+        value = json.loads(read_text(path)) if path else {}
+    except json.JSONDecodeError as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"

@@ -1,0 +1,213 @@
+"""Text to token ids and back, for the command line."""
+
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gputensor.core.errors import FormatError
+from gputensor.io.atomic import replacing
+from gputensor.models import chat
+from gputensor.models.config import token_ids
+from gputensor.models.source import (
+    Name,
+    Source,
+    import_extra,
+    json_text,
+    locate,
+    read_json,
+    read_text,
+)
+
+_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer(ABC):
+    """`eos_id` ends a text and `bos_id` starts one; either may be None."""
+
+    vocab_size: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    special_ids: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """With `add_special_tokens`, also what the model expects around a text, such as a start."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What `save` writes, by file name."""
+
+    def encode_chat(self, messages: chat.Messages) -> list[int]:
+        """The prompt for the assistant's next turn. A message has a `role` and a `content`."""
+        raise FormatError("this model has no chat template; give it a plain prompt")
+
+    def decode_stream(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to the prompt, as they arrive, in whole characters."""
+        # A token's text can depend on what precedes it, so the last piece is decoded with it.
+        before, pending = list(prompt), []
+        for id_ in ids:
+            pending.append(id_)
+            piece = self._added_text(before, pending)
+            if piece and not piece.endswith(_UNFINISHED):
+                yield piece
+                before, pending = pending, []
+        if piece := self._added_text(before, pending).rstrip(_UNFINISHED):
+            yield piece
+
+    def _added_text(self, before: list[int], ids: list[int]) -> str:
+        return self.decode(before + ids)[len(self.decode(before)) :]
+
+    def save(self, folder: Name) -> None:
+        """Write the files that `load_tokenizer` and transformers read, replacing another's."""
+        files = self.files()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            if name in files:
+                with replacing(Path(folder, name)) as temporary:
+                    temporary.write_bytes(files[name])
+            else:
+                Path(folder, name).unlink(missing_ok=True)
+
+
+class ByteTokenizer(Tokenizer):
+    """Each byte of UTF-8 is the token of that number. It needs no other package."""
+
+    vocab_size = 256
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(_utf8(text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+    def files(self) -> dict[str, bytes]:
+        config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return {
+            "tokenizer.json": json_text(_byte_level_definition()).encode(),
+            "tokenizer_config.json": json_text(config).encode(),
+        }
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise FormatError(f"the text is not UTF-8, at character {error.start}") from None
+
+
+def _byte_level_definition() -> dict[str, Any]:
+    """A byte-pair encoding with no merges, in the format of `tokenizers`."""
+    # That format spells a byte as its Latin-1 character if that is visible, else from U+0100 on.
+    unseen = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    vocab = {chr(256 + unseen.index(b) if b in unseen else b): b for b in range(256)}
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": step,
+        "post_processor": step,
+        "decoder": step,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+class PretrainedTokenizer(Tokenizer):
+    """A model's tokenizer.json, run by the `tokenizers` package."""
+
+    def __init__(self, source: Source) -> None:
+        library = import_extra("tokenizers", f"the tokenizer of {source.name}")
+        paths = {name: path for name in _FILES if (path := source.find(name))}
+        self._files = {name: path.read_bytes() for name, path in paths.items()}
+        try:
+            self._tokenizer = library.Tokenizer.from_str(read_text(paths["tokenizer.json"]))
+        except Exception as error:  # the library raises nothing narrower
+            raise FormatError(f"{paths['tokenizer.json']} is not a tokenizer: {error}") from None
+        # The file may hold the settings of whoever saved it, which would cut a corpus short.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._specials = {token.content: id_ for id_, token in added.items() if token.special}
+        self.special_ids = frozenset(self._specials.values())
+
+        config = read_json(paths.get("special_tokens_map.json"))
+        config |= read_json(paths.get("tokenizer_config.json"))
+        self._named_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+            if (token := config.get(name))
+        }
+        model_config = read_json(source.find("config.json"))
+        self.bos_id = self._id_of("bos_token", model_config)
+        self.eos_id = self._id_of("eos_token", model_config)
+
+        template = paths.get("chat_template.jinja")
+        self._template = read_text(template) if template else config.get("chat_template")
+        if isinstance(self._template, list):
+            self._template = {t["name"]: t["template"] for t in self._template}.get("default")
+
+    def _id_of(self, name: str, model_config: dict[str, Any]) -> int | None:
+        """GPT-2's tokenizer files name no tokens; its config.json has their ids."""
+        if name in self._named_tokens:
+            id_: int | None = self._tokenizer.token_to_id(self._named_tokens[name])
+            return id_
+        return next(iter(token_ids(f"{name}_id", model_config.get(f"{name}_id"))), None)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        _utf8(text)
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text
+
+    def files(self) -> dict[str, bytes]:
+        return self._files
+
+    def encode_chat(self, messages: chat.Messages) -> list[int]:
+        if not self._template:
+            return super().encode_chat(messages)
+        # Only the template may write special tokens. A message's look-alikes are broken up by a
+        # mark while it is rendered, and then encoded as the text that they are.
+        longest_first = sorted(self._specials, key=len, reverse=True)
+        special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        mark = uuid.uuid4().hex
+        marked = [
+            {**m, "content": special.sub(lambda s: s[0][0] + mark + s[0][1:], m["content"])}
+            for m in messages
+        ]
+        text = chat.render(self._template, marked, self._named_tokens)
+        if mark not in text:
+            return self.encode(text)
+        ids = []
+        self._tokenizer.encode_special_tokens = True
+        try:
+            for index, piece in enumerate(special.split(text)):
+                ids += (
+                    [self._specials[piece]] if index % 2 else self.encode(piece.replace(mark, ""))
+                )
+        finally:
+            self._tokenizer.encode_special_tokens = False
+        return ids
+
+
+def load_tokenizer(name_or_folder: Name) -> Tokenizer:
+    """The tokenizer that goes with a model. One that `ByteTokenizer` saved needs no extra."""
+    source = locate(name_or_folder)
+    if read_json(source.get("tokenizer.json")) == _byte_level_definition():
+        return ByteTokenizer()
+    return PretrainedTokenizer(source)
