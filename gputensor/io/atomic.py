@@ -10,13 +10,14 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterator[Path]:
     """Give a temporary file to write, which becomes `path` if the block ends without an error.
 
-    The result keeps the old file's permissions, or gets those of any new file. A symbolic link is
-    replaced and not followed: its target may be in a cache that others share.
+    The result has the permissions of the file `like`, by default the old one; without that, those
+    of any new file. A symbolic link is replaced, not followed: its target may be in a shared cache.
     """
     path = Path(path)
+    like = like or path
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.tmp")
@@ -26,16 +27,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         # Read before the block, because some writers put a private file of their own in its place.
-        like = path if path.exists() and not path.is_symlink() else temporary
+        like = like if like.exists() and not like.is_symlink() else temporary
         mode = stat.S_IMODE(like.stat().st_mode)
-        temporary.chmod(mode | stat.S_IWUSR)
+        _set_mode(temporary, mode | stat.S_IRUSR | stat.S_IWUSR)
         yield temporary
-        temporary.chmod(mode)
-        sync(temporary)
+        with temporary.open("r+b") as file:
+            _set_mode(temporary, mode)
+            os.fsync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
-    sync(path.parent)
+    sync_folder(path.parent)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -43,10 +45,20 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+def _set_mode(path: Path, mode: int) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != mode:  # a mounted bucket has one mode, and no chmod
+        path.chmod(mode)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until the folder's names are on the disk, where the system has a way to."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)

@@ -83,6 +83,8 @@ class NpzReader(_NumpyReader):
             self._archive = resources.enter_context(zipfile.ZipFile(self.path))
             self._members = {m.filename.removesuffix(".npy"): m for m in self._archive.infolist()}
             for name, member in self._members.items():
+                if member.header_offset < 0:
+                    raise zipfile.BadZipFile(f"{name!r} starts before the file does")
                 with self._archive.open(member) as file:
                     self._add_header(name, file, member.file_size)
                 if member.comment.startswith(_TIE_COMMENT):
@@ -107,10 +109,16 @@ def _refuse_bf16(what: str, tensor: Tensor) -> None:
         )
 
 
+def _write_array(file: IO[bytes], array: Array) -> None:
+    """NumPy's `write_array` can lose the end of the data on a full disk, and raise nothing."""
+    npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+    file.write(array.reshape(-1).view("u1").data)
+
+
 def write_npy(path: Path, tensor: Tensor) -> None:
     _refuse_bf16("the tensor", tensor)
     with replacing(path) as temporary, temporary.open("wb") as file:
-        npy.write_array(file, tensor.numpy(), allow_pickle=False)
+        _write_array(file, tensor.numpy())
 
 
 def write_npz(path: Path, tensors: Mapping[str, Tensor], ties: Mapping[str, str]) -> None:
@@ -123,4 +131,4 @@ def write_npz(path: Path, tensors: Mapping[str, Tensor], ties: Mapping[str, str]
             if name in ties:
                 member.comment = _TIE_COMMENT + ties[name].encode()
             with archive.open(member, "w", force_zip64=True) as file:
-                npy.write_array(file, tensor.numpy(), allow_pickle=False)
+                _write_array(file, tensor.numpy())

@@ -44,13 +44,17 @@ class SafetensorsReader(Reader):
 
 
 def write_safetensors(
-    path: Path, stored: Mapping[str, Tensor], ties: Mapping[str, str], metadata: Mapping[str, str]
+    path: Path,
+    stored: Mapping[str, Tensor],
+    ties: Mapping[str, str],
+    metadata: Mapping[str, str],
+    like: Path | None = None,
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     header = {**metadata, TIES_KEY: json.dumps(ties)} if ties else dict(metadata)
-    with replacing(path) as temporary:
+    with replacing(path, like) as temporary:
         # The library needs contiguous arrays, which these copies are.
         arrays = {name: tensor.numpy() for name, tensor in stored.items()}
         try:

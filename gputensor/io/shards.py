@@ -70,7 +70,7 @@ def write_shards(
     try:
         for path, group in zip(paths, groups):
             tied_here = {name: first for name, first in ties.items() if first in group}
-            write_safetensors(path, group, tied_here, metadata)
+            write_safetensors(path, group, tied_here, metadata, like=index)
         contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
         write_text(index, json.dumps(contents, indent=2) + "\n")
     except BaseException:

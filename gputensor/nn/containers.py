@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from gputensor.core.errors import IndexRangeError, KindError
 from gputensor.nn.module import Module
@@ -15,38 +17,58 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Module)
 
 
-class _Numbered(Module, Generic[T]):
-    """Its items are the attributes "0", "1" and so on."""
+class _Listed(Module, Generic[T]):
+    """Its items are its attributes of one type, in the order in which they were first assigned."""
 
-    def _store(self, name: str, item: Any) -> None:
-        self.add_module(name, item)
+    _item_type: ClassVar[type] = Module
 
-    def _items(self) -> list[T]:
-        return [value for name, value in vars(self).items() if name.isdecimal()]
+    def _entries(self) -> dict[str, Any]:
+        return {
+            name: item for name, item in vars(self).items() if isinstance(item, self._item_type)
+        }
+
+    def _checked(self, item: T) -> T:
+        if not isinstance(item, self._item_type):
+            raise KindError(
+                f"{type(self).__name__}: needs an nn.{self._item_type.__name__}, "
+                f"not {describe(item)}"
+            )
+        return item
 
     def _name(self, index: int) -> str:
-        op, count = type(self).__name__, len(self)
+        op, names = type(self).__name__, list(self._entries())
         index = as_int(op, "the index", index)
-        if not -count <= index < count:
-            raise IndexRangeError(f"{op}: index {index} is out of range for {count} items")
-        return str(index % count)
+        if not -len(names) <= index < len(names):
+            raise IndexRangeError(f"{op}: index {index} is out of range for {len(names)} items")
+        return names[index]
+
+    def _renumber(self, items: list[T]) -> Self:
+        for name in self._entries():
+            delattr(self, name)
+        return self.extend(items)
 
     def append(self, item: T, /) -> Self:
         """Add one item at the end."""
-        self._store(str(len(self)), item)
-        return self
+        return self.extend([item])
 
     def extend(self, items: Iterable[T], /) -> Self:
         """Add each item at the end."""
-        for item in list(items):
-            self.append(item)
+        free = (name for name in map(str, itertools.count(len(self))) if name not in vars(self))
+        for item, name in zip([self._checked(item) for item in items], free):
+            setattr(self, name, item)
         return self
 
+    def insert(self, index: int, item: T, /) -> Self:
+        """Add an item before this position, and number them all afresh."""
+        items = list(self)
+        items.insert(index, self._checked(item))
+        return self._renumber(items)
+
     def __len__(self) -> int:
-        return len(self._items())
+        return len(self._entries())
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self._items())
+        return iter(self._entries().values())
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -54,34 +76,41 @@ class _Numbered(Module, Generic[T]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            part = object.__new__(type(self))  # a subclass's __init__ may take anything
-            vars(part).update({k: v for k, v in vars(self).items() if not k.isdecimal()})
-            part._roles = {k: role for k, role in self._roles.items() if not k.isdecimal()}
-            return part.extend(self._items()[index])
+            return copy.copy(self)._renumber(list(self)[index])
         return getattr(self, self._name(index))
 
     def __setitem__(self, index: int, item: T) -> None:
-        self._store(self._name(index), item)
+        setattr(self, self._name(index), self._checked(item))
+
+    def __delitem__(self, index: int | slice) -> None:
+        items = list(self)
+        del items[index]
+        self._renumber(items)
 
 
-class ModuleList(_Numbered[M]):
+class ModuleList(_Listed[M]):
     """A list of modules, named by their positions."""
 
     def __init__(self, modules: Iterable[M] = ()) -> None:
         self.extend(modules)
 
 
-class Sequential(_Numbered[Module]):
-    """Calls its modules in turn, each on the result of the one before."""
+class Sequential(_Listed[Module]):
+    """Calls its modules in turn, each on the result of the one before.
 
-    def __init__(self, *modules: Module) -> None:
-        self.extend(modules)
+    They are named by their positions, or by the keys of a dict that is the only argument.
+    """
 
-    def add_module(self, name: str, module: Module) -> None:
-        """Set a module by its position. Any other name is refused, since it would never run."""
-        if name not in map(str, range(len(self) + 1)):
-            raise KindError(f"Sequential: its modules are numbered, not named {name!r}; use append")
-        super().add_module(name, module)
+    @overload
+    def __init__(self, *modules: Module) -> None: ...
+    @overload
+    def __init__(self, modules: Mapping[str, Module], /) -> None: ...
+    def __init__(self, *modules: Any) -> None:
+        if len(modules) == 1 and isinstance(modules[0], Mapping):
+            for name, module in modules[0].items():
+                self.add_module(name, module)
+        else:
+            self.extend(modules)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -89,16 +118,13 @@ class Sequential(_Numbered[Module]):
         return input
 
 
-class ParameterList(_Numbered[FloatTensor]):
+class ParameterList(_Listed[FloatTensor]):
     """A list of Parameters, named by their positions."""
+
+    _item_type = Parameter
 
     def __init__(self, values: Iterable[FloatTensor] = ()) -> None:
         self.extend(values)
-
-    def _store(self, name: str, item: Any) -> None:
-        if not isinstance(item, Parameter):
-            raise KindError(f"ParameterList: needs an nn.Parameter, not {describe(item)}")
-        setattr(self, name, item)
 
     def extra_repr(self) -> str:
         return ", ".join(str(parameter.shape) for parameter in self)

@@ -78,7 +78,7 @@ class Embedding(Module):
                 < num_embeddings
             ):
                 raise IndexRangeError(
-                    f"Embedding: padding_idx {padding_idx} is out of range for {num_embeddings} rows"
+                    f"Embedding: padding_idx {padding_idx} is not among {num_embeddings} rows"
                 )
             padding_idx %= num_embeddings
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim

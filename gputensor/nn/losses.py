@@ -1,12 +1,11 @@
 """The losses of `nn.functional`, as modules. Their weights are buffers."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from gputensor.nn import functional as F
+from gputensor.nn.functional.losses import Reduction
 from gputensor.nn.module import Module
 from gputensor.tensors import FloatTensor, IntTensor
-
-Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 class CrossEntropyLoss(Module):

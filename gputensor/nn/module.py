@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import textwrap
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar
 
@@ -11,6 +11,7 @@ from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
 from gputensor.core.errors import KindError
 from gputensor.core.record import empty
+from gputensor.nn.display import outline
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -50,6 +51,17 @@ class Module:
             if isinstance(value, Parameter):
                 self._roles = {**self._roles, name: "parameter"}
             super().__setattr__(name, value)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, value in vars(cls).items():
+            if isinstance(value, Module | Parameter):
+                raise KindError(
+                    f"{cls.__name__}.{name} belongs to the class, so it would be neither trained "
+                    "nor saved; assign it in __init__"
+                )
+        if vars(cls).get("__slots__"):
+            raise KindError(f"{cls.__name__}: a Module's attributes cannot be in __slots__")
 
     def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.forward(*args, **kwargs)
@@ -250,13 +262,8 @@ class Module:
         return ""
 
     def __repr__(self) -> str:
-        settings, children = self.extra_repr(), self._children()
-        if not children:
-            return f"{type(self).__name__}({settings})"
-        lines = [settings] if settings else []
-        lines += _folded([(name, repr(child)) for name, child in children])
-        body = textwrap.indent("\n".join(lines), "  ")
-        return f"{type(self).__name__}(\n{body}\n)"
+        children = [(name, repr(child)) for name, child in self._children()]
+        return outline(type(self).__name__, self.extra_repr(), children)
 
 
 def _joined(path: str, name: str) -> str:
@@ -278,20 +285,6 @@ def _converted(tensor: Tensor, device: Device | None, dtype: AnyDType | None) ->
     if tensor.is_meta:
         return empty(tensor.shape, dtype, device, meta=True)
     return tensor.detach().to(device, dtype)
-
-
-def _folded(children: list[tuple[str, str]]) -> list[str]:
-    """A line for each child, or for each run of numbered children that read the same."""
-    runs: list[tuple[list[str], str]] = []
-    for name, text in children:
-        if runs and runs[-1][1] == text and name.isdecimal() and runs[-1][0][-1].isdecimal():
-            runs[-1][0].append(name)
-        else:
-            runs.append(([name], text))
-    return [
-        f"({names[0]}-{names[-1]}): {len(names)} x {text}" if names[1:] else f"({names[0]}): {text}"
-        for names, text in runs
-    ]
 
 
 def _check_buffer(where: str, value: object) -> None:
@@ -324,6 +317,6 @@ def _refuse_hidden(where: str, value: object, constructing: bool) -> None:
                 f"{where} holds a tensor that requires grad but is no Parameter, so it would be "
                 "neither trained nor saved; wrap its final value in nn.Parameter, or detach() it"
             )
-        if isinstance(item, list | tuple | set | frozenset | dict) and id(item) not in seen:
+        if isinstance(item, list | tuple | set | frozenset | deque | dict) and id(item) not in seen:
             seen.add(id(item))
             pending.extend(item.values() if isinstance(item, dict) else item)

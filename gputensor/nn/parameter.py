@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, final
 
 from gputensor.core.device import Device, DeviceLike, default_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32
@@ -27,8 +27,8 @@ _building = _Building()
 def meta_parameters() -> Iterator[None]:
     """Make every Parameter that this thread creates a meta tensor, for `load_state_dict` to fill.
 
-    The layers and `nn.init` then allocate nothing and draw nothing. Buffers keep their values, so
-    those that no checkpoint holds are ready for use.
+    The layers and `nn.init` then allocate nothing and draw nothing; in `Parameter(data)` the data
+    is dropped at once. Buffers keep their values, so those that no checkpoint holds are ready.
     """
     before, _building.meta = _building.meta, True
     try:
@@ -37,6 +37,7 @@ def meta_parameters() -> Iterator[None]:
         _building.meta = before
 
 
+@final
 class Parameter(FloatTensor):
     """A Float tensor that a Module trains: a contiguous copy of `data`, and a leaf.
 
@@ -54,12 +55,11 @@ class Parameter(FloatTensor):
                 "Parameter itself, and for separate ones pass data.copy()"
             )
         if _building.meta:
-            return _adopt(empty(data.shape, data.dtype, data.device, meta=True), requires_grad)
-        return _adopt(copy(alias(data)), requires_grad)
+            return restore(empty(data.shape, data.dtype, data.device, meta=True), requires_grad)
+        return restore(copy(alias(data)), requires_grad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin: Self = _adopt(copy(alias(self)), self._requires_grad)
-        return twin
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return restore(copy(alias(self)), self._requires_grad)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (self.detach(), self._requires_grad)
@@ -68,14 +68,9 @@ class Parameter(FloatTensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-def restore(values: FloatTensor, requires_grad: bool) -> FloatTensor:
-    parameter: FloatTensor = _adopt(values, requires_grad)
-    return parameter
-
-
-def _adopt(values: Record, requires_grad: bool) -> Any:
+def restore(values: Record, requires_grad: bool) -> FloatTensor:
     """A Parameter over the memory of `values`, which nothing else may hold."""
-    parameter = alias(values)
+    parameter: FloatTensor = alias(values)
     parameter.__class__ = Parameter
     parameter._requires_grad = bool(requires_grad)
     return parameter
