@@ -30,7 +30,8 @@ def as_rate(op: str, what: str, p: object) -> Rate:
     p = as_scalar(op, f64, p)
     if not 0 <= p <= 1:
         raise ShapeError(f"{op}: {what} is a probability, so it must be from 0 to 1, not {p}")
-    return Rate(round(p * WORD_VALUES), 1 / (1 - p) if p < 1 else 0.0)
+    threshold = round(p * WORD_VALUES)
+    return Rate(threshold, 1 / (1 - p) if 0 < threshold < WORD_VALUES else 1.0)
 
 
 def draw_ticket(generator: Generator, like: Record) -> Record:

@@ -67,7 +67,7 @@ def _by_head(problem: Problem, x: Record) -> Record:
 
 
 def _operands(problem: Problem) -> tuple[Record, Record, Record]:
-    query, key, value = map(widened, problem[:3])  # type: ignore[type-var]
+    query, key, value = map(widened, problem[:3])
     if problem.offset is not None:
         # A cache may hold NaN past the offset, which a weight of 0 would not hide.
         places = _positions(key, (key.shape[2], 1))

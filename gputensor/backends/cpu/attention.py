@@ -4,6 +4,7 @@ Arrays here have the dims (batch, key head, head in its group, row, column).
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -66,13 +67,12 @@ class _Problem:
                 np.copyto(scores, -np.inf, where=~mask)
             else:
                 scores += widen(mask)
-        query, keys = block.queries[-1], scores.shape[-1]
-        edge = self._seen_by(query.start + 1)
-        if edge < keys:
-            hidden = np.arange(edge, keys)[:, None] - np.arange(query.start, query.stop)
-            # fmin passes over a NaN, so this changes only the hidden scores.
-            limits = np.where(hidden > self.offset, -np.inf, np.nan).astype(scores.dtype).T
-            np.fmin(scores[..., edge:], limits, out=scores[..., edge:])
+        first = block.queries[-1].start
+        edge = self._seen_by(first + 1)
+        diagonal = scores[..., edge:]
+        if diagonal.size:
+            limits = _limits(*diagonal.shape[-2:], first + self.offset - edge, scores.dtype)
+            np.fmin(diagonal, limits, out=diagonal)
         return scores
 
     def kept(self, block: _Block, weights: Array) -> Array:
@@ -98,6 +98,13 @@ class _Problem:
 
 def _cut(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+@lru_cache(maxsize=16)
+def _limits(queries: int, keys: int, offset: int, dtype: np.dtype[Any]) -> Array:
+    """-inf where a key is hidden, and elsewhere NaN, which fmin passes over."""
+    hidden = np.arange(keys)[:, None] - np.arange(queries) > offset
+    return np.where(hidden, -np.inf, np.nan).astype(dtype).T
 
 
 def _row_products(a: Array, b: Array) -> Array:

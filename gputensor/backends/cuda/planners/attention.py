@@ -1,5 +1,6 @@
 """Plans for attention: one launch forward, or two where keys are split, and two backward."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -21,7 +22,7 @@ from gputensor.backends.cuda.planners.tiling import (
 )
 from gputensor.core.dtypes import bool_, i32, i64
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
-from gputensor.core.layout import Layout, Shape
+from gputensor.core.layout import Shape, narrow
 from gputensor.triton_kernels import attention as forward
 from gputensor.triton_kernels import attention_backward as backward
 from gputensor.triton_kernels.attention_tiles import Form
@@ -41,7 +42,8 @@ class _Problem:
         (batches, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
         self.plan, self.compute = plan, q.dtype._compute
 
-        tiled = [x for x in operands if len(x.shape) == 4 and x is not self.rest[1]]
+        out, _statistics, *gradients = self.rest
+        tiled = [q, k, v, out, *gradients, *([mask] if mask else [])]
         wide_loads = all(x.aligned and _vector_length(x) > 1 for x in tiled)
         burdened = form.masked or form.drops or not wide_loads
         width = max(q.shape[3], v.shape[3])
@@ -190,7 +192,6 @@ def _tensor(pointer: Pointer) -> tuple[Argument, ...]:
 
 
 def _parts(statistics: Operand) -> list[Operand]:
-    shape, strides, offset = statistics.layout
-    return [
-        statistics.viewed(Layout(shape[1:], strides[1:], offset + i * strides[0])) for i in (0, 1)
-    ]
+    """The peaks and the log totals, unhinted: their alignment would vary with the length."""
+    unhinted = replace(statistics, slot_aligned=False)
+    return [unhinted.viewed(narrow(statistics.layout, 0, part, 1)) for part in (0, 1)]

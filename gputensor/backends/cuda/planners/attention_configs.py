@@ -35,7 +35,7 @@ _AMPERE_HALF = {
 }
 # A mask, dropout or narrow loads each take registers, and a mask takes shared memory too.
 _BURDENED_HALF = {
-    64: Configs(Config(128, 32, 8, 2), Config(128, 32, 8, 2), Config(32, 64, 4, 2)),
+    64: Configs(Config(128, 32, 8, 2), Config(128, 32, 8, 2), Config(32, 64, 8, 2)),
     128: Configs(Config(128, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 64, 8, 2)),
 }
 _SINGLE = {
