@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
@@ -13,9 +13,6 @@ from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
 from gputensor.ops.checks import as_int, as_shape
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
-
-T = TypeVar("T")
-AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
 class Linear(Module):
@@ -189,7 +186,7 @@ class Identity(Module):
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def forward(self, input: T) -> T:
+    def forward(self, input: Any) -> Any:
         return input
 
 
@@ -199,7 +196,7 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, input: AnyTensor) -> AnyTensor:
+    def forward(self, input: Tensor) -> Any:
         return input.flatten(self.start_dim, self.end_dim)
 
     def extra_repr(self) -> str:
