@@ -43,7 +43,8 @@ def nll_loss(x: R, target: Record, weight: Record | None, ignore_index: int, red
     op = "nll_loss"
     rows = _classes_last(op, x, weight, reduction)
     labels = _labels(op, x, target, ignore_index)
-    return _over_labels(op, _chosen_losses(op, rows, labels, weight), labels, weight, reduction)
+    losses: R = _chosen_losses(op, rows, labels, weight)
+    return _over_labels(op, losses, labels, weight, reduction)
 
 
 def as_smoothing(op: str, smoothing: float) -> float:
@@ -122,12 +123,14 @@ def row_losses(x: R, labels: Labels, weight: Record | None, smoothing: float) ->
     """The loss of each row of checked arguments, with classes last."""
     weights = () if weight is None else (weight,)
     primitive = CrossEntropy(bool(weights), smoothing > 0)
+    losses: R
     if not has_fast_form(primitive, x) or tracked(*weights):
-        return _decomposed(x, labels, weight, smoothing)
-    inputs = (x, labels.indices, *weights)
+        losses = _decomposed(x, labels, weight, smoothing)
+        return losses
+    inputs: list[Record] = [x, labels.indices, *weights]
     outputs = [result_of(_OP, x.shape[:-1], x.dtype._compute, *inputs) for _ in range(3)]
     dispatch(primitive, inputs, outputs, keep_and_share(smoothing, x.shape[-1]))
-    losses: R = outputs[0]
+    losses = outputs[0]
     if tracked(x):
         attach(_OP, losses, (x,), _rule, x, *labels, weight, smoothing, *outputs[1:])
     return losses

@@ -24,6 +24,7 @@ from gputensor.triton_kernels.rows import (
     store_partial,
     store_tile,
 )
+from gputensor.triton_kernels.softmax import _exp_below
 
 
 @triton.jit
@@ -89,7 +90,10 @@ def cross_entropy(
         loss = kept * (peak - chosen + tl.log(total))
         mass = kept
         if share is not None:
-            shared = row_sum(masses, AXIS)
+            if weight is None:  # which frees the registers of `masses`
+                shared = share * (shape[2] if classes is None else classes)
+            else:
+                shared = row_sum(masses, AXIS)
             loss += shared * (peak - origin + tl.log(total)) + row_sum(drops, AXIS)
             mass += shared
         scale = mass / total
@@ -184,12 +188,6 @@ def _less_target(
     if share is not None:
         p -= _shares(weight, share, shape, column, classes)
     return p
-
-
-@triton.jit
-def _exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
-    return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))
 
 
 @triton.jit

@@ -82,6 +82,12 @@ def test_sizes_about_the_blocks(device, shape, layout):
     check(shrunk(device), shape, layout=layout)
 
 
+def test_many_rows_add_up_accurately():
+    x, bias = gt.zeros((2**18, 2)), gt.zeros(2, requires_grad=True)
+    grad = layer_norm(x, 2, bias=bias).backward(x + 0.1)[bias]
+    assert grad.tolist() == pytest.approx([2**18 / 10] * 2, rel=1e-6)
+
+
 def test_a_row_far_from_zero(device):
     out = layer_norm(gt.tensor([10000.0, 10001.0, 10002.0]), 3, eps=0)
     np.testing.assert_allclose(fetch(out), np.array([-1, 0, 1]) * 1.5**0.5, atol=1e-6)
@@ -197,3 +203,9 @@ def test_compiled_code(gpu, shape, dtype):
     for _, found in check_compiles(launches_of(gpu, shape, dtype), gpu):
         assert (found.spill_bytes, found.widest_load) == (0, 16)
         assert found.widest_store == 16 or found.kernel.endswith("sums")
+
+
+def test_compiled_code_for_the_widest_odd_rows():
+    # Each element has its own address and mask here. A few spills cost less than a second read.
+    for _, found in check_compiles(launches_of("h100", (4096, 8191), bf16), "h100"):
+        assert found.spill_bytes <= 256

@@ -171,7 +171,7 @@ def test_a_write_between_forward_and_backward_raises(written):
     loss = linear_cross_entropy(*arguments)
     with gt.no_grad():
         arguments[written].add_scalar_(1)
-    with pytest.raises(gt.AutogradError, match="linear_cross_entropy .* written in place"):
+    with pytest.raises(gt.AutogradError, match=r"linear_cross_entropy .* written in place"):
         loss.backward()
 
 

@@ -10,10 +10,18 @@ from gputensor.backends.cpu.rows import dense, row_dot
 from gputensor.core.backend import Array
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
 
+_MOST_F32_TERMS = 256
+
 
 def _row_mean(x: Array) -> Array:
-    mean: Array = x.sum(-1, keepdims=True) / x.shape[-1]
+    mean: Array = row_dot(x, np.ones(x.shape[-1], x.dtype)) / x.shape[-1]  # BLAS beats np.sum
     return mean
+
+
+def _column_sums(x: Array) -> Array:
+    """NumPy adds rows one after another, so many of them need the slower f64."""
+    sums: Array = x.sum(0, np.float64 if len(x) > _MOST_F32_TERMS else None)
+    return sums
 
 
 def _normalized(x: Array, eps: float) -> tuple[Array, Array]:
@@ -47,13 +55,12 @@ def layer_norm_backward(primitive: LayerNormBackward, grad: Array, x: Array, *re
         grads = dense(grad[block])
         normed, scale = _normalized(x[block], eps)
         if primitive.wants_weight:
-            sums[0] += (grads * normed).sum(0, np.float64)
+            sums[0] += _column_sums(grads * normed)
         if primitive.wants_bias:
-            sums[-1] += grads.sum(0, np.float64)
+            sums[-1] += _column_sums(grads)
         weighted = grads * widen(weight[0]) if weight else grads
         normed *= row_dot(weighted, normed) / -x.shape[-1]
         normed += weighted
         normed -= _row_mean(weighted)
-        normed *= scale
-        grad_x[block] = normed
+        np.multiply(normed, scale, out=grad_x[block], casting="unsafe")
     store(grad_parameters, sums)

@@ -14,7 +14,7 @@ def as_rows(x: Array) -> Array:
 
 
 def row_blocks(matrix: Array) -> Iterator[slice]:
-    length = max(4 * BLOCK // matrix.shape[1], 1)
+    length = max(2 * BLOCK // matrix.shape[1], 1)
     return (slice(start, start + length) for start in range(0, len(matrix), length))
 
 

@@ -16,8 +16,8 @@ from gputensor.core.fused.cross_entropy import (
 )
 from gputensor.triton_kernels import cross_entropy as kernels
 
-# Few programs to a multiprocessor keep few rows between their two reads: three rows of 50257 bf16
-# for each of an H100's are 40 MB, which its L2 cache can hold.
+# Few programs to a multiprocessor keep few rows between their two reads: two rows of 50257 bf16
+# for each of an H100's are 27 MB, which its L2 cache can hold.
 _REREADING_TILE = Tile(1, 8192, 1, 16)
 
 
@@ -64,7 +64,7 @@ class _Walk:
         self.splits, self.steps = split_rows(
             plan.gpu, tile, rows.blocks(tile), rows.columns, most=tile.columns
         )
-        self.common = {
+        self.common: dict[str, Any] = {
             "x": rows.tensor(reads(x)),
             "labels": self._per_row(reads(labels)),
             "weight": rows.per_column(weight[0]) if weight else None,
@@ -111,12 +111,13 @@ class _Walk:
         )
 
     def _launch_loss(self, tile: Tile, splits: int, **given: Any) -> None:
-        optional = dict.fromkeys(("losses", "peaks", "scales", "grad", "grad_x", "partials"))
+        optional = "losses", "peaks", "scales", "grad", "grad_x", "partials"
+        defaults: dict[str, Any] = {**dict.fromkeys(optional), "SCAN": True}
         self.plan.launch(
             kernels.cross_entropy,
             self.rows.blocks(tile) * splits,
             steps=self.steps if splits > 1 else ceil_div(self.rows.columns, tile.columns),
-            **optional | {"SCAN": True} | given,
+            **defaults | given,
             **self.common,
             **self.rows.arguments(tile),
         )
