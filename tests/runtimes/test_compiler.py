@@ -58,15 +58,15 @@ def test_denormals_are_kept_and_products_are_fused():
 def test_kernels_are_cached_on_disk(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     arguments = variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90)
-    first = compiler._compile.__wrapped__(*arguments)
+    first = compiler._through_disk_cache(*arguments)
     monkeypatch.delattr(nvidia.CUDABackend, "make_cubin")
-    assert compiler._compile.__wrapped__(*arguments) == first
+    assert compiler._through_disk_cache(*arguments) == first
 
 
 def test_a_cache_that_cannot_be_written_is_no_failure(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", folder := str(tmp_path / "file" / "cache"))
-    kernel = compiler._compile.__wrapped__(variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90))
+    kernel = compiler._through_disk_cache(variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90))
     assert kernel.cubin.startswith(b"\x7fELF")
     assert triton.knobs.cache.dir == folder
 

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,9 @@ from gputensor.backends.cuda import faults, planners  # noqa: F401 (planners reg
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Operand, Runtime
 from gputensor.backends.cuda.plan import PLANNERS, Plan
+from gputensor.backends.cuda.prepared import PreparedLaunches
 from gputensor.core.backend import Bytes
+from gputensor.core.calls import Call, PreparedCalls, Ref
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.errors import Error
@@ -89,6 +91,16 @@ class CudaBackend:
         launchers = [self.runtime.prepare(launch) for launch in plan.launches]
         return _PreparedPlan(launchers, plan.scratch_bytes, plan.may_fault)
 
+    def prepare(self, calls: Sequence[Call]) -> PreparedCalls:
+        plan_of = cache(partial(make_plan, self.runtime.gpu))
+        plans = [
+            plan_of(call.primitive, tuple(map(_signature, (*call.inputs, *call.outputs))))
+            for call in calls
+        ]
+        return PreparedLaunches(
+            self.runtime, calls, plans, self._fault_address, self._note_possible_fault
+        )
+
     def synchronize(self) -> None:
         self.runtime.synchronize()
         self._raise_fault()
@@ -98,6 +110,9 @@ class CudaBackend:
 
     def empty_cache(self) -> None:
         self.runtime.empty_cache()
+
+    def _note_possible_fault(self) -> None:
+        self._may_have_faulted = True
 
     def _raise_fault(self) -> None:
         if not self._may_have_faulted:
@@ -120,6 +135,11 @@ class CudaBackend:
             self._raise_fault()
         except Error as error:
             print(f"gputensor: an error on {self.device} was never read: {error}", file=sys.stderr)
+
+
+def _signature(ref: Ref) -> Signature:
+    shape, strides, offset = ref.layout
+    return ref.dtype, shape, strides, not offset * ref.dtype.size_in_bytes % VECTOR_BYTES
 
 
 def make_plan(gpu: Gpu, primitive: Primitive, signatures: Sequence[Signature]) -> Plan:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.core.backend import Bytes
@@ -125,6 +125,14 @@ class Launch:
 Launcher: TypeAlias = Callable[[Sequence[int], Sequence[Scalar]], None]
 
 
+class BoundLaunch(NamedTuple):
+    """A launch with all that its Launcher would be given."""
+
+    launch: Launch
+    addresses: Sequence[int]
+    scalars: Sequence[Scalar]
+
+
 class Runtime(Protocol):
     """One GPU's memory and its one ordered queue of work."""
 
@@ -142,7 +150,13 @@ class Runtime(Protocol):
     def download(self, array: Any, start: int, nbytes: int) -> Bytes:
         """Wait for the queue, then copy some bytes. `nbytes` may be 0."""
 
+    def compile_ahead(self, launches: Sequence[Launch]) -> None:
+        """Compile these side by side, so that preparing each is quick."""
+
     def prepare(self, launch: Launch) -> Launcher: ...
+
+    def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
+        """A function that queues all these launches at once. It keeps no memory alive."""
 
     def synchronize(self) -> None: ...
 

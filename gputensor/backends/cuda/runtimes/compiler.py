@@ -1,7 +1,10 @@
 """Compiles a launch's kernel to a cubin. That needs no GPU, driver or C compiler."""
 
+import os
 import tempfile
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,6 +30,7 @@ from gputensor.core.errors import DeviceError
 
 WARP_SIZE = 32
 _TENSOR_MEMORY_COLUMNS = 512
+_MOST_THREADS = 8  # part of each compilation holds the GIL, so more would gain little
 
 # An argument's index in the signature, then in each tuple around it.
 Path = tuple[int, ...]
@@ -52,6 +56,9 @@ class CompiledKernel(NamedTuple):
     ptxas: Ptxas
 
 
+_compiled: dict[tuple[Variant, int, Ptxas], CompiledKernel] = {}
+
+
 def variant_of(launch: Launch) -> Variant:
     leaves = list(_leaves(launch.arguments, ()))
     return Variant(
@@ -70,7 +77,12 @@ def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) ->
     Raises DeviceError if it does not fit the GPU, or takes other parameters than we would pack.
     """
     with TRITON_LOCK:
-        kernel = _compile(variant_of(launch), gpu.arch, choose_ptxas(gpu.arch, driver_major))
+        ptxas = choose_ptxas(gpu.arch, driver_major)
+        key = variant_of(launch), gpu.arch, ptxas
+        if key not in _compiled:
+            with _settings(ptxas, gpu.arch):
+                _compiled[key] = _through_disk_cache(*key)
+        kernel = _compiled[key]
     if kernel.shared_memory > gpu.shared_memory:
         raise DeviceError(
             f"{kernel.name} needs {kernel.shared_memory:,} bytes of shared memory, and {gpu.name} "
@@ -85,10 +97,33 @@ def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) ->
     return kernel
 
 
+def compile_ahead(launches: Sequence[Launch], gpu: Gpu, driver_major: int | None = None) -> None:
+    """Compile on several threads. What fails is left for `compile_launch` to retry and explain."""
+    with TRITON_LOCK:
+        ptxas = choose_ptxas(gpu.arch, driver_major)
+        keys = dict.fromkeys((variant_of(launch), gpu.arch, ptxas) for launch in launches)
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        with _settings(ptxas, gpu.arch):
+            try:
+                jobs = {key: pool.submit(_compile, *key) for key in keys if key not in _compiled}
+                for key, job in jobs.items():
+                    if job.exception() is None:
+                        _compiled[key] = job.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+
 _declared_sizes = cache(declared_sizes)
 
 
-@cache
+@contextmanager
+def _settings(ptxas: Ptxas, arch: int) -> Iterator[None]:
+    """Triton's knobs belong to the process, so only the holder of TRITON_LOCK may turn them."""
+    with using_ptxas(ptxas, arch), triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = False  # the PTX is checked at each load
+        yield
+
+
 def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     source = ASTSource(
         variant.kernel,
@@ -102,9 +137,7 @@ def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
         "enable_fp_fusion": True,  # the default differs between versions of Triton
         "enable_reflect_ftz": False,  # or libdevice would flush denormals to zero
     }
-    with using_ptxas(ptxas, arch), triton.knobs.compilation.scope():
-        triton.knobs.compilation.store_binary_only = False  # the PTX is checked at each load
-        compiled = _through_disk_cache(source, GPUTarget("cuda", arch, WARP_SIZE), options)
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, WARP_SIZE), options=options)
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         raise DeviceError(f"{metadata.name} needs Triton's scratch memory, which launches lack")
@@ -115,13 +148,13 @@ def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     return CompiledKernel(metadata.name, cubin, ptx, threads, metadata.shared, ptxas)
 
 
-def _through_disk_cache(source: Any, target: Any, options: dict[str, Any]) -> Any:
+def _through_disk_cache(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     try:
-        return triton.compile(source, target=target, options=options)
+        return _compile(variant, arch, ptxas)
     except OSError:  # the cache is read-only or full, and Triton cannot compile without one
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
-            return triton.compile(source, target=target, options=options)
+            return _compile(variant, arch, ptxas)
 
 
 def _leaves(arguments: Sequence[Argument], path: Path) -> Iterator[tuple[Path, Argument]]:

@@ -2,16 +2,19 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
-from gputensor.backends.cuda.launch import Launch, Launcher
+from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
 from gputensor.backends.cuda.libcuda import Libcuda
-from gputensor.backends.cuda.runtimes.compiler import CompiledKernel, compile_launch
+from gputensor.backends.cuda.runtimes.compiler import CompiledKernel, compile_ahead, compile_launch
 from gputensor.backends.cuda.runtimes.context import Context
+from gputensor.backends.cuda.runtimes.graphs import record_graph
 from gputensor.backends.cuda.runtimes.launcher import make_launcher
 from gputensor.core.backend import Bytes
 
@@ -59,7 +62,26 @@ class CupyRuntime:
         self.synchronize()
         return data
 
+    def compile_ahead(self, launches: Sequence[Launch]) -> None:
+        compile_ahead(launches, self.gpu, self._driver_major)
+
     def prepare(self, launch: Launch) -> Launcher:
+        return self._launcher(launch, self._stream)
+
+    def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
+        # A graph runs on any stream. Recording on a new one cannot swallow other threads' work, and
+        # as it is non-blocking, their use of the null stream cannot break the recording either.
+        stream = self._context.call(partial(cupy.cuda.Stream, non_blocking=True))
+        launchers = [self._launcher(each.launch, stream) for each in launches]
+
+        def launch_all() -> None:
+            for launcher, (_, addresses, scalars) in zip(launchers, launches):
+                launcher(addresses, scalars)
+
+        graph = self._context.call(record_graph, stream, launch_all)
+        return partial(self._context.call, graph.launch, self._stream)
+
+    def _launcher(self, launch: Launch, stream: Any) -> Launcher:
         kernel = compile_launch(launch, self.gpu, self._driver_major)
         if kernel not in self._functions:
             try:
@@ -68,7 +90,7 @@ class CupyRuntime:
                 self.empty_cache()
                 self._functions[kernel] = self._context.call(_load, kernel)
         function = self._functions[kernel]
-        return make_launcher(launch, kernel, function, self._context, self._stream.ptr)
+        return make_launcher(launch, kernel, function, self._context, stream.ptr)
 
     def synchronize(self) -> None:
         self._context.call(runtime.streamSynchronize, self._stream.ptr)

@@ -1,9 +1,10 @@
 """The runtime of the `emulated` device. Its queue is always empty: work is done when given."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import Launch, Launcher
+from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
 from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
 from gputensor.backends.cuda.runtimes.emulated.memory import Heap
 from gputensor.core.backend import Bytes
@@ -23,8 +24,18 @@ class EmulatedRuntime:
     def download(self, array: Bytes, start: int, nbytes: int) -> Bytes:
         return array[start : start + nbytes].copy()
 
+    def compile_ahead(self, launches: Sequence[Launch]) -> None:
+        pass
+
     def prepare(self, launch: Launch) -> Launcher:
         return partial(interpret, launch, is_allocated=self._heap.holds)
+
+    def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
+        def replay() -> None:
+            for launch in launches:
+                interpret(*launch, is_allocated=self._heap.holds)
+
+        return replay
 
     def synchronize(self) -> None:
         pass

@@ -1,0 +1,109 @@
+"""A series of calls, planned and compiled once, that runs launch by launch or as one graph."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from gputensor.backends.cuda import costs
+from gputensor.backends.cuda.launch import BoundLaunch, Launcher, Runtime
+from gputensor.backends.cuda.plan import Plan
+from gputensor.core.calls import BUFFER_ALIGNMENT, Call, LaunchSummary, Place
+from gputensor.core.dtypes import Scalar
+
+# Summaries need to know only which operands are the same memory, so they put buffers this far apart.
+_APART = 2**64
+
+
+class _Step(NamedTuple):
+    plan: Plan
+    launchers: list[Launcher]
+    tensors: list[tuple[int, int]]  # each one's buffer, and the bytes into it
+    scratch_starts: list[int]
+    scalars: Sequence[Scalar]
+
+
+class PreparedLaunches:
+    """`plans` has one entry for each call, and calls that are alike share theirs."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        calls: Sequence[Call],
+        plans: Sequence[Plan],
+        fault_address: int,
+        note_possible_fault: Callable[[], None],
+    ) -> None:
+        self._runtime, self._fault_address = runtime, fault_address
+        self._note_possible_fault = note_possible_fault
+        self._may_fault = any(plan.may_fault for plan in plans)
+        distinct = dict.fromkeys(plans)
+        runtime.compile_ahead([launch for plan in distinct for launch in plan.launches])
+        launchers = {plan: list(map(runtime.prepare, plan.launches)) for plan in distinct}
+
+        self._steps: list[_Step] = []
+        self.scratch_bytes: list[int] = []
+        for call, plan in zip(calls, plans, strict=True):
+            tensors = [
+                (buffer, layout.offset * dtype.size_in_bytes)
+                for buffer, dtype, layout in (*call.inputs, *call.outputs)
+            ]
+            padded = (size + -size % BUFFER_ALIGNMENT for size in plan.scratch_bytes)
+            *starts, total = accumulate(padded, initial=0)
+            self._steps.append(_Step(plan, launchers[plan], tensors, starts, call.scalars))
+            self.scratch_bytes.append(total)
+
+    def run(self, places: Sequence[Place], scratch: Sequence[Place]) -> None:
+        try:
+            for step, addresses in zip(self._steps, self._addresses(places, scratch)):
+                for launcher in step.launchers:
+                    launcher(addresses, step.scalars)
+        finally:
+            if self._may_fault:
+                self._note_possible_fault()
+
+    def capture(self, places: Sequence[Place], scratch: Sequence[Place]) -> Callable[[], None]:
+        launches = [
+            BoundLaunch(launch, addresses, step.scalars)
+            for step, addresses in zip(self._steps, self._addresses(places, scratch))
+            for launch in step.plan.launches
+        ]
+        if not launches:
+            return lambda: None
+        replay, note_possible_fault = self._runtime.capture(launches), self._note_possible_fault
+
+        def replay_and_note() -> None:
+            try:
+                replay()
+            finally:
+                note_possible_fault()
+
+        return replay_and_note if self._may_fault else replay
+
+    def summaries(self) -> list[list[LaunchSummary]]:
+        return [_summaries(step) for step in self._steps]
+
+    def _addresses(self, places: Sequence[Place], scratch: Sequence[Place]) -> list[list[int]]:
+        """For each call, the address of each of its plan's slots."""
+        buffers = [storage._address + start for storage, start in places]
+        return [
+            [
+                *(buffers[buffer] + start for buffer, start in step.tensors),
+                self._fault_address,
+                *(room[0]._address + room[1] + start for start in step.scratch_starts),
+            ]
+            for step, room in zip(self._steps, scratch, strict=True)
+        ]
+
+
+def _summaries(step: _Step) -> list[LaunchSummary]:
+    addresses = [buffer * _APART + start for buffer, start in step.tensors]
+    addresses += [-_APART, *(start - 2 * _APART for start in step.scratch_starts)]
+    return [
+        LaunchSummary(
+            launch.kernel.__name__,
+            costs.bytes_moved(launch, addresses),
+            costs.flops(launch, step.scalars),
+            launch.kernel.src,
+        )
+        for launch in step.plan.launches
+    ]
