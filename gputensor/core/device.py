@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gputensor.core.backend import Backend
 from gputensor.core.errors import DeviceError
@@ -43,6 +44,8 @@ class Device:
     _started: Backend | None
 
     def __new__(cls, name: DeviceLike) -> Device:
+        if _scopes.stand_in is not None and _scopes.stand_in._replaces(name):
+            return _scopes.stand_in
         if isinstance(name, Device):
             return name
         if isinstance(name, str) and name in cls._instances:
@@ -61,9 +64,9 @@ class Device:
                     self._started = DEVICE_TYPES[self.type].start(self)
         return self._started
 
-    def __enter__(self) -> Self:
-        _scopes.devices += (self,)
-        return self
+    def __enter__(self) -> Device:
+        _scopes.devices += (Device(self),)
+        return _scopes.devices[-1]
 
     def __exit__(self, *exception: object) -> None:
         _scopes.devices = _scopes.devices[:-1]
@@ -89,6 +92,36 @@ class Device:
 DeviceLike: TypeAlias = Device | str
 
 
+class StandIn(Device):
+    """Takes the place of a type's device 0 within `standing_in`. Its maker starts it."""
+
+    _label: str
+
+    def __new__(cls, type_name: str, label: str) -> StandIn:
+        device = object.__new__(cls)
+        device.type, device.index, device._label = type_name, 0, label
+        device._ledger, device._started = Ledger(), None
+        return device
+
+    def _replaces(self, name: DeviceLike) -> bool:
+        if isinstance(name, StandIn):
+            return False
+        if isinstance(name, str) and name == str(self):
+            return True
+        type_name, index = (name.type, name.index) if isinstance(name, Device) else _parse(name)
+        if type_name == self.type and index:
+            raise DeviceError(f"a dry run has one GPU, so there is no {name}; use {self.type!r}")
+        return type_name == self.type
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) or (isinstance(other, str) and other == f"{self.type}:0")
+
+    __hash__ = Device.__hash__
+
+    def __str__(self) -> str:
+        return f"{self.type}:0 ({self._label})"
+
+
 def _parse(name: object) -> tuple[str, int | None]:
     if isinstance(name, str):
         type_name, colon, number = name.partition(":")
@@ -103,6 +136,7 @@ def _parse(name: object) -> tuple[str, int | None]:
 
 class _Scopes(threading.local):
     devices: tuple[Device, ...] = ()
+    stand_in: StandIn | None = None
 
 
 _scopes = _Scopes()
@@ -123,7 +157,20 @@ def default_device() -> Device:
 def set_default_device(device: DeviceLike | None) -> None:
     """Send new tensors to `device`, in every thread. None restores the automatic choice."""
     global _chosen
-    _chosen = None if device is None else usable_device(device)
+    chosen = None if device is None else usable_device(device)
+    if not isinstance(chosen, StandIn):  # which is the default within its block, and never beyond
+        _chosen = chosen
+
+
+@contextmanager
+def standing_in(device: StandIn) -> Iterator[None]:
+    """In this thread, make `device` the default and the only device of its type."""
+    outer, _scopes.stand_in = _scopes.stand_in, device
+    try:
+        with device:
+            yield
+    finally:
+        _scopes.stand_in = outer
 
 
 def usable_device(device: DeviceLike | None) -> Device:

@@ -21,7 +21,7 @@ def runner(how, prepared, places, scratch):
 def test_calls_compute_on_new_values_with_offsets_scalars_and_scratch(kernel_device, how):
     x, rows, total = gt.tensor(VALUES[0]), gt.tensor([2, 0, 2, 2, 1]), gt.zeros((3, 7))
     with recording() as recorded:
-        total.index_add_(0, rows, x[1:, 1:] * 3.0)
+        total[...] = total.index_add(rows, x[1:, 1:] * 3.0, 0)
     prepared, places, scratch = recorded.prepare()
     assert max(prepared.scratch_bytes) > 0
     x[...], total[...] = gt.tensor(VALUES[1]), 0.0

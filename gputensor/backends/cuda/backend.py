@@ -38,14 +38,16 @@ class _PreparedPlan(NamedTuple):
 
 
 class CudaBackend:
-    def __init__(self, device: Device, runtime: Runtime) -> None:
+    def __init__(self, device: Device, runtime: Runtime, reads_faults: bool = True) -> None:
         self.device = device
         self.runtime = runtime
         self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
         self._fault_record, self._fault_address = runtime.allocate(_NO_FAULT.nbytes)
         runtime.upload(self._fault_record, _NO_FAULT)
         self._may_have_faulted = False
-        atexit.register(self._report_at_exit, os.getpid())
+        self._reads_faults = reads_faults
+        if reads_faults:
+            atexit.register(self._report_at_exit, os.getpid())
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         return self.runtime.allocate(nbytes)
@@ -115,7 +117,7 @@ class CudaBackend:
         self._may_have_faulted = True
 
     def _raise_fault(self) -> None:
-        if not self._may_have_faulted:
+        if not (self._may_have_faulted and self._reads_faults):
             return
         self._may_have_faulted = False
         try:

@@ -10,7 +10,7 @@ from gputensor.backends.cuda.plan import Plan
 from gputensor.core.calls import BUFFER_ALIGNMENT, Call, LaunchSummary, Place
 from gputensor.core.dtypes import Scalar
 
-# Summaries need to know only which operands are the same memory, so they put buffers this far apart.
+# A summary needs addresses only to tell which operands are the same, so it makes some up.
 _APART = 2**64
 
 

@@ -1,17 +1,23 @@
 """Starts the devices that run Triton kernels. CuPy and Triton load only once they are needed."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.discovery import NoGpuError, find_driver
-from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.gpus import KNOWN_GPUS, Gpu
 from gputensor.backends.cuda.libcuda import DriverError, Libcuda
 from gputensor.backends.cuda.packages import check_gpu_packages, check_triton
 from gputensor.core.backend import Backend
 from gputensor.core.device import Device
 from gputensor.core.errors import DeviceError
+
+if TYPE_CHECKING:
+    from gputensor.backends.cuda.runtimes.dry import DryRuntime
 
 OLDEST_ARCH = 75
 
@@ -23,6 +29,17 @@ def start_emulated(device: Device) -> Backend:
     from gputensor.backends.cuda.runtimes.emulated.runtime import EmulatedRuntime
 
     return CudaBackend(device, EmulatedRuntime(KNOWN_GPUS["h100"]))
+
+
+def start_dry(device: Device, gpu: Gpu, compile_kernels: bool) -> DryRuntime:
+    with _starting("a dry run"):
+        check_triton()
+    from gputensor.backends.cuda.backend import CudaBackend
+    from gputensor.backends.cuda.runtimes.dry import DryRuntime
+
+    runtime = DryRuntime(gpu, compile_kernels)
+    device._started = CudaBackend(device, runtime, reads_faults=False)
+    return runtime
 
 
 def start_cuda(device: Device) -> Backend:
@@ -90,7 +107,7 @@ def _open_gpu(driver: Libcuda, index: int) -> None:
 
 
 @contextmanager
-def _starting(device: Device) -> Iterator[None]:
+def _starting(device: Device | str) -> Iterator[None]:
     try:
         yield
     except DeviceError as error:

@@ -1,10 +1,11 @@
 """A real GPU. CuPy supplies its memory, its stream, copies and launches, and computes nothing."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
@@ -17,6 +18,8 @@ from gputensor.backends.cuda.runtimes.context import Context
 from gputensor.backends.cuda.runtimes.graphs import record_graph
 from gputensor.backends.cuda.runtimes.launcher import make_launcher
 from gputensor.core.backend import Bytes
+
+T = TypeVar("T")
 
 _BYTE = np.dtype(np.uint8)
 _SHARED_MEMORY_WITHOUT_ASKING = 48 * 1024
@@ -40,6 +43,8 @@ class CupyRuntime:
         self._uploads: deque[tuple[Any, Any]] = deque()  # each one's event and pinned buffer
         self._uploads_lock = threading.RLock()
         self._functions: dict[CompiledKernel, int] = {}
+        # A graph outlives its replay, so that it is destroyed with this GPU selected.
+        self._graphs: dict[weakref.ref[Any], Any] = {}
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         # CuPy's OutOfMemoryError is a MemoryError, raised once it has emptied the pool in vain.
@@ -69,28 +74,11 @@ class CupyRuntime:
         return self._launcher(launch, self._stream)
 
     def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
-        # A graph runs on any stream. Recording on a new one cannot swallow other threads' work, and
-        # as it is non-blocking, their use of the null stream cannot break the recording either.
-        stream = self._context.call(partial(cupy.cuda.Stream, non_blocking=True))
-        launchers = [self._launcher(each.launch, stream) for each in launches]
-
-        def launch_all() -> None:
-            for launcher, (_, addresses, scalars) in zip(launchers, launches):
-                launcher(addresses, scalars)
-
-        graph = self._context.call(record_graph, stream, launch_all)
-        return partial(self._context.call, graph.launch, self._stream)
-
-    def _launcher(self, launch: Launch, stream: Any) -> Launcher:
-        kernel = compile_launch(launch, self.gpu, self._driver_major)
-        if kernel not in self._functions:
-            try:
-                self._functions[kernel] = self._context.call(_load, kernel)
-            except MemoryError:  # code needs device memory too, and the pool may hold it all
-                self.empty_cache()
-                self._functions[kernel] = self._context.call(_load, kernel)
-        function = self._functions[kernel]
-        return make_launcher(launch, kernel, function, self._context, stream.ptr)
+        self._context.call(self._release_unused_graphs)
+        graph = self._making_room(record_graph, launches, self._launcher)
+        replay = partial(self._context.call, graph.launch, self._stream)
+        self._graphs[weakref.ref(replay)] = graph
+        return replay
 
     def synchronize(self) -> None:
         self._context.call(runtime.streamSynchronize, self._stream.ptr)
@@ -101,8 +89,29 @@ class CupyRuntime:
     def empty_cache(self) -> None:
         self.synchronize()
         self._context.call(self._release_finished_uploads)
+        self._context.call(self._release_unused_graphs)
         self._context.call(self._pinned_pool.free_all_blocks)
         self._context.call(self._pool.free_all_blocks)
+
+    def _launcher(self, launch: Launch, stream: Any) -> Launcher:
+        kernel = compile_launch(launch, self.gpu, self._driver_major)
+        if kernel not in self._functions:
+            self._functions[kernel] = self._making_room(_load, kernel)
+        return make_launcher(launch, kernel, self._functions[kernel], self._context, stream.ptr)
+
+    def _making_room(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Code and graphs need device memory too, and the pool may hold it all."""
+        try:
+            return self._context.call(function, *arguments)
+        except MemoryError:
+            self.empty_cache()
+            return self._context.call(function, *arguments)
+
+    def _release_unused_graphs(self) -> None:
+        """CUDA keeps a destroyed graph until its queued launches are done."""
+        for replay in list(self._graphs):
+            if replay() is None:
+                self._graphs.pop(replay, None)
 
     def _upload_piece(self, address: int, piece: Bytes) -> None:
         self._release_finished_uploads()

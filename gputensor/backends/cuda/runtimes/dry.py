@@ -1,0 +1,100 @@
+"""The runtime of a dry run: it has no memory and computes nothing, and counts what it is given."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gputensor.backends.cuda import costs
+from gputensor.backends.cuda.discovery import DRIVER_RELEASES
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
+from gputensor.backends.cuda.runtimes.compiler import compile_ahead, compile_launch
+from gputensor.backends.cuda.runtimes.ptxas import choose_ptxas
+from gputensor.core.backend import Bytes
+from gputensor.core.dtypes import Scalar
+from gputensor.core.errors import DeviceError, MetaTensorError
+
+_ALIGNMENT = 512  # of CuPy's pool
+
+
+@dataclass
+class Counts:
+    launches: Counter[str] = field(default_factory=Counter)  # by the kernel's name
+    bytes_moved: int = 0
+    flops: int = 0
+    graph_replays: int = 0
+
+
+class DryRuntime:
+    def __init__(self, gpu: Gpu, compile_kernels: bool) -> None:
+        self.gpu = gpu
+        self.counts = Counts()
+        self._ended = False
+        self._driver_majors = _drivers_to_compile_for(gpu) if compile_kernels else []
+        self._next_address = _ALIGNMENT
+
+    def end(self) -> Counts:
+        """The final counts. From now on nothing new can be made."""
+        self._ended, self._driver_majors = True, []
+        counts, self.counts = self.counts, Counts()
+        return counts
+
+    def allocate(self, nbytes: int) -> tuple[object, int]:
+        if self._ended:
+            raise DeviceError(
+                f"this tensor was made in gt.dry_run({self.gpu.name!r}), which has ended, and has "
+                "no values; make it again outside the block"
+            )
+        address = self._next_address
+        self._next_address += nbytes + -nbytes % _ALIGNMENT
+        return object(), address
+
+    def upload(self, array: object, data: Bytes) -> None:
+        pass
+
+    def download(self, array: object, start: int, nbytes: int) -> Bytes:
+        raise MetaTensorError(
+            f"a tensor from gt.dry_run({self.gpu.name!r}) has no values to read; keep printing, "
+            "saving, `item()` and ops whose result's shape depends on data out of a dry run"
+        )
+
+    def compile_ahead(self, launches: Sequence[Launch]) -> None:
+        for major in self._driver_majors:
+            compile_ahead(launches, self.gpu, major)
+
+    def prepare(self, launch: Launch) -> Launcher:
+        for major in self._driver_majors:
+            compile_launch(launch, self.gpu, major)
+        return lambda addresses, scalars: self._count(launch, addresses, scalars)
+
+    def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
+        def replay() -> None:
+            self.counts.graph_replays += 1
+            for launch in launches:
+                self._count(*launch)
+
+        return replay
+
+    def synchronize(self) -> None:
+        pass
+
+    def cached_bytes(self) -> int:
+        return 0
+
+    def empty_cache(self) -> None:
+        pass
+
+    def _count(self, launch: Launch, addresses: Sequence[int], scalars: Sequence[Scalar]) -> None:
+        self.counts.launches[launch.kernel.__name__] += 1
+        self.counts.bytes_moved += costs.bytes_moved(launch, addresses)
+        self.counts.flops += costs.flops(launch, scalars)
+
+
+def _drivers_to_compile_for(gpu: Gpu) -> list[int | None]:
+    """A driver for each assembler that a real run may choose, which is in the cache's key."""
+    drivers: dict[object, int | None] = {choose_ptxas(gpu.arch): None}
+    for major in DRIVER_RELEASES:
+        with suppress(DeviceError):  # no real run could start on that driver either
+            drivers.setdefault(choose_ptxas(gpu.arch, major), major)
+    return list(drivers.values())
