@@ -46,7 +46,8 @@ def _frequency(log_ratio: Expr, factor: Expr, context: Expr, low: Expr, high: Ex
     One that turns over `high` times keeps its speed, and those between get a blend.
     """
     unscaled = functions.exp(position * log_ratio)
-    kept = functions.clamp((unscaled * context / math.tau - low) / (high - low), 0, 1)
+    turns = unscaled * context / math.tau
+    kept = functions.minimum(functions.maximum((turns - low) / (high - low), 0), 1)
     return unscaled * (kept + (1 - kept) / factor)
 
 

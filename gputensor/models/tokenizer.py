@@ -193,7 +193,7 @@ class PretrainedTokenizer(Tokenizer):
         text = chat.render(self._template, marked, self._named_tokens)
         if mark not in text:
             return self.encode(text)
-        ids = []
+        ids: list[int] = []
         self._tokenizer.encode_special_tokens = True
         try:
             for index, piece in enumerate(special.split(text)):

@@ -1,0 +1,106 @@
+"""Downloads, from a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import http.server
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+import gputensor as gt
+from tests.models.test_files import assert_loads_as, refusal
+
+CONFIGS = {"config.json", "generation_config.json"}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        _, _, name, *_, filename = self.path.split("/")
+        path = self.server.folder / filename
+        status, code = {
+            "tiny": (200, "") if path.is_file() else (404, "EntryNotFound"),
+            "gated": (401, "GatedRepo"),
+            "blocked": (403, ""),
+        }.get(name, (404, "RepoNotFound"))
+        body = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.server.downloaded.add(self.path.rpartition("/")[2])
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, tmp_path_factory, monkeypatch):
+    """Serves `tmp_path` as the model team/tiny, to a client with an empty cache and no token."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder, server.downloaded = tmp_path, set()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path_factory.mktemp("cache")),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    yield server
+    server.shutdown()
+    server.server_close()
+    thread.join()
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
+def test_only_needed_files_are_downloaded_and_then_load_offline(
+    hub, saved, tmp_path, monkeypatch, shard_size
+):
+    reference = saved("llama", max_shard_size=shard_size)
+    needed = {path.name for path in tmp_path.iterdir()}
+    for other in ("pytorch_model.bin", "tokenizer.json", "other.safetensors"):
+        (tmp_path / other).write_text(other)
+    gt.models.from_scratch("team/tiny")
+    assert hub.downloaded == CONFIGS
+    assert_loads_as("team/tiny", reference)
+    assert hub.downloaded == needed
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads_as("team/tiny", reference)
+
+
+def test_offline_without_a_cached_copy(hub, saved, monkeypatch):
+    saved("llama")
+    gt.models.from_scratch("team/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "cannot be reached" in refusal("team/other")
+    message = refusal("team/tiny")
+    assert "cannot be reached" in message and "model.safetensors" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("team/unknown", "team/unknown is neither a folder nor a model"),
+        ("team/gated", "team/gated is gated"),
+        ("team/blocked", "HTTP status 403"),
+    ],
+)
+def test_refusals_by_the_hub(hub, name, message):
+    assert message in refusal(name)
+
+
+def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):
+    saved("llama")
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    assert "pickled" in refusal("team/tiny")
+    assert hub.downloaded == CONFIGS
