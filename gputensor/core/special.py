@@ -34,6 +34,9 @@ def _erf_series(dtype: np.dtype[np.floating]) -> Array:
 
 def power(base: Array, exponent: Array) -> Array:
     """For Ints a negative exponent truncates the true power, where NumPy would refuse it."""
+    if base.dtype.kind == "f" and (halves := exponent == 0.5).any():
+        # NumPy takes a repeated 0.5 for a square root, which differs from pow at -inf and -0.
+        base = np.where(halves & (np.isinf(base) | (base == 0)), np.abs(base), base)
     if base.dtype.kind != "i":
         powers: Array = np.power(base, exponent)
         return powers

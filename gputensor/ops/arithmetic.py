@@ -30,7 +30,7 @@ _INT_FORMS: dict[Formula, Formula] = {
     functions.floor_div: functions.int_floor_div,
     functions.mod: functions.int_mod,
 }
-_SMALL_POWERS: dict[float, Formula] = {2: functions.sqr, 3: functions.cube}
+_SMALL_POWERS: dict[float, Formula] = {0.5: functions.sqrt, 2: functions.sqr, 3: functions.cube}
 
 
 def same_shape(formula: Formula, x: Record, other: R) -> R:

@@ -11,7 +11,7 @@ from gputensor.core.layout import Layout
 from gputensor.core.record import Record
 from gputensor.ops import views
 from gputensor.ops.checks import R, check_same_dtype, check_tensor
-from gputensor.ops.elementwise import cast, copy
+from gputensor.ops.elementwise import cast, copy, widened
 from gputensor.ops.matmul import product
 from gputensor.ops.reductions import reduce
 
@@ -37,7 +37,7 @@ def einsum(spec: str, tensors: Sequence[R]) -> R:
     while rest:
         other = rest.pop(0)
         wanted = {*output, *(label for operand in rest for label in operand.labels)}
-        result = _contract(result, other, wanted, sizes)
+        result = _contract(result, other, wanted, sizes, wide=bool(rest))
     result = _summed(result, set(output))
     arranged = views.permute(result.tensor, [result.labels.index(label) for label in output])
     out: R = cast(arranged, tensors[0].dtype)
@@ -106,12 +106,17 @@ def _summed(operand: _Labelled, wanted: set[str]) -> _Labelled:
     tensor, labels = operand
     dims = [dim for dim, label in enumerate(labels) if label not in wanted]
     if dims:
-        tensor = cast(reduce("sum", tensor, dims), tensor.dtype)
+        tensor = cast(reduce("sum", tensor, dims, wide=True), tensor.dtype._compute)
     return _Labelled(tensor, [label for label in labels if label in wanted])
 
 
-def _contract(a: _Labelled, b: _Labelled, wanted: set[str], sizes: dict[str, int]) -> _Labelled:
+def _contract(
+    a: _Labelled, b: _Labelled, wanted: set[str], sizes: dict[str, int], wide: bool
+) -> _Labelled:
+    """Partial results of halves stay in f32, so that the whole is rounded once."""
     a, b = _summed(a, wanted | set(b.labels)), _summed(b, wanted | set(a.labels))
+    if a.tensor.dtype is not b.tensor.dtype:
+        a, b = (x._replace(tensor=widened(x.tensor)) for x in (a, b))
     shared = [label for label in a.labels if label in b.labels]
     batch = [label for label in shared if label in wanted]
     inner = [label for label in shared if label not in wanted]
@@ -124,5 +129,5 @@ def _contract(a: _Labelled, b: _Labelled, wanted: set[str], sizes: dict[str, int
         return views.reshape(views.permute(x.tensor, order), shape)
 
     labels = batch + rows + columns
-    stacked = product(matrices(a, rows, inner), matrices(b, inner, columns))
+    stacked = product(matrices(a, rows, inner), matrices(b, inner, columns), wide)
     return _Labelled(views.reshape(stacked, [sizes[label] for label in labels]), labels)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputensor.core import layout as layouts
+from gputensor.core.dtypes import bool_
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import row_major
@@ -73,7 +74,7 @@ def repeat(op: str, x: R, dim: int, times: int, interleave: bool) -> R:
 
 def pad(x: R, widths: Any, value: Any) -> R:
     pairs = _width_pairs(x, widths)
-    value = as_scalar("pad", x.dtype, False if value == 0 else value)
+    value = as_scalar("pad", x.dtype, False if x.dtype is bool_ and value == 0 else value)
     shape = tuple(before + size + after for size, (before, after) in zip(x.shape, pairs))
     inside = row_major(shape)
     for dim, (before, _) in enumerate(pairs):

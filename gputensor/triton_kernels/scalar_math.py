@@ -57,7 +57,8 @@ def floor_divmod_float(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor
     rest = libdevice.fmod(a, b)
     rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
     quotient = libdevice.rint(divide(a - rest, b)) - rounded_up.to(a.dtype)
-    quotient = tl.where((b == 0) | (quotient == 0) & (a == 0), divide(a, b), quotient)
+    ratio = divide(a, b)
+    quotient = tl.where(b == 0, ratio, libdevice.copysign(quotient, ratio))
     rest = tl.where(rounded_up, rest + b, libdevice.copysign(rest, b))
     return quotient, rest
 

@@ -6,6 +6,9 @@ from gputensor.backends.cpu.arrays import computes, store, widen
 from gputensor.core.backend import Array
 from gputensor.core.fused import RmsNorm, RmsNormBackward, Softmax, SoftmaxBackward
 
+# BLAS adds a dot product in a few running sums, which drift on longer rows.
+_LONGEST_DOT = 2**13
+
 
 def dense(x: Array) -> Array:
     """Widened and contiguous: only then does NumPy add a row pairwise."""
@@ -13,7 +16,7 @@ def dense(x: Array) -> Array:
 
 
 def row_dot(a: Array, b: Array) -> Array:
-    products: Array = np.vecdot(a, b)
+    products: Array = np.vecdot(a, b) if a.shape[-1] <= _LONGEST_DOT else (a * b).sum(-1)
     return products[..., None]
 
 
