@@ -13,7 +13,8 @@ From a shell, in the checkout::
 Queued work runs only once something waits for it. A launch is decoded from its raw bytes and run
 by the emulator's interpreter; the cubin is checked, never executed. Whatever would be an error or
 a race on a GPU is a misuse: the call fails, and the process ends with MISUSE_STATUS even if the
-error was caught. Inside the process, `tests.fake_driver.machine.current()` is the machine.
+error was caught. A capture copies each launch's parameters, and a replay checks their memory again.
+Inside the process, `tests.fake_driver.machine.current()` is the machine.
 """
 
 import os

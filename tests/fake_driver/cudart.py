@@ -46,9 +46,12 @@ class Runtime:
         self._machine.thread.context = device
 
     def deviceSynchronize(self):
-        self._queue.wait_for_device(self._machine.runtime_device())
+        device = self._machine.runtime_device()
+        self._queue.forbid_while_capturing(device, "waiting for the device")
+        self._queue.wait_for_device(device)
 
     def malloc(self, nbytes):
+        self._machine.graphs.forbid_on_this_thread("an allocation")
         return self._memory.allocate(nbytes, self._machine.runtime_device())
 
     def free(self, address):
@@ -59,6 +62,7 @@ class Runtime:
         self._memory.free(block)
 
     def hostAlloc(self, nbytes, _flags):
+        self._machine.graphs.forbid_on_this_thread("an allocation")
         self._machine.runtime_device()
         return self._memory.allocate(nbytes, PINNED)
 
@@ -76,8 +80,26 @@ class Runtime:
     def streamDestroy(self, stream):
         self._machine.destroy(stream)
 
-    def streamIsCapturing(self, _stream):
-        return False
+    def streamIsCapturing(self, stream):
+        return self._stream(stream).capture is not None
+
+    def streamBeginCapture(self, stream):
+        self._machine.graphs.begin(self._stream(stream))
+
+    def streamEndCapture(self, stream):
+        return self._machine.graphs.end(self._stream(stream))
+
+    def graphInstantiate(self, graph):
+        return self._machine.graphs.instantiate(graph)
+
+    def graphLaunch(self, executable, stream):
+        self._machine.graphs.launch(executable, self._stream(stream))
+
+    def graphDestroy(self, graph):
+        self._machine.destroy(graph)
+
+    def graphExecDestroy(self, executable):
+        self._machine.destroy(executable)
 
     def streamSynchronize(self, stream):
         self._queue.wait(self._queue.clock_of(self._stream(stream)))

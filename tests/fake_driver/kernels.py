@@ -42,6 +42,7 @@ class Kernels:
 
     def load(self, address):
         device = self._machine.driver_device()
+        self._machine.graphs.forbid_on_this_thread("a module is loaded")
         cubin = _read_elf(address)
         arch, cuda_major = _built_for(cubin)
         if arch != self._machine.gpus[device].arch:

@@ -5,10 +5,12 @@ import itertools
 import os
 import threading
 import traceback
+from contextlib import nullcontext
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 from tests.fake_driver.errors import Failure, Misuse, Status
+from tests.fake_driver.graphs import Graphs
 from tests.fake_driver.memory import PINNED, Memory
 from tests.fake_driver.streams import Queue, Stream, Touch
 
@@ -36,6 +38,7 @@ class Machine:
         self.memory = Memory(len(archs), capacity)
         self.misuses = []
         self.queue = Queue(self.misuses.append)
+        self.graphs = Graphs(self)
         self.thread = _Thread()
         self.contexts = set()  # the GPUs on which one has been created
         self.busy = set()  # the GPUs that refuse to create one
@@ -52,7 +55,8 @@ class Machine:
         if self.forked:
             raise Failure(Status.NOT_INITIALIZED)
         # Waiting interprets kernels, which takes this lock. A second one could deadlock with it.
-        with TRITON_LOCK:
+        # A finalizer does without, as it may run on a thread that the lock's holder is waiting for.
+        with nullcontext() if function.__name__.endswith("Destroy") else TRITON_LOCK:
             self.started = True
             try:
                 return function(*arguments)
@@ -108,6 +112,7 @@ class Machine:
         return stream
 
     def copy(self, target, source, nbytes, to_device, stream):
+        self.queue.clock_of(stream)  # which a capture forbids
         host, on_device = (source, target) if to_device else (target, source)
         self.memory.check(on_device, on_device + nbytes, stream.device)
         pinned = self.memory.is_pinned(host)

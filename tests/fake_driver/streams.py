@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tests.fake_driver.errors import Failure, Misuse, Status
+from tests.fake_driver.graphs import Graph
 
 
 class Touch(NamedTuple):
@@ -32,6 +33,7 @@ class Stream:
     waiting: deque[Work] = field(default_factory=deque)
     # For each stream, the last tick that this one's next work comes after. An event is a copy.
     clock: dict["Stream", int] = field(default_factory=dict)
+    capture: Graph | None = None
 
     def join(self, clock):
         for stream, tick in clock.items():
@@ -56,12 +58,19 @@ class Queue:
 
     def clock_of(self, stream):
         """The stream's clock, after the order that the null stream has with blocking ones."""
+        if stream.capture:
+            stream.capture.forbid("a wait, an event or a copy")
         for other in self.streams:
             if other.device == stream.device and {other.kind, stream.kind} == {"null", "blocking"}:
+                if other.capture:
+                    other.capture.forbid("use of the null stream")
                 stream.join(other.clock)
         return dict(stream.clock)
 
     def submit(self, stream, name, touches, action):
+        if stream.capture:
+            stream.capture.nodes.append((name, touches, action))
+            return
         clock = self.clock_of(stream)
         for other in self.streams:
             for work in other.waiting if other is not stream else ():
@@ -70,6 +79,11 @@ class Queue:
                     raise Misuse(f"{name} and {work.name} share a buffer on unordered streams")
         stream.clock[stream] = tick = next(self._ticks)
         stream.waiting.append(Work(tick, name, touches, action))
+
+    def forbid_while_capturing(self, device, what):
+        for stream in self.streams:
+            if stream.device == device and stream.capture:
+                stream.capture.forbid(what)
 
     def is_done(self, clock):
         return not self._due(clock)

@@ -88,3 +88,13 @@ def test_where_no_assembler_suits_the_error_gives_the_fix():
         ptxas.choose_ptxas(90, 11)
     with pytest.raises(DeviceError, match="cannot compile for sm_990; install a newer Triton"):
         ptxas.choose_ptxas(990, 13)
+
+
+def test_compiling_ahead_keeps_what_works_and_leaves_failures_to_be_explained(monkeypatch):
+    monkeypatch.setattr(compiler, "_compiled", {})
+    good, bad = [scale_launch(32, block) for block in (64, 128)], scale_launch(32, 100)
+    compiler.compile_ahead([bad, *good], H100)
+    with pytest.raises(triton.CompilationError, match="power of 2"):
+        compile_launch(bad, H100)
+    monkeypatch.delattr(triton, "compile")
+    assert len({compile_launch(launch, H100).cubin for launch in good}) == 2

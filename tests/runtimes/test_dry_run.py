@@ -30,7 +30,7 @@ def test_each_gpu_counts_a_product_and_reports_what_does_not_fit(gpu):
     n = 2**19
     with dry_run(gpu) as report:
         x = gt.ones((n, n), dtype=gt.f16)
-        assert counted(report, lambda: x @ x.t()) == (1, 2 * 2 * n * n, 2 * n**3)
+        assert counted(report, lambda: x @ x.T) == (1, 2 * 2 * n * n, 2 * n**3)
     assert report.peak_bytes == 2 * 2 * n * n > report.capacity_bytes > 2**33
     assert report.kernels == {"matmul": 1}
     assert "EXCEEDS" in repr(report)
@@ -118,7 +118,7 @@ def test_elements_count_once_for_reading_and_once_for_writing(report):
     assert counted(report, lambda: x.add_(y)) == (1, 3 * size, 0)
     assert counted(report, lambda: x + row) == (1, 2 * size + 4 * 64, 0)
     assert counted(report, lambda: x[::2].exp()) == (1, size, 0)
-    assert counted(report, lambda: x.t()) == (0, 0, 0)
+    assert counted(report, lambda: x.T) == (0, 0, 0)
 
 
 def test_a_gather_and_a_scatter_count_the_rows_that_they_touch(report):
