@@ -1,18 +1,17 @@
 """Compares a function's value and derivatives with float64 PyTorch's, and plans it at full size."""
 
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch
 
 import gputensor as gt
-from gputensor.backends.cpu.backend import CpuBackend
-from gputensor.backends.cuda.plan import PLANNERS
-from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
+from gputensor.core.device import default_device
 from gputensor.core.dispatch import observing
 from gputensor.core.dtypes import Kind
 from gputensor.core.record import empty
+from gputensor.tensors.dry_runs import dry_run
+from tests.compile_check import collecting_launches
 from tests.kernels.harness import TOLERANCES, fetch, place, random_array
 
 
@@ -26,8 +25,7 @@ def random_leaf(shape, dtype, device, layout="contiguous", seed=0):
 
 def random_labels(shape, classes, device, ignored=-100, layout="contiguous"):
     """The first is the last class, and every third after the second is ignored."""
-    labels = np.random.default_rng(1).integers(0, classes, shape)
-    labels = np.asarray(labels)
+    labels = np.asarray(np.random.default_rng(1).integers(0, classes, shape))
     labels.flat[:1], labels.flat[2::3] = classes - 1, ignored
     return place(labels, device, layout)
 
@@ -89,31 +87,13 @@ def recording_primitives():
         yield seen
 
 
-class _Idle(CpuBackend):
-    def allocate(self, nbytes):
-        return object(), 0
-
-    def supports(self, primitive):
-        return type(primitive) in PLANNERS
-
-    def run(self, *_):
-        pass
-
-
-@cache
-def idle_device():
-    """Takes the GPU's paths and counts bytes, but has no memory and computes nothing."""
-    DEVICE_TYPES["idle"] = DeviceType(lambda device: _Idle())
-    return Device("idle")
+@contextmanager
+def planning(gpu):
+    """Yield the list of a dry run's launches."""
+    with dry_run(gpu), collecting_launches(gpu) as launches:
+        yield launches
 
 
 def unwritten(shape, dtype, requires_grad=False):
-    x = empty(shape, dtype, idle_device())
+    x = empty(shape, dtype, default_device())
     return x.requires_grad_() if requires_grad else x
-
-
-def peak_bytes(device, work):
-    """The most that `work` holds at once, beyond what was held before it."""
-    before = device._ledger.peak = device._ledger.held()
-    work()
-    return device._ledger.peak - before

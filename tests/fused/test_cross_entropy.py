@@ -8,10 +8,11 @@ from gputensor.core.dtypes import bf16, f16, f32, f64, i64
 from gputensor.core.record import empty
 from gputensor.nn.functional.losses import cross_entropy, nll_loss
 from gputensor.ops.fusion import decomposed
-from tests.compile_check import check_compiles, collecting_launches
+from tests.compile_check import check_compiles
 from tests.fused.against_torch import (
     compare,
     leaf,
+    planning,
     random_labels,
     random_leaf,
     recording_primitives,
@@ -250,9 +251,9 @@ def test_errors(call, error, message):
 
 
 def launches_of(gpu, shape, dtype, weighted=False, **options):
-    x, target = unwritten(shape, dtype, True), unwritten(shape[:1] + shape[2:], i64)
-    weight = unwritten(shape[1:2], f32) if weighted else None
-    with collecting_launches(gpu) as launches:
+    with planning(gpu) as launches:
+        x, target = unwritten(shape, dtype, True), unwritten(shape[:1] + shape[2:], i64)
+        weight = unwritten(shape[1:2], f32) if weighted else None
         cross_entropy(x, target, weight, **options).backward()
     return [launch for launch in launches if "cross_entropy" in launch.kernel.fn.__module__]
 

@@ -6,8 +6,8 @@ import gputensor as gt
 from gputensor.core.dtypes import bf16, f32, f64, i64
 from gputensor.core.record import empty
 from gputensor.nn.functional.embedding import embedding
-from tests.compile_check import check_compiles, collecting_launches
-from tests.fused.against_torch import compare, random_leaf, unwritten
+from tests.compile_check import check_compiles
+from tests.fused.against_torch import compare, planning, random_leaf, unwritten
 from tests.kernels.harness import LAYOUTS, fetch, place
 
 IDS = np.array([[4, 0, 4], [2, 4, 1]])
@@ -73,7 +73,7 @@ def test_errors():
 
 @pytest.mark.parametrize("dtype", [f32, bf16], ids=str)
 def test_compiled_code(dtype):
-    with collecting_launches("h100") as launches:
+    with planning("h100") as launches:
         embedding(unwritten((16, 1024), i64), unwritten((50257, 768), dtype))
     *_, gather = kernels = [found for _, found in check_compiles(launches, "h100")]
     assert not any(found.spill_bytes for found in kernels)

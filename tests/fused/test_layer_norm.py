@@ -8,8 +8,8 @@ from gputensor.core.dtypes import bf16, f16, f32, f64
 from gputensor.core.record import empty
 from gputensor.nn.functional.norms import layer_norm, rms_norm
 from gputensor.ops.fusion import decomposed
-from tests.compile_check import check_compiles, collecting_launches, distinct_variants
-from tests.fused.against_torch import compare, leaf, random_leaf, unwritten
+from tests.compile_check import check_compiles, distinct_variants
+from tests.fused.against_torch import compare, leaf, planning, random_leaf, unwritten
 from tests.kernels.harness import LAYOUTS, fetch, random_array, shrunk
 
 
@@ -167,8 +167,8 @@ def test_errors(norm, arguments, error, message):
 
 
 def launches_of(gpu, shape, dtype):
-    x, weight, bias = (unwritten(s, dtype, True) for s in (shape, shape[-1:], shape[-1:]))
-    with collecting_launches(gpu) as launches:
+    with planning(gpu) as launches:
+        x, weight, bias = (unwritten(s, dtype, True) for s in (shape, shape[-1:], shape[-1:]))
         layer_norm(x, shape[-1], weight, bias).backward(unwritten(shape, dtype))
     return [launch for launch in launches if launch.kernel.__name__.startswith("layer_norm")]
 
@@ -209,3 +209,10 @@ def test_compiled_code_for_the_widest_odd_rows():
     # Each element has its own address and mask here. A few spills cost less than a second read.
     for _, found in check_compiles(launches_of("h100", (4096, 8191), bf16), "h100"):
         assert found.spill_bytes <= 256
+
+
+def test_compiled_code_for_channels_first():
+    with planning("h100") as launches:
+        layer_norm(unwritten((16, 768, 64), f32, True).transpose(1, 2), 768).backward()
+    chosen = [launch for launch in launches if launch.kernel.__name__.startswith("layer_norm")]
+    assert not any(found.spill_bytes for _, found in check_compiles(chosen, "h100"))

@@ -10,14 +10,14 @@ from gputensor.core.record import empty
 from gputensor.nn.functional.losses import linear_cross_entropy
 from gputensor.ops import linear_cross_entropy as op
 from gputensor.ops.fusion import decomposed
-from tests.compile_check import check_compiles, collecting_launches
+from gputensor.tensors.dry_runs import dry_run
+from tests.compile_check import check_compiles
 from tests.fused.against_torch import (
     assert_matches,
     compare,
-    idle_device,
     in_torch,
     leaf,
-    peak_bytes,
+    planning,
     random_labels,
     random_leaf,
     recording_primitives,
@@ -211,34 +211,41 @@ def test_errors(change, error, message):
 
 def test_peak_memory():
     x, weight, target, _ = layer(gt.Device("cpu"), (2048,), 2049, 16)
-    peak = peak_bytes(x.device, lambda: compare(linear_cross_entropy, theirs, x, weight, target))
-    assert peak < 0.3 * (2048 * 2049 * 4)
+    ledger = x.device._ledger
+    before = ledger.peak = ledger.held()
+    compare(linear_cross_entropy, theirs, x, weight, target)
+    assert ledger.peak - before < 0.3 * (2048 * 2049 * 4)
 
 
 def gpt2_step(dtype=bf16, **options):
     x, weight = unwritten((16, 1024, 768), dtype, True), unwritten((50257, 768), dtype, True)
-    target = unwritten((16, 1024), i64)
-    return lambda: linear_cross_entropy(x, weight, target, **options).backward()
+    linear_cross_entropy(x, weight, unwritten((16, 1024), i64), **options).backward()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_peak_memory_at_the_size_of_gpt2(reduction):
-    logits, weight_gradient = 16384 * 50257 * 2, 50257 * 768 * 4
-    peak = peak_bytes(idle_device(), gpt2_step(reduction=reduction))
-    assert peak < logits / 4 + 3 * weight_gradient
+    with dry_run("h100") as report:
+        gpt2_step(reduction=reduction)
+    assert report.peak_bytes < 1e9  # the inputs included; all the logits alone are 1.65e9
+
+
+def test_bytes_moved_at_the_size_of_gpt2():
+    with dry_run("h100") as report:
+        gpt2_step()
+    assert report.bytes_moved < 12e9  # five passes over the logits are 8.2e9
 
 
 @pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
 def test_gpt2_takes_four_to_eight_chunks(dtype):
-    with recording_primitives() as seen:
-        gpt2_step(dtype)()
+    with dry_run("h100"), recording_primitives() as seen:
+        gpt2_step(dtype)
     assert 4 * 3 <= matmuls(seen) <= 8 * 3
 
 
 @pytest.mark.parametrize(("gpu", "dtype"), [("h100", bf16), ("a100", bf16), ("h100", f32)], ids=str)
 def test_an_odd_vocabulary_keeps_wide_loads(gpu, dtype):
-    with collecting_launches(gpu) as launches:
-        gpt2_step(dtype)()
+    with planning(gpu) as launches:
+        gpt2_step(dtype)
     names = ("matmul", "cross_entropy") if dtype is bf16 else ("cross_entropy",)
     chosen = [launch for launch in launches if launch.kernel.__name__ in names]
     kernels = [found for _, found in check_compiles(chosen, gpu)]

@@ -4,6 +4,7 @@ from typing import Any
 
 from gputensor.backends.cuda.launch import CallScalar, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
+from gputensor.backends.cuda.planners.looped_rows import LoopedRows
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.rms_norm import _FEWEST_GROUP_ROWS, _RESIDENT_WARPS, _stages
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
@@ -15,7 +16,7 @@ from gputensor.triton_kernels import layer_norm as kernels
 @plans(LayerNorm)
 def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> None:
     x, *parameters, out = operands
-    rows = Rows(x, out)
+    rows = LoopedRows(x, out)
     launch_rows(
         plan,
         rows,
@@ -34,7 +35,7 @@ def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> Non
 @plans(LayerNormBackward)
 def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands: Operand) -> None:
     grad, x, *weight, grad_x, grad_parameters = operands
-    rows = Rows(x, grad, grad_x)
+    rows = LoopedRows(x, grad, grad_x)
     inputs: dict[str, Any] = {
         "grad": rows.tensor(reads(grad)),
         "x": rows.tensor(reads(x)),
