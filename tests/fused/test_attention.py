@@ -127,6 +127,11 @@ def test_decoding_splits_the_keys(device, offset):
     check_attention(*inputs, offset=gt.tensor(offset))
 
 
+def test_split_keys_with_wide_heads_a_mask_and_dropout(device):
+    inputs = qkv(device, gt.f16, 1, 513, heads=(1, 1), value_width=136)
+    check_attention(*inputs, flags((513,), device), p=0.2)
+
+
 def test_the_unfilled_part_of_a_cache_does_no_harm(device, form):
     q, k, v = qkv(device, gt.f32, 3, 8)
     nans = gt.full((1, 1, 30, 16), np.nan)
