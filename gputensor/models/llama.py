@@ -67,6 +67,12 @@ class LlamaConfig(Config):
     def _head_dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json that transformers reads."""
+        # Other readers take an absent size for its default, but not a null one.
+        derived = ("head_dim", "num_key_value_heads")
+        return {k: v for k, v in super().to_dict().items() if not (k in derived and v is None)}
+
     @classmethod
     def _respelled(cls, options: dict[str, Any]) -> dict[str, Any]:
         options = {"bos_token_id": 1, "eos_token_id": 2, **options}

@@ -59,6 +59,20 @@ class _Repository(Source):
         self._hub = import_extra("huggingface_hub", f"{name} is not a folder, and downloading it")
         self._commit: str | None = None
         self._failure: str | None = None
+        self._offline = False
+        self._probe()
+
+    def _probe(self) -> None:
+        """Ask once: without a network, a download would retry and warn for half a minute."""
+        from huggingface_hub import constants, errors
+
+        try:
+            url = self._hub.hf_hub_url(self.name, "config.json")
+            self._hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except (errors.HfHubHTTPError, errors.HFValidationError):
+            pass  # `find` meets the same error, and explains it
+        except Exception as error:  # each version's HTTP client has errors of its own
+            self._note_failure(error)
 
     def find(self, filename: str) -> Path | None:
         from huggingface_hub import errors
@@ -66,11 +80,12 @@ class _Repository(Source):
         try:
             path = Path(
                 self._hub.hf_hub_download(
-                    self.name, filename, revision=self._commit, local_files_only=bool(self._failure)
+                    self.name, filename, revision=self._commit, local_files_only=self._offline
                 )
             )
         except errors.LocalEntryNotFoundError as error:
-            self._failure = self._failure or _why_unreachable(error)
+            if not self._offline:
+                self._note_failure(error)
             return None
         except errors.EntryNotFoundError:
             return None
@@ -84,12 +99,23 @@ class _Repository(Source):
                 f"{self.name} is neither a folder nor a model on Hugging Face; check the spelling, "
                 "and for a private model run `hf auth login` or set HF_TOKEN"
             ) from None
-        except Exception as error:  # each version's HTTP client has errors of its own
+        except Exception as error:  # a transfer that broke off, or a full disk
             reason = " ".join(str(error).split())
             raise UnavailableError(f"cannot download {self.name}/{filename}: {reason}") from error
         # The other files must come from the same commit, whatever is pushed meanwhile.
         self._commit = path.parent.name
         return path
+
+    def _note_failure(self, error: Exception) -> None:
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        self._failure = (
+            f"Hugging Face answered with HTTP status {status}"
+            if status
+            else "Hugging Face cannot be reached (check the network, and HF_HUB_OFFLINE)"
+        )
+        # A mirror may refuse one file and serve the rest. After any other failure, more requests
+        # would only wait for their own timeouts.
+        self._offline = status not in (403, 404)
 
     def lacks(self, what: str, hint: str = "") -> Error:
         if self._failure is None:
@@ -97,12 +123,6 @@ class _Repository(Source):
         return UnavailableError(
             f"{self.name} is not a folder, {self._failure}, and the cache has no {what}"
         )
-
-
-def _why_unreachable(error: Exception) -> str:
-    if status := getattr(getattr(error.__cause__, "response", None), "status_code", None):
-        return f"Hugging Face refused it with HTTP status {status}"
-    return "Hugging Face cannot be reached (check the network, and HF_HUB_OFFLINE)"
 
 
 def locate(name_or_folder: Name) -> Source:

@@ -6,7 +6,10 @@ import torch
 
 import gputensor as gt
 from gputensor.core.dispatch import observing
+from gputensor.models.attention import Cache
+from gputensor.models.rotary import rotation
 from gputensor.models.sampling import Sampler
+from tests.compile_check import check_compiles, collecting_launches
 from tests.models import tiny
 from tests.models.tiny import IDS
 
@@ -65,6 +68,17 @@ def test_every_decoding_step_is_the_same_work(model):
     assert first and all(step == first for step in later)
     shapes = {layout.shape for _, layouts, _ in prefill for layout in layouts}
     assert {np.prod(s[:-1]) for s in shapes if s[-1:] == (tiny.VOCABULARY,)} <= {1, 32}
+
+
+def test_rope_angles_and_cache_writes_compile():
+    keys = [gt.zeros((2, 3, 1, 64), dtype=dtype) for dtype in (gt.f32, gt.bf16)]
+    cache = Cache(16, [0, 2], gt.Device("cpu"))
+    with collecting_launches("h100") as launches:
+        rotation(cache.begin(1), 64, 1e4, tiny.LLAMA3_ROPE, gt.bf16)
+        for layer, key in enumerate(keys):
+            cache.extend(layer, key, key)
+        cache.end()
+    assert all(found.spill_bytes == 0 for _, found in check_compiles(launches, "h100"))
 
 
 def test_rows_stop_at_their_own_stop_ids(saved, tmp_path):

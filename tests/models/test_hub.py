@@ -14,11 +14,16 @@ CONFIGS = {"config.json", "generation_config.json"}
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
+    def handle(self):
+        if not self.server.down:
+            super().handle()
+
     def do_HEAD(self):
         _, _, name, *_, filename = self.path.split("/")
         path = self.server.folder / filename
         status, code = {
             "tiny": (200, "") if path.is_file() else (404, "EntryNotFound"),
+            "mirrored": (200, "") if path.is_file() else (403, ""),
             "gated": (401, "GatedRepo"),
             "blocked": (403, ""),
         }.get(name, (404, "RepoNotFound"))
@@ -43,7 +48,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, tmp_path_factory, monkeypatch):
     """Serves `tmp_path` as the model team/tiny, to a client with an empty cache and no token."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.downloaded = tmp_path, set()
+    server.folder, server.downloaded, server.down = tmp_path, set(), False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -91,12 +96,30 @@ def test_offline_without_a_cached_copy(hub, saved, monkeypatch):
     ("name", "message"),
     [
         ("team/unknown", "team/unknown is neither a folder nor a model"),
+        ("team/not--valid", "neither a folder nor a model"),
         ("team/gated", "team/gated is gated"),
         ("team/blocked", "HTTP status 403"),
     ],
 )
 def test_refusals_by_the_hub(hub, name, message):
     assert message in refusal(name)
+
+
+def test_a_dead_connection_spares_cached_models(hub, saved, monkeypatch):
+    reference = saved("llama")
+    gt.models.load("team/tiny")
+    hub.down = True
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    assert_loads_as("team/tiny", reference)
+    assert "cannot be reached" in refusal("team/other")
+    assert not pauses
+
+
+def test_a_mirror_may_refuse_the_files_that_it_lacks(hub, saved, tmp_path):
+    reference = saved("llama")
+    (tmp_path / "generation_config.json").unlink()
+    assert_loads_as("team/mirrored", reference)
 
 
 def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):
