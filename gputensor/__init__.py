@@ -6,11 +6,12 @@ The names in `__all__` are the public API. Other modules are free to change.
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
-from gputensor import nn, optim
+from gputensor import models, nn, optim
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.functional import grad, value_and_grad
 from gputensor.autograd.grad_store import GradStore
 from gputensor.autograd.gradcheck import gradcheck
+from gputensor.compiler import compile
 from gputensor.core.device import Device, default_device, set_default_device
 from gputensor.core.device_control import empty_cache, memory_stats, synchronize
 from gputensor.core.dtypes import DType, Kind, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32
@@ -129,6 +130,7 @@ __all__ = [
     "ceil",
     "checkpoint",
     "clamp",
+    "compile",
     "cos",
     "default_device",
     "diag",
@@ -182,6 +184,7 @@ __all__ = [
     "maximum",
     "memory_stats",
     "minimum",
+    "models",
     "multinomial",
     "nn",
     "no_grad",

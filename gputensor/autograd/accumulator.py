@@ -4,7 +4,7 @@ from functools import reduce
 
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
-from gputensor.core.graph import Patch
+from gputensor.core.graph import Part, Patch
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops.elementwise import apply, cast, filled
@@ -21,16 +21,20 @@ def _add_gradients(*terms: Expr) -> Expr:
 
 
 class Accumulator:
-    __slots__ = ("first_patch", "patched", "shape", "terms", "working")
+    __slots__ = ("first_patch", "parts", "patched", "shape", "terms", "working")
 
     def __init__(self, shape: Shape, dtype: AnyDType) -> None:
         self.shape, self.working = shape, dtype._compute
         self.terms: list[Record] = []
+        self.parts: list[Record | None] | None = None  # for a node with several outputs
         self.first_patch: Patch | None = None
         self.patched: Record | None = None  # a buffer of our own, with the patches added in place
 
-    def add(self, grad: Record | Patch) -> None:
-        if not isinstance(grad, Patch):
+    def add(self, grad: Record | Patch | Part) -> None:
+        if isinstance(grad, Part):
+            self.parts = self.parts or [None] * grad.total
+            self.parts[grad.number] = grad.values
+        elif not isinstance(grad, Patch):
             self._add_term(grad if grad._layout.shape == self.shape else sum_to(grad, self.shape))
         elif self.first_patch is None or 0 in self.first_patch.region.shape:
             self.first_patch = grad

@@ -17,6 +17,7 @@ from gputensor.core.graph import Fetch, saving
 from gputensor.core.primitives import Drawing, Map, Primitive
 from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage, storage_serials
+from gputensor.core.tracing import tracing
 from gputensor.core.transfer import watching_uploads
 from gputensor.ops import functions
 from gputensor.ops.elementwise import copy
@@ -136,6 +137,8 @@ class _Segment:
             kept.append(source)
             return lambda: source
 
+        if tracing.tracer is not None:
+            tracing.tracer.begin_recomputation()
         with self._rewound(), self.device, set_grad_enabled(True), second.watching(keep):
             self.rerun()
         # Steps may be left out, since the first run may have filled a cache.

@@ -65,7 +65,7 @@ def propagate(
         return
     for node in waiting:
         if node not in targets:
-            _check_runnable(node)
+            check_runnable(node)
     sums = {nodes[0]: Accumulator(nodes[0].shape, nodes[0].dtype)}
     sums[nodes[0]].add(seed)
     ready = [(0, nodes[0]._sequence, nodes[0])]
@@ -100,7 +100,7 @@ def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[N
     return counts
 
 
-def _check_runnable(node: Node) -> None:
+def check_runnable(node: Node) -> None:
     """Done for all nodes first, so that a refused backward frees nothing and adds nothing."""
     if node._rule is None:
         raise AutogradError(
@@ -117,7 +117,8 @@ def _run_rule(
 ) -> None:
     assert node._rule is not None
     saved = [value.restore(node) if isinstance(value, Saved) else value for value in node._saved]
-    grads = node._rule(sums.pop(node).total(node.dtype), needed, *saved)
+    grads = node._rule(sums[node].parts or sums.pop(node).total(node.dtype), needed, *saved)
+    sums.pop(node, None)
     if not keep and any(isinstance(value, Saved) for value in node._saved):
         node._rule, node._saved = None, ()
     for edge, need, grad in zip(node._edges, needed, grads):

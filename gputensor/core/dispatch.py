@@ -8,6 +8,7 @@ from typing import TypeAlias
 from gputensor.core.dtypes import Scalar
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
+from gputensor.core.tracing import tracing
 
 Observer: TypeAlias = Callable[
     [Primitive, Sequence[Record], Sequence[Record], Sequence[Scalar]], None
@@ -35,8 +36,15 @@ def dispatch(
         if 0 not in output._layout.shape:
             for observer in _observers.active:
                 observer(primitive, inputs, outputs, scalars)
-            storage.device._backend.run(primitive, inputs, outputs, scalars)
+            if tracing.tracer is None:
+                storage.device._backend.run(primitive, inputs, outputs, scalars)
+            else:
+                tracing.tracer.record(primitive, inputs, outputs, scalars)
             return
+
+
+def is_observed() -> bool:
+    return bool(_observers.active)
 
 
 @contextmanager

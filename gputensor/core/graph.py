@@ -10,13 +10,14 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode
 from gputensor.core.layout import Layout, Shape
-from gputensor.core.record import Record, new_record
+from gputensor.core.record import Record, empty, new_record
 from gputensor.core.storage import Storage
 
 
@@ -27,12 +28,20 @@ class Patch(NamedTuple):
     region: Layout
 
 
+class Part(NamedTuple):
+    """The gradient of output `number`, on its way to a node that has `total` outputs."""
+
+    values: Record
+    number: int
+    total: int
+
+
 # rule(grad, needed, *saved) gives each input's gradient, or None where `needed` is false. It may
 # leave a gradient broadcast or in another Float dtype: the engine sums and casts. It is written
 # in ops, so it has gradients itself, and it holds tensors only through `saved`.
-Rule: TypeAlias = Callable[..., Sequence[Record | Patch | None]]
+Rule: TypeAlias = Callable[..., Sequence[Record | Patch | Part | None]]
 
-_sequence = itertools.count()
+node_serials = itertools.count()
 
 
 class Node:
@@ -57,7 +66,7 @@ class Node:
         self.shape: Shape = tensor._layout.shape
         self.dtype: AnyDType = tensor._dtype
         self._edges = edges
-        self._sequence = next(_sequence)
+        self._sequence = next(node_serials)
         self._leaf: Record | None = None
         self._rule: Rule | None = None
         self._saved: Sequence[object] = ()
@@ -153,3 +162,21 @@ def attach(name: str, output: Record, inputs: Sequence[Record], rule: Rule, *sav
         ]
     output._node = node
     output._requires_grad = True
+
+
+def attach_many(
+    name: str, outputs: Sequence[Record], inputs: Sequence[Record], rule: Rule, *saved: Any
+) -> None:
+    """`attach` for one op with several outputs. Its rule gets a list: a gradient or None each."""
+    first, total = outputs[0], len(outputs)
+    if total == 1:
+        attach(name, first, inputs, lambda grad, *rest: rule([grad], *rest), *saved)
+        return
+    joint = empty((0,), first._dtype, first.device, meta=True)
+    attach(name, joint, inputs, rule, *saved)
+    for number, output in enumerate(outputs):
+        attach(name, output, (joint,), partial(_as_part, number, total))
+
+
+def _as_part(number: int, total: int, grad: Record, needed: Sequence[bool]) -> tuple[Part]:
+    return (Part(grad, number, total),)

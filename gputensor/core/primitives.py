@@ -6,9 +6,10 @@ are computed in f32 and rounded once. The same inputs give the same bits every t
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
-from gputensor.core.program import Program
+from gputensor.core.program import Program, Step
 
 
 class Primitive:
@@ -26,6 +27,14 @@ class Map(Primitive):
 
     program: Program
     guarded: bool = False
+
+
+@lru_cache(maxsize=8192)
+def map_of(
+    name: str, steps: tuple[Step, ...], results: tuple[int, ...], guarded: bool = False
+) -> Map:
+    """Equal programs give the same Map. Maps compare by identity, which is fast."""
+    return Map(Program(name, steps, results), guarded)
 
 
 Reduction = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]

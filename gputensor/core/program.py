@@ -10,7 +10,7 @@ from functools import cache
 from typing import TypeAlias
 
 from gputensor.core.backend import Array
-from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.dtypes import AnyDType, Scalar, bf16, f16
 from gputensor.core.errors import Error
 
 # Makes the error from the op's name and two ints that describe what went wrong.
@@ -29,6 +29,17 @@ class Function:
     numpy: Callable[..., Array]
     triton: str
     triton_int: str | None = None
+
+
+def _rounding(half: AnyDType) -> Function:
+    def rounded(x: Array) -> Array:
+        return x.astype(half._numpy).astype(x.dtype)
+
+    return Function(f"round_{half}", rounded, f"{{0}}.to(tl.{half._long_name}).to(tl.float32)")
+
+
+# What storing an f32 value as a half, and loading it again, does to it.
+ROUNDINGS: dict[AnyDType, Function] = {half: _rounding(half) for half in (bf16, f16)}
 
 
 @dataclass(frozen=True)

@@ -64,13 +64,13 @@ class Record:
 # The tensors layer puts its public classes here, so that ops build them without importing them.
 KIND_CLASSES: dict[Kind, type[Record]] = dict.fromkeys(Kind, Record)
 
-_ids = itertools.count(1)
+record_ids = itertools.count(1)
 
 
 def new_record(storage: Storage, layout: Layout, dtype: AnyDType) -> Any:
     """A constant over existing storage. Its class follows `dtype`, which types cannot express."""
     record = object.__new__(KIND_CLASSES[dtype.kind])
-    record._id = next(_ids)
+    record._id = next(record_ids)
     record._storage = storage
     record._layout = layout
     record._dtype = dtype

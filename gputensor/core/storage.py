@@ -5,6 +5,7 @@ from typing import Any
 
 from gputensor.core.device import Device
 from gputensor.core.errors import OutOfMemoryError
+from gputensor.core.tracing import tracing
 
 storage_serials = itertools.count()
 
@@ -25,6 +26,9 @@ class Storage:
             self._allocate()
 
     def _allocate(self) -> None:
+        if tracing.tracer is not None:
+            tracing.tracer.adopt(self)
+            return
         device = self.device
         try:
             self._array, self._address = device._backend.allocate(self.nbytes)

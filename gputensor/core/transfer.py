@@ -12,6 +12,7 @@ from gputensor.core.backend import Array, Bytes
 from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.record import Record, empty
+from gputensor.core.tracing import tracing
 
 
 class _Watchers(threading.local):
@@ -40,12 +41,17 @@ def upload(array: Array, device: Device) -> Any:
         data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
         for watcher in _watchers.active:
             watcher(data)
-        device._backend.upload(record._storage, data)
+        if tracing.tracer is None:
+            device._backend.upload(record._storage, data)
+        else:
+            tracing.tracer.upload(record, data)
     return record
 
 
 def download(record: Record) -> Array:
     """A copy of a contiguous tensor that is not meta."""
+    if tracing.tracer is not None:
+        tracing.tracer.refuse_read()
     size = record.dtype.size_in_bytes
     start, nbytes = record._layout.offset * size, prod(record.shape) * size
     data = record.device._backend.download(record._storage, start, nbytes)

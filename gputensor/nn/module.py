@@ -12,6 +12,7 @@ from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
 from gputensor.core.errors import KindError
 from gputensor.core.record import empty
 from gputensor.nn.display import outline
+from gputensor.core.tracing import tracing
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -64,6 +65,8 @@ class Module:
             raise KindError(f"{cls.__name__}: a Module's attributes cannot be in __slots__")
 
     def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if tracing.tracer is not None:
+            tracing.tracer.depend_on_object(self)
         return self.forward(*args, **kwargs)
 
     def __delattr__(self, name: str) -> None:

@@ -17,6 +17,7 @@ from gputensor.core.errors import IntRangeError, KindError
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Drawing
 from gputensor.core.record import Record, alias, empty
+from gputensor.core.tracing import traced_by
 from gputensor.ops.checks import as_int, describe
 from gputensor.ops.expression import Expr, add, eq, pick, position
 from gputensor.ops.writes import store
@@ -54,7 +55,8 @@ class Generator:
         """The seed and the number of draws so far."""
         with self._lock:
             if device not in self._states:
-                state = empty((2,), i64, device)
+                with traced_by(None):
+                    state = empty((2,), i64, device)
                 device._backend.upload(state._storage, np.array([self._seed, 0]).view(np.uint8))
                 self._states[device] = state
             return self._states[device]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gputensor.core import program
 from gputensor.core.dtypes import AnyDType, bool_, i64
-from gputensor.core.primitives import Map
+from gputensor.core.primitives import Map, map_of
 from gputensor.ops.expression import (
     Call,
     Checked,
@@ -62,8 +62,8 @@ def lower(
     results = [builder.numbers[root] for root in roots]
     dtypes = dtypes or tuple(bool_ if builder.dtype_of(r) is bool_ else working for r in results)
     results = [builder.convert(result, dtype._compute) for result, dtype in zip(results, dtypes)]
-    lowered = program.Program(name_of(formula), tuple(builder.steps), tuple(results))
-    return Lowered(Map(lowered, guarded), working, dtypes)
+    primitive = map_of(name_of(formula), tuple(builder.steps), tuple(results), guarded)
+    return Lowered(primitive, working, dtypes)
 
 
 class _Builder:

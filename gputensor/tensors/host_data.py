@@ -11,7 +11,8 @@ from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, bool_, f32, i64
 from gputensor.core.errors import FormatError, IntRangeError, KindError, ShapeError
 from gputensor.core.record import Record, alias
-from gputensor.core.transfer import upload
+from gputensor.core.tracing import traced_by
+from gputensor.core.transfer import download, upload
 from gputensor.ops.checks import ShapeLike, as_shape, describe, out_of_range
 from gputensor.ops.elementwise import cast, copy
 from gputensor.ops.host import to_device
@@ -31,7 +32,9 @@ def from_data(op: str, data: Any, dtype: AnyDType | None, device: Device) -> Any
         array = _narrowed(op, array, i64) if dtype.kind is Kind.INT else array.astype(np.float64)
     if dtype is None or as_dtype(array.dtype) is dtype:
         return upload(array, device)
-    return to_device(cast(upload(array, Device("cpu")), dtype), device)
+    with traced_by(None):
+        array = download(cast(upload(array, Device("cpu")), dtype))
+    return upload(array, device)
 
 
 def _foreign_array(data: Any) -> Array | None:

@@ -1,11 +1,14 @@
 """What the NumPy forms of the primitives share."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from gputensor.core.backend import Array
+from gputensor.core.backend import Array, Bytes
+from gputensor.core.dtypes import AnyDType
+from gputensor.core.layout import Layout, Shape
 from gputensor.core.primitives import Primitive
 
 # Called with the primitive, then its inputs and outputs as arrays, then its scalars.
@@ -24,6 +27,20 @@ def computes(primitive: type[Primitive]) -> Callable[[R], R]:
         return routine
 
     return register
+
+
+def view(data: Bytes, dtype: AnyDType, layout: Layout, start: int = 0) -> Array:
+    """A tensor that lies `start` bytes into some data, as an array over that memory."""
+    shape, strides, offset = layout
+    size = dtype.size_in_bytes
+    if 0 in shape:
+        return np.empty(shape, dtype._numpy)
+    return np.ndarray(shape, dtype._numpy, data, start + offset * size, _in_bytes(strides, size))
+
+
+@lru_cache(maxsize=4096)
+def _in_bytes(strides: Shape, size: int) -> Shape:
+    return tuple(stride * size for stride in strides)
 
 
 def is_float(array: Array) -> bool:

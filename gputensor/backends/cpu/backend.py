@@ -1,14 +1,14 @@
 """The CPU backend: hands each primitive's tensors to its NumPy routine as arrays."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import ROUTINES
+from gputensor.backends.cpu.arrays import ROUTINES, view
+from gputensor.backends.cpu.prepared import PreparedRoutines
 from gputensor.core.backend import Array, Bytes
+from gputensor.core.calls import Call
 from gputensor.core.dtypes import Scalar
-from gputensor.core.layout import Shape
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
 from gputensor.core.storage import Storage
@@ -38,6 +38,9 @@ class CpuBackend:
     ) -> None:
         ROUTINES[type(primitive)](primitive, *map(_view, inputs), *map(_view, outputs), *scalars)
 
+    def prepare(self, calls: Sequence[Call]) -> PreparedRoutines:
+        return PreparedRoutines(calls)
+
     def synchronize(self) -> None:
         """NumPy has finished by the time it returns."""
 
@@ -49,15 +52,4 @@ class CpuBackend:
 
 
 def _view(record: Record) -> Array:
-    shape, strides, offset = record._layout
-    dtype = record._dtype
-    size = dtype.size_in_bytes
-    if 0 in shape:
-        return np.empty(shape, dtype._numpy)
-    data = record._storage._array
-    return np.ndarray(shape, dtype._numpy, data, offset * size, _in_bytes(strides, size))
-
-
-@lru_cache(maxsize=4096)
-def _in_bytes(strides: Shape, size: int) -> Shape:
-    return tuple(stride * size for stride in strides)
+    return view(record._storage._array, record._dtype, record._layout)

@@ -1,0 +1,126 @@
+"""Optimized calls with a place for each buffer, ready to run many times."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from gputensor.compiler.arena import Arena, Lifetime, packed
+from gputensor.compiler.fusion import fused
+from gputensor.compiler.simplify import without_dead_work, without_repeated_work
+from gputensor.compiler.tracer import Recorder
+from gputensor.core.calls import Call, Place
+from gputensor.core.device import default_device
+from gputensor.core.dtypes import i32, u8
+from gputensor.core.errors import TraceError
+from gputensor.core.layout import Layout
+from gputensor.core.record import new_record
+from gputensor.core.storage import Storage
+from gputensor.ops import functions
+from gputensor.ops.lowering import lower
+
+# A replay needs fixed addresses, so arguments and results are copied through the arena. That pays
+# while it moves less than this for each launch that the host no longer makes.
+_STAGED_BYTES_PER_CALL = 2**20
+_KERNEL_ALIGNMENT = 16
+
+
+class Executable:
+    """`given` buffers come from the caller, and `made` ones go to it. The rest are temporary."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        calls: Sequence[Call],
+        given: Collection[int],
+        made: Collection[int],
+        fresh_starts: Collection[int] = (),
+    ) -> None:
+        self.sizes, self._devices, self.made = recorder.sizes, recorder.devices, set(made)
+        visible = {*recorder.older, *given, *made}
+        calls = without_dead_work(without_repeated_work(calls, visible, fresh_starts), visible)
+        devices = list({recorder.devices[ref.buffer]: None for c in calls for ref in c.outputs})
+        if len(devices) > 1:
+            raise TraceError(
+                f"gt.compile: the function computes on {devices[0]} and on {devices[1]}; "
+                "compile each device's part on its own"
+            )
+        self.device = devices[0] if devices else default_device()
+        self.calls = fused(calls, visible, self.sizes, self.device._backend.supports)
+        self.prepared = self.device._backend.prepare(self.calls)
+
+        spans: dict[int, tuple[int, int]] = {}
+        for number, call in enumerate(self.calls):
+            for ref in call.inputs + call.outputs:
+                spans[ref.buffer] = spans.get(ref.buffer, (number,))[0], number
+        self.written = {ref.buffer for call in self.calls for ref in call.outputs}
+        self.older = {b: storage for b, storage in recorder.older.items() if b in spans}
+        self.given = [buffer for buffer in given if buffer in spans]
+        passing = [*self.given, *(buffer for buffer in self.made if buffer in spans)]
+        staged_bytes = sum(self.sizes[buffer] for buffer in passing)
+        count = len(self.calls)
+        self.replays = count > len(passing) and staged_bytes <= count * _STAGED_BYTES_PER_CALL
+        in_arena = {buffer: span for buffer, span in spans.items() if buffer not in visible}
+        if self.replays:
+            in_arena |= dict.fromkeys(passing, (0, count))
+        lifetimes = [Lifetime(self.sizes[buffer], *span) for buffer, span in in_arena.items()]
+        lifetimes += [Lifetime(size, n, n) for n, size in enumerate(self.prepared.scratch_bytes)]
+        offsets, self.arena_bytes = packed(lifetimes)
+        self._offsets, self._scratch_offsets = (
+            dict(zip(in_arena, offsets)),
+            offsets[len(in_arena) :],
+        )
+        self._written_older = [self.older[buffer] for buffer in self.written & self.older.keys()]
+        self._replay: Callable[[], None] | None = None
+        self._arena_serial: int | None = None  # of the arena that it last ran in
+
+    def run(
+        self, arena: Arena, given: Mapping[int, Place], into: Mapping[int, Storage] = {}
+    ) -> dict[int, Storage]:
+        """Gives the storage of each made buffer: the one in `into`, else a new one."""
+        memory = arena.holding(self.arena_bytes, self.device)
+        made = {b: into.get(b) or Storage(self._devices[b], self.sizes[b]) for b in self.made}
+        # Where the calls find each buffer, if that is not where the caller has it.
+        moved = {b: (memory, self._offsets[b]) for b in (*self.given, *made) if b in self._offsets}
+        for buffer in self.given:
+            if buffer not in moved and given[buffer][1] % _KERNEL_ALIGNMENT:
+                moved[buffer] = Storage(self.device, self.sizes[buffer]), 0
+            if buffer in moved:
+                self._copy(buffer, given[buffer], moved[buffer])
+            if buffer in self.written:
+                given[buffer][0]._version += 1
+        for storage in self._written_older:
+            storage._version += 1
+
+        callers = {**given, **{buffer: (storage, 0) for buffer, storage in made.items()}}
+        if self._arena_serial != memory._serial:
+            # A trace that runs only once is not worth capturing.
+            self._replay, self._arena_serial = None, memory._serial
+            self.prepared.run(*self._places(memory, callers | moved))
+        elif not self.replays:
+            self.prepared.run(*self._places(memory, callers | moved))
+        else:
+            self._replay = self._replay or self.prepared.capture(*self._places(memory, moved))
+            self._replay()
+        for buffer in moved.keys() & self.written:
+            self._copy(buffer, moved[buffer], callers[buffer])
+        return made
+
+    def _places(
+        self, memory: Storage, known: Mapping[int, Place]
+    ) -> tuple[list[Place], list[Place]]:
+        places = [(memory, self._offsets.get(buffer, 0)) for buffer in range(len(self.sizes))]
+        for buffer, storage in self.older.items():
+            places[buffer] = storage, 0
+        for buffer, place in known.items():
+            places[buffer] = place
+        return places, [(memory, offset) for offset in self._scratch_offsets]
+
+    def _copy(self, buffer: int, source: Place, target: Place) -> None:
+        nbytes = self.sizes[buffer]
+        if nbytes:
+            unit = u8 if (nbytes | source[1] | target[1]) % 4 else i32
+            size = unit.size_in_bytes
+            ends = [
+                new_record(storage, Layout((nbytes // size,), (1,), start // size), unit)
+                for storage, start in (source, target)
+            ]
+            primitive = lower(functions.copy, (unit,), None, None).primitive
+            self.device._backend.run(primitive, ends[:1], ends[1:], ())

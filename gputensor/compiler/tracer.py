@@ -1,0 +1,123 @@
+"""Writes down a function's primitives as calls on numbered buffers. Nothing runs."""
+
+import sys
+import traceback
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from gputensor.core.backend import Bytes
+from gputensor.core.calls import Call, Ref
+from gputensor.core.device import Device
+from gputensor.core.dtypes import Scalar
+from gputensor.core.errors import TraceError
+from gputensor.core.primitives import Primitive
+from gputensor.core.program import Program
+from gputensor.core.record import Record, new_record
+from gputensor.core.storage import Storage
+from gputensor.core.tracing import traced_by
+from gputensor.ops import functions
+from gputensor.ops.writes import store
+
+_PACKAGE = Path(__file__).parent.parent
+
+# In place of a storage's array until the trace has run. It is not None, which would mean meta.
+PENDING = object()
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.sizes: list[int] = []  # of each buffer, in bytes
+        self.devices: list[Device] = []
+        self.older: dict[int, Storage] = {}  # the buffers that are storage from before the trace
+        self.constants: dict[int, int] = {}  # those of them that hold uploads, with a checksum
+        self.recomputations: list[int] = []  # the calls at which one begins
+        self.objects: dict[int, object] = {}
+        self.values: list[tuple[str, Callable[[], object]]] = []
+        self._pending: dict[int, weakref.ref[Storage]] = {}
+        self._buffers: dict[int, int] = {}  # by the storage's serial number
+
+    def adopt(self, storage: Storage) -> None:
+        storage._array = PENDING
+        self._pending[self._add_buffer(storage)] = weakref.ref(storage)
+
+    def record(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Record],
+        outputs: Sequence[Record],
+        scalars: Sequence[Scalar],
+    ) -> None:
+        refs = (tuple(map(self.ref, tensors)) for tensors in (inputs, outputs))
+        self.calls.append(Call(primitive, next(refs), next(refs), tuple(scalars)))
+
+    def upload(self, target: Record, data: Bytes) -> None:
+        """The data is uploaded once, and copied in each call: the function may write to it."""
+        with traced_by(None):
+            constant = Storage(target.device, data.nbytes)
+        target.device._backend.upload(constant, data)
+        source = new_record(constant, target._layout, target._dtype)
+        self.constants[self.ref(source).buffer] = zlib.crc32(data.data)
+        store("tensor", functions.copy, (target,), source)
+
+    def refuse_read(self) -> NoReturn:
+        raise TraceError(
+            f"gt.compile: {_users_line()} needs a tensor's values, which do not exist while the "
+            "function is traced; return the tensor and read it outside, and use mask.pick in "
+            "place of an `if` or of indexing by a mask"
+        )
+
+    def depend_on_object(self, owner: object) -> None:
+        self.objects[id(owner)] = owner
+
+    def depend_on_value(self, label: str, read: Callable[[], object]) -> None:
+        self.values.append((label, read))
+
+    def begin_recomputation(self) -> None:
+        self.recomputations.append(len(self.calls))
+
+    def ref(self, tensor: Record) -> Ref:
+        storage = tensor._storage
+        buffer = self._buffers.get(storage._serial)
+        if buffer is None:
+            if storage._array is PENDING:
+                raise TraceError("gt.compile: a tensor from another thread's trace has no values")
+            buffer = self._add_buffer(storage)
+            self.older[buffer] = storage
+        return Ref(buffer, tensor._dtype, tensor._layout)
+
+    def survivors(self) -> dict[int, Storage]:
+        """The storages made during the trace that something still holds."""
+        alive = {buffer: reference() for buffer, reference in self._pending.items()}
+        return {buffer: storage for buffer, storage in alive.items() if storage is not None}
+
+    def abandon(self) -> None:
+        """Whatever never got its values becomes meta, so that using it is a clear error."""
+        for storage in self.survivors().values():
+            if storage._array is PENDING:
+                storage._array = None
+
+    def _add_buffer(self, storage: Storage) -> int:
+        self._buffers[storage._serial] = len(self.sizes)
+        self.sizes.append(storage.nbytes)
+        self.devices.append(storage.device)
+        return len(self.sizes) - 1
+
+
+def _users_line() -> str:
+    for frame in reversed(traceback.extract_stack(sys._getframe())):
+        if not Path(frame.filename).is_relative_to(_PACKAGE):
+            code = f" (`{frame.line}`)" if frame.line else ""
+            return f"line {frame.lineno} of {frame.filename}{code}"
+    return "the function"
+
+
+def name_of_call(call: Call) -> str:
+    """The primitive's name, with that of its elementwise program if it has one."""
+    primitive = call.primitive
+    program = getattr(getattr(primitive, "map", primitive), "program", None)
+    detail = program.name if isinstance(program, Program) else getattr(primitive, "reduction", "")
+    return f"{type(primitive).__name__}({detail})" if detail else type(primitive).__name__
