@@ -1,0 +1,5 @@
+import sys
+
+from gputensor.cli.main import main
+
+sys.exit(main())

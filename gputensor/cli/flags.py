@@ -1,0 +1,59 @@
+"""The kinds of value that flags take."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from gputensor.core.dtypes import Kind, as_dtype
+from gputensor.core.errors import Error
+
+N = TypeVar("N", int, float)
+
+
+def _number(kind: type[N], wanted: str, accepts: Callable[[N], bool]) -> Callable[[str], N]:
+    def parse(text: str) -> N:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
+
+    return parse
+
+
+count = _number(int, "a whole number above 0", lambda n: 0 < n < 2**63)
+seed = _number(int, "a whole number from 0 to 2**63 - 1", lambda n: 0 <= n < 2**63)
+positive = _number(float, "a number above 0", lambda x: 0 < x < math.inf)
+not_negative = _number(float, "a number that is 0 or more", lambda x: 0 <= x < math.inf)
+probability = _number(float, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
+
+
+def float_dtype(text: str) -> str:
+    """The short name of a Float dtype: `bfloat16` gives `bf16`."""
+    try:
+        if (dtype := as_dtype(text)).kind is Kind.FLOAT:
+            return dtype.name
+    except Error:
+        pass
+    raise argparse.ArgumentTypeError(f"needs f32, bf16, f16 or f64, not {text!r}")
+
+
+def name(text: str) -> str:
+    """An unset shell variable must not come to mean the current folder, or no flag at all."""
+    if not text:
+        raise argparse.ArgumentTypeError("needs a name, not an empty string")
+    return text
+
+
+def path(text: str) -> Path:
+    return Path(name(text))
+
+
+def add_device(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--device",
+        help="cuda, cuda:N, cpu or emulated (default: GPUTENSOR_DEVICE, else a GPU, else the CPU)",
+    )

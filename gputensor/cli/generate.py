@@ -1,0 +1,103 @@
+"""`gputensor generate`: continues a prompt, and prints the text as it comes."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from gputensor.cli import flags
+from gputensor.cli.errors import UsageError
+from gputensor.core.device import usable_device
+from gputensor.models import LanguageModel, load
+from gputensor.models.tokenizer import load_tokenizer
+from gputensor.ops.generator import Generator
+
+# A byte-level model can write any byte, and a terminal would obey these.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Print a prompt and its continuation or, with --chat, the answer alone."
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT")
+    add("--model", required=True, type=flags.name, metavar="NAME_OR_FOLDER", help="Llama or GPT-2")
+    add("--chat", action="store_true", help="put the prompt in the model's chat template")
+    add("--max-new-tokens", type=flags.count, default=200, metavar="N", help="(default: 200)")
+    add("--temperature", type=flags.not_negative, default=0.8, help="0 is greedy (default: 0.8)")
+    add("--top-k", type=flags.count, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=flags.probability, metavar="P", help="or from those that hold this share")
+    add("--seed", type=flags.seed, metavar="N", help="repeat a sample (default: a new one)")
+    flags.add_device(parser)
+    add("--dtype", type=flags.float_dtype, help="(default: the model's own; f32 on the CPU)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = usable_device(arguments.device)
+    tokenizer = load_tokenizer(arguments.model)
+    if arguments.chat:
+        prompt = tokenizer.encode_chat([{"role": "user", "content": arguments.prompt}])
+    else:
+        prompt = tokenizer.encode(arguments.prompt, add_special_tokens=True)
+    if not prompt:
+        if tokenizer.bos_id is None:
+            raise UsageError("the prompt is empty, and this model has no token to start a text")
+        prompt = [tokenizer.bos_id]
+    # NumPy has no half-precision arithmetic, so halves would be widened again for every token.
+    dtype = arguments.dtype or ("f32" if device.type == "cpu" else None)
+    model = load(arguments.model, dtype, device)
+    if len(prompt) >= model.max_positions:
+        raise UsageError(
+            f"the prompt has {len(prompt)} tokens, which leaves none of the model's "
+            f"{model.max_positions} positions for new ones; shorten it"
+        )
+    ids = continuation(
+        model,
+        prompt,
+        arguments.max_new_tokens,
+        arguments.temperature,
+        Generator(arguments.seed),
+        stop_ids=model.stop_ids,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+    )
+    echo = [] if arguments.chat else [arguments.prompt]
+    show(chain(echo, tokenizer.decode_stream(ids, prompt)))
+    return 0
+
+
+def continuation(
+    model: LanguageModel[Any],
+    prompt: Sequence[int],
+    count: int,
+    temperature: float,
+    generator: Generator,
+    *,
+    stop_ids: Sequence[int],
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Iterator[int]:
+    """Up to `count` new ids. Whenever the model's positions fill, it keeps the later half."""
+    positions = model.max_positions
+    seen = list(prompt)
+    while count:
+        if len(seen) >= positions:
+            seen = seen[-(positions // 2) :]
+        room = min(count, positions - len(seen))
+        for id_ in model.stream(
+            seen, room, temperature, top_k=top_k, top_p=top_p, stop_ids=(), generator=generator
+        ):
+            if id_ in stop_ids:
+                return
+            seen.append(id_)
+            yield id_
+        count -= room
+
+
+def show(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        if sys.stdout.isatty():
+            piece = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", piece)
+        print(piece, end="", flush=True)
+    print()

@@ -1,0 +1,77 @@
+"""Chooses the subcommand, and turns every expected failure into one line."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from gputensor.cli import doctor, generate, train
+from gputensor.cli.errors import CommandError, UsageError
+from gputensor.core.errors import Error
+from gputensor.version import __version__
+
+_COMMANDS = {
+    "train": (train, "train or fine-tune a language model on text"),
+    "generate": (generate, "continue a prompt with a language model"),
+    "doctor": (doctor, "check the installation and the GPUs"),
+}
+_CLOSED_PIPE = 141  # what a shell reports for a process that SIGPIPE ended
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break once a flag with the same start is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="gputensor", description="Train and run language models.")
+    parser.add_argument("--version", action="version", version=f"gputensor {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+    return parser
+
+
+def _run(argv: list[str]) -> int:
+    parser = _parser()
+    chosen, _ = parser.parse_known_args(argv)
+    if "run" not in chosen:
+        parser.error(f"give a command: {', '.join(_COMMANDS)}")
+    # Only a parser without subcommands lets files stand on both sides of a flag.
+    status: int = chosen.run(chosen.parser.parse_intermixed_args(argv[1:]))
+    sys.stdout.flush()
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `gputensor` with these arguments, by default the process's, and give its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot show
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, which would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except CommandError as error:
+        return _fail(str(error), error.status)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (Error, MemoryError) as error:
+        return _fail(str(error) or "out of memory")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("gputensor:", *message.splitlines(), file=sys.stderr)
+    return status

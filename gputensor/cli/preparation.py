@@ -1,0 +1,80 @@
+"""Gets a new or a resumed run ready for its next step."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gputensor.cli import checkpoint, settings
+from gputensor.cli.batches import Batches
+from gputensor.cli.checkpoint import Manifest
+from gputensor.cli.corpus import Corpus, scratch_file, write_tokens
+from gputensor.cli.errors import UsageError
+from gputensor.cli.run_folder import RunFolder
+from gputensor.cli.trainer import Trainer, new_model
+from gputensor.core.backend import Array
+from gputensor.core.device import Device
+from gputensor.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+
+
+@dataclass
+class Run:
+    """`step` is the last one taken before this process began."""
+
+    step: int
+    trainer: Trainer
+    tokenizer: Tokenizer
+    corpus: Corpus
+    tokens: Array
+    folder: RunFolder | None
+
+    def __post_init__(self) -> None:
+        chosen = self.trainer.settings
+        self.batches = Batches(self.tokens, chosen.context, chosen.batch, chosen.seed)
+
+    def save(self, step: int) -> None:
+        assert self.folder
+        manifest = Manifest(step, self.trainer.settings, self.corpus)
+        with self.folder.adding_checkpoint(step) as staging:
+            checkpoint.write(staging, manifest, self.trainer, self.tokenizer)
+
+
+def new_run(arguments: argparse.Namespace, device: Device, folder: RunFolder | None) -> Run:
+    chosen = settings.for_new_run(arguments, device)
+    tokenizer = load_tokenizer(chosen.model) if chosen.model else ByteTokenizer()
+    model = new_model(chosen, device)
+    if chosen.context > model.max_positions:
+        if arguments.context:
+            raise UsageError(
+                f"--context {chosen.context} is more than the {model.max_positions} positions of "
+                f"{chosen.model}"
+            )
+        chosen = replace(chosen, context=model.max_positions)
+    if chosen.model and os.path.isdir(chosen.model):
+        chosen = replace(chosen, model=os.path.abspath(chosen.model))
+    trainer = Trainer(model, chosen)
+    with folder.tokens.open("w+b") if folder else scratch_file() as file:
+        vocabulary = model.config.vocab_size
+        corpus = write_tokens(arguments.files, file, tokenizer.encode, vocabulary, tokenizer.eos_id)
+        if folder:
+            os.fsync(file.fileno())
+        run = Run(0, trainer, tokenizer, corpus, corpus.map(file), folder)
+    if folder:
+        run.save(0)
+    return run
+
+
+def resumed_run(arguments: argparse.Namespace, device: Device, folder: RunFolder, at: Path) -> Run:
+    manifest = checkpoint.read_manifest(at)
+    chosen = settings.for_resumed_run(arguments, manifest.settings)
+    files: Sequence[Path] = arguments.files
+    if files:
+        manifest.corpus.check_same_text(files)
+    with folder.tokens.open("rb") as file:
+        tokens = manifest.corpus.map(file)
+    if manifest.step:
+        trainer = checkpoint.read_trainer(at, chosen, device)
+    else:
+        trainer = Trainer(new_model(chosen, device), chosen)
+    return Run(manifest.step, trainer, load_tokenizer(at), manifest.corpus, tokens, folder)

@@ -1,0 +1,133 @@
+"""What a run is asked to do: the flags, their defaults, and which may change on resuming."""
+
+import argparse
+import math
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from gputensor.cli import flags
+from gputensor.cli.errors import UsageError
+from gputensor.core.device import Device
+
+_SMALL_MODEL = {"width": 64, "layers": 2, "steps": 600, "batch": 16, "context": 64, "lr": 5e-3}
+_FINE_TUNING = {"steps": 200, "batch": 8, "context": 256, "lr": 5e-5}
+_LORA = {"lr": 3e-4, "lora_rank": 8}
+_FROM_SCRATCH = {"steps": 1000, "lr": 6e-4}
+
+# These change how the steps are carried out, and not what they mean.
+_FREE_ON_RESUME = ("accumulate", "save_every")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A checkpoint holds all of these, so that new defaults never change a run in progress."""
+
+    model: str | None = None
+    from_scratch: bool = False
+    width: int | None = None
+    layers: int | None = None
+    lora: bool = False
+    lora_rank: int | None = None
+    dtype: str = "f32"
+    steps: int
+    batch: int
+    accumulate: int = 1
+    context: int
+    lr: float
+    seed: int = 0
+    save_every: int = 500
+
+    # These have no flag.
+    warmup_share: float = 0.05
+    final_lr_share: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.1
+    max_grad_norm: float = 1.0
+    lora_scale: float = 2.0
+
+    def __post_init__(self) -> None:
+        if self.batch % self.accumulate:
+            raise UsageError(
+                f"--accumulate {self.accumulate} must divide --batch {self.batch}, which is the "
+                "whole batch of a step"
+            )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Every default is None, so that resuming can tell which flags were given."""
+    model = parser.add_argument_group("the model")
+    add = model.add_argument
+    add("--model", type=flags.name, metavar="NAME_OR_FOLDER", help="fine-tune a Llama or a GPT-2")
+    switch: dict[str, Any] = {"action": "store_const", "const": True}
+    add("--from-scratch", **switch, help="give --model fresh weights")
+    add("--lora", **switch, help="train low-rank adapters, and merge them at the end")
+    add("--lora-rank", type=flags.count, metavar="N", help="their rank (default: 8)")
+    add("--width", type=flags.count, metavar="N", help="of the small model (default: 64)")
+    add("--layers", type=flags.count, metavar="N", help="of the small model (default: 2)")
+    add("--dtype", type=flags.float_dtype, help="f32, bf16, f16 or f64 (default: f32, but bf16 "
+        "for --model on a GPU)")  # fmt: skip
+
+    add = parser.add_argument_group("the steps; defaults are without / with --model").add_argument
+    add("--steps", type=flags.count, metavar="N", help="optimizer steps (default: 600 / 200)")
+    add("--batch", type=flags.count, metavar="N", help="all sequences of a step (default: 16 / 8)")
+    add("--accumulate", type=flags.count, metavar="N", help="run a batch in N parts to save memory")
+    add("--context", type=flags.count, metavar="N", help="tokens a sequence (default: 64 / 256)")
+    add("--lr", type=flags.positive, help="peak learning rate (default: 5e-3 / 5e-5; LoRA 3e-4)")
+    add("--seed", type=flags.seed, metavar="N", help="of weights, order and dropout (default: 0)")
+    add("--save-every", type=flags.count, metavar="N", help="steps a checkpoint (default: 500)")
+
+
+def for_new_run(arguments: argparse.Namespace, device: Device) -> Settings:
+    given = _given(arguments)
+    _check_agree(given)
+    defaults: dict[str, Any]
+    if "model" in given:
+        defaults = {**_FINE_TUNING, "dtype": "bf16" if device.type == "cuda" else "f32"}
+        defaults |= _LORA if "lora" in given else _FROM_SCRATCH if "from_scratch" in given else {}
+    else:
+        defaults = dict(_SMALL_MODEL)
+        defaults["lr"] /= math.sqrt(max(given.get("width", 0) / defaults["width"], 1))
+    return Settings(**defaults | given)
+
+
+def for_resumed_run(arguments: argparse.Namespace, stored: Settings) -> Settings:
+    given = _given(arguments)
+    free = {name: given.pop(name) for name in _FREE_ON_RESUME if name in given}
+    for name, value in given.items():
+        before = getattr(stored, name)
+        if value != before and not (name == "model" and _same_place(value, before)):
+            began = "without it" if before is None or before is False else f"with {before}"
+            raise UsageError(
+                f"cannot resume with {_flag(name)}{'' if value is True else f' {value}'}: the run "
+                f"began {began}; leave the flag out, or start a new run with another --out"
+            )
+    return replace(stored, **free)
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_agree(given: dict[str, Any]) -> None:
+    for name, needed in (("from_scratch", "model"), ("lora", "model"), ("lora_rank", "lora")):
+        if name in given and needed not in given:
+            raise UsageError(f"{_flag(name)} needs {_flag(needed)}")
+    for name, other, reason in (
+        ("width", "model", "has its own width"),
+        ("layers", "model", "has its own layers"),
+        ("lora", "from_scratch", "leaves no trained weights to adapt"),
+    ):
+        if name in given and other in given:
+            raise UsageError(f"{_flag(name)} cannot go with {_flag(other)}, which {reason}")
+    if given.get("width", 0) % 2:
+        raise UsageError(f"--width must be even for rotary embeddings, not {given['width']}")
+
+
+def _same_place(model: str, other: str | None) -> bool:
+    return other is not None and Path(model).resolve() == Path(other).resolve()
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
