@@ -9,4 +9,4 @@ class LoopedRows(Rows):
         """In a loop, Triton 3.6 forgets a nested tuple's constant unless an outer one follows."""
         parts = super().tensor(pointer)
         assert isinstance(parts, tuple)
-        return (*parts, Const(None))
+        return (*parts, Const(0))
