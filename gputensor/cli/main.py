@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gputensor.cli import doctor, generate, train
+from gputensor.cli import doctor, generate, plan, train
 from gputensor.cli.errors import CommandError, UsageError
 from gputensor.core.errors import Error
 from gputensor.version import __version__
@@ -16,6 +16,7 @@ from gputensor.version import __version__
 _COMMANDS = {
     "train": (train, "train or fine-tune a language model on text"),
     "generate": (generate, "continue a prompt with a language model"),
+    "plan": (plan, "tell whether a training run fits a GPU, on any machine"),
     "doctor": (doctor, "check the installation and the GPUs"),
 }
 _CLOSED_PIPE = 141  # what a shell reports for a process that SIGPIPE ended
@@ -43,6 +44,8 @@ def _parser() -> _Parser:
 
 def _run(argv: list[str]) -> int:
     parser = _parser()
+    if argv and argv[0] not in _COMMANDS:
+        parser.parse_args(argv[:1])  # --help, --version or an error
     chosen, _ = parser.parse_known_args(argv)
     if "run" not in chosen:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")

@@ -25,7 +25,8 @@ def llama():
     return Llama(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1))
 
 
-def training_step(build):
+def training_step(build, compiled):
+    """A step that has been taken often enough to have settled."""
     model = build()
     optimizer = gt.optim.AdamW(model.parameters(), lr=1e-3)
     ids, targets = gt.tensor(TOKENS[:, :-1]), gt.tensor(TOKENS[:, 1:])
@@ -35,6 +36,9 @@ def training_step(build):
         optimizer.step(loss.backward())
         return loss
 
+    step = gt.compile(step) if compiled else step
+    for _ in range(2 if compiled else 1):
+        step(ids, targets)
     return lambda: step(ids, targets)
 
 
@@ -74,17 +78,16 @@ class Watch:
         return sum(end - start for start, end in heap._ends.items())
 
 
-@pytest.mark.parametrize("build", [gpt2, llama])
-def test_a_training_step_is_counted_as_it_runs(build, monkeypatch):
+@pytest.mark.parametrize(("build", "compiled"), [(llama, False), (gpt2, True)])
+def test_a_training_step_is_counted_as_it_runs(build, compiled, monkeypatch):
     with dry_run("h100") as report:
-        step = training_step(build)
-        step()
+        step = training_step(build, compiled)
+        gc.collect()
         report.reset()
         held_before = report.peak_bytes
         step()
     with gt.Device("emulated"):
-        step = training_step(build)
-        step()
+        step = training_step(build, compiled)
         gc.collect()
         watch = Watch(monkeypatch)
         step()

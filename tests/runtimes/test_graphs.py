@@ -3,7 +3,11 @@
 from gputensor.backends.cuda.packages import cupy_packages
 from tests import fake_driver
 
-INNER_TESTS = ["tests/runtimes/stand_in/check_graphs.py", "tests/runtimes/test_prepared.py"]
+INNER_TESTS = [
+    "tests/runtimes/stand_in/check_graphs.py",
+    "tests/runtimes/stand_in/check_compiled_step.py",
+    "tests/runtimes/test_prepared.py",
+]
 
 
 def test_captures_and_replays():
@@ -15,7 +19,8 @@ def test_captures_and_replays():
 
 def test_a_real_run_finds_what_a_dry_run_compiled_on_a_driver_that_needs_the_other_ptxas(tmp_path):
     work = "(gt.tensor([1.0, 2.0]) * 3.0)"
-    dry = f"import gputensor as gt\nfrom gputensor.tensors.dry_runs import dry_run\nwith dry_run('b200', compile_kernels=True): {work}"
+    dry = "import gputensor as gt; from gputensor.tensors.dry_runs import dry_run\n"
+    dry += f"with dry_run('b200', compile_kernels=True): {work}"
     env = {"TRITON_CACHE_DIR": str(tmp_path)}
     assert fake_driver.run("-c", dry, env=env, hide=["cupy"], gpus=0).stderr == ""
     compiled = set(tmp_path.rglob("*.cubin"))

@@ -41,7 +41,7 @@ class PreparedLaunches:
         launchers = {plan: list(map(runtime.prepare, plan.launches)) for plan in distinct}
 
         self._steps: list[_Step] = []
-        self.scratch_bytes: list[int] = []
+        scratch_bytes = []
         for call, plan in zip(calls, plans, strict=True):
             tensors = [
                 (buffer, layout.offset * dtype.size_in_bytes)
@@ -50,7 +50,8 @@ class PreparedLaunches:
             padded = (size + -size % BUFFER_ALIGNMENT for size in plan.scratch_bytes)
             *starts, total = accumulate(padded, initial=0)
             self._steps.append(_Step(plan, launchers[plan], tensors, starts, call.scalars))
-            self.scratch_bytes.append(total)
+            scratch_bytes.append(total)
+        self.scratch_bytes: Sequence[int] = scratch_bytes
 
     def run(self, places: Sequence[Place], scratch: Sequence[Place]) -> None:
         try:

@@ -1,0 +1,167 @@
+"""`gputensor plan`: whether a training run fits a GPU, from a dry run of its step."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.cli import settings
+from gputensor.cli.errors import UsageError
+from gputensor.cli.settings import Settings
+from gputensor.cli.trainer import Trainer, new_model, with_adapters
+from gputensor.compiler import compile
+from gputensor.core.device import Device, default_device
+from gputensor.core.device_control import memory_stats
+from gputensor.models import GPT2, GPT2Config, LanguageModel
+from gputensor.tensors.dry_runs import dry_run
+
+# For what a dry run does not see: CUDA's context, the kernels' code, and gaps in the memory pool.
+_HEADROOM_BYTES = 10**9
+_UNCOUNTED_STEPS = 2  # a compiled step is traced twice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """The fields are the keys of --json."""
+
+    model: str | None
+    gpu: str
+    dtype: str
+    batch: int
+    accumulate: int
+    context: int
+    compiled: bool
+    parameters: int
+    trained_parameters: int
+    fits: bool
+    capacity_bytes: int
+    peak_bytes: int
+    weight_bytes: int
+    optimizer_bytes: int
+    gradient_and_activation_bytes: int
+    launches: int
+    graph_replays: int
+    bytes_moved: int
+    flops: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Count the memory and the work of a step of `gputensor train` with these flags. It needs "
+        "Triton, but no GPU and no weights."
+    )
+    add = parser.add_argument
+    add("--gpu", type=str.lower, choices=KNOWN_GPUS, default="h100", metavar="NAME",
+        help=f"{', '.join(KNOWN_GPUS)} (default: h100)")  # fmt: skip
+    add("--eager", action="store_true", help="do not compile the step")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--compile-kernels", action="store_true", help="put the step's kernels in Triton's cache")
+    settings.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    forecast = _forecast(arguments)
+    print(json.dumps(asdict(forecast), indent=2) if arguments.json else _described(forecast))
+    return 0
+
+
+def _forecast(arguments: argparse.Namespace) -> Forecast:
+    with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels) as report:
+        chosen = settings.for_new_run(arguments, default_device())
+        model = _model_without_weights(chosen, default_device())
+        if arguments.context and chosen.context > model.max_positions:
+            raise UsageError(
+                f"--context {chosen.context} is more than the {model.max_positions} positions of "
+                f"{chosen.model}"
+            )
+        chosen = replace(chosen, context=min(chosen.context, model.max_positions))
+        weight_bytes = memory_stats().allocated_bytes
+        trainer = Trainer(model, chosen)
+        if not arguments.eager:
+            trainer.step = compile(trainer.step)  # type: ignore[method-assign]
+        lasting_bytes = memory_stats().allocated_bytes
+
+        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)
+        for number in range(1, _UNCOUNTED_STEPS + 1):
+            trainer.take_step(number, windows)
+        earlier_peak = report.peak_bytes
+        report.reset()
+        trainer.take_step(_UNCOUNTED_STEPS + 1, windows)
+    peak_bytes = max(earlier_peak, report.peak_bytes)
+    return Forecast(
+        model=chosen.model,
+        gpu=arguments.gpu,
+        dtype=chosen.dtype,
+        batch=chosen.batch,
+        accumulate=chosen.accumulate,
+        context=chosen.context,
+        compiled=not arguments.eager,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        trained_parameters=sum(parameter.numel() for parameter in trainer.trained),
+        fits=peak_bytes + _HEADROOM_BYTES <= report.capacity_bytes,
+        capacity_bytes=report.capacity_bytes,
+        peak_bytes=peak_bytes,
+        weight_bytes=weight_bytes,
+        optimizer_bytes=lasting_bytes - weight_bytes,
+        gradient_and_activation_bytes=peak_bytes - lasting_bytes,
+        launches=report.launches,
+        graph_replays=report.graph_replays,
+        bytes_moved=report.bytes_moved,
+        flops=report.flops,
+    )
+
+
+def _model_without_weights(chosen: Settings, device: Device) -> LanguageModel[Any]:
+    if chosen.model == "gpt2" and not os.path.isdir(chosen.model):
+        return with_adapters(GPT2(GPT2Config(), chosen.dtype, device), chosen)
+    return new_model(replace(chosen, from_scratch=True), device)
+
+
+def _described(plan: Forecast) -> str:
+    trained = plan.trained_parameters
+    adapters = f", {trained:,} of them trained" if trained < plan.parameters else ""
+    parts = f" in {plan.accumulate} parts" if plan.accumulate > 1 else ""
+    graph = ", nearly all in one CUDA graph" if plan.graph_replays else ""
+    memory = {
+        "weights": plan.weight_bytes,
+        "optimizer state": plan.optimizer_bytes,
+        "gradients and activations": plan.gradient_and_activation_bytes,
+        "peak": plan.peak_bytes,
+    }
+    lines = [
+        f"{plan.model or 'A byte-level Llama'} in {plan.dtype}: "
+        f"{plan.parameters:,} parameters{adapters}",
+        f"{'A compiled' if plan.compiled else 'An eager'} step of {plan.batch} x {plan.context} "
+        f"tokens{parts}, on {plan.gpu}",
+        "",
+        *(f"  {name:<26}{_amount(nbytes, 'B'):>10}" for name, nbytes in memory.items()),
+        "",
+        _verdict(plan),
+        f"A step moves {_amount(plan.bytes_moved, 'B')} and does {_amount(plan.flops, 'FLOP')} in "
+        f"{plan.launches:,} launches{graph}.",
+        "These are counts from a dry run, not measurements.",
+    ]
+    return "\n".join(lines)
+
+
+def _verdict(plan: Forecast) -> str:
+    room = f"{_amount(plan.capacity_bytes, 'B')}, with {_amount(_HEADROOM_BYTES, 'B')} left to CUDA"
+    if plan.fits:
+        return f"It fits in {room}."
+    lasting = plan.weight_bytes + plan.optimizer_bytes
+    if lasting + _HEADROOM_BYTES < plan.capacity_bytes:
+        fix = "--accumulate" if plan.accumulate < plan.batch else "a smaller --context"
+    else:
+        lora_may_help = plan.model and plan.trained_parameters == plan.parameters
+        fix = "--lora" if lora_may_help else "a smaller model"
+    return f"It does not fit in {room}; try {fix} or a larger GPU."
+
+
+def _amount(count: int, unit: str) -> str:
+    prefixes = ("", "k", "M", "G", "T", "P")
+    power = min((len(str(count)) - 1) // 3, len(prefixes) - 1)
+    return f"{count / 1000**power:.2f} {prefixes[power]}{unit}"

@@ -1,0 +1,83 @@
+import json
+import sys
+
+import pytest
+
+from gputensor.cli.main import main
+from gputensor.models import GPT2Config
+from tests import fake_driver
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*flags):
+        assert main(["plan", "--json", *map(str, flags)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    config = GPT2Config(vocab_size=512, n_positions=128, n_embd=128, n_layer=1, n_head=2)
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    return tmp_path
+
+
+def test_gpt2_needs_no_network_and_its_memory_adds_up(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    found = plan("--model", "gpt2", "--batch", 16, "--context", 1024, "--gpu", "H100", "--eager")
+    parameters = 124_439_808
+    assert (found["parameters"], found["dtype"], found["fits"]) == (parameters, "bf16", True)
+    assert found["weight_bytes"] == pytest.approx(2 * parameters, abs=100)
+    assert found["optimizer_bytes"] == pytest.approx(12 * parameters, abs=10_000)
+    assert found["gradient_and_activation_bytes"] > 2 * parameters
+    assert 1 < found["flops"] / (6 * parameters * 16 * 1024) < 1.2
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+def test_the_compiled_step_is_one_graph_and_moves_less(plan, config_only, dtype):
+    flags = "--model", config_only, "--dtype", dtype
+    compiled, eager = plan(*flags), plan(*flags, "--eager")
+    assert (compiled["graph_replays"], eager["graph_replays"]) == (1, 0)
+    assert compiled["bytes_moved"] < eager["bytes_moved"]
+    assert compiled["context"] == 128
+
+
+def test_accumulation_and_lora_save_what_they_should(plan, config_only):
+    whole, parts, lora = (
+        plan("--model", config_only, "--eager", "--batch", 64, *flags)
+        for flags in ([], ["--accumulate", 4], ["--lora"])
+    )
+    assert parts["flops"] == whole["flops"]
+    assert parts["gradient_and_activation_bytes"] < whole["gradient_and_activation_bytes"] / 2
+    assert lora["optimizer_bytes"] < whole["optimizer_bytes"] / 10
+
+
+def test_a_run_that_does_not_fit_is_told_what_to_try(capsys):
+    assert main(["plan", "--gpu", "t4", "--batch", "8192", "--context", "1024", "--eager"]) == 0
+    text = capsys.readouterr().out
+    assert "It does not fit in 16.11 GB" in text and "try --accumulate" in text
+    assert "not measurements" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu h1000", "t4"),
+        ("--model gpt2 --context 2048", "more than the 1024 positions"),
+        ("--batch 6 --accumulate 4", "must divide"),
+        ("--lora", "needs --model"),
+    ],
+)
+def test_wrong_flags_get_one_line(capsys, flags, message):
+    assert main(["plan", *flags.split()]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_without_triton_it_gives_the_install_command():
+    result = fake_driver.run("-m", "gputensor", "plan", gpus=0, hide=["triton", "cupy"])
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert 'pip install "triton>=' in line
