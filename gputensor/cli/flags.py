@@ -52,6 +52,10 @@ def path(text: str) -> Path:
     return Path(name(text))
 
 
+def add_eager(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--eager", action="store_true", help="run op by op, without gt.compile")
+
+
 def add_device(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--device",

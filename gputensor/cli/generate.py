@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=flags.probability, metavar="P", help="or from those that hold this share")
     add("--seed", type=flags.seed, metavar="N", help="repeat a sample (default: a new one)")
     flags.add_device(parser)
+    flags.add_eager(parser)
     add("--dtype", type=flags.float_dtype, help="(default: the model's own; f32 on the CPU)")
 
 
@@ -59,6 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.temperature,
         Generator(arguments.seed),
         stop_ids=model.stop_ids,
+        compiled=not arguments.eager,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
     )
@@ -75,6 +77,7 @@ def continuation(
     generator: Generator,
     *,
     stop_ids: Sequence[int],
+    compiled: bool,
     top_k: int | None = None,
     top_p: float | None = None,
 ) -> Iterator[int]:
@@ -86,7 +89,14 @@ def continuation(
             seen = seen[-(positions // 2) :]
         room = min(count, positions - len(seen))
         for id_ in model.stream(
-            seen, room, temperature, top_k=top_k, top_p=top_p, stop_ids=(), generator=generator
+            seen,
+            room,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop_ids=(),
+            generator=generator,
+            compiled=compiled,
         ):
             if id_ in stop_ids:
                 return

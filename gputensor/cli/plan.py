@@ -13,7 +13,6 @@ from gputensor.cli import settings
 from gputensor.cli.errors import UsageError
 from gputensor.cli.settings import Settings
 from gputensor.cli.trainer import Trainer, new_model, with_adapters
-from gputensor.compiler import compile
 from gputensor.core.device import Device, default_device
 from gputensor.core.device_control import memory_stats
 from gputensor.models import GPT2, GPT2Config, LanguageModel
@@ -57,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpu", type=str.lower, choices=KNOWN_GPUS, default="h100", metavar="NAME",
         help=f"{', '.join(KNOWN_GPUS)} (default: h100)")  # fmt: skip
-    add("--eager", action="store_true", help="do not compile the step")
+    flags.add_eager(parser)
     add("--json", action="store_true", help="print one JSON object")
     add("--compile-kernels", action="store_true", help="put the step's kernels in Triton's cache")
     settings.add_arguments(parser)
@@ -82,7 +81,7 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         weight_bytes = memory_stats().allocated_bytes
         trainer = Trainer(model, chosen)
         if not arguments.eager:
-            trainer.step = compile(trainer.step)  # type: ignore[method-assign]
+            trainer.compile_step()
         lasting_bytes = memory_stats().allocated_bytes
 
         windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)

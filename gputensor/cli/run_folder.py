@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gputensor.cli.errors import CommandError
 from gputensor.cli.locks import lock
+from gputensor.io.atomic import sync_folder
 
 _CHECKPOINT = re.compile(r"step-(0|[1-9][0-9]*)")
 _MODEL_FILE = re.compile(
@@ -111,8 +112,8 @@ class RunFolder:
 
 def _sync(*paths: Path) -> None:
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        if path.is_dir():
+            sync_folder(path)
+        else:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())

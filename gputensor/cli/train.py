@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="*", type=flags.path, metavar="TEXT_FILE")
     flags.add_device(parser)
+    flags.add_eager(parser)
     add("--out", type=flags.path, metavar="DIR", help="a folder for checkpoints and the model")
     add("--resume", action="store_true", help="go on with the run in --out, if there is one")
     add("--log", type=flags.path, metavar="FILE", help="write each step's loss as JSON Lines")
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
             ready = resumed_run(arguments, device, folder, newest)
         else:
             ready = new_run(arguments, device, folder)
+        if not arguments.eager:
+            ready.trainer.compile_step()
         log.start_after(ready.step)
         loop = Loop(ready.trainer, ready.batches, log, ready.save if folder else None)
         with StopRequest() as stop:
@@ -65,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Validation loss: {loop.validation_loss:.4f}")
         if folder:
             print(f"Saved the model in {folder.path}")
-        _show_sample(ready)
+        _show_sample(ready, compiled=not arguments.eager)
     return 0
 
 
@@ -105,14 +108,23 @@ def _way_on(arguments: argparse.Namespace) -> str:
     for flag in ("out", "log", "device"):
         value: Path | str | None = getattr(arguments, flag)
         command += [f"--{flag}", str(value)] if value else []
+    command += ["--eager"] if arguments.eager else []
     return f"saved; go on with: {shlex.join(command)}"
 
 
-def _show_sample(ready: Run) -> None:
+def _show_sample(ready: Run, compiled: bool) -> None:
     """Continue some held-out text. A short run gets a short sample."""
     chosen = ready.trainer.settings
     prompt = ready.batches.held_out(1)[0, : min(_SAMPLE_PROMPT, chosen.context // 2 + 1)].tolist()
     count = min(chosen.steps // 3 + 1, _SAMPLE_MOST)
-    ids = continuation(ready.trainer.model, prompt, count, 0.8, Generator(chosen.seed), stop_ids=())
+    ids = continuation(
+        ready.trainer.model,
+        prompt,
+        count,
+        0.8,
+        Generator(chosen.seed),
+        stop_ids=(),
+        compiled=compiled,
+    )
     print("Sample:")
     show(ready.tokenizer.decode_stream([*prompt, *ids]))

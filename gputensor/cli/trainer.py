@@ -6,6 +6,7 @@ from gputensor import nn, optim
 from gputensor.autograd.grad_store import GradStore
 from gputensor.cli.batches import draw
 from gputensor.cli.settings import Settings
+from gputensor.compiler import compile
 from gputensor.core.backend import Array
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f16, f32
@@ -60,7 +61,7 @@ class Trainer:
         # Saved state is matched by position, so the order must not depend on a model's code.
         named = dict(model.named_parameters())
         self.trained = [named[name] for name in sorted(named) if named[name].requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.trained if p.rank > 1]},
             {"params": [p for p in self.trained if p.rank <= 1], "weight_decay": 0.0},
         ]
@@ -79,6 +80,9 @@ class Trainer:
             "schedule": self._schedule,
             **({"scaler": self._scaler} if self._scaler else {}),
         }
+
+    def compile_step(self) -> None:
+        self.step = compile(self.step)  # type: ignore[method-assign]
 
     def take_step(self, number: int, windows: Array) -> FloatTensor:
         """Queue a step and give its loss. Its dropout depends on the seed and `number` alone."""

@@ -1,0 +1,162 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gputensor as gt
+from gputensor.cli import trainer
+from gputensor.cli.settings import Settings
+from gputensor.core.dispatch import observing
+from gputensor.models import load
+from gputensor.models.tokenizer import ByteTokenizer
+from tests.cli.commands import TINY, call, finish, losses_in, read_log, start, succeed
+
+BASE_INSTALL = """
+import os, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # threads that share cores with other tests crawl
+extras = "cupy triton torch transformers tokenizers huggingface_hub jinja2".split()
+sys.modules.update(dict.fromkeys(extras))
+"""
+
+
+def test_the_default_run_learns_with_the_base_install():
+    status, out, err = finish(start("train", "--log", "log", "--out", "run", before=BASE_INSTALL))
+    assert status == 0, err
+    *early, last = read_log("log")
+    assert [list(line) for line in early] == [["step", "loss"]] * 599
+    assert [line["step"] for line in (*early, last)] == list(range(1, 601))
+    assert early[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
+    assert 1 < last["val_loss"] < 2
+    assert "on cpu in f32" in out and "tokens/s" in err
+    assert f"Validation loss: {last['val_loss']:.4f}" in out
+    assert len(out.partition("Sample:\n")[2]) > 150
+    generated = finish(start("generate", "--model", "run", "The ", before=BASE_INSTALL))
+    assert generated.status == 0 and len(generated.out) > 150
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-4), ("bf16", 2e-2)])
+def test_kernels_give_the_losses_of_the_cpu(kernel_device, dtype, tolerance):
+    for device in ("cpu", kernel_device):
+        flags = "--steps", 10, "--seed", 3, "--dtype", dtype, "--log", f"{device}.log"
+        assert f"on {device} in {dtype}" in succeed("train", *TINY, *flags, "--device", device)
+    expected = losses_in("cpu.log")
+    assert expected[-2] < expected[0] - 0.1
+    assert losses_in(f"{kernel_device}.log") == pytest.approx(expected, abs=tolerance)
+
+
+def test_steps_match_pytorch():
+    settings = Settings(width=32, layers=2, steps=20, batch=4, context=8, lr=1e-2)
+    ours = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
+    ours.model.save("model")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("model")
+    pairs = [(p, theirs.model.get_parameter(name)) for name, p in ours.model.named_parameters()]
+    groups = [
+        {"params": [p for _, p in pairs if p.ndim == 2], "weight_decay": 0.1},
+        {"params": [p for _, p in pairs if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for step, lr in enumerate([1e-2, 1e-2, 1e-3 + 9e-3 * (1 + math.cos(math.pi / 19)) / 2], 1):
+        windows = np.random.default_rng(step).integers(0, 256, (4, 9))
+        ids, targets = torch.tensor(windows[:, :-1]), torch.tensor(windows[:, 1:])
+        loss = torch.nn.functional.cross_entropy(theirs(ids).logits.mT, targets)
+        optimizer.zero_grad()
+        loss.backward()
+        _, grads = ours.gradients(gt.tensor(windows[:, :-1]), gt.tensor(windows[:, 1:]))
+        for mine, reference in pairs:
+            np.testing.assert_allclose(grads[mine].numpy(), reference.grad, rtol=1e-3, atol=1e-5)
+        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0) > 1
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        assert ours.take_step(step, windows).item() == pytest.approx(loss.item(), abs=1e-5)
+        for mine, reference in pairs:
+            np.testing.assert_allclose(mine.numpy(), reference.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("bf16", 2e-2), ("f16", 5e-3)])
+def test_accumulation_equals_the_whole_batch(text, dtype, tolerance):
+    succeed("train", text, *TINY, "--steps", 10, "--log", "whole")
+    succeed(
+        "train", text, *TINY, "--steps", 10, "--log", "parts", "--accumulate", 2, "--dtype", dtype
+    )
+    assert losses_in("parts") == pytest.approx(losses_in("whole"), abs=tolerance)
+
+
+def test_accumulated_gradients_are_those_of_the_mean():
+    ids = gt.tensor(np.random.default_rng(0).integers(0, 256, (4, 8)))
+    norms = []
+    for parts in (1, 4):
+        settings = Settings(width=16, layers=1, steps=1, batch=4, context=8, lr=1, accumulate=parts)
+        each = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
+        norms.append(each.gradients(ids, ids.flip(1))[1].global_norm().item())
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+def test_a_step_launches_the_same_work_and_reads_nothing_back(dtype, monkeypatch):
+    settings = Settings(width=16, layers=1, steps=9, batch=2, context=8, lr=1e-3, dtype=dtype)
+    each = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
+    for waiting in ("download", "synchronize"):
+        monkeypatch.setattr(type(gt.Device("cpu")._backend), waiting, None)
+    steps = [[], [], []]
+    for number, seen in enumerate(steps, 1):
+        with observing(lambda primitive, *_, seen=seen: seen.append(primitive)):
+            each.take_step(number, np.full((2, 9), number))
+    assert steps[1] == steps[2] != []
+
+
+def test_the_seed_decides_the_run(text):
+    for log, seed in (("a", 1), ("b", 1), ("c", 2)):
+        succeed("train", text, *TINY, "--steps", 3, "--seed", seed, "--log", log)
+    assert losses_in("a") == losses_in("b") != losses_in("c")
+
+
+@pytest.mark.parametrize("kind", ["small", "full", "--lora", "--from-scratch"])
+def test_transformers_loads_the_result(text, gpt2, kind):
+    flags = {"small": TINY, "full": ("--model", gpt2)}.get(kind, ("--model", gpt2, kind))
+    succeed("train", text, *flags, "--steps", 5, "--lr", 1e-2, "--out", "run")
+    ids = transformers.AutoTokenizer.from_pretrained("run")("é b")["input_ids"]
+    assert ids == list("é b".encode())
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("run")(torch.tensor([ids])).logits
+    np.testing.assert_allclose(load("run")(gt.tensor([ids])).numpy(), theirs.detach(), atol=1e-5)
+
+
+def test_lora_changes_each_linear_weight_by_a_low_rank(text, gpt2):
+    flags = "--lora", "--lora-rank", 2, "--steps", 10, "--lr", 1e-2, "--out", "run"
+    assert "512 of them in LoRA adapters" in succeed("train", text, "--model", gpt2, *flags)
+    before = load(gpt2).state_dict()
+    for name, weight in load("run").state_dict().items():
+        change = np.atleast_2d((weight - before[name]).numpy())
+        adapted = ".c_" in name and name.endswith("weight")
+        assert np.linalg.matrix_rank(change, tol=1e-5) == (2 if adapted else 0), name
+
+
+def test_fine_tuning_starts_from_the_weights_and_from_scratch_does_not(text):
+    succeed("train", text, *TINY, "--steps", 60, "--lr", 2e-2, "--out", "base")
+    succeed("train", text, "--model", "base", "--steps", 1, "--log", "tuned")
+    succeed("train", text, "--model", "base", "--steps", 1, "--log", "fresh", "--from-scratch")
+    assert losses_in("tuned")[0] < 4 and losses_in("fresh")[0] > 5.4
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(text):
+    status, _, err = call("train", text, *TINY, "--lr", 1e30, "--log", "log", "--out", "run")
+    *finite, last = read_log("log")
+    assert last["loss"] is None and None not in [line["loss"] for line in finite]
+    assert status == 1 and f"diverged: loss is nan at step {last['step']};" in err.splitlines()[-1]
+
+
+def test_broken_weights_never_replace_a_checkpoint(text, tmp_path):
+    status, _, err = call("train", text, *TINY, "--lr", 1e300, "--save-every", 1, "--out", "run")
+    assert status == 1 and "weights are not finite after step 1" in err
+    assert [path.name for path in tmp_path.glob("run/*/step-*")] == ["step-0"]
+
+
+def test_text_in_any_script_from_several_files(tmp_path):
+    texts = {"a.txt": "Привет, мир!\n" * 9, "b.txt": "你好🙂\n" * 9}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    succeed("train", "a.txt", *TINY, "b.txt", "--steps", 1, "--out", "run")
+    tokens = (tmp_path / "run/training-state/tokens.bin").read_bytes()
+    assert ByteTokenizer().decode(tokens) == "".join(texts.values())
