@@ -25,7 +25,7 @@ NOT_OPS = {
         gt.multinomial gt.manual_seed""",
     "work on the graph": """requires_grad requires_grad_ set_requires_grad is_leaf op backward
         backward_into sorted_nodes gt.grad gt.value_and_grad gt.gradcheck gt.checkpoint
-        gt.no_grad gt.set_grad_enabled gt.is_grad_enabled""",
+        gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.set_matmul_precision gt.broadcast_shape""",
     "only raise": "__new__ __getattr__ data grad",
