@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.cli import settings
+from gputensor.cli import flags, settings
 from gputensor.cli.errors import UsageError
 from gputensor.cli.settings import Settings
 from gputensor.cli.trainer import Trainer, new_model, with_adapters

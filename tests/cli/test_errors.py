@@ -16,7 +16,7 @@ def test_python_dash_m_runs_doctor_and_gives_the_version():
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("", "give a command: train, generate, doctor"),
+        ("", "give a command: train, generate"),
         ("fit", "invalid choice: 'fit'"),
         ("--fast train", "unrecognized arguments: --fast"),
         ("train --step 3", "unrecognized arguments: --step"),
