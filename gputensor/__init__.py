@@ -54,6 +54,7 @@ from gputensor.tensors.creation import (
     trues,
     zeros,
 )
+from gputensor.tensors.dry_runs import dry_run
 from gputensor.tensors.function_forms import (
     abs,
     broadcast_shape,
@@ -134,6 +135,7 @@ __all__ = [
     "cos",
     "default_device",
     "diag",
+    "dry_run",
     "einsum",
     "empty_cache",
     "erf",

@@ -1,6 +1,7 @@
 """The backward walk. Nothing here recurses, so a graph may be of any depth."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 from gputensor.autograd.accumulator import Accumulator
@@ -68,7 +69,7 @@ def propagate(
             check_runnable(node)
     sums = {nodes[0]: Accumulator(nodes[0].shape, nodes[0].dtype)}
     sums[nodes[0]].add(seed)
-    ready = [(0, nodes[0]._sequence, nodes[0])]
+    ready, arrivals = [(False, 0, nodes[0])], itertools.count()
     with set_grad_enabled(create_graph):
         while ready:
             node = heapq.heappop(ready)[2]
@@ -81,8 +82,11 @@ def propagate(
             for edge in node._edges:
                 if edge is not None and edge in waiting:
                     waiting[edge] -= 1
-                    if not waiting[edge]:  # targets first, then the latest op: that frees soonest
-                        heapq.heappush(ready, (edge not in targets, -edge._sequence, edge))
+                    if not waiting[edge]:
+                        # Targets first, then the latest op, which frees memory soonest. A leaf's
+                        # own age depends on what other graphs are alive, so it must not count.
+                        turn = next(arrivals) if edge in targets else -edge._sequence
+                        heapq.heappush(ready, (edge not in targets, turn, edge))
 
 
 def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[Node, int]:

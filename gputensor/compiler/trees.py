@@ -24,7 +24,7 @@ def is_plain(value: object) -> bool:
     return value is None or value is ... or isinstance(value, (*_PLAIN, DType, Device))
 
 
-def plain_key(value: object) -> Hashable:
+def plain_key(value: object) -> tuple[object, object]:
     """Tells 1 from 1.0 and 0.0 from -0.0, and lets NaN equal itself."""
     return type(value), value if isinstance(value, int | str | bytes) else repr(value)
 

@@ -25,7 +25,7 @@ _READERS: dict[str, type[Reader]] = {
     ".npz": NpzReader,
 }
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
-_SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 5 * 10**9
 
 
 def save(
@@ -67,7 +67,7 @@ def save(
     if suffix == ".npz":
         write_npz(path, tensors, ties)
     elif suffix == INDEX_SUFFIX:
-        limit = _SHARD_BYTES if max_shard_bytes is None else max_shard_bytes
+        limit = SHARD_BYTES if max_shard_bytes is None else max_shard_bytes
         write_shards(path, stored, ties, metadata, as_count("save", "max_shard_bytes", limit, 1))
     else:
         write_safetensors(path, stored, ties, metadata)

@@ -20,7 +20,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 
 class ShardedReader(Reader):
     def _open(self, resources: ExitStack) -> None:
-        weight_map = _weight_map(self.path)
+        weight_map = read_weight_map(self.path)
         shards = {
             file: resources.enter_context(SafetensorsReader(self.path.with_name(file)))
             for file in dict.fromkeys(weight_map.values())
@@ -41,7 +41,7 @@ class ShardedReader(Reader):
         return shard._array(shard.ties.get(name, name))
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def read_weight_map(index: Path) -> dict[str, str]:
     try:
         weight_map = dict(json.loads(index.read_bytes())["weight_map"].items())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -64,7 +64,7 @@ def write_shards(
 ) -> None:
     """No existing shard is written over, so replacing the index switches sets in one step."""
     groups = _grouped(stored, max_shard_bytes)
-    old, paths = _own_shards(index), _unused_paths(index, len(groups))
+    old, paths = own_shards(index), _unused_paths(index, len(groups))
     weight_map = {name: path.name for path, group in zip(paths, groups) for name in group}
     total = sum(map(_size, stored.values()))
     try:
@@ -75,7 +75,7 @@ def write_shards(
         write_text(index, json.dumps(contents, indent=2) + "\n")
     except BaseException:
         # An interrupt may come just after the switch, so the index says which set is in use.
-        for path in set(paths) - _own_shards(index):
+        for path in set(paths) - own_shards(index):
             path.unlink(missing_ok=True)
         raise
     for path in old - set(paths):
@@ -99,7 +99,7 @@ def _grouped(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor
 
 
 def _unused_paths(index: Path, count: int) -> list[Path]:
-    stem, named = index.name.removesuffix(INDEX_SUFFIX), _own_shards(index)
+    stem, named = index.name.removesuffix(INDEX_SUFFIX), own_shards(index)
     for attempt in itertools.count():
         tag = f".{attempt}" if attempt else ""
         paths = [
@@ -111,13 +111,13 @@ def _unused_paths(index: Path, count: int) -> list[Path]:
     return paths
 
 
-def _own_shards(index: Path) -> set[Path]:
+def own_shards(index: Path) -> set[Path]:
     """The files that this index lists and that are named after it. Others may be shared."""
     stem = re.escape(index.name.removesuffix(INDEX_SUFFIX))
     with suppress(FileNotFoundError, FormatError):
         return {
             index.with_name(file)
-            for file in _weight_map(index).values()
+            for file in read_weight_map(index).values()
             if re.fullmatch(rf"{stem}-\d+-of-\d+(\.\d+)?\.safetensors", file)
         }
     return set()

@@ -48,6 +48,7 @@ class Cache:
     def end(self) -> None:
         """Count the chosen slots as filled."""
         self.filled += len(self._slots)
+        del self._slots  # a compiled step may leave no tensor behind
 
 
 def split_heads(x: FloatTensor, head_dim: int) -> FloatTensor:

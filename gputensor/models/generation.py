@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from gputensor.compiler import compile
 from gputensor.core.dtypes import i64
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
@@ -30,9 +31,10 @@ class Generation:
         max_new_tokens: int,
         sampler: Sampler,
         stop_ids: StopIds | None,
+        compiled: bool,
     ) -> None:
         self.model, self.modules = model, list(model.modules())
-        self.sample = sampler
+        self.sample, self.compiled = sampler, compiled
         self.max_new_tokens = as_count("generate", "max_new_tokens", max_new_tokens)
         stops = model.stop_ids if stop_ids is None else stop_ids
         self.stop_ids = as_ints(
@@ -53,8 +55,10 @@ class Generation:
         cache = Cache(self.capacity, self.padding, device)
         stops = tensor(self.stop_ids, dtype=i64, device=device)
         stopped = None
-        for _ in range(self.max_new_tokens):
-            chosen = self._step(tokens, cache)
+        # The prompt's step runs once. All later ones are the same, so one trace serves them.
+        decode = compile(self._step) if self.compiled else self._step
+        for number in range(self.max_new_tokens):
+            chosen = (decode if number else self._step)(tokens, cache)
             tokens = chosen if stopped is None else stopped.pick(tokens, chosen)
             yield tokens
             if self.stop_ids:

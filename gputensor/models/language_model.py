@@ -17,7 +17,7 @@ from gputensor.models.generation import Generation, StopIds
 from gputensor.models.sampling import Sampler
 from gputensor.models.source import Name
 from gputensor.nn import functional as F
-from gputensor.nn.parameter import _building, meta_parameters
+from gputensor.nn.parameter import building, meta_parameters
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.generator import Generator
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
@@ -51,7 +51,7 @@ class LanguageModel(nn.Module, Generic[C]):
         with usable_device(device), meta_parameters():
             self._build(config)
         self.to(dtype=dtype)
-        if not _building.meta:
+        if not building.meta:
             self._initialize()
 
     def _build(self, config: C) -> None:
@@ -151,6 +151,7 @@ class LanguageModel(nn.Module, Generic[C]):
         top_p: float | None = None,
         stop_ids: StopIds | None = None,
         generator: Generator | None = None,
+        compiled: bool = True,
     ) -> IntTensor: ...
     @overload
     def generate(
@@ -163,6 +164,7 @@ class LanguageModel(nn.Module, Generic[C]):
         top_p: float | None = None,
         stop_ids: StopIds | None = None,
         generator: Generator | None = None,
+        compiled: bool = True,
     ) -> list[list[int]]: ...
     def generate(
         self,
@@ -174,6 +176,7 @@ class LanguageModel(nn.Module, Generic[C]):
         top_p: float | None = None,
         stop_ids: StopIds | None = None,
         generator: Generator | None = None,
+        compiled: bool = True,
     ) -> IntTensor | list[list[int]]:
         """Each prompt, then its new ids: an i64 tensor for a tensor, and lists for lists.
 
@@ -181,10 +184,11 @@ class LanguageModel(nn.Module, Generic[C]):
         the `top_k` likeliest, and of those the fewest that hold `top_p` of the probability.
         A row ends with the first of `stop_ids` that it generates: by default the model's own, and
         `()` never stops. In a tensor, a row that ends before the others repeats its last id.
-        No graph is recorded, and dropout is off.
+        No graph is recorded, and dropout is off. If `compiled`, every token after the first replays
+        one `gt.compile` trace.
         """
         sampler = Sampler(temperature, top_k, top_p, generator)
-        generation = Generation(self, ids, max_new_tokens, sampler, stop_ids)
+        generation = Generation(self, ids, max_new_tokens, sampler, stop_ids, compiled)
         rows = cat([generation.prompts, *generation.steps()], 1)
         if not isinstance(ids, Tensor):
             return generation.trimmed(rows.tolist())
@@ -200,11 +204,12 @@ class LanguageModel(nn.Module, Generic[C]):
         top_p: float | None = None,
         stop_ids: StopIds | None = None,
         generator: Generator | None = None,
+        compiled: bool = True,
     ) -> Iterator[int]:
         """The new ids that `generate` gives one prompt, each as soon as it is chosen."""
         sampler = Sampler(temperature, top_k, top_p, generator)
         prompts = ids if isinstance(ids, Tensor) else [ids]
-        generation = Generation(self, prompts, max_new_tokens, sampler, stop_ids)
+        generation = Generation(self, prompts, max_new_tokens, sampler, stop_ids, compiled)
         if (count := len(generation.prompts)) != 1:
             raise ShapeError(f"stream: takes one prompt, not {count}; use generate for a batch")
         return (tokens.item() for tokens in generation.steps())

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
-_SHARD_BYTES = 5 * 10**9
 _LISTED = 4
 
 
@@ -64,7 +63,7 @@ def _open(source: Source) -> Reader:
             "convert them with save_pretrained in transformers",
         )
     if path.name == _INDEX:
-        for shard in dict.fromkeys(shards._weight_map(path).values()):
+        for shard in dict.fromkeys(shards.read_weight_map(path).values()):
             source.get(shard)
     return files.open_tensors(path)
 
@@ -138,15 +137,15 @@ def save(model: LanguageModel[Any], folder: Name) -> None:
         k: config[k] for k in special if config[k] is not None
     }
     single, index = folder / _SINGLE, folder / _INDEX
-    sharded = sum(t.numel() * t.dtype.size_in_bytes for t in stored.values()) > _SHARD_BYTES
+    sharded = sum(t.numel() * t.dtype.size_in_bytes for t in stored.values()) > files.SHARD_BYTES
     folder.mkdir(parents=True, exist_ok=True)
     # No file takes its name until all are written, and config.json is the last.
     with ExitStack() as staged:
         for name, contents in (("config.json", config), ("generation_config.json", generation)):
             staged.enter_context(replacing(folder / name)).write_text(json_text(contents))
         if sharded:
-            files.save(index, stored, metadata={"format": "pt"}, max_shard_bytes=_SHARD_BYTES)
+            files.save(index, stored, metadata={"format": "pt"}, max_shard_bytes=files.SHARD_BYTES)
         else:
             files.save(single, stored, metadata={"format": "pt"})
-        for stale in [single] if sharded else [index, *shards._own_shards(index)]:
+        for stale in [single] if sharded else [index, *shards.own_shards(index)]:
             stale.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar
 
+from gputensor.compiler import Compiled
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
 from gputensor.core.errors import KindError
@@ -126,7 +127,15 @@ class Module:
     def _children(self) -> list[tuple[str, Module]]:
         for name, value in vars(self).items():  # a list may have grown since it was assigned
             _refuse_hidden(f"{type(self).__name__}.{name}", value, False)
-        return [(name, value) for name, value in vars(self).items() if isinstance(value, Module)]
+        children = [(n, value) for n, value in vars(self).items() if isinstance(value, Module)]
+        for name, value in vars(self).items():
+            inner = value.__wrapped__ if isinstance(value, Compiled) else None
+            if isinstance(inner, Module) and not any(inner in c.modules() for _, c in children):
+                raise KindError(
+                    f"{type(self).__name__}.{name} is a compiled module whose weights would be "
+                    "neither trained nor saved; keep the module itself as an attribute too"
+                )
+        return children
 
     def _walk(self, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
         """Every module under each of its names, parents first."""

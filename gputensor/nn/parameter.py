@@ -20,7 +20,7 @@ class _Building(threading.local):
     meta = False
 
 
-_building = _Building()
+building = _Building()
 
 
 @contextmanager
@@ -30,11 +30,11 @@ def meta_parameters() -> Iterator[None]:
     The layers and `nn.init` then allocate nothing and draw nothing; in `Parameter(data)` the data
     is dropped at once. Buffers keep their values, so those that no checkpoint holds are ready.
     """
-    before, _building.meta = _building.meta, True
+    before, building.meta = building.meta, True
     try:
         yield
     finally:
-        _building.meta = before
+        building.meta = before
 
 
 @final
@@ -54,7 +54,7 @@ class Parameter(FloatTensor):
                 "Parameter: data is a Parameter or a view of one; to tie weights assign that "
                 "Parameter itself, and for separate ones pass data.copy()"
             )
-        if _building.meta:
+        if building.meta:
             return restore(empty(data.shape, data.dtype, data.device, meta=True), requires_grad)
         return restore(copy(alias(data)), requires_grad)
 
@@ -82,7 +82,7 @@ def unwritten(
     """A Parameter for a layer's `reset_parameters` to fill."""
     chosen = dtype_of_kind(layer, f32 if dtype is None else dtype, Kind.FLOAT)
     place = default_device() if device is None else Device(device)
-    return restore(empty(as_shape(layer, shape), chosen, place, _building.meta), True)
+    return restore(empty(as_shape(layer, shape), chosen, place, building.meta), True)
 
 
 def rebind(parameter: Record, values: Record) -> None:

@@ -59,7 +59,7 @@ def apply_each(
 ) -> list[R]:
     """`formula(*row, *shared)` for each row of tensors of one shape, computed in its dtype."""
     common = separate(shared)[0]
-    every = [*common, *(tensor for row in rows for tensor in row)]
+    every: list[Record] = [*common, *(tensor for row in rows for tensor in row)]
     if tracked(*every) or any(tensor._storage._array is None for tensor in every):
         return [apply(formula, *row, *shared, working=dtype) for row, dtype in zip(rows, dtypes)]
     name = name_of(formula)

@@ -1,6 +1,7 @@
 """Parameters with the settings that they share."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import combinations
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from gputensor.core.errors import AutogradError, DeviceError, KindError, ShapeEr
 from gputensor.core.layout import may_overlap, overlaps_itself
 from gputensor.core.record import Record
 from gputensor.core.storage import Storage
+from gputensor.core.tracing import tracing
 from gputensor.ops import functions
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.writes import store
@@ -27,6 +29,8 @@ class ParamGroup(Mapping[str, Any]):
         self["lr"] = settings["lr"]
 
     def __getitem__(self, name: str) -> Any:
+        if name == "lr" and tracing.tracer is not None:  # as a number, it is baked into the trace
+            tracing.tracer.depend_on_value("the optimizer's lr", partial(self._settings.get, name))
         return self._settings[name]
 
     def __setitem__(self, name: str, value: float) -> None:

@@ -20,7 +20,7 @@ from gputensor.ops.tensor_lists import store_each
 from gputensor.ops.writes import store
 from gputensor.optim.checks import LOAD, Form, as_setting, check_mapping, check_state, restore
 from gputensor.optim.groups import ParamGroup, Params, as_groups
-from gputensor.optim.parameter_state import MASTER, ParameterState
+from gputensor.optim.parameter_state import ParameterState
 from gputensor.optim.updates import Batch
 from gputensor.tensors import Tensor
 
@@ -67,7 +67,6 @@ class Optimizer(ABC):
         for state in self._states:
             if state.parameter._requires_grad:
                 state.allocate()
-                state.follow_parameter()
 
     @abstractmethod
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
@@ -140,12 +139,9 @@ class Optimizer(ABC):
         with set_grad_enabled(False):
             for state in stepped:
                 state.allocate()
-                state.follow_parameter()
             for group, (states, grads) in zip(self._groups, work):
                 if states:
                     self._update(group, Batch(states, grads, group._lr, self._lr_factor, allowed))
-        for state in stepped:
-            state.mark_mirrored(True)
         self._advance_counts([state.index for state in stepped], allowed)
 
     def _advance_counts(self, indices: list[int], allowed: Record | None) -> None:
@@ -170,8 +166,7 @@ class Optimizer(ABC):
         for state in self._states:
             state.check_unchanged("state_dict")
             for name, tensor in state.tensors.items():
-                value = state.current_master() if name == MASTER else tensor
-                tensors[state.key(name)] = alias(value)
+                tensors[state.key(name)] = alias(tensor)
         return tensors
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -188,7 +183,6 @@ class Optimizer(ABC):
                     restore(tensor, state_dict[state.key(name)])
             else:
                 state.reset()
-            state.mark_mirrored(False)
         restore(self._counts, state_dict["step"])
         for group, lr in zip(self._groups, lrs):
             group["lr"] = lr

@@ -1,19 +1,34 @@
 """What an optimizer keeps for one parameter."""
 
 from collections.abc import Sequence
+from functools import cache
 
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import DeviceError, DTypeError, MetaTensorError, ShapeError
-from gputensor.core.record import Record, alias
+from gputensor.core.program import ROUNDINGS
+from gputensor.core.record import Record
 from gputensor.ops import functions
-from gputensor.ops.elementwise import apply, cast, generate
-from gputensor.ops.expression import Expr, eq, pick
+from gputensor.ops.elementwise import generate
+from gputensor.ops.expression import Entry, Expr, Formula, eq, pick
 from gputensor.ops.writes import store
 
 MASTER = "master"
 
 
-def _follow(master: Expr, rounded: Expr, parameter: Expr) -> Expr:
-    return pick(eq(rounded, parameter), master, parameter)
+@cache
+def followed(half: AnyDType) -> Formula:
+    """The master, where it still rounds to the parameter; elsewhere the parameter.
+
+    Every step starts from this, so a write from outside needs no bookkeeping, which a replayed
+    step could not do. And a checkpoint's weights and masters may be loaded in either order.
+    """
+    rounding = ROUNDINGS[half]
+    rounded = Entry(rounding.name, rounding.numpy, rounding.triton)
+
+    def follow(master: Expr, parameter: Expr) -> Expr:
+        return pick(eq(rounded(master), parameter), master, parameter)
+
+    return follow
 
 
 class ParameterState:
@@ -28,7 +43,6 @@ class ParameterState:
         self.has_master = self.dtype._compute is not self.dtype
         self.names = (MASTER, *moments) if self.has_master else tuple(moments)
         self.tensors: dict[str, Record] = {}
-        self._mirrored: tuple[int, int] | None = None  # the storage and version that master matches
 
     def key(self, name: str) -> str:
         return f"state.{self.index}.{name}"
@@ -39,6 +53,8 @@ class ParameterState:
                 name: generate(functions.copy, self.shape, self.dtype._compute, self.device, 0.0)
                 for name in self.names
             }
+            if self.has_master and not self.parameter.is_meta:
+                store("master", functions.copy, (self.tensors[MASTER],), self.parameter)
 
     def reset(self) -> None:
         for tensor in self.tensors.values():
@@ -63,26 +79,3 @@ class ParameterState:
                 f"{op}: parameter {self.index} or its gradient is a meta tensor, which has no "
                 "values; fill the model first, with load_state_dict"
             )
-
-    def current_master(self) -> Record:
-        """The master, or a copy with what others have since written to the parameter.
-
-        An element keeps its extra bits as long as it still rounds to the parameter's value. So a
-        checkpoint's weights and masters may be loaded in either order.
-        """
-        master = self.tensors[MASTER]
-        if self._mirrored == self._stamp() or self.parameter.is_meta:
-            return master
-        return apply(_follow, master, cast(master, self.dtype), alias(self.parameter))
-
-    def follow_parameter(self) -> None:
-        if self.has_master and (current := self.current_master()) is not self.tensors[MASTER]:
-            store("follow", functions.copy, (self.tensors[MASTER],), current)
-            self.mark_mirrored(True)
-
-    def mark_mirrored(self, mirrored: bool) -> None:
-        self._mirrored = self._stamp() if mirrored else None
-
-    def _stamp(self) -> tuple[int, int]:
-        storage = self.parameter._storage
-        return storage._serial, storage._version

@@ -9,7 +9,7 @@ from gputensor.core.dtypes import AnyDType
 from gputensor.core.record import Record
 from gputensor.ops.expression import Expr, Formula, name_of, pick
 from gputensor.ops.tensor_lists import Row, store_each
-from gputensor.optim.parameter_state import MASTER, ParameterState
+from gputensor.optim.parameter_state import MASTER, ParameterState, followed
 
 
 @dataclass
@@ -42,25 +42,19 @@ def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
     numbers = {name: value for name, value in settings.items() if not isinstance(value, bool)}
     alike: dict[tuple[tuple[str, ...], AnyDType], list[Row]] = {}
     for state, grad in zip(batch.states, batch.grads):
-        if state.has_master:
-            row = (*state.tensors.values(), grad, state.count, state.parameter)
-        else:
-            row = (state.parameter, *state.tensors.values(), grad, state.count)
-        alike.setdefault((state.names, state.dtype._compute), []).append(row)
+        row = (state.parameter, *state.tensors.values(), grad, state.count)
+        alike.setdefault((state.names, state.dtype), []).append(row)
     allowed = () if batch.allowed is None else (batch.allowed,)
-    for (names, working), rows in alike.items():
-        has_master = MASTER in names
-        moments = names[has_master:]
+    for (names, dtype), rows in alike.items():
         store_each(
-            _formula(rule, moments, has_master, bool(allowed), flags, tuple(numbers)),
+            _formula(rule, names, dtype, bool(allowed), flags, tuple(numbers)),
             rows,
             batch.lr,
             batch.lr_factor,
             *numbers.values(),
             *allowed,
-            working=working,
-            updated=1 + len(moments),
-            written=has_master,
+            working=dtype._compute,
+            updated=1 + len(names),
             guarded=True,
         )
 
@@ -68,21 +62,24 @@ def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
 @cache
 def _formula(
     rule: Rule,
-    moments: tuple[str, ...],
-    has_master: bool,
+    names: tuple[str, ...],
+    dtype: AnyDType,
     may_skip: bool,
     flags: tuple[tuple[str, bool], ...],
     numbers: tuple[str, ...],
 ) -> Formula:
     def formula(*arguments: Expr) -> tuple[Expr, ...]:
-        old = arguments[: 1 + len(moments)]
-        grad, count, lr, lr_factor, *rest = arguments[len(old) :]
-        element = Element(old[0], dict(zip(moments, old[1:])), grad, count + 1, lr * lr_factor)
+        weight, state = arguments[0], dict(zip(names, arguments[1:]))
+        grad, count, lr, lr_factor, *rest = arguments[1 + len(names) :]
+        if MASTER in state:
+            weight = followed(dtype)(state.pop(MASTER), weight)
+        old = (weight, *state.values())
+        element = Element(weight, state, grad, count + 1, lr * lr_factor)
         rule(element, **dict(flags), **dict(zip(numbers, rest)))
         new = (element.weight, *element.state.values())
         if may_skip:
             new = tuple(pick(rest[-1], after, before) for after, before in zip(new, old))
-        return (*new, new[0]) if has_master else new
+        return (new[0], *new) if MASTER in names else new
 
     formula.__name__ = name_of(rule)
     return formula

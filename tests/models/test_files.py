@@ -211,7 +211,7 @@ def test_a_save_replaces_shards_with_one_file_and_back(saved, tmp_path, monkeypa
     model = Llama(LlamaConfig(**tiny.LLAMA))
     model.save(tmp_path)
     assert set(contents(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors"}
-    monkeypatch.setattr(weights, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(weights.files, "SHARD_BYTES", 30_000)
     model.save(tmp_path)
     assert "model.safetensors" not in contents(tmp_path)
     assert_close(model(gt.tensor(IDS)), tiny.logits_of(tiny.read_back(tmp_path)))

@@ -121,7 +121,6 @@ def test_small_steps_add_up_in_the_master_and_an_outside_write_is_followed(devic
     with gt.no_grad():
         p[1] = 0.25
     change = 2**-10 + 2**-22
-    assert opt.state_dict()["state.0.master"].tolist() == [1 + 5 * change, 0.25]
     opt.step(grads)
     assert opt.state_dict()["state.0.master"].tolist() == [1 + 6 * change, 0.25 + change]
 

@@ -16,7 +16,7 @@ from gputensor.core.primitives import Matmul
 class PreparedRoutines:
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
-        self.scratch_bytes = [0] * len(calls)  # NumPy allocates its own
+        self.scratch_bytes: Sequence[int] = [0] * len(calls)  # NumPy allocates its own
 
     def run(self, places: Sequence[Place], scratch: Sequence[Place]) -> None:
         self.capture(places, scratch)()
