@@ -1,0 +1,1 @@
+"""Timings beside PyTorch, and the script that checks everything on a GPU."""

@@ -1,0 +1,38 @@
+"""Launches each family of kernels on sizes that end mid-block, for compute-sanitizer to watch."""
+
+import math
+import sys
+
+import gputensor as gt
+from gputensor.nn import functional as F
+
+
+def launch_everything(dtype: gt.DType[gt.FloatTensor]) -> float:
+    """Gives the gradient norm, which every kernel has a part in."""
+    x = gt.randn((37, 80), dtype=dtype, requires_grad=True)
+    weight = gt.randn((131, 80), dtype=dtype, requires_grad=True)
+    scale = gt.ones(80, dtype=dtype, requires_grad=True)
+    ids = gt.randint(0, 131, (37,))
+    optimizer = gt.optim.AdamW([x, weight, scale], lr=1e-3)
+
+    hidden = F.embedding(ids, weight) + F.layer_norm(x.rms_norm(scale, 1e-6), (80,), scale)
+    heads = F.dropout(F.swiglu(hidden, x), 0.1).reshape(1, 37, 5, 16).transpose(1, 2)
+    angles = gt.rand((37, 8))
+    heads = F.rope(heads, angles.cos(), angles.sin())
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    hidden = mixed.transpose(1, 2).reshape(37, 80)
+    logits = hidden @ weight.T
+    rest = logits.softmax(0).max(1).sum() + logits.sort(0).values.cumsum(1).mean()
+    loss = F.linear_cross_entropy(hidden, weight, ids) + F.cross_entropy(logits, ids)
+    grads = (loss + rest.cast_float()).backward()
+    norm = grads.clip_grad_norm(1.0)
+    optimizer.step(grads)
+    return float(norm)
+
+
+if __name__ == "__main__":
+    with gt.Device("cuda"):
+        gt.manual_seed(0)
+        for dtype in (gt.bf16, gt.f32):
+            if not math.isfinite(norm := launch_everything(dtype)):
+                sys.exit(f"the gradient norm in {dtype} is {norm}")

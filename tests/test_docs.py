@@ -1,0 +1,40 @@
+"""The examples in the docs run, their links lead somewhere, and the reference is current."""
+
+import doctest
+import re
+
+import pytest
+
+import gputensor as gt
+from scripts import write_reference
+
+ROOT = write_reference.PATH.parent.parent
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.S | re.M)
+WITH_EXAMPLES = [name for name, page in PAGES.items() if BLOCK.search(page.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gt.manual_seed(0)
+    names = {"__name__": "__main__"}
+    for language, code in BLOCK.findall(PAGES[name].read_text("utf-8")):
+        if language == "python":
+            exec(compile(code, name, "exec"), names)
+        else:
+            test = doctest.DocTestParser().get_doctest(code, names, name, name, 0)
+            assert not doctest.DocTestRunner().run(test, clear_globs=False).failed
+            names = test.globs
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files(name):
+    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[name].read_text("utf-8"), flags=re.S)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+
+
+def test_every_public_name_has_a_docstring_and_the_reference_is_current():
+    stored = write_reference.PATH.read_text("utf-8")
+    assert write_reference.reference() == stored, "run python scripts/write_reference.py"
