@@ -49,7 +49,7 @@ def test_accumulation_and_lora_save_what_they_should(plan, config_only):
         plan("--model", config_only, "--eager", "--batch", 64, *flags)
         for flags in ([], ["--accumulate", 4], ["--lora"])
     )
-    assert parts["flops"] == whole["flops"]
+    assert parts["flops"] == pytest.approx(whole["flops"], rel=0.1)  # tiles differ
     assert parts["gradient_and_activation_bytes"] < whole["gradient_and_activation_bytes"] / 2
     assert lora["optimizer_bytes"] < whole["optimizer_bytes"] / 10
 

@@ -10,7 +10,6 @@ import gputensor as gt
 from gputensor.backends.cuda.runtimes.emulated import builder
 from gputensor.backends.cuda.runtimes.emulated.memory import Heap
 from gputensor.models import GPT2, GPT2Config, Llama, LlamaConfig
-from gputensor.tensors.dry_runs import dry_run
 
 # No token repeats, since a dry run cannot know which rows of an embedding are the same.
 TOKENS = np.random.default_rng(0).permutation(96)[:34].reshape(2, 17)
@@ -80,7 +79,7 @@ class Watch:
 
 @pytest.mark.parametrize(("build", "compiled"), [(llama, False), (gpt2, True)])
 def test_a_training_step_is_counted_as_it_runs(build, compiled, monkeypatch):
-    with dry_run("h100") as report:
+    with gt.dry_run("h100") as report:
         step = training_step(build, compiled)
         gc.collect()
         report.reset()

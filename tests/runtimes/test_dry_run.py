@@ -9,13 +9,12 @@ import gputensor as gt
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.nn import functional as F
 from gputensor.ops.generator import default_generator
-from gputensor.tensors.dry_runs import dry_run
 from tests.runtimes.recording import recording
 
 
 @pytest.fixture
 def report():
-    with dry_run("h100") as report:
+    with gt.dry_run("h100") as report:
         yield report
 
 
@@ -28,7 +27,7 @@ def counted(report, function):
 @pytest.mark.parametrize("gpu", KNOWN_GPUS)
 def test_each_gpu_counts_a_product_and_reports_what_does_not_fit(gpu):
     n = 2**19
-    with dry_run(gpu) as report:
+    with gt.dry_run(gpu) as report:
         x = gt.ones((n, n), dtype=gt.f16)
         assert counted(report, lambda: x @ x.T) == (1, 2 * 2 * n * n, 2 * n**3)
     assert report.peak_bytes == 2 * 2 * n * n > report.capacity_bytes > 2**33
@@ -38,12 +37,12 @@ def test_each_gpu_counts_a_product_and_reports_what_does_not_fit(gpu):
 
 def test_an_unknown_gpu_is_refused_with_the_known_ones():
     with pytest.raises(gt.DeviceError, match=r"'h1000' is not a known GPU; use t4, .*h100"):
-        dry_run("h1000").__enter__()
+        gt.dry_run("h1000").__enter__()
 
 
 def test_every_way_of_naming_the_gpu_means_the_stand_in():
     outside = gt.Device("cuda")
-    with dry_run("t4"):
+    with gt.dry_run("t4"):
         dry = gt.default_device()
         for name in ("cuda", "cuda:0", outside, str(dry), copy.deepcopy(dry)):
             assert gt.zeros(1, device=name).device is dry
@@ -60,7 +59,7 @@ def test_every_way_of_naming_the_gpu_means_the_stand_in():
 
 def test_the_stand_in_reaches_no_other_thread_even_as_the_chosen_default():
     seen = []
-    with dry_run("t4"):
+    with gt.dry_run("t4"):
         gt.set_default_device("cuda")
         thread = threading.Thread(target=lambda: seen.append(gt.default_device()))
         thread.start()
@@ -85,14 +84,14 @@ def test_after_the_block_its_tensors_are_refused_and_nothing_else_has_changed():
     gt.manual_seed(0)
     expected = gt.rand(3).numpy()
     gt.manual_seed(0)
-    with dry_run("h100") as report:
+    with gt.dry_run("h100") as report:
         x = gt.rand(3)
     final = repr(report)
     with pytest.raises(gt.DeviceError, match="which has ended"):
         x + 1.0
     with pytest.raises(gt.DeviceError, match=r"dry h100"):
         x + gt.ones(3)
-    with dry_run("h100"), pytest.raises(gt.DeviceError):
+    with gt.dry_run("h100"), pytest.raises(gt.DeviceError):
         x + gt.ones(3)
     with pytest.raises(gt.MetaTensorError):
         x.numpy()

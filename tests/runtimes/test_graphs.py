@@ -19,8 +19,7 @@ def test_captures_and_replays():
 
 def test_a_real_run_finds_what_a_dry_run_compiled_on_a_driver_that_needs_the_other_ptxas(tmp_path):
     work = "(gt.tensor([1.0, 2.0]) * 3.0)"
-    dry = "import gputensor as gt; from gputensor.tensors.dry_runs import dry_run\n"
-    dry += f"with dry_run('b200', compile_kernels=True): {work}"
+    dry = f"import gputensor as gt\nwith gt.dry_run('b200', compile_kernels=True): {work}"
     env = {"TRITON_CACHE_DIR": str(tmp_path)}
     assert fake_driver.run("-c", dry, env=env, hide=["cupy"], gpus=0).stderr == ""
     compiled = set(tmp_path.rglob("*.cubin"))
