@@ -37,7 +37,7 @@ class Loop:
         with Progress(step, settings.steps, settings.batch * settings.context) as progress:
             while step < settings.steps:
                 step += 1
-                unread.append(self.trainer.take_step(step, self.batches.training(step)))
+                unread.append(self._take(step))
                 stopping = stop.signal is not None or step == settings.steps
                 saving = self.save and (stopping or step % settings.save_every == 0)
                 due = len(unread) == _MOST_UNREAD or time.monotonic() - read_at > _READ_SECONDS
@@ -60,6 +60,14 @@ class Loop:
         return self.trainer.evaluate(
             self.batches.held_out(-(-settings.steps * settings.batch // 4))
         )
+
+    def _take(self, step: int) -> FloatTensor:
+        try:
+            return self.trainer.take_step(step, self.batches.training(step))
+        except MemoryError as error:
+            raise CommandError(
+                f"step {step} ran out of memory ({error}); a larger --accumulate needs less"
+            ) from None
 
     def _record(self, step: int, loss: float) -> None:
         losses = {"loss": loss}

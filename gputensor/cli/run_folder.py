@@ -101,11 +101,12 @@ class RunFolder:
                     "another --out"
                 )
             return
-        # A run that ends before its first step leaves only these, and nothing of value.
-        leftovers = {self.state, self._lock, self.tokens, self._staging}
-        if not self._lock.exists():
-            leftovers = {self.state}
-        if {*self.path.glob("*"), *self.state.glob("*")} - leftovers:
+        found = {*self.path.glob("*"), *self.state.glob("*")} - {self.state}
+        if self._lock in found:
+            # A run that ended before its first step leaves these, and perhaps an empty --log.
+            found -= {self.tokens, self._staging}
+            found = {path for path in found if not path.is_file() or path.stat().st_size}
+        if found:
             nothing = ", and holds no run to resume" if resume else ""
             raise CommandError(f"{self.path} is not empty{nothing}; choose another --out")
 

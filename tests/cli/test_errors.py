@@ -66,8 +66,8 @@ def test_a_wrong_command_gets_one_line_and_leaves_nothing(command, message):
 )
 def test_bad_text_is_named_and_the_corrected_command_works(text, data, message):
     Path("in.txt").write_bytes(data)
-    assert message in refusal("train", "in.txt", "--out", "run", "--log", "log")
-    succeed("train", text, *TINY, "--steps", 1, "--out", "run", "--log", "log")
+    assert message in refusal("train", "in.txt", "--out", "run", "--log", "run/log")
+    succeed("train", text, *TINY, "--steps", 1, "--out", "run", "--log", "run/log")
 
 
 @pytest.mark.parametrize("name", ["notes.txt", ".hidden", "training-state/tokens.bin"])

@@ -72,7 +72,9 @@ def test_steps_match_pytorch():
         optimizer.step()
         assert ours.take_step(step, windows).item() == pytest.approx(loss.item(), abs=1e-5)
         for mine, reference in pairs:
-            np.testing.assert_allclose(mine.numpy(), reference.detach(), atol=1e-4)
+            # Adam magnifies the rounding of the few gradients that are as small as its eps.
+            errors = abs(mine.numpy() - reference.detach().numpy())
+            assert errors.mean() < 1e-6 and errors.max() < 1e-3
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("bf16", 2e-2), ("f16", 5e-3)])
@@ -160,3 +162,12 @@ def test_text_in_any_script_from_several_files(tmp_path):
     succeed("train", "a.txt", *TINY, "b.txt", "--steps", 1, "--out", "run")
     tokens = (tmp_path / "run/training-state/tokens.bin").read_bytes()
     assert ByteTokenizer().decode(tokens) == "".join(texts.values())
+
+
+def test_running_out_of_memory_names_the_flag_that_helps(text, monkeypatch):
+    def exhaust(*_):
+        raise gt.OutOfMemoryError("no room for 9 GiB")
+
+    monkeypatch.setattr(trainer.Trainer, "gradients", exhaust)
+    status, _, err = call("train", text, *TINY)
+    assert status == 1 and err.endswith("(no room for 9 GiB); a larger --accumulate needs less\n")

@@ -6,7 +6,8 @@ from tests import fake_driver
 from tests.cli.commands import TINY, losses_in, succeed
 
 
-@pytest.mark.parametrize(("arch", "dtype", "tolerance"), [(80, "f32", 1e-4), (90, "bf16", 2e-2)])
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-4), ("bf16", 2e-2)])
 def test_training_gives_the_losses_of_the_cpu(tmp_path, text, arch, dtype, tolerance):
     """The stand-in runs a kernel only from a cubin that was compiled for its architecture."""
     command = "train", text, *TINY, "--steps", 3, "--dtype", dtype
