@@ -27,7 +27,7 @@ NOT_OPS = {
         backward_into sorted_nodes gt.grad gt.value_and_grad gt.gradcheck gt.checkpoint
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
-        gt.empty_cache gt.set_matmul_precision gt.broadcast_shape""",
+        gt.empty_cache gt.dry_run gt.set_matmul_precision gt.broadcast_shape""",
     "only raise": "__new__ __getattr__ data grad",
 }
 FAMILIES_OF_NOT_OPS = re.compile(

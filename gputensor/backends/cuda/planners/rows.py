@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
+from gputensor.backends.cuda.launch import Argument, Const, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
@@ -74,7 +74,8 @@ class Rows:
         operand = pointer.operand
         length = self._vector_length(operand)
         row_strides = hint_strides(self._strides[operand], length)
-        return pointer, row_strides, hint_stride(operand.strides[-1], length)
+        # In a loop, Triton 3.6 forgets a nested tuple's constant unless an outer one follows.
+        return pointer, row_strides, hint_stride(operand.strides[-1], length), Const(0)
 
     def per_column(self, vector: Operand) -> Argument:
         return reads(vector), hint_stride(vector.strides[0], 1)
