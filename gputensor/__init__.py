@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Other modules are free to change.
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
-from gputensor import models, nn, optim
+from gputensor import models, nn, optim, symbolic
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.functional import grad, value_and_grad
 from gputensor.autograd.grad_store import GradStore
@@ -211,6 +211,7 @@ __all__ = [
     "softmax",
     "sqrt",
     "stack",
+    "symbolic",
     "synchronize",
     "tanh",
     "tensor",

@@ -1,0 +1,167 @@
+"""One call of `eval`: runs each needed node once, in the order in which they were built."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from gputensor.core import graph
+from gputensor.core.device import Device, default_device
+from gputensor.core.dtypes import Kind
+from gputensor.core.errors import DeviceError, KindError
+from gputensor.core.grad_mode import no_grad, set_grad_enabled
+from gputensor.core.layout import Shape
+from gputensor.core.record import Record, alias
+from gputensor.ops import functions
+from gputensor.ops.checks import check_broadcasts_to, check_tensor, describe
+from gputensor.ops.elementwise import contiguous, copy, filled
+from gputensor.ops.writes import store
+from gputensor.symbolic.backward import Expansion, Gradient, Incoming, gradients, probed
+from gputensor.symbolic.custom import Custom
+from gputensor.symbolic.node import GraphError, Node, blame, differentiable_inputs, reachable
+from gputensor.symbolic.state import Assign, Constant, Placeholder
+from gputensor.symbolic.values import as_tensor
+
+
+def evaluate(targets: Sequence[Node], feeds: Mapping[Any, Any] | None) -> list[Any]:
+    nodes = reachable(targets)
+    fed = _needed_feeds(nodes, {} if feeds is None else feeds)
+    assigns = _assigns(nodes)
+    held = [node._op.array for node in nodes if isinstance(node._op, Constant)]
+    held += [data for data in fed.values() if isinstance(data, Record)]
+    with _device_for(held), no_grad():
+        values = Evaluation(nodes, targets, fed).run()
+        taken = {tensor._storage for tensor in held}
+
+        def owned(node: Node) -> Record:
+            value: Record = alias(as_tensor(values[node]))
+            value = copy(value) if value._storage in taken else contiguous(value)
+            taken.add(value._storage)
+            return value
+
+        results = [owned(node) if node._op.has_value else None for node in targets]
+        for array, value in [(op.array, owned(node)) for node, op in assigns.items()]:
+            # Guarded, so that variables stay good after an error that a GPU has yet to report.
+            store("assign", functions.copy, (array,), value, guarded=True)
+    return results
+
+
+def _needed_feeds(nodes: Sequence[Node], feeds: Mapping[Any, Any]) -> dict[Node, Any]:
+    if not isinstance(feeds, Mapping):
+        raise KindError(f"eval: feeds must map placeholders to arrays, not be {describe(feeds)}")
+    for key in feeds:
+        if not (isinstance(key, Node) and isinstance(key._op, Placeholder)):
+            raise KindError(f"eval: only placeholders can be fed, not {key!r}")
+    placeholders = [node for node in nodes if isinstance(node._op, Placeholder)]
+    if missing := [node._origin for node in placeholders if node not in feeds]:
+        raise GraphError(f"eval: a feed is missing for {'; and for '.join(missing)}")
+    return {node: feeds[node] for node in placeholders}
+
+
+def _assigns(nodes: Sequence[Node]) -> dict[Node, Assign]:
+    assigns = {node: node._op for node in nodes if isinstance(node._op, Assign)}
+    writers: dict[Node, Node] = {}
+    for node in assigns:
+        if (first := writers.setdefault(node._inputs[0], node)) is not node:
+            raise GraphError(
+                f"eval: both {first._origin}, and {node._origin}, write one variable; "
+                "evaluate them in separate calls"
+            )
+    return assigns
+
+
+def _device_for(held: Sequence[Record]) -> Device:
+    """Host data may go to a GPU, but work never leaves one unasked."""
+    devices = {tensor.device for tensor in held if tensor.device.type != "cpu"}
+    if len(devices) > 1:
+        raise DeviceError(
+            f"eval: the variables, constants and feeds are on {sorted(map(str, devices))}, "
+            "and a call runs on one device; move them with to_device"
+        )
+    return devices.pop() if devices else default_device()
+
+
+class Evaluation:
+    def __init__(
+        self, nodes: Sequence[Node], targets: Sequence[Node], feeds: dict[Node, Any]
+    ) -> None:
+        self.nodes, self.feeds = nodes, feeds
+        self.values: dict[Node, Any] = {}
+        self.uses = Counter([*targets, *(source for node in nodes for source in node._inputs)])
+        self.passes = [node._op for node in nodes if isinstance(node._op, Gradient)]
+        ys = [y for gradient in self.passes for y in gradient.ys]
+        self.recorded = set(reachable(ys, differentiable_inputs))
+        self.xs = {x for gradient in self.passes for x in gradient.xs}
+        self.probes: dict[Node, graph.Node] = {}
+        self.expansions: dict[Node, Expansion] = {}  # of the gradient that is running
+
+    def run(self) -> dict[Node, Any]:
+        try:
+            # Feeds first, so that a bad one is refused before any hook fires.
+            for node in (*self.feeds, *(node for node in self.nodes if node not in self.feeds)):
+                if self._is_ready(node):
+                    self._step(node)
+            return dict(self.values)
+        finally:
+            self.values.clear()  # the rules of users' ops refer back to this object
+
+    def _is_ready(self, node: Node) -> bool:
+        """Not so for what waits on a `gy`: `_user_rule` runs that."""
+        op = node._op
+        needs = [*op.ys, *op.xs] if isinstance(op, Gradient) else node._inputs
+        return not isinstance(op, Incoming) and all(source in self.values for source in needs)
+
+    def _step(self, node: Node) -> None:
+        try:
+            with set_grad_enabled(node in self.recorded and node._op.differentiable):
+                value = self._compute(node)
+            if node in self.xs:
+                value, self.probes[node] = probed(value)
+        except Exception as error:
+            blame(error, node)
+            raise
+        self.values[node] = value
+        for source in node._inputs:
+            self.uses[source] -= 1
+            if not self.uses[source]:
+                self.values.pop(source, None)
+
+    def _compute(self, node: Node) -> Any:
+        op = node._op
+        if isinstance(op, Placeholder):
+            return op.accept(self.feeds[node])
+        if isinstance(op, Gradient):
+            self.expansions = op.expansions
+            return gradients(
+                [as_tensor(self.values[y]) for y in op.ys],
+                [self.probes[x] for x in op.xs],
+                retain_graph=op is not self.passes[-1],
+                create_graph=node in self.recorded,
+            )
+        inputs = [self.values[source] for source in node._inputs]
+        if not isinstance(op, Custom):
+            return op.compute(inputs)
+        with no_grad():
+            output = op.compute(inputs)
+        operands = [as_tensor(value) for value in inputs[: op.arity]]
+        if output.dtype.kind is Kind.FLOAT and graph.tracked(*operands):
+            rule = partial(self._user_rule, node, [x.shape for x in operands])
+            graph.attach(op.name, output, operands, rule)
+        return output
+
+    def _user_rule(
+        self, node: Node, shapes: Sequence[Shape], gy: Record, needed: Sequence[bool]
+    ) -> list[Record | None]:
+        expansion, op = self.expansions[node], f"the grad of {node._label}"
+        self.values[expansion.gy] = gy
+        for waiting in expansion.after_gy:
+            if self._is_ready(waiting):
+                self._step(waiting)
+        grads: list[Record | None] = [None] * len(shapes)
+        for number, (source, shape) in enumerate(zip(expansion.grads, shapes)):
+            if needed[number]:
+                grad = filled(gy, 0, shape) if source is None else as_tensor(self.values[source])
+                check_tensor(op, grad, Kind.FLOAT, "each result")
+                check_broadcasts_to(op, shape, grad.shape)
+                grads[number] = grad
+        return grads
