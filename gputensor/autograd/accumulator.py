@@ -1,7 +1,9 @@
 """Adds up the gradients that reach one node, rounding only once."""
 
 from functools import reduce
+from math import prod
 
+from gputensor.autograd.slices import joined_slices
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import Part, Patch
@@ -20,14 +22,21 @@ def _add_gradients(*terms: Expr) -> Expr:
     return reduce(add, terms)
 
 
+def _elements_held(patch: Patch) -> int:
+    """Its values may be a small view of a large tensor."""
+    values = patch.values
+    return 0 if 0 in patch.region.shape else values._storage.nbytes // values.dtype.size_in_bytes
+
+
 class Accumulator:
-    __slots__ = ("first_patch", "parts", "patched", "shape", "terms", "working")
+    __slots__ = ("held", "parts", "patched", "patches", "shape", "terms", "working")
 
     def __init__(self, shape: Shape, dtype: AnyDType) -> None:
         self.shape, self.working = shape, dtype._compute
         self.terms: list[Record] = []
         self.parts: list[Record | None] | None = None  # for a node with several outputs
-        self.first_patch: Patch | None = None
+        self.patches: list[Patch] = []  # held back while they may yet tile the whole
+        self.held = 0  # the elements that they keep in memory
         self.patched: Record | None = None  # a buffer of our own, with the patches added in place
 
     def add(self, grad: Record | Patch | Part) -> None:
@@ -36,23 +45,25 @@ class Accumulator:
             self.parts[grad.number] = grad.values
         elif not isinstance(grad, Patch):
             self._add_term(grad if grad._layout.shape == self.shape else sum_to(grad, self.shape))
-        elif self.first_patch is None or 0 in self.first_patch.region.shape:
-            self.first_patch = grad
+        elif not self.held:
+            self.patches, self.held = [grad], _elements_held(grad)
         elif mode.enabled:
             self._add_term(spread(grad.values, grad.region, self.shape))
         elif 0 not in grad.region.shape:
-            # In place, or n slices of one tensor would cost n tensors of its whole size.
-            if self.patched is None:
-                self.patched = filled(grad.values, 0, self.shape, self.working)
-            self._add_in_place(self.patched, grad)
+            self.patches.append(grad)
+            self.held += _elements_held(grad)
+            if self.held > prod(self.shape):
+                self._add_patches()
 
     def total(self, dtype: AnyDType) -> Record:
-        patch = self.first_patch
-        if patch is not None and self.patched is not None:
-            self._add_in_place(self.patched, patch)
-            self.terms.append(self.patched)
-        elif patch is not None and (0 not in patch.region.shape or not self.terms):
-            self.terms.append(spread(patch.values, patch.region, self.shape))
+        patches = self.patches
+        if self.patched is None and len(patches) == 1:
+            if self.held or not self.terms:
+                self.terms.append(spread(patches[0].values, patches[0].region, self.shape))
+        elif self.patched is None and (whole := joined_slices(patches, self.shape)) is not None:
+            self.terms.append(whole)
+        elif self.held or self.patched is not None:
+            self.terms.append(self._add_patches())
         total: Record = cast(self.terms[0], dtype) if len(self.terms) == 1 else self._sum(dtype)
         return total
 
@@ -64,7 +75,13 @@ class Accumulator:
     def _sum(self, dtype: AnyDType) -> Record:
         return apply(_add_gradients, *self.terms, working=self.working, dtype=dtype)
 
-    @staticmethod
-    def _add_in_place(buffer: Record, patch: Patch) -> None:
-        region = alias(buffer, patch.region)
-        store("backward", add, (region,), region, patch.values)
+    def _add_patches(self) -> Record:
+        """In place, or n slices of one tensor would cost n tensors of its whole size."""
+        if self.patched is None:
+            self.patched = filled(self.patches[0].values, 0, self.shape, self.working)
+        for values, region in self.patches:
+            if 0 not in region.shape:
+                part = alias(self.patched, region)
+                store("backward", add, (part,), part, values)
+        self.patches, self.held = [], 0
+        return self.patched

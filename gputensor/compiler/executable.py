@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gputensor.compiler.arena import Arena, Lifetime, packed
+from gputensor.compiler.folding import folded
 from gputensor.compiler.fusion import fused
 from gputensor.compiler.simplify import without_dead_work, without_repeated_work
 from gputensor.compiler.tracer import Recorder
@@ -43,7 +44,9 @@ class Executable:
                 "compile each device's part on its own"
             )
         self.device = devices[0] if devices else default_device()
-        self.calls = fused(calls, visible, self.sizes, self.device._backend.supports)
+        self.calls = folded(
+            fused(calls, visible, self.sizes, self.device._backend.supports), visible
+        )
         self.prepared = self.device._backend.prepare(self.calls)
 
         spans: dict[int, tuple[int, int]] = {}

@@ -10,7 +10,7 @@ from gputensor.core.dtypes import AnyDType, Kind, f64
 from gputensor.core.errors import ShapeError
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
 from gputensor.core.graph import attach, tracked
-from gputensor.core.layout import Layout, Shape
+from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions, views
 from gputensor.ops.checks import R, ShapeLike, as_scalar, as_shape, check_tensor, result_of
@@ -87,9 +87,8 @@ def _of_rows(x: R, weight: Record | None, bias: Record | None, eps: float) -> R:
     out = result_of(_OP, x.shape, x.dtype, *inputs)
     dispatch(primitive, inputs, (out,), (eps,))
     if tracked(*inputs):
-        dtypes = {parameter.dtype for parameter in inputs[1:]}
-        dtype = dtypes.pop() if len(dtypes) == 1 else x.dtype._compute
-        attach(_OP, out, inputs, _rule, x, weight, dtype, eps)
+        dtypes = tuple(parameter.dtype for parameter in inputs[1:])
+        attach(_OP, out, inputs, _rule, x, weight, dtypes, eps)
     return out
 
 
@@ -98,7 +97,7 @@ def _rule(
     needed: Sequence[bool],
     x: Record,
     weight: Record | None,
-    parameter_dtype: AnyDType,
+    parameter_dtypes: Sequence[AnyDType],
     eps: float,
 ) -> Sequence[Record | None]:
     weights = () if weight is None else (weight,)
@@ -108,10 +107,12 @@ def _rule(
         return _decomposed_backward(widened(grad), x, weight, eps)
     inputs, columns = (grad, x, *weights), x.shape[-1]
     grad_x = result_of(_OP, x.shape, x.dtype, *inputs)
-    sums = result_of(_OP, (wants_weight + wants_bias, columns), parameter_dtype, *inputs)
-    dispatch(primitive, inputs, (grad_x, sums), (eps,))
-    rows = (alias(sums, Layout((columns,), (1,), offset)) for offset in (0, columns))
-    return [grad_x, *(next(rows) if need else None for need in needed[1:])]
+    sums = [
+        result_of(_OP, (columns,), dtype, *inputs) if need else None
+        for need, dtype in zip(needed[1:], parameter_dtypes)
+    ]
+    dispatch(primitive, inputs, [grad_x, *(out for out in sums if out is not None)], (eps,))
+    return [grad_x, *sums]
 
 
 def _row_mean(x: Record) -> Record:

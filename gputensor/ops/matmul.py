@@ -5,7 +5,7 @@ from math import prod
 from typing import Literal
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, f32
+from gputensor.core.dtypes import AnyDType, Kind, f32
 from gputensor.core.errors import DTypeError, KindError, ShapeError
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import broadcast, common_shape
@@ -32,6 +32,10 @@ def set_matmul_precision(precision: Literal["f32", "tf32"]) -> None:
 
 def tf32_allowed() -> bool:
     return _for_f32.allow_tf32
+
+
+def matmul_for(dtype: AnyDType) -> Matmul:
+    return _for_f32 if dtype is f32 else _EXACT
 
 
 def matmul(a: R, b: R) -> R:
@@ -73,7 +77,7 @@ def product(a: R, b: R, wide: bool = False) -> R:
             x if x.shape[:-2] == batch else alias(x, broadcast(x._layout, batch + x.shape[-2:]))
             for x in (a, b)
         ]
-        dispatch(_for_f32 if dtype is f32 else _EXACT, inputs, (out,))
+        dispatch(matmul_for(dtype), inputs, (out,))
     if tracked(a, b):
         a_form, b_form = ((_is_transposed(x), x.shape[:-2] != batch) for x in (a, b))
 

@@ -17,6 +17,7 @@ from gputensor.triton_kernels.rows import (
     mirrored,
     row_numbers,
     row_sum,
+    store_added,
     store_partial,
     store_tile,
 )
@@ -100,14 +101,14 @@ def layer_norm_backward(
     grad: tl.tuple,
     x: tl.tuple,
     weight: tl.tuple,
+    addend: tl.tuple,
     grad_x: tl.tuple,
-    shares: tl.tensor,
+    weight_shares: tl.tensor,
+    bias_shares: tl.tensor,
     sums: tl.tensor,
     eps: tl.tensor,
     shape: tl.tuple,
     groups: tl.tensor,
-    WANTS_WEIGHT: tl.constexpr,
-    WANTS_BIAS: tl.constexpr,
     STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -116,8 +117,8 @@ def layer_norm_backward(
 ) -> None:
     """A program takes every `groups`-th tile down one block of columns.
 
-    It leaves its part of the parameters' gradients in `shares` (groups, parameters, columns). Rows
-    wider than a tile come with their `sums`, from `layer_norm_backward_sums`.
+    It leaves its part of each wanted parameter's gradient in that one's shares (groups, columns).
+    Rows wider than a tile come with their `sums`, from `layer_norm_backward_sums`.
     """
     program = tl.program_id(0).to(INDEX)
     group = program % groups
@@ -147,17 +148,16 @@ def layer_norm_backward(
         scale = tl.where(row < shape[1], scale, 0)
         normed = (offsets - mean) * scale
         along = (product - pull * mean) * scale / shape[2]
-        store_tile(
-            grad_x, shape, row, column, (weighted - pull / shape[2] - normed * along) * scale
-        )
-        if WANTS_WEIGHT:
+        gradient = (weighted - pull / shape[2] - normed * along) * scale
+        store_added(grad_x, addend, shape, row, column, gradient)
+        if weight_shares is not None:
             grad_weight += grads * normed
-        if WANTS_BIAS:
+        if bias_shares is not None:
             grad_bias += grads
-    if WANTS_WEIGHT:
-        _store_share(shares, group * (1 + WANTS_BIAS), grad_weight, shape, column, AXIS)
-    if WANTS_BIAS:
-        _store_share(shares, (group + 1) * (1 + WANTS_WEIGHT) - 1, grad_bias, shape, column, AXIS)
+    if weight_shares is not None:
+        _store_share(weight_shares, group, grad_weight, shape, column, AXIS)
+    if bias_shares is not None:
+        _store_share(bias_shares, group, grad_bias, shape, column, AXIS)
 
 
 @triton.jit

@@ -6,16 +6,24 @@ A program owns one BLOCK_M by BLOCK_N tile of the result and walks along K. Each
 are ordered so that the programs that run together share their rows of `a` and columns of `b`.
 
 A matrix is (pointer, batch strides, row stride, column stride). With K cut into splits of `steps`
-blocks, `out` is a contiguous (splits, batches, m, n) of partial sums, which a reduction adds up.
+blocks, `out` is a contiguous (splits, batches, m, n) of partial sums, which a second launch adds up.
+
+EPILOGUE is None, or a generated function (see `tiles`) that takes finished sums while they are
+unrounded and in registers, and stores what it makes of them. It sees all the matrices stacked into
+one, and then `out` is its operands.
 """
 
 import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import strided_offset
+from gputensor.triton_kernels.results import store_sums
 from gputensor.triton_kernels.rows import row_numbers, row_sum
 
 GROUP_ROWS = tl.constexpr(8)
+
+# Row sums are a product with this many columns of ones, the fewest that tl.dot always takes.
+ONES = tl.constexpr(16)
 
 
 @triton.jit
@@ -23,12 +31,15 @@ def matmul(
     a: tl.tuple,
     b: tl.tuple,
     out: tl.tensor,
+    row_sums: tl.tensor,
     batch_sizes: tl.tuple,
     batches: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     steps: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    SLICE: tl.constexpr,
     PRECISION: tl.constexpr,
     COMPUTE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -36,6 +47,11 @@ def matmul(
     BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    """`row_sums` is None, or (splits, batches, m) for the sums of a's rows.
+
+    The tensor cores add those up from the tile that is in shared memory already, so that it never
+    has to pass through registers.
+    """
     matrix, tile_m, tile_n = _locate_tile(m, n, BLOCK_M, BLOCK_N, INDEX)
     split, batch = matrix // batches, matrix % batches
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
@@ -49,15 +65,47 @@ def matmul(
     a_offsets = row * a[2] + depth[None, :] * a[3]
     b_offsets = depth[:, None] * b[2] + column * b[3]
     total = tl.zeros((BLOCK_M, BLOCK_N), COMPUTE)
+    sums = tl.zeros((BLOCK_M, ONES), COMPUTE)
     for step in range(tl.cdiv(stop - start, BLOCK_K)):
         first = start + step * BLOCK_K
         left = depth < k - first
         a_tile = tl.load(a_start + first * a[3] + a_offsets, (row < m) & left[None, :], 0)
         b_tile = tl.load(b_start + first * b[2] + b_offsets, left[:, None] & (column < n), 0)
         total = _multiply_add(a_tile, b_tile, total, PRECISION)
+        if row_sums is not None:
+            ones = tl.full((BLOCK_K, ONES), 1, tl.float32).to(a_tile.dtype)
+            sums = _multiply_add(a_tile, ones, sums, PRECISION)
 
-    # An epilogue belongs here, while the sums are unrounded and in registers, if K is not split.
-    tl.store(out + (matrix * m + row) * n + column, total, (row < m) & (column < n))
+    if row_sums is not None:
+        copy = tl.arange(0, ONES)[None, :]
+        chosen = (row < m) & (copy == 0) & (tile_n == 0)
+        tl.store(row_sums + matrix * m + row + copy * 0, sums, chosen)
+    if EPILOGUE is None:
+        tl.store(out + (matrix * m + row) * n + column, total, (row < m) & (column < n))
+    else:
+        _in_slices(out, matrix * m + row, row < m, tile_n * BLOCK_N, n, total, EPILOGUE, SLICE)
+
+
+@triton.jit
+def _in_slices(
+    operands: tl.tuple,
+    row: tl.tensor,
+    row_inside: tl.tensor,
+    first: tl.tensor,
+    n: tl.tensor,
+    total: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """SLICE columns at a time: a large tile of sums leaves few registers for anything else."""
+    WIDTH: tl.constexpr = total.shape[1]
+    if WIDTH > SLICE:
+        left, right = total.reshape(total.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
+        _in_slices(operands, row, row_inside, first, n, left, EPILOGUE, SLICE)
+        _in_slices(operands, row, row_inside, first + WIDTH // 2, n, right, EPILOGUE, SLICE)
+    else:
+        column = first + tl.arange(0, WIDTH)[None, :]
+        EPILOGUE(operands, (row, (n,), row_inside, column, (n,), column < n), total)
 
 
 @triton.jit
@@ -96,6 +144,8 @@ def matvec(
     m: tl.tensor,
     k: tl.tensor,
     steps: tl.tensor,
+    width: tl.tensor,
+    EPILOGUE: tl.constexpr,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -122,4 +172,4 @@ def matvec(
         column = tl.expand_dims(first + lane, 1 - AXIS)
         entries = tl.load(row_starts + column * matrix[3], (row < m) & (column < k), 0)
         terms += entries.to(COMPUTE) * tl.expand_dims(factors.to(COMPUTE), 1 - AXIS)
-    tl.store(out + result * m + row, row_sum(terms, AXIS), row < m)
+    store_sums(out, result * m + row, row < m, row_sum(terms, AXIS), width, EPILOGUE)

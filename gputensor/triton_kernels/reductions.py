@@ -22,6 +22,7 @@ def reduce(
     shape: tl.tuple,
     steps: tl.tensor,
     divisor: tl.tensor,
+    MAP: tl.constexpr,
     FOLD: tl.constexpr,
     IDENTITY: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -30,16 +31,24 @@ def reduce(
     AXIS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """FOLD is sum, prod, max or min. A sum of Floats is divided by `divisor`, to make a mean."""
+    """FOLD is sum, prod, max or min. A sum of Floats is divided by `divisor`, to make a mean.
+
+    MAP is None, or a generated function (see `tiles`) that gives the values, with x as its operands.
+    """
     kept_sizes, rows, reduced_sizes, columns = shape
     row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
     lane = column_numbers(COLUMNS, AXIS, INDEX)
-    row_starts = x[0] + strided_offset(row, kept_sizes, x[1])
     running = tl.full((row + lane).shape, IDENTITY, COMPUTE)
     for first in range(start, stop, COLUMNS):
         column = first + lane
-        addresses = row_starts + strided_offset(column, reduced_sizes, x[2])
-        values = tl.load(addresses, (row < rows) & (column < columns), IDENTITY).to(COMPUTE)
+        inside = (row < rows) & (column < columns)
+        if MAP is None:
+            row_starts = x[0] + strided_offset(row, kept_sizes, x[1])
+            addresses = row_starts + strided_offset(column, reduced_sizes, x[2])
+            values = tl.load(addresses, inside, IDENTITY).to(COMPUTE)
+        else:
+            mapped = MAP(x, (row, kept_sizes, row < rows, column, reduced_sizes, column < columns))
+            values = tl.where(inside, mapped.to(COMPUTE), tl.full((), IDENTITY, COMPUTE))
         if FOLD == "sum":
             running += values
         elif FOLD == "prod":

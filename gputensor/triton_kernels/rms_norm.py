@@ -21,6 +21,7 @@ from gputensor.triton_kernels.rows import (
     mirrored,
     row_numbers,
     row_sum,
+    store_added,
     store_partial,
     store_tile,
 )
@@ -87,6 +88,7 @@ def rms_norm_backward(
     grad: tl.tuple,
     x: tl.tuple,
     weight: tl.tuple,
+    addend: tl.tuple,
     grad_x: tl.tuple,
     grad_weights: tl.tensor,
     sums: tl.tensor,
@@ -123,7 +125,8 @@ def rms_norm_backward(
         scale = tl.where(row < shape[1], tl.rsqrt(square / shape[2] + eps), 0)
         normed = xs * scale
         projection = product * scale / shape[2]
-        store_tile(grad_x, shape, row, column, (grads * weights - normed * projection) * scale)
+        gradient = (grads * weights - normed * projection) * scale
+        store_added(grad_x, addend, shape, row, column, gradient)
         grad_weight += grads * normed
     share = tl.sum(grad_weight, 1 - AXIS, keep_dims=True)
     tl.store(grad_weights + group * shape[2] + column, share, column < shape[2])

@@ -68,6 +68,22 @@ def store_tile(
 
 
 @triton.jit
+def store_added(
+    tensor: tl.tuple,
+    addend: tl.tuple,
+    shape: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    """`store_tile`, and then the addition of `addend`, if there is one, as if by another kernel."""
+    if addend is not None:
+        rounded = widen(values.to(tensor[0].dtype.element_ty))
+        values = rounded + load_tile(addend, shape, row, column, 0)
+    store_tile(tensor, shape, row, column, values)
+
+
+@triton.jit
 def load_per_column(vector: tl.tuple, shape: tl.tuple, column: tl.tensor) -> tl.tensor:
     """Part of a (pointer, stride) vector that has an element for each column, such as a weight."""
     return widen(tl.load(vector[0] + column * vector[1], column < shape[2], 0))

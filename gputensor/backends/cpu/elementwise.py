@@ -47,9 +47,18 @@ def run_map(primitive: Map, *operands: Any) -> None:
         array if array.shape == out.shape or not array.ndim else np.broadcast_to(array, out.shape)
         for array in operands[:tensor_count]
     ]
-    for block in _blocks(out.shape):
+    for block in blocks(out.shape):
         parts = [array[block] if array.ndim else array for array in tensors]
         _evaluate(program, runnable, (*parts, *operands[tensor_count:]))
+
+
+def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
+    """The one result of a program with no Position, on inputs of one shape. It may be an input."""
+    values: list[Any] = []
+    operands = (*inputs, None, *scalars)
+    for evaluator in _prepare(program).evaluators:
+        values.append(evaluator(values, operands))
+    return np.asarray(values[program.results[0]])
 
 
 def _evaluate(program: Program, runnable: _Runnable, operands: Sequence[Any]) -> None:
@@ -69,7 +78,7 @@ def _evaluate(program: Program, runnable: _Runnable, operands: Sequence[Any]) ->
         out[...] = value
 
 
-def _blocks(shape: Shape) -> Iterator[tuple[int | slice, ...]]:
+def blocks(shape: Shape) -> Iterator[tuple[int | slice, ...]]:
     dim, inner = len(shape) - 1, 1
     while dim and inner * shape[dim] <= BLOCK:
         inner *= shape[dim]

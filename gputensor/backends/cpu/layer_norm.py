@@ -48,9 +48,11 @@ def layer_norm(primitive: LayerNorm, x: Array, *rest: Any) -> None:
 
 @computes(LayerNormBackward)
 def layer_norm_backward(primitive: LayerNormBackward, grad: Array, x: Array, *rest: Any) -> None:
-    *weight, grad_x, grad_parameters, eps = rest
+    optional_count = primitive.weighted + primitive.adds
+    optional, (grad_x, *wanted, eps) = rest[:optional_count], rest[optional_count:]
+    weight, addend = optional[: primitive.weighted], optional[primitive.weighted :]
     grad, x, grad_x = as_rows(grad), as_rows(x), as_rows(grad_x)
-    sums = np.zeros(grad_parameters.shape, np.float64)
+    sums = np.zeros((len(wanted), x.shape[-1]), np.float64)
     for block in row_blocks(x):
         grads = dense(grad[block])
         normed, scale = _normalized(x[block], eps)
@@ -63,4 +65,7 @@ def layer_norm_backward(primitive: LayerNormBackward, grad: Array, x: Array, *re
         normed += weighted
         normed -= _row_mean(weighted)
         np.multiply(normed, scale, out=grad_x[block], casting="unsafe")
-    store(grad_parameters, sums)
+    if addend:
+        grad_x += as_rows(addend[0])
+    for out, total in zip(wanted, sums):
+        store(out, total)

@@ -26,11 +26,11 @@ def reduce(primitive: Reduce, x: Array, out: Array) -> None:
     elif reduction == "prod":
         out[...] = x.prod(dims, x.dtype if is_float(x) else np.int64, keepdims=True)
     else:
-        total = np.add.reduce(x, dims, _sum_dtype(x, dims, count), keepdims=True)
+        total = np.add.reduce(x, dims, sum_dtype(x, dims, count), keepdims=True)
         store(out, total / count if reduction == "mean" else total)
 
 
-def _sum_dtype(x: Array, dims: tuple[int, ...], count: int) -> type:
+def sum_dtype(x: Array, dims: tuple[int, ...], count: int) -> type:
     if not is_float(x):
         return np.int64
     # NumPy adds pairwise only along contiguous memory. Elsewhere f32 would drift.

@@ -1,5 +1,7 @@
 """Softmax and RMS norm, with as few passes and temporaries as NumPy allows."""
 
+from typing import Any
+
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
@@ -58,14 +60,9 @@ def rms_norm(primitive: RmsNorm, x: Array, weight: Array, out: Array, eps: float
 
 @computes(RmsNormBackward)
 def rms_norm_backward(
-    primitive: RmsNormBackward,
-    grad: Array,
-    x: Array,
-    weight: Array,
-    x_grad: Array,
-    weight_grad: Array,
-    eps: float,
+    primitive: RmsNormBackward, grad: Array, x: Array, weight: Array, *rest: Any
 ) -> None:
+    *addend, x_grad, weight_grad, eps = rest
     grad, x = dense(grad), dense(x)
     columns = x.shape[-1]
     scale = _inverse_rms(x, eps)
@@ -76,3 +73,5 @@ def rms_norm_backward(
     weighted -= normed
     weighted *= scale
     x_grad[...] = weighted
+    if addend:
+        x_grad += addend[0]

@@ -1,4 +1,4 @@
-"""Writes the Triton kernel for an elementwise program, on one set of tensors or on many."""
+"""Writes Triton for an elementwise program: a kernel, or a function for another kernel to call."""
 
 import hashlib
 import linecache
@@ -24,7 +24,7 @@ from gputensor.core.program import (
     Position,
     Program,
 )
-from gputensor.triton_kernels import common, scalar_math, tensor_lists
+from gputensor.triton_kernels import common, scalar_math, tensor_lists, tiles
 
 _KERNEL_GLOBALS = {
     "__name__": __name__,
@@ -34,6 +34,7 @@ _KERNEL_GLOBALS = {
     "scalar_math": scalar_math,
     "common": common,
     "tensor_lists": tensor_lists,
+    "tiles": tiles,
 }
 
 
@@ -56,6 +57,24 @@ class TableForm(NamedTuple):
     dtypes: tuple[AnyDType, ...]
     inputs: int
     in_place: int
+
+
+class TileForm(NamedTuple):
+    """A function of one tile, as in `triton_kernels.tiles`.
+
+    `varies` says of each loaded input whether it changes from row to row, and from column to
+    column. An epilogue is handed input 0 and stores its results. Otherwise the result is returned.
+    """
+
+    program: Program
+    varies: tuple[tuple[bool, bool], ...]
+    epilogue: bool
+
+
+@lru_cache(maxsize=4096)
+def tile_function(form: TileForm) -> Any:
+    name = f"{_identifier(form.program)}_tile"
+    return _jit(name, _tile_source(name, form))
 
 
 @lru_cache(maxsize=4096)
@@ -139,6 +158,34 @@ def _table_source(name: str, form: TableForm) -> str:
     return elements + "\n\n" + _function(name, [*parameters, "BLOCK: tl.constexpr"], body)
 
 
+def _tile_source(name: str, form: TileForm) -> str:
+    program, first = form.program, int(form.epilogue)
+    in_names = [f"in{first + index}" for index in range(len(form.varies))]
+    out_names = [f"out{index}" for index in range(len(program.results)) if form.epilogue]
+    body = [
+        f"({', '.join([*in_names, *out_names, *_step_parameters(program)])},) = operands",
+        "SHAPE: tl.constexpr = (place[0] + place[3]).shape",
+        *(
+            f"x{index} = tiles.load(in{index}, place, {by_row}, {by_column})"
+            for index, (by_row, by_column) in enumerate(form.varies, first)
+        ),
+    ]
+    # An output may be an input too, and the thread that stores an element may not have loaded it.
+    if form.epilogue and form.varies:
+        body.append("tl.debug_barrier()")
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Load):
+            value = f"tl.broadcast_to(x{step.index}.to({_type(step.dtype)}), SHAPE)"
+        else:
+            value = _computed(number, program, "SHAPE")
+        body.append(f"v{number} = {value}")
+        stored = (out for out, result in zip(out_names, program.results) if result == number)
+        body += [f"tiles.store({out}, place, v{number})" for out in stored]
+    if not form.epilogue:
+        body.append(f"return v{program.results[0]}")
+    return _function(name, ["operands", "place", *["x0"] * first], body)
+
+
 def _function(name: str, parameters: list[str], body: list[str]) -> str:
     header = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n"
     return header + "".join(f"    {line}\n" for line in body)
@@ -171,19 +218,23 @@ def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
 
 
 def _expression(number: int, form: KernelForm, address: Callable[[str], str]) -> str:
-    """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
-    program = form.program
-    match program.steps[number]:
+    match form.program.steps[number]:
         case Load(index, dtype) if form.single[index]:
-            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype)
+            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, "(BLOCK,)")
         case Load(index, dtype):
             return f"tl.load({address(f'in{index}')}, inside, 0).to({_type(dtype)})"
-        case Argument(_, dtype):
-            return _block(f"scalar{number}.to({_type(dtype)})", dtype)
-        case Constant(value, dtype):
-            return _block(_literal(value), dtype)
         case Position(dtype):
             return f"position.to({_type(dtype)})"
+    return _computed(number, form.program, "(BLOCK,)")
+
+
+def _computed(number: int, program: Program, shape: str) -> str:
+    """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
+    match program.steps[number]:
+        case Argument(_, dtype):
+            return _block(f"scalar{number}.to({_type(dtype)})", dtype, shape)
+        case Constant(value, dtype):
+            return _block(_literal(value), dtype, shape)
         case Convert(source, dtype):
             if program.dtype_of(source).kind is Kind.FLOAT and dtype.kind is Kind.INT:
                 least, most = dtype._int_range[0], dtype._int_range[-1]
@@ -201,8 +252,8 @@ def _strided_address(tensor: str) -> str:
     return f"{tensor} + common.strided_offset(position, sizes, {tensor}_strides)"
 
 
-def _block(value: str, dtype: AnyDType) -> str:
-    return f"tl.full((BLOCK,), {value}, {_type(dtype)})"
+def _block(value: str, dtype: AnyDType, shape: str) -> str:
+    return f"tl.full({shape}, {value}, {_type(dtype)})"
 
 
 def _type(dtype: AnyDType) -> str:

@@ -35,4 +35,9 @@ class RmsNorm(Primitive):
 
 @dataclass(frozen=True)
 class RmsNormBackward(Primitive):
-    """grad, x, weight; the scalar eps -> the gradients of x and of weight, each in its dtype."""
+    """grad, x, weight; the scalar eps -> the gradients of x and of weight, each in its dtype.
+
+    If it `adds`, one more input, of x's shape and dtype, is added to the rounded gradient of x.
+    """
+
+    adds: bool = False

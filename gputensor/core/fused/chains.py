@@ -1,4 +1,4 @@
-"""Primitives that the compiler makes by joining an elementwise program to a neighbour.
+"""Primitives that join an elementwise program or a sum to its neighbour.
 
 Their programs have no Check and no Position, and their maps are not guarded.
 """
@@ -37,7 +37,8 @@ class MapThenReduce(Primitive):
 class MatmulWithRowSums(Primitive):
     """a (m, k), b (k, n) -> their product, and the sums of a's rows (m,), as from `Reduce`.
 
-    A linear layer's weight and bias gradients are this, and read the layer's gradient only once.
+    a and b are Floats. A linear layer's weight and bias gradients are this, and read the
+    layer's gradient only once.
     """
 
     matmul: Matmul

@@ -21,10 +21,11 @@ class LayerNorm(Primitive):
 class LayerNormBackward(Primitive):
     """grad, x, weight if `weighted`; the scalar eps -> the gradients of x and of the parameters.
 
-    The second output has a row for each of the weight's and the bias's gradients that is wanted,
-    in that order, so that one launch finishes both sums.
+    The weight's gradient and the bias's are outputs only if they are wanted. If it `adds`, one more
+    input, of x's shape and dtype, is added to the rounded gradient of x.
     """
 
     weighted: bool
     wants_weight: bool
     wants_bias: bool
+    adds: bool = False

@@ -5,6 +5,7 @@ from gputensor.core.errors import Error, IndexRangeError, ShapeError
 from gputensor.ops.checks import as_count, check_same_device, check_same_dtype, check_tensor
 from gputensor.ops.elementwise import apply
 from gputensor.ops.expression import Expr, checked, eq, pick
+from gputensor.ops.linear import linear as biased_linear
 from gputensor.tensors import FloatTensor, IntTensor
 from gputensor.tensors.ranges import arange
 
@@ -24,7 +25,7 @@ def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = N
         return input @ weight.T
     if bias.shape != weight.shape[:1]:
         raise ShapeError(f"linear: the bias must have shape {weight.shape[:1]}, not {bias.shape}")
-    return input @ weight.T + bias
+    return biased_linear(input, weight, bias)
 
 
 def _bad_class(op: str, label: int, count: int) -> Error:

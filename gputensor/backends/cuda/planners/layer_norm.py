@@ -6,6 +6,7 @@ from gputensor.backends.cuda.launch import CallScalar, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.looped_rows import LoopedRows
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
+from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
 from gputensor.backends.cuda.planners.rms_norm import _FEWEST_GROUP_ROWS, _RESIDENT_WARPS, _stages
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
@@ -34,8 +35,10 @@ def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> Non
 
 @plans(LayerNormBackward)
 def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands: Operand) -> None:
-    grad, x, *weight, grad_x, grad_parameters = operands
-    rows = LoopedRows(x, grad, grad_x)
+    input_count = 2 + primitive.weighted + primitive.adds
+    (grad, x, *optional), (grad_x, *wanted) = operands[:input_count], operands[input_count:]
+    weight, addend = optional[: primitive.weighted], optional[primitive.weighted :]
+    rows = LoopedRows(x, grad, grad_x, *addend)
     inputs: dict[str, Any] = {
         "grad": rows.tensor(reads(grad)),
         "x": rows.tensor(reads(x)),
@@ -48,27 +51,26 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     resident = plan.gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
     most_groups = ceil_div(rows.count, max(tile.rows, _FEWEST_GROUP_ROWS))
     groups = min(ceil_div(resident, column_blocks), most_groups)
-    wanted = primitive.wants_weight or primitive.wants_bias
-    in_parts = wanted and groups > 1
-    shares = grad_parameters
-    if in_parts:
-        shares = plan.scratch((groups, *grad_parameters.shape), rows.compute)
+    shares = wanted
+    if groups > 1:
+        shares = [plan.scratch((groups, rows.columns), rows.compute) for _ in wanted]
     plan.launch(
         kernels.layer_norm_backward,
         groups * column_blocks,
+        addend=rows.tensor(reads(addend[0])) if addend else None,
         grad_x=rows.tensor(writes(grad_x)),
-        shares=writes(shares) if wanted else None,
+        weight_shares=writes(shares[0]) if primitive.wants_weight else None,
+        bias_shares=writes(shares[-1]) if primitive.wants_bias else None,
         sums=reads(sums) if sums else None,
         eps=CallScalar(0, rows.compute),
         groups=groups,
-        WANTS_WEIGHT=primitive.wants_weight,
-        WANTS_BIAS=primitive.wants_bias,
-        STAGES=_stages(plan.gpu, tile, x) if rows.vectorized else 1,
+        STAGES=_stages(plan.gpu, tile, x, 2 + len(addend)) if rows.vectorized else 1,
         **inputs,
         **rows.arguments(tile),
     )
-    if in_parts:
-        plan_sum_of_parts(plan, shares, grad_parameters)
+    if groups > 1 and wanted:
+        first, *second = zip(shares, wanted)
+        plan_finish(plan, first[0], Result([stacked(first[1])]), *second)
 
 
 def _plan_row_sums(plan: Plan, rows: Rows, tile: Tile, inputs: dict[str, Any]) -> Operand:

@@ -45,6 +45,11 @@ _BYTES_PER_CLOCK = 16  # one multiprocessor's share of the memory's bandwidth
 _SHORTEST_SPLIT = 256
 
 
+def multiplies_from_shared(gpu: Gpu) -> bool:
+    """sm_120 has the matrix instructions and the shared memory of sm_86, not those of sm_100."""
+    return 90 <= gpu.arch < 120
+
+
 def configs(
     gpu: Gpu, dtype: AnyDType, tf32: bool, wide_loads: bool, wide_stores: bool
 ) -> tuple[Config, ...]:
@@ -60,8 +65,7 @@ def configs(
         return singles if wide_loads and wide_stores else singles[1:]
     if not wide_loads:
         return _UNALIGNED_HALF
-    # sm_120 has the matrix instructions and the shared memory of sm_86, not those of sm_100.
-    halves = _HOPPER_HALF if 90 <= gpu.arch < 120 else _AMPERE_HALF
+    halves = _HOPPER_HALF if multiplies_from_shared(gpu) else _AMPERE_HALF
     # A narrow store needs an address for each element, and 64 to a thread are all that fit.
     return halves if wide_stores else (halves[1]._replace(warps=8), *halves[2:])
 

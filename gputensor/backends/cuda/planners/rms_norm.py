@@ -38,16 +38,9 @@ def plan_rms_norm(
 
 
 @plans(RmsNormBackward)
-def plan_rms_norm_backward(
-    plan: Plan,
-    primitive: RmsNormBackward,
-    grad: Operand,
-    x: Operand,
-    weight: Operand,
-    grad_x: Operand,
-    grad_weight: Operand,
-) -> None:
-    rows = Rows(x, grad, grad_x)
+def plan_rms_norm_backward(plan: Plan, primitive: RmsNormBackward, *operands: Operand) -> None:
+    grad, x, weight, *addend, grad_x, grad_weight = operands
+    rows = Rows(x, grad, grad_x, *addend)
     inputs: dict[str, Any] = {
         "grad": rows.tensor(reads(grad)),
         "x": rows.tensor(reads(x)),
@@ -65,12 +58,13 @@ def plan_rms_norm_backward(
     plan.launch(
         kernels.rms_norm_backward,
         groups * column_blocks,
+        addend=rows.tensor(reads(addend[0])) if addend else None,
         grad_x=rows.tensor(writes(grad_x)),
         grad_weights=writes(shares),
         sums=reads(sums) if sums else None,
         eps=CallScalar(0, rows.compute),
         groups=groups,
-        STAGES=_stages(plan.gpu, tile, x) if rows.vectorized else 1,
+        STAGES=_stages(plan.gpu, tile, x, 2 + len(addend)) if rows.vectorized else 1,
         **inputs,
         **rows.arguments(tile),
     )
@@ -95,8 +89,8 @@ def _plan_row_sums(plan: Plan, rows: Rows, tile: Tile, inputs: dict[str, Any]) -
     return sums
 
 
-def _stages(gpu: Gpu, tile: Tile, x: Operand) -> int:
+def _stages(gpu: Gpu, tile: Tile, x: Operand, loads: int) -> int:
     """So few programs cannot hide each other's loads, so each fetches ahead into shared memory."""
-    step_bytes = 2 * tile.rows * tile.columns * x.dtype.size_in_bytes
+    step_bytes = loads * tile.rows * tile.columns * x.dtype.size_in_bytes
     room = gpu.shared_memory // 2 * tile.warps // _RESIDENT_WARPS
     return 1 + min(room // step_bytes, 2)
