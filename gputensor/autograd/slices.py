@@ -55,4 +55,5 @@ def _laid_out_like(pieces: Sequence[Record], shape: Shape) -> Record:
     outermost = iter(sorted(ordered, key=lambda d: -strides[d]))
     order = [next(outermost) if d in ordered else d for d in dims]
     dense: Record = result_of("backward", tuple(shape[d] for d in order), first.dtype, *pieces)
-    return alias(dense, permute(dense._layout, [order.index(d) for d in dims]))
+    whole: Record = alias(dense, permute(dense._layout, [order.index(d) for d in dims]))
+    return whole

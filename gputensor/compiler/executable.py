@@ -44,9 +44,8 @@ class Executable:
                 "compile each device's part on its own"
             )
         self.device = devices[0] if devices else default_device()
-        self.calls = folded(
-            fused(calls, visible, self.sizes, self.device._backend.supports), visible
-        )
+        calls = fused(calls, visible, self.sizes, self.device._backend.supports)
+        self.calls = folded(calls, visible)
         self.prepared = self.device._backend.prepare(self.calls)
 
         spans: dict[int, tuple[int, int]] = {}

@@ -6,6 +6,7 @@ Fusion has by now joined those that follow a map or a matmul.
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 
 from gputensor.compiler.chains import spelled_out
 from gputensor.compiler.simplify import written_once
@@ -87,16 +88,11 @@ def _only(formula: Formula, arity: int, call: Call) -> bool:
 def _can_precede(call: Call, source: Ref, others: Sequence[Call]) -> bool:
     """Whether the call could run before these, or during the first, but for its `source`."""
     read = [ref for ref in call.inputs if ref is not source]
-    return not any(
-        _may_share(mine, theirs)
-        for other in others
-        for refs, their_refs in (
-            (call.outputs, other.inputs + other.outputs),
-            (read, other.outputs),
-        )
-        for mine in refs
-        for theirs in their_refs
-    )
+    for other in others:
+        pairs = *product(call.outputs, other.inputs + other.outputs), *product(read, other.outputs)
+        if any(_may_share(mine, theirs) for mine, theirs in pairs):
+            return False
+    return True
 
 
 def _may_share(a: Ref, b: Ref) -> bool:
@@ -112,7 +108,7 @@ def _may_share(a: Ref, b: Ref) -> bool:
 
 
 def _within(period: int, layout: Layout) -> Layout:
-    """A run that holds all the layout's addresses modulo `period`. Interleaved slices' are apart."""
+    """A run that holds all its addresses modulo `period`, which tells interleaved slices apart."""
     shape, strides, offset = layout
     reduced = Layout(shape, tuple(stride % period for stride in strides), offset % period)
     wraps = reduced.offset + span(reduced) > period

@@ -6,7 +6,7 @@ A program owns one BLOCK_M by BLOCK_N tile of the result and walks along K. Each
 are ordered so that the programs that run together share their rows of `a` and columns of `b`.
 
 A matrix is (pointer, batch strides, row stride, column stride). With K cut into splits of `steps`
-blocks, `out` is a contiguous (splits, batches, m, n) of partial sums, which a second launch adds up.
+blocks, `out` is a contiguous (splits, batches, m, n) of partial sums, which are added up later.
 
 EPILOGUE is None, or a generated function (see `tiles`) that takes finished sums while they are
 unrounded and in registers, and stores what it makes of them. It sees all the matrices stacked into

@@ -33,7 +33,7 @@ def reduce(
 ) -> None:
     """FOLD is sum, prod, max or min. A sum of Floats is divided by `divisor`, to make a mean.
 
-    MAP is None, or a generated function (see `tiles`) that gives the values, with x as its operands.
+    MAP is None, or a generated function (see `tiles`) that gives the values. x is its operands.
     """
     kept_sizes, rows, reduced_sizes, columns = shape
     row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from triton import JITFunction
+
 from gputensor.backends.cuda import costs
-from gputensor.backends.cuda.launch import BoundLaunch, Launcher, Runtime
+from gputensor.backends.cuda.launch import BoundLaunch, Const, Launch, Launcher, Runtime
 from gputensor.backends.cuda.plan import Plan
 from gputensor.core.calls import BUFFER_ALIGNMENT, Call, LaunchSummary, Place
 from gputensor.core.dtypes import Scalar
@@ -96,6 +98,12 @@ class PreparedLaunches:
         ]
 
 
+def _source(launch: Launch) -> str:
+    """The kernel's, after that of any generated function that it is handed."""
+    constants = [argument.value for argument in launch.arguments if isinstance(argument, Const)]
+    return "\n".join(f.src for f in (*constants, launch.kernel) if isinstance(f, JITFunction))
+
+
 def _summaries(step: _Step) -> list[LaunchSummary]:
     addresses = [buffer * _APART + start for buffer, start in step.tensors]
     addresses += [-_APART, *(start - 2 * _APART for start in step.scratch_starts)]
@@ -104,7 +112,7 @@ def _summaries(step: _Step) -> list[LaunchSummary]:
             launch.kernel.__name__,
             costs.bytes_moved(launch, addresses),
             costs.flops(launch, step.scalars),
-            launch.kernel.src,
+            _source(launch),
         )
         for launch in step.plan.launches
     ]
