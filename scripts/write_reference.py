@@ -8,6 +8,13 @@ from types import ModuleType
 from typing import Any
 
 import gputensor as gt
+from gputensor.compiler import Compiled, Explanation
+from gputensor.core.graph import Node
+from gputensor.core.layout import Layout
+from gputensor.core.memory import MemoryStats
+from gputensor.core.storage import Storage
+from gputensor.tensors.dry_runs import DryRunReport
+from gputensor.tensors.reducing import Ranked
 
 PATH = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 HEADER = """\
@@ -16,6 +23,13 @@ HEADER = """\
 Every public name, with the first paragraph of its docstring; `help()` has the rest. What is not
 listed here is free to change. `python scripts/write_reference.py` writes this page.
 """
+
+# Types for annotations and isinstance. Their constructors are not public.
+NEVER_CALLED = {
+    *(gt.Tensor, gt.FloatTensor, gt.IntTensor, gt.BoolTensor, gt.DType),
+    *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel),
+}
+RETURNED = (Compiled, Explanation, DryRunReport, MemoryStats, Node, Storage, Layout, Ranked)
 
 
 def public_modules(module: ModuleType = gt) -> Iterator[ModuleType]:
@@ -44,6 +58,8 @@ def public_members(cls: type, documented: set[type]) -> dict[str, Any]:
 
 def signature(member: Any) -> str:
     if inspect.isclass(member):
+        if member in NEVER_CALLED:
+            return ""
         made_by = [getattr(member, name) for name in ("__init__", "__new__")]
         member = next(filter(inspect.isfunction, made_by), None)
     if not inspect.isfunction(member):
@@ -51,7 +67,7 @@ def signature(member: Any) -> str:
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(member).parameters.values()
-        if parameter.name not in ("self", "cls")
+        if parameter.name not in ("self", "cls") and not parameter.name.startswith("_")
     ]
     return str(inspect.Signature(parameters)).replace("*extra", "*")
 
@@ -78,11 +94,7 @@ def reference() -> str:
     text = HEADER
     for module, members in exported.items():
         callables = {name: member for name, member in members.items() if callable(member)}
-        never_called = (gt.Tensor, gt.DType)
-        rows = [
-            row(name, member, "" if _is_subclass(member, never_called) else None)
-            for name, member in callables.items()
-        ]
+        rows = [row(*each) for each in callables.items()]
         text += table(f"## {module.__name__.replace('gputensor', 'gt')}", rows)
         if others := [f"`{name}`" for name in members if name not in callables]:
             text += f"\nAlso: {', '.join(others)}.\n"
@@ -90,11 +102,11 @@ def reference() -> str:
             own_name = inspect.isclass(cls) and cls.__name__ == name
             if own_name and (methods := public_members(cls, documented)):
                 text += table(f"### {name}", [row(*method) for method in methods.items()])
-    return text
-
-
-def _is_subclass(member: Any, classes: tuple[type, ...]) -> bool:
-    return inspect.isclass(member) and issubclass(member, classes) and member is not gt.nn.Parameter
+    rows = []
+    for cls in RETURNED:
+        methods = public_members(cls, documented).items()
+        rows += [row(cls.__name__, cls, ""), *(row(f"{cls.__name__}.{n}", m) for n, m in methods)]
+    return text + table("## Objects that are returned, not imported", rows)
 
 
 if __name__ == "__main__":
