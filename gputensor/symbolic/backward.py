@@ -57,8 +57,8 @@ class Gradient(Op):
 
 def probed(value: Any) -> tuple[Record, graph.Node]:
     """The value to use from here on, and the target that gets its gradient."""
-    check_tensor("grad", as_tensor(value), Kind.FLOAT, "each of xs")
     value = as_tensor(value)
+    check_tensor("grad", value, Kind.FLOAT, "each of xs")
     joined, probe = alias(value), meta(value.shape, value.dtype)
     probe._requires_grad = True
     graph.attach("probe", joined, (value, probe), lambda grad, _: (grad, grad))

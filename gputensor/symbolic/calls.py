@@ -1,5 +1,6 @@
 """The op that calls an eager function, with nodes anywhere among its arguments."""
 
+import operator
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,12 @@ class Call(Op):
 
 class _Text(str):
     __repr__ = str.__str__
+
+
+def python_operator(name: str) -> Callable[..., Any]:
+    """Between sizes it is Python's own arithmetic, so the result is a number too."""
+    function = getattr(operator, f"__{name}__")
+    return lambda *xs: function(*[as_tensor(x) if isinstance(x, Sizes) else x for x in xs])
 
 
 def shape_of(x: Any) -> Sizes:

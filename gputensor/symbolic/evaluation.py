@@ -1,7 +1,7 @@
 """One call of `eval`: runs each needed node once, in the order in which they were built."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -81,6 +81,11 @@ def _device_for(held: Sequence[Record]) -> Device:
     return devices.pop() if devices else default_device()
 
 
+def _needs(node: Node) -> Sequence[Node]:
+    """The inputs that it cannot start without. A gradient computes its others as it goes."""
+    return [*node._op.ys, *node._op.xs] if isinstance(node._op, Gradient) else node._inputs
+
+
 class Evaluation:
     def __init__(
         self, nodes: Sequence[Node], targets: Sequence[Node], feeds: dict[Node, Any]
@@ -107,9 +112,7 @@ class Evaluation:
 
     def _is_ready(self, node: Node) -> bool:
         """Not so for what waits on a `gy`: `_user_rule` runs that."""
-        op = node._op
-        needs = [*op.ys, *op.xs] if isinstance(op, Gradient) else node._inputs
-        return not isinstance(op, Incoming) and all(source in self.values for source in needs)
+        return not isinstance(node._op, Incoming) and all(n in self.values for n in _needs(node))
 
     def _step(self, node: Node) -> None:
         try:
@@ -121,7 +124,10 @@ class Evaluation:
             blame(error, node)
             raise
         self.values[node] = value
-        for source in node._inputs:
+        self._release(_needs(node))
+
+    def _release(self, sources: Iterable[Node]) -> None:
+        for source in sources:
             self.uses[source] -= 1
             if not self.uses[source]:
                 self.values.pop(source, None)
@@ -164,4 +170,5 @@ class Evaluation:
                 check_tensor(op, grad, Kind.FLOAT, "each result")
                 check_broadcasts_to(op, shape, grad.shape)
                 grads[number] = grad
+        self._release(source for source in expansion.grads if source is not None)
         return grads

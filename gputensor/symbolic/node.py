@@ -39,6 +39,8 @@ class Node:
     __slots__ = ("__weakref__", "_inputs", "_op", "_serial", "_site", "_sketches")
 
     def __init__(self, op: Op, inputs: Iterable[Node] = ()) -> None:
+        if not isinstance(op, Op):
+            raise KindError("symbolic.Tensor is a type; make one with symbolic.constant(data)")
         self._op, self._inputs = op, tuple(inputs)
         for node in self._inputs:
             if not node._op.has_value:

@@ -8,7 +8,9 @@ from typing import Any
 
 from gputensor.core.device import Device
 from gputensor.core.errors import Error
+from gputensor.core.record import Record
 from gputensor.symbolic.node import Node, reachable
+from gputensor.symbolic.values import meta
 
 _ANY_SIZES = (120, 240)  # with many divisors, for the reshapes on the way
 
@@ -28,6 +30,7 @@ def _sketch(node: Node, turn: int) -> Any:
     if any(value is None for value in inputs):
         return None
     try:
-        return node._op.sketch(inputs, _ANY_SIZES[turn])
+        value = node._op.sketch(inputs, _ANY_SIZES[turn])
     except (Error, ArithmeticError):
         return None
+    return meta(value.shape, value.dtype) if isinstance(value, Record) else value

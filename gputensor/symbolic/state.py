@@ -21,7 +21,7 @@ class Placeholder(Op):
     dtype: AnyDType
     name = "placeholder"
 
-    def accept(self, data: Any) -> Record:
+    def accept(self, data: Any) -> Any:
         value = converted("feed", data, self.dtype, default_device())
         if not fits(value.shape, self.pattern):
             raise ShapeError(f"feed: needs shape {self.pattern}, not {value.shape}")

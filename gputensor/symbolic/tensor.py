@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import total_ordering
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from gputensor.symbolic.lifting import Lifted, missing_attribute
 from gputensor.symbolic.node import Node, node_list
 from gputensor.symbolic.sketches import piece_count
 from gputensor.symbolic.state import Constant, Variable
-from gputensor.symbolic.values import Sizes, as_tensor, read_only_copy
+from gputensor.symbolic.values import as_tensor, read_only_copy
 from gputensor.tensors import creation
-from gputensor.tensors.reducing import Ranked
 
 # Nothing before these needs recording for the sake of what comes after.
 _NO_GRADIENT = {"detach", "shape", "rank", "size", "argmax", "argmin", "argsort"}
@@ -45,7 +44,12 @@ def call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     return Tensor(calls.Call(name, function, args, kwargs, name not in _NO_GRADIENT), inputs)
 
 
-def _ranked(name: str, *args: Any, **kwargs: Any) -> Ranked[Tensor]:
+class Ranked(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _ranked(name: str, *args: Any, **kwargs: Any) -> Ranked:
     both = call(name, *args, **kwargs)
     values, indices = (call(name, operator.getitem, both, number) for number in (0, 1))
     return Ranked(values, indices)
@@ -67,10 +71,7 @@ def _pieces(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> tu
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    function = getattr(operator, f"__{name}__")
-
-    def run(*operands: Any) -> Any:
-        return function(*[as_tensor(x) if isinstance(x, Sizes) else x for x in operands])
+    run = calls.python_operator(name)
 
     def method(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, Node | Record | np.ndarray) and python_number(other) is None:
@@ -138,12 +139,23 @@ class Tensor(Node):
     __and__, __rand__ = _operator("and"), _operator("and", reflected=True)
     __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
-    __neg__ = __pos__ = __abs__ = __invert__ = Lifted(call)
 
     __bool__ = _refused("take the truth of")
     __int__ = __float__ = __array__ = __contains__ = _refused("read")
     __len__ = __iter__ = _refused("count or iterate over", "use shape(), unbind() or indexing")
     __setitem__ = _refused("write to", "nodes never change; use symbolic.assign for a variable")
+
+    def __neg__(self) -> Tensor:
+        return call("neg", calls.python_operator("neg"), self)
+
+    def __pos__(self) -> Tensor:
+        return call("pos", calls.python_operator("pos"), self)
+
+    def __abs__(self) -> Tensor:
+        return call("abs", calls.python_operator("abs"), self)
+
+    def __invert__(self) -> Tensor:
+        return call("invert", calls.python_operator("invert"), self)
 
     def __getitem__(self, key: Any) -> Tensor:
         return call("index", calls.index, self, key)

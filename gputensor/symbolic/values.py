@@ -45,7 +45,7 @@ def fits(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(p in (-1, n) for n, p in zip(shape, pattern))
 
 
-def converted(op: str, data: Any, dtype: AnyDType, device: Device) -> Record:
+def converted(op: str, data: Any, dtype: AnyDType, device: Device) -> Any:
     """Data in this dtype, outside any graph. Floats may round; nothing truncates or wraps."""
     if dtype.kind is not Kind.FLOAT:
         data = data if isinstance(data, Record) else from_data(op, data, None, Device("cpu"))
@@ -54,12 +54,9 @@ def converted(op: str, data: Any, dtype: AnyDType, device: Device) -> Record:
                 raise KindError(f"{op}: needs values of {dtype}, not {describe(data)}; cast it")
             for extreme in (data.min(), data.max()):
                 as_scalar(op, dtype, extreme.item())
-    value: Record
     if isinstance(data, Record):
-        value = to_device(cast(alias(data), dtype), device)
-    else:
-        value = from_data(op, data, dtype, device)
-    return value
+        return to_device(cast(alias(data), dtype), device)
+    return from_data(op, data, dtype, device)
 
 
 class _ReadOnlyStorage(Storage):
