@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Other modules are free to change.
 """
 
+import typing as _typing
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
@@ -96,6 +97,13 @@ from gputensor.version import __version__
 float32, float64, bfloat16, float16 = f32, f64, bf16, f16
 int64, int32, int16, int8 = i64, i32, i16, i8
 uint32, uint16, uint8 = u32, u16, u8
+
+if not _typing.TYPE_CHECKING:  # or type checkers would accept every name
+    from gputensor.tensors import hints as _hints
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _hints.missing_function(name)
+
 
 __all__ = [
     "AutogradError",

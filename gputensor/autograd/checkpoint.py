@@ -1,10 +1,13 @@
 """Trading compute for memory: a function's activations are recomputed during backward."""
 
+from __future__ import annotations
+
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from math import prod
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from gputensor.autograd.functional import map_leaves
 from gputensor.core.backend import Bytes
@@ -13,7 +16,7 @@ from gputensor.core.dispatch import observing
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode, set_grad_enabled
-from gputensor.core.graph import Fetch, saving
+from gputensor.core.graph import Fetch, deferring
 from gputensor.core.primitives import Drawing, Map, Primitive
 from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage, storage_serials
@@ -31,8 +34,8 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`f(*args)`, keeping only the arguments for backward, which runs f again for the rest.
 
     Parameters that f uses get their gradients as usual, and its random draws repeat. Backward
-    raises if the second run would differ: if f writes to older tensors, or a tensor, a Python
-    number or host data that it uses has changed.
+    raises if f writes to older tensors, or if the second run would not give the same values:
+    because a tensor, a Python value or host data that f uses has changed.
     """
     if not mode.enabled:
         return f(*args, **kwargs)
@@ -52,31 +55,34 @@ def _without_history(value: Any) -> Any:
 
 
 class _Run:
-    """What one run of the function did, in enough detail to tell whether another did the same."""
+    """Numbers the contents of each storage that one run of the function touches.
 
-    def __init__(self, first_own_serial: int) -> None:
-        self.first_own_serial = first_own_serial
-        self.steps: list[object] = []
-        self.saved: list[object] = []
-        self.older: dict[Storage, int] = {}
-        self.random_states: dict[Storage, tuple[Record, Record]] = {}
+    A number stands for an op and the numbers of its inputs. A second run shares the first one's
+    table, so what it saves is the same wherever the numbers are.
+    """
+
+    def __init__(self, first: _Run | None = None) -> None:
+        self.first, self.first_own_serial = first, next(storage_serials)
+        self.numbers: dict[Hashable, int] = first.numbers if first else {}
+        self.contents: dict[int, _Contents] = {}  # by serial, which keeps no storage alive
+        self.saved: list[Hashable] = []
+        self.older: dict[Storage, int] = {}  # with the version that was read
+        self.older_written: set[Storage] = set()
+        self.streams: dict[Storage, _Stream] = {}
         self._paused = False
+        for storage, stream in first.streams.items() if first else ():
+            self.contents[storage._serial] = _Contents(stream.number, storage._version)
 
     @contextmanager
     def watching(self, defer: Callable[[Record], Fetch]) -> Iterator[None]:
-        outer, saving.defer = saving.defer, defer
-        try:
-            with observing(self._observe), watching_uploads(self._note_upload):
-                yield
-        finally:
-            saving.defer = outer
+        with deferring(defer), observing(self._observe), watching_uploads(self._note_upload):
+            yield
 
     def note_saved(self, tensor: Record) -> None:
-        storage = tensor._storage
-        self.saved.append((tensor._layout, tensor.dtype, self._identity(storage)))
+        self.saved.append(self._read(tensor))
 
-    def _note_upload(self, data: Bytes) -> None:
-        self.steps.append(zlib.crc32(data.data))
+    def _note_upload(self, target: Record, data: Bytes) -> None:
+        self._note(target._storage, ("upload", zlib.crc32(data.data)))
 
     def _observe(
         self,
@@ -87,29 +93,62 @@ class _Run:
     ) -> None:
         if self._paused:
             return
-        if isinstance(primitive, Drawing) and inputs[0]._storage not in self.random_states:
-            self._paused = True
+        if isinstance(primitive, Drawing) and inputs[0]._storage not in self.streams:
+            state, self._paused = inputs[0], True
             try:
-                self.random_states[inputs[0]._storage] = inputs[0], copy(inputs[0])
+                number = self._number_of(state._storage)
+                self.streams[state._storage] = _Stream(state, copy(state), number)
             finally:
                 self._paused = False
-        if any(x._storage in self.random_states for x in outputs):
-            return
-        read = [(x._layout, self._identity(x._storage)) for x in inputs]
         what = primitive.program.steps if isinstance(primitive, Map) else primitive
-        self.steps.append((what, read, repr(scalars)))
+        step = self._numbered((what, repr(scalars), *map(self._read, inputs)))
+        for place, output in enumerate(outputs):
+            storage = output._storage
+            if storage._serial < self.first_own_serial:
+                self.older_written.add(storage)
+            whole = prod(output.shape) * output.dtype.size_in_bytes == storage.nbytes
+            before = None if whole and isinstance(primitive, Map) else self._number_of(storage)
+            self._note(storage, (step, place, output._layout, output.dtype, before))
 
-    def _identity(self, storage: Storage) -> int | None:
-        if storage._serial >= self.first_own_serial or storage in self.random_states:
-            return None
+    def _read(self, tensor: Record) -> Hashable:
+        return tensor._layout, tensor.dtype, self._number_of(tensor._storage)
+
+    def _numbered(self, origin: Hashable) -> int:
+        return self.numbers.setdefault(origin, len(self.numbers))
+
+    def _note(self, storage: Storage, origin: Hashable) -> None:
+        self.contents[storage._serial] = _Contents(self._numbered(origin), storage._version)
+
+    def _number_of(self, storage: Storage) -> int:
+        serial = storage._serial
+        if serial in self.contents:
+            return self.contents[serial].number
+        if serial >= self.first_own_serial:
+            return self._numbered("unwritten")
         self.older.setdefault(storage, storage._version)
-        return storage._serial
+        cached = self.first.contents.get(serial) if self.first else None
+        if cached and cached.version == storage._version:  # the first run filled a cache
+            return cached.number
+        return self._numbered(("older", serial))
+
+
+class _Contents(NamedTuple):
+    number: int
+    version: int
+
+
+class _Stream(NamedTuple):
+    """A generator's state, with a copy and the number of what it held before the first draw."""
+
+    state: Record
+    before: Record
+    number: int
 
 
 class _Segment:
     def __init__(self, rerun: Callable[[], object]) -> None:
         self.rerun, self.device = rerun, default_device()
-        self.first = _Run(next(storage_serials))
+        self.first = _Run()
         self.recomputed: dict[int, tuple[Storage, int]] = {}
 
     def defer(self, tensor: Record) -> Fetch:
@@ -122,9 +161,14 @@ class _Segment:
         return self.recomputed.pop(number)
 
     def _recompute(self) -> None:
-        first, second = self.first, _Run(self.first.first_own_serial)
+        first, second = self.first, _Run(self.first)
+        if first.older_written - first.streams.keys():
+            raise AutogradError(
+                "checkpoint: the function writes to a tensor from outside it, and running it "
+                "again would repeat the write; write to a copy(), or outside the function"
+            )
         for storage, version in first.older.items():
-            if storage._version != version and storage not in first.random_states:
+            if storage._version != version and storage not in first.streams:
                 raise AutogradError(
                     "checkpoint: a tensor that the function read has since been written in "
                     "place, so running it again would give other values; write to a copy()"
@@ -141,9 +185,7 @@ class _Segment:
             tracing.tracer.begin_recomputation()
         with self._rewound(), self.device, set_grad_enabled(True), second.watching(keep):
             self.rerun()
-        # Steps may be left out, since the first run may have filled a cache.
-        remaining = iter(first.steps)
-        if second.saved != first.saved or not all(step in remaining for step in second.steps):
+        if second.saved != first.saved:
             raise AutogradError(
                 "checkpoint: the function did something else when backward ran it again, so the "
                 "gradient would be wrong; pass what changes (a loop's layer) as an argument"
@@ -153,12 +195,12 @@ class _Segment:
     @contextmanager
     def _rewound(self) -> Iterator[None]:
         """Put the generators back to where the first run found them, for a while."""
-        states = list(self.first.random_states.values())
-        present = [copy(state) for state, _ in states]
+        streams = list(self.first.streams.values())
+        present = [copy(stream.state) for stream in streams]
         try:
-            for state, before in states:
-                store("checkpoint", functions.copy, (state,), before)
+            for stream in streams:
+                store("checkpoint", functions.copy, (stream.state,), stream.before)
             yield
         finally:
-            for (state, _), latest in zip(states, present):
-                store("checkpoint", functions.copy, (state,), latest)
+            for stream, latest in zip(streams, present):
+                store("checkpoint", functions.copy, (stream.state,), latest)

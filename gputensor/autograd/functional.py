@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from copy import copy as shallow_copy
 from typing import TYPE_CHECKING, Any
 
 from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
 from gputensor.core.dtypes import Kind
-from gputensor.core.errors import IndexRangeError
+from gputensor.core.errors import AutogradError, IndexRangeError
 from gputensor.core.grad_mode import mode, set_grad_enabled
-from gputensor.core.graph import Node, edge_of, tracked
+from gputensor.core.graph import Node, deferring, edge_of, is_stale, tracked
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
 from gputensor.ops.checks import as_ints, check_tensor
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to whatever lies inside nested lists, tuples and dicts."""
     if isinstance(tree, dict):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
+        mapped = shallow_copy(tree)  # which keeps a subclass, and a defaultdict's factory
+        for key, value in tree.items():
+            mapped[key] = map_leaves(function, value)
+        return mapped
     if isinstance(tree, list | tuple):
         items = [map_leaves(function, item) for item in tree]
         return getattr(tree, "_make", type(tree))(items)
@@ -46,6 +50,7 @@ def value_and_grad(
         arguments = list(args)
         variables: dict[int, Node | None] = {}
         own_leaves: list[Record] = []
+        witnesses: list[Record] = []  # views that go out of date if f writes to its argument
 
         def as_variable(x: Any) -> Record:
             check_tensor("grad", x, Kind.FLOAT, "an argument to differentiate by")
@@ -53,6 +58,8 @@ def value_and_grad(
             if not variable._requires_grad:
                 variable._requires_grad = True
                 own_leaves.append(variable)
+            else:
+                witnesses.append(views.reshape(x, x.shape))
             variables[variable._id] = edge_of(variable)
             return variable
 
@@ -60,8 +67,14 @@ def value_and_grad(
             raise IndexRangeError(f"grad: argnums is {argnums}, with {len(args)} arguments given")
         for number in {number % len(args) for number in numbers}:
             arguments[number] = map_leaves(as_variable, args[number])
-        with set_grad_enabled(True):
+        # This graph is used at once, so a checkpoint around the call has nothing to defer.
+        with set_grad_enabled(True), deferring(None):
             value = f(*arguments, **kwargs)
+        if any(map(is_stale, witnesses)):
+            raise AutogradError(
+                "grad: the function wrote in place to an argument that it is differentiated by; "
+                "write to a copy()"
+            )
         check_tensor("grad", value, Kind.FLOAT, "the function's result")
 
         nodes = sorted_nodes(root_of(value))
@@ -81,9 +94,8 @@ def value_and_grad(
             return filled(variable, 0) if total is None else copy(total)
 
         grads = tuple(map_leaves(gradient, arguments[number]) for number in numbers)
-        return value if nested else alias(value), grads if isinstance(argnums, Sequence) else grads[
-            0
-        ]
+        result = value if nested else alias(value)
+        return result, grads if isinstance(argnums, Sequence) else grads[0]
 
     return differentiated
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,9 @@ class GradStore:
             cause = "the output does not depend on it; get() gives None for such a tensor"
         raise MissingGradientError(f"there is no gradient for {describe(tensor)}: {cause}")
 
+    def __setitem__(self, tensor: FloatTensor, grad: FloatTensor) -> None:
+        self.insert(tensor, grad)
+
     def get(self, tensor: FloatTensor) -> FloatTensor | None:
         """The tensor's gradient, or None."""
         check_tensor("GradStore", tensor, what="the key")
@@ -77,6 +81,22 @@ class GradStore:
 
     def __repr__(self) -> str:
         return f"GradStore({len(self)} gradients)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Ids are left out: a tensor that is unpickled gets a new one."""
+        return {"widens": self._widens, "items": self.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._widens, self._entries, self._storages = state["widens"], {}, set()
+        for tensor, grad in state["items"]:
+            self._put(tensor, grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GradStore:
+        """A snapshot under the same tensors, or under their copies if those were just made."""
+        snapshot = GradStore(f32 if self._widens else None)
+        for tensor, grad in self.items():
+            snapshot._put(memo.get(id(tensor), tensor), deepcopy(grad, memo))
+        return snapshot
 
     def items(self) -> list[tuple[FloatTensor, FloatTensor]]:
         """Each tensor with its gradient."""

@@ -65,7 +65,8 @@ def gradcheck(
             computed = to_numpy("gradcheck", grad(projected, number)(*args))
             expected = _differences(value_at, to_numpy("gradcheck", x), eps or step)
         allowed = allowed if tolerance is None else tolerance
-        wrong = ~(np.abs(computed - expected) <= allowed * (1 + np.abs(expected)))
+        with np.errstate(all="ignore"):
+            wrong = ~(np.abs(computed - expected) / (1 + np.abs(expected)) <= allowed)
         if wrong.any():
             index = tuple(np.argwhere(wrong)[0].tolist())
             raise AutogradError(

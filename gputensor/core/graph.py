@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,6 +91,16 @@ class _Saving(threading.local):
 
 
 saving = _Saving()
+
+
+@contextmanager
+def deferring(defer: Callable[[Record], Fetch] | None) -> Iterator[None]:
+    """With None, tensors are kept as usual, even inside a checkpoint."""
+    outer, saving.defer = saving.defer, defer
+    try:
+        yield
+    finally:
+        saving.defer = outer
 
 
 class Saved:

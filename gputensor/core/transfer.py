@@ -16,14 +16,14 @@ from gputensor.core.tracing import tracing
 
 
 class _Watchers(threading.local):
-    active: tuple[Callable[[Bytes], None], ...] = ()
+    active: tuple[Callable[[Record, Bytes], None], ...] = ()
 
 
 _watchers = _Watchers()
 
 
 @contextmanager
-def watching_uploads(watcher: Callable[[Bytes], None]) -> Iterator[None]:
+def watching_uploads(watcher: Callable[[Record, Bytes], None]) -> Iterator[None]:
     """Show `watcher` the host data that this thread brings in, which `dispatch` never sees."""
     outer = _watchers.active
     _watchers.active = (*outer, watcher)
@@ -40,7 +40,7 @@ def upload(array: Array, device: Device) -> Any:
     if array.size:
         data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
         for watcher in _watchers.active:
-            watcher(data)
+            watcher(record, data)
         if tracing.tracer is None:
             device._backend.upload(record._storage, data)
         else:

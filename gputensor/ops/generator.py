@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import secrets
 import threading
@@ -12,12 +13,13 @@ import numpy as np
 
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Scalar, i64
+from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import IntRangeError, KindError
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Drawing
-from gputensor.core.record import Record, alias, empty
+from gputensor.core.record import Record, alias
 from gputensor.core.tracing import traced_by
+from gputensor.core.transfer import upload
 from gputensor.ops.checks import as_int, describe
 from gputensor.ops.expression import Expr, add, eq, pick, position
 from gputensor.ops.writes import store
@@ -56,9 +58,7 @@ class Generator:
         with self._lock:
             if device not in self._states:
                 with traced_by(None):
-                    state = empty((2,), i64, device)
-                device._backend.upload(state._storage, np.array([self._seed, 0]).view(np.uint8))
-                self._states[device] = state
+                    self._states[device] = upload(np.array([self._seed, 0], np.int64), device)
             return self._states[device]
 
     def _draw(
@@ -75,6 +75,10 @@ class Generator:
             dispatch(primitive, (state, *inputs), outputs, scalars)
             calls = alias(state, _CALL_NUMBER)
             store("random", add, (calls,), calls, 1)
+
+    def __copy__(self) -> Self:
+        """A copy draws what this one would, and neither advances the other."""
+        return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"seed": self._seed, "states": self._states}

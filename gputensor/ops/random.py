@@ -14,7 +14,7 @@ from gputensor.core.record import Record, alias, empty
 from gputensor.ops import functions, views
 from gputensor.ops.checks import as_count, as_int, as_scalar, check_tensor, out_of_range
 from gputensor.ops.elementwise import apply, cast, filled
-from gputensor.ops.expression import Expr, checked, le, mul, pick
+from gputensor.ops.expression import Expr, checked, div, le, mul, pick
 from gputensor.ops.gathering import gather
 from gputensor.ops.generator import Generator, as_generator
 from gputensor.ops.ordering import argsort, cumsum, topk
@@ -52,10 +52,11 @@ class Draws(NamedTuple):
         # Rounding must not carry a draw out of [low, high).
         with np.errstate(all="ignore"):
             least, most, up, down = np.array([low, high, math.inf, -math.inf]).astype(dtype._numpy)
+            finite = math.isfinite(float(most) - float(least))
             least = float(np.nextafter(least, up) if float(least) < low else least)
             most = float(np.nextafter(most, down) if float(most) >= high else most)
-        if not (least <= most and math.isfinite(high - low)):
-            raise ShapeError(f"rand: [{low}, {high}) is not a finite range that holds any {dtype}")
+        if not (least <= most and finite):
+            raise ShapeError(f"rand: [{low}, {high}) must hold some {dtype}, and be finite in it")
         unit = self.standard("uniform", dtype)
         return apply(_between, unit, low, high, least, most, dtype=dtype)
 
@@ -145,6 +146,8 @@ def multinomial(
         keys = apply(_race, weights, unit)
         first = reduce("argmax", keys, -1, keepdim=True) if n == 1 else topk(keys, n, -1, True)[1]
         return cast(first, dtype)
+    if probs.dtype is f64:  # whose running totals could overflow
+        weights = apply(div, weights, reduce("max", weights, -1, keepdim=True))
     return cast(_search(weights, unit), dtype)
 
 

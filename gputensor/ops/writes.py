@@ -27,6 +27,14 @@ from gputensor.ops.lowering import lower
 from gputensor.ops.views import carve
 
 
+def check_writable(op: str, target: Record) -> None:
+    if overlaps_itself(target._layout):
+        raise ShapeError(
+            f"{op}: cannot write to a broadcast view (shape {target.shape}, strides "
+            f"{target._layout.strides}), whose elements share memory; write to a copy()"
+        )
+
+
 def begin_write(
     op: str, targets: Sequence[Record], sources: Sequence[Record], elementwise: bool = False
 ) -> list[Record]:
@@ -36,11 +44,7 @@ def begin_write(
     """
     safe = list(sources)
     for target in targets:
-        if overlaps_itself(target._layout):
-            raise ShapeError(
-                f"{op}: cannot write to a broadcast view (shape {target.shape}, strides "
-                f"{target._layout.strides}), whose elements share memory; write to a copy()"
-            )
+        check_writable(op, target)
         for index, source in enumerate(safe):
             check_same_device(op, target, source)
             if source._storage._array is None and target._storage._array is not None:
@@ -124,8 +128,9 @@ def assign(op: str, x: R, value: Any, region: Layout | None = None) -> R:
 def copy_into(x: R, source: Any) -> R:
     source = as_operand("copy_", x, source)
     if x.is_meta and not (isinstance(source, Record) and source.is_meta):
-        write_is_recorded("copy_", x, (source,))
-        if isinstance(source, Record):  # a refused copy must leave x meta
+        write_is_recorded("copy_", x, (source,))  # a refused copy must leave x meta
+        check_writable("copy_", x)
+        if isinstance(source, Record):
             check_same_device("copy_", x, source)
             check_broadcasts_to("copy_", source.shape, x.shape)
         x._storage._allocate()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
-
-import numpy as np
 
 from gputensor.core.dtypes import Scalar
 from gputensor.core.record import Record
@@ -16,8 +15,12 @@ if TYPE_CHECKING:
 
 Number = TypeVar("Number", int, float)
 
-# `==` with anything else is Python's own False. With a list or an array that would mislead.
-_NUMERIC = (Record, int, float, list, tuple, np.generic, np.ndarray)
+_NUMERIC = (Record, int, float, list, tuple, range, numbers.Number)
+
+
+def _is_numeric(value: object) -> bool:
+    """`==` with anything else is Python's own False. With a list or an array that would mislead."""
+    return isinstance(value, _NUMERIC) or hasattr(value, "__array__")
 
 
 class Equality(Record):
@@ -48,12 +51,12 @@ class Equality(Record):
         return compare(ne, self, other)
 
     def __eq__(self, other: Self | Scalar) -> BoolTensor:  # type: ignore[override]
-        if not isinstance(other, _NUMERIC):
+        if not _is_numeric(other):
             return NotImplemented
         return compare(eq, self, other)
 
     def __ne__(self, other: Self | Scalar) -> BoolTensor:  # type: ignore[override]
-        if not isinstance(other, _NUMERIC):
+        if not _is_numeric(other):
             return NotImplemented
         return compare(ne, self, other)
 

@@ -73,8 +73,11 @@ def tensor(
 ) -> Any:
     """A copy of a number, of nested lists, or of a NumPy, CuPy or PyTorch array.
 
-    Python floats give f32 and ints i64. An array keeps its dtype. The copy is outside any graph.
+    Python floats give f32 and ints i64. An array keeps its dtype, and a tensor its device too. The
+    copy is outside any graph.
     """
+    if device is None and isinstance(data, Record):
+        device = data.device
     made = from_data(
         "tensor", data, None if dtype is None else as_dtype(dtype), usable_device(device)
     )

@@ -36,9 +36,9 @@ class Differentiable(Record):
             )
         return self
 
-    def requires_grad_(self, mode: bool = True) -> Self:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         """`set_requires_grad`."""
-        return self.set_requires_grad(mode)
+        return self.set_requires_grad(requires_grad)
 
     def backward(
         self, grad: Self | None = None, retain_graph: bool = False, create_graph: bool = False

@@ -48,6 +48,24 @@ _HABITS = {
     "uniform_": "use copy_(x.rand_like(lo, hi))",
     "is_cuda": "use device.type == 'cuda'",
 }
+_FUNCTION_HABITS = {
+    "array": "use gt.tensor(data)",
+    "from_numpy": "use gt.tensor(array)",
+    "as_tensor": "use gt.tensor(data)",
+    "empty": "use gt.zeros(shape)",
+    "empty_like": "use x.zeros_like()",
+    "full_like": "use gt.full(x.shape, value, dtype=x.dtype, device=x.device)",
+    "normal": "use gt.randn(mean, std, shape)",
+    "concatenate": "use gt.cat(tensors, dim)",
+    "device": "use gt.Device(name)",
+    "cuda": "see gt.default_device(), gt.synchronize() and gt.memory_stats()",
+    "inference_mode": "use gt.no_grad()",
+    "enable_grad": "use gt.set_grad_enabled(True)",
+    "long": "use gt.i64",
+    "float": "use gt.f32",
+    "double": "use gt.f64",
+    "half": "use gt.f16",
+}
 _MASK_FIXES = {"sum": "count with true_count(), or use cast_int().sum()"}
 _OPERATORS = {
     "add": "+",
@@ -97,6 +115,16 @@ def missing_attribute(x: Record, name: str) -> AttributeError:
         if close := difflib.get_close_matches(name, dir(x), 1, 0.8):
             return AttributeError(f"a tensor has no {name!r}; did you mean {close[0]!r}?")
     return AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
+
+
+def missing_function(name: str) -> AttributeError:
+    """For `gt.sum` and the like, which are functions in PyTorch and NumPy."""
+    message = f"module 'gputensor' has no attribute {name!r}"
+    if name in _FUNCTION_HABITS:
+        message += f"; {_FUNCTION_HABITS[name]}"
+    elif not name.startswith("_") and any(hasattr(cls, name) for cls in KIND_CLASSES.values()):
+        message += f"; it belongs to tensors, as in x.{name}"
+    return AttributeError(message)
 
 
 def _wrong_kind(

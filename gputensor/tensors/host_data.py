@@ -1,6 +1,7 @@
 """Makes tensors from Python values, from other libraries' arrays and from bytes."""
 
 import sys
+from itertools import chain
 from math import prod
 from typing import Any, TypeAlias
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from gputensor.core.backend import Array
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, bool_, f32, i64
+from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, bool_, f32, f64, i64
 from gputensor.core.errors import FormatError, IntRangeError, KindError, ShapeError
+from gputensor.core.layout import MAX_RANK
 from gputensor.core.record import Record, alias
 from gputensor.core.tracing import traced_by
 from gputensor.core.transfer import download, upload
@@ -58,16 +60,15 @@ def _foreign_array(data: Any) -> Array | None:
 
 
 def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, AnyDType]:
-    first = data
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, Record):  # NumPy would read each one, and drop its gradient
+    held = _types_within(data)
+    if any(issubclass(t, Record) for t in held):  # NumPy would read each, and drop its gradient
         raise KindError(f"{op}: got a list of tensors; join them with gt.stack")
     try:
         array = np.array(data)
     except ValueError as error:
         raise ShapeError(f"{op}: the nested lists must be of equal lengths ({error})") from None
     inferred = array.dtype
+    default_float = f64 if held == {np.ndarray} and inferred == np.float64 else f32
     if inferred.kind == "O" or inferred == np.uint64 or (inferred.kind == "f" and _huge(array)):
         # NumPy may have met ints beyond i64, and turned them into something else.
         exact = np.array(data, object)
@@ -75,7 +76,7 @@ def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, A
         if not all(issubclass(t, int | float | np.number | np.bool_) for t in types):
             raise KindError(f"{op}: needs numbers, and {describe(data)} holds something else")
         only_ints = all(issubclass(t, int | np.integer) for t in types)
-        dtype = dtype or (i64 if only_ints else f32)
+        dtype = dtype or (i64 if only_ints else default_float)
         if dtype.kind is Kind.INT:
             return _narrowed(op, exact, dtype), dtype
         try:
@@ -86,8 +87,22 @@ def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, A
         raise KindError(
             f"{op}: needs real numbers, not {'complex ones' if inferred.kind == 'c' else 'text'}"
         )
-    dtype = dtype or (f32 if inferred == np.float64 else as_dtype(inferred))
+    dtype = dtype or (default_float if inferred == np.float64 else as_dtype(inferred))
     return _narrowed(op, array, dtype) if dtype.kind is Kind.INT else array, dtype
+
+
+def _types_within(data: Any) -> set[type]:
+    """The types of whatever lies inside nested lists and tuples."""
+    found: set[type] = set()
+    level = [data]
+    for _ in range(MAX_RANK + 1):  # a list may hold itself
+        types = set(map(type, level))
+        nested = {t for t in types if issubclass(t, list | tuple)}
+        found |= types - nested
+        if not nested:
+            break
+        level = list(chain.from_iterable(item for item in level if type(item) in nested))
+    return found
 
 
 def _huge(array: Array) -> bool:
@@ -108,7 +123,7 @@ def decode_bytes(data: Buffer, dtype: AnyDType, sizes: ShapeLike, device: Device
     shape, size = as_shape("from_bytes", sizes), dtype.size_in_bytes
     try:
         raw = np.frombuffer(data, np.uint8)
-    except (TypeError, BufferError):
+    except (TypeError, ValueError, BufferError):
         raise KindError(f"from_bytes: needs contiguous bytes, not {describe(data)}") from None
     if raw.size != prod(shape) * size:
         raise FormatError(

@@ -11,7 +11,7 @@ import numpy as np
 
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import IndexRangeError, IntRangeError, KindError, ShapeError, bad_index
-from gputensor.core.layout import Layout, Shape
+from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits
 from gputensor.core.record import Record
 from gputensor.ops.checks import as_int, check_same_device, describe
 from gputensor.ops.elementwise import cast
@@ -113,6 +113,8 @@ def parse(op: str, x: Record, items: Sequence[Any]) -> Key:
             else:
                 raise bad_index(op, item, shape[dim])
         dim += _dims_used(item)
+    if len(key.steppings) > MAX_RANK:
+        check_limits(tuple([stepping.size for stepping in key.steppings]))
     if key.picks and max(picking) - min(picking) + 1 == len(picking):
         key.picked_dim = picking[min(picking)]
     return key

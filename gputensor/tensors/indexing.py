@@ -22,7 +22,7 @@ from gputensor.ops.elementwise import filled
 from gputensor.ops.expression import Expr, pick
 from gputensor.ops.gathering import flip
 from gputensor.ops.take_put import Axis, put, put_in_place, row_numbers, take
-from gputensor.ops.writes import assign, update, write_is_recorded
+from gputensor.ops.writes import assign, check_writable, update, write_is_recorded
 from gputensor.tensors.host_data import from_data
 from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse
 
@@ -68,6 +68,10 @@ def get(x: R, expression: Any) -> R:
     return flip(out, reversed_dims) if reversed_dims else out
 
 
+def _spans_one_dim(indexer: Record) -> bool:
+    return len(indexer.shape) == 1 or not (indexer.shape or is_mask(indexer))
+
+
 def get_each(x: R, indexers: Sequence[Any]) -> R:
     if not isinstance(indexers, Sequence):
         raise KindError(f"indexes: needs a list of indexers, not {describe(indexers)}")
@@ -75,7 +79,7 @@ def get_each(x: R, indexers: Sequence[Any]) -> R:
         raise IndexRangeError(f"indexes: {len(indexers)} indexers are too many for shape {x.shape}")
     items = [as_indexer("indexes", x, item) for item in indexers]
     for item in items:
-        if item is None or item is ... or (isinstance(item, Record) and len(item.shape) > 1):
+        if item is None or item is ... or (isinstance(item, Record) and not _spans_one_dim(item)):
             raise ShapeError(
                 "indexes: each indexer must be an int, a slice, or a 1-D mask or list of indices; "
                 "use x[...] for the rest"
@@ -94,6 +98,7 @@ def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
 
 def set_(x: Record, expression: Any, value: Any) -> None:
     op = "setitem"
+    check_writable(op, x)  # even one row of a broadcast view is every other row too
     items, value = _items(op, x, expression), _as_value(op, x, value)
     if len(items) == 1 and is_mask(items[0]) and not has_dims(value):
         mask = items[0]

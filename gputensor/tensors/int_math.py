@@ -26,4 +26,9 @@ class IntMath(Record):
         raise KindError("`/=` would turn an Int tensor into a Float one; use `//=` or x = x / y")
 
     def __index__(self) -> int:
+        if self.shape:  # or NumPy would take `array[indices]` of one index for `array[int]`
+            raise KindError(
+                f"an index: only a tensor of rank 0 stands for an int, not shape {self.shape}; "
+                "use item()"
+            )
         return int(only_element("an index", self))

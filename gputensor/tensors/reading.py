@@ -255,7 +255,8 @@ class Reading(Record):
         return float(only_element("float", self))
 
     def __format__(self, spec: str) -> str:
-        return format(only_element("format", self), spec) if spec else repr(self)
+        is_number = spec or not (self.shape or self.is_meta)
+        return format(only_element("format", self), spec) if is_number else repr(self)
 
     def __repr__(self) -> str:
         return show(self)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
+from gputensor.core.errors import KindError
 from gputensor.core.record import Record
 from gputensor.ops import ordering
 from gputensor.ops.checks import Dims
@@ -24,6 +25,13 @@ class Ranked(NamedTuple, Generic[T]):
 
     values: T
     indices: IntTensor
+
+
+def _not_an_operand(op: str, dim: Dims) -> Dims:
+    """In PyTorch `a.max(b)` is elementwise, so an Int tensor must not pass for a dim."""
+    if isinstance(dim, Record):
+        raise KindError(f"{op}: dim must be an int; to compare two tensors use gt.{op}imum(a, b)")
+    return dim
 
 
 class Reducing(Record):
@@ -55,7 +63,7 @@ class Reducing(Record):
 
     def max(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """The greatest value over `dim`. NaN wins, and ties share the gradient."""
-        return reduce("max", self, dim, keepdim)
+        return reduce("max", self, _not_an_operand("max", dim), keepdim)
 
     def max_keepdim(self, dim: Dims) -> Self:
         """`max`, leaving each reduced dim at size 1."""
@@ -67,7 +75,7 @@ class Reducing(Record):
 
     def min(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """The least value over `dim`. NaN wins, and ties share the gradient."""
-        return reduce("min", self, dim, keepdim)
+        return reduce("min", self, _not_an_operand("min", dim), keepdim)
 
     def min_keepdim(self, dim: Dims) -> Self:
         """`min`, leaving each reduced dim at size 1."""

@@ -102,7 +102,7 @@ class Shaping(Record):
         return views.flatten(self)
 
     def split(
-        self, sizes: int | Sequence[int] | None = None, dim: int | None = None
+        self, sizes: int | Sequence[int] | None = None, /, dim: int | None = None
     ) -> tuple[Self, ...]:
         """Views along a dim.
 

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import threading
 import weakref
 
@@ -232,3 +234,14 @@ def test_requires_grad_is_set_on_leaves_only():
         (x * 3).set_requires_grad(False)
     with pytest.raises(gt.AutogradError, match="requires_grad=True"):
         x.set_requires_grad(False).sum().backward()
+
+
+def test_a_store_follows_its_tensors_through_copies_and_pickles():
+    w = gt.tensor([1.0, 2.0]).requires_grad_(requires_grad=True)
+    grads = (w * w).backward()
+    for twin, store in (pickle.loads(pickle.dumps((w, grads))), copy.deepcopy((w, grads))):
+        assert store[twin].tolist() == [2, 4] and w not in store
+    snapshot = copy.deepcopy(grads)
+    copy.copy(grads).clear()
+    grads[w] *= 2
+    assert (grads[w].tolist(), snapshot[w].tolist()) == ([4, 8], [2, 4])

@@ -1,4 +1,5 @@
 import math
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -141,3 +142,74 @@ def test_checkpoint_allows_a_cache_that_the_first_run_fills():
         return y * cache[0]
 
     assert gt.checkpoint(f, x).backward()[x].tolist() == [1, 2]
+
+
+def test_checkpoint_refuses_a_second_run_that_leaves_out_a_step():
+    x, shifted = f64([1], requires_grad=True), True
+    h = gt.checkpoint(lambda y: (y * 2 + 1 if shifted else y * 2).sin(), x)
+    shifted = False
+    with pytest.raises(gt.AutogradError, match="did something else"):
+        h.backward()
+
+
+def test_checkpoint_refuses_a_cache_that_has_changed_since():
+    x, cache = f64([1], requires_grad=True), []
+
+    def f(y):
+        if not cache:
+            cache.append(f64([2]))
+        return y * cache[0]
+
+    h = gt.checkpoint(f, x)
+    cache[0] += 1
+    with pytest.raises(gt.AutogradError, match="did something else"):
+        h.backward()
+
+
+@pytest.mark.parametrize("write", [lambda c: c.add_scalar_(1), lambda c: c.fill_(2)])
+def test_checkpoint_never_repeats_a_write_to_an_older_tensor(write):
+    x, counter = f64([1], requires_grad=True), f64([1])
+    h = gt.checkpoint(lambda y: y * write(counter), x)
+    with pytest.raises(gt.AutogradError, match="repeat the write"):
+        h.backward()
+    assert counter.item() == 2
+
+
+def test_checkpoint_with_a_generator_that_the_function_makes_or_seeds(device):
+    x, outer = gt.ones(2, requires_grad=True), gt.Generator(0)
+    x.rand_like(generator=outer)
+    for source in (lambda: gt.Generator(1), lambda: outer.manual_seed(1), lambda: outer):
+        h = gt.checkpoint(lambda y, source: y * y.rand_like(generator=source()), x, source)
+        assert h.backward()[x].tolist() == h.tolist()
+    h = gt.checkpoint(lambda y: y * y.rand_like(generator=gt.Generator()), x)
+    with pytest.raises(gt.AutogradError, match="did something else"):
+        h.backward()
+
+
+def test_grad_inside_a_checkpoint():
+    x = f64([1, 2], requires_grad=True)
+    assert gt.checkpoint(gt.grad(lambda y: y**3), x).sqr().backward()[x].tolist() == [36, 288]
+    h = gt.checkpoint(lambda y: gt.grad(lambda z: z**3)(y).sqr(), x)
+    assert h.backward()[x].tolist() == [36, 288]
+
+
+def test_a_dict_argument_keeps_its_class():
+    x = f64([3], requires_grad=True)
+    h = gt.checkpoint(lambda y, table: y * table["scale"], x, defaultdict(lambda: f64([2])))
+    assert h.backward()[x].tolist() == [2]
+    assert type(gt.grad(lambda table: table["x"])(defaultdict(list, x=x))) is defaultdict
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_grad_refuses_a_write_to_its_argument(recorded):
+    def f(y):
+        y[0] = 0
+        return y
+
+    with pytest.raises(gt.AutogradError, match="write to a copy"):
+        gt.grad(f)(f64([1, 2], requires_grad=recorded) * 1)
+
+
+def test_gradcheck_does_not_pass_on_an_infinite_difference():
+    with pytest.raises(gt.AutogradError, match="inf"):
+        gt.gradcheck(lambda x: (x > 1).pick(gt.inf, x), f64([1]))

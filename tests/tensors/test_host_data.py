@@ -186,7 +186,7 @@ def test_narrowing_never_casts(dtype):
 def test_repr_gives_values_dtype_device_and_grad_state():
     x = gt.tensor([1.5, -2], dtype=gt.bf16, requires_grad=True)
     assert repr(x) == "tensor([ 1.5, -2. ], dtype=bf16, device=cpu, requires_grad=True)"
-    assert f"{x.sum()}" == "tensor(-0.5, dtype=bf16, device=cpu, op=sum)"
+    assert str(x.sum()) == "tensor(-0.5, dtype=bf16, device=cpu, op=sum)"
     assert repr(gt.phantom((2, 3))) == "tensor(meta, shape=(2, 3), dtype=f32, device=cpu)"
     assert repr(gt.trues((0, 2))) == "tensor([], shape=(0, 2), dtype=bool, device=cpu)"
 
@@ -197,3 +197,37 @@ def test_only_what_repr_shows_leaves_the_device(device, monkeypatch):
     monkeypatch.setattr(device._backend, "download", lambda *a: sizes.append(a[2]) or download(*a))
     assert np.array2string(array, separator=", ", prefix="tensor(") in repr(x)
     assert "..." in repr(x[:1, :1].broadcast_as((10**5,) * 3)) and max(sizes) <= 8 * 7**3
+
+
+@pytest.mark.parametrize("rows", [[1], [1, 2]])
+def test_an_int_tensor_indexes_a_numpy_array_as_an_array_would(rows):
+    array = np.arange(6).reshape(3, 2)
+    assert array[gt.tensor(rows)].tolist() == array[rows].tolist()
+    assert array[gt.tensor(1)].tolist() == [2, 3]
+
+
+def test_a_list_of_arrays_keeps_their_dtype():
+    assert gt.tensor([np.array([0.1]), np.array([1e300])]).to_vec() == [0.1, 1e300]
+    assert gt.tensor([np.float64(0.1), 0.2]).dtype is gt.f32
+
+
+def test_a_copy_of_a_tensor_stays_on_its_device():
+    x = gt.ones(2, device="emulated")
+    assert gt.tensor(x).device == "emulated" and gt.tensor(x, device="cpu").device == "cpu"
+
+
+def test_a_tensor_of_rank_0_formats_as_its_number():
+    assert f"{gt.tensor(1.5)} {gt.tensor(True)}" == "1.5 True"
+    assert all(f"{x}" == repr(x) for x in (gt.ones(1), gt.phantom(())))
+
+
+def test_comparing_with_a_torch_tensor_is_an_error_and_not_false():
+    with pytest.raises(gt.KindError, match=r"gt\.tensor"):
+        _ = gt.ones(2) == torch.ones(2)
+
+
+def test_a_refused_copy_leaves_a_meta_tensor_meta():
+    meta = gt.phantom(3)
+    with pytest.raises(gt.ShapeError, match="broadcast view"):
+        meta.expand(2, 3).copy_(gt.ones((2, 3)))
+    assert meta.is_meta

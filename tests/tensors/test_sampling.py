@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -103,3 +104,15 @@ print(gt.rand(2).tolist())
 """
     first, second = (subprocess.check_output([sys.executable, "-c", script]) for _ in range(2))
     assert first == second and len(set(first.splitlines())) == 3
+
+
+def test_a_copied_generator_repeats_the_draws(device):
+    generator = gt.Generator(0)
+    gt.rand(1, generator=generator)
+    twin = copy.copy(generator)
+    assert gt.rand(2, generator=generator).tolist() == gt.rand(2, generator=twin).tolist()
+
+
+def test_weights_whose_total_overflows_are_drawn_fairly(device):
+    weights = gt.tensor([1e308, 1e308, 0, 1e308], dtype=gt.f64)
+    assert set(gt.multinomial(weights, 60, True, generator=gt.Generator(0)).tolist()) == {0, 1, 3}
