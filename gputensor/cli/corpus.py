@@ -6,6 +6,7 @@ import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -89,16 +90,15 @@ def write_tokens(
     """Tokenize the files one after another, with `end_of_text` after each."""
     dtype = np.dtype(np.min_scalar_type(vocabulary - 1)).newbyteorder("<")
     texts = [_Text(file) for file in files] or [_Text(None)]
+    ending = [] if end_of_text is None else [end_of_text]
     for text in texts:
-        for piece in tokenize(text, encode):
+        for piece in chain(tokenize(text, encode), [ending]):
             tokens = np.array(piece, np.int64)
             if (highest := tokens.max(initial=0)) >= vocabulary:
                 raise CommandError(
                     f"the tokenizer gave token {highest}, and the model has only {vocabulary}"
                 )
             out.write(tokens.astype(dtype).tobytes())
-        if end_of_text is not None:
-            out.write(np.array(end_of_text, dtype).tobytes())
     out.flush()
     digests = [text.digest for text in texts]
     return Corpus(list(map(str, files)), digests, out.tell() // dtype.itemsize, dtype.itemsize)

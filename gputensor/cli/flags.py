@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -45,7 +46,7 @@ def name(text: str) -> str:
     """An unset shell variable must not come to mean the current folder, or no flag at all."""
     if not text:
         raise argparse.ArgumentTypeError("needs a name, not an empty string")
-    return text
+    return os.path.expanduser(text)  # a shell leaves the ~ of `--out=~/run`
 
 
 def path(text: str) -> Path:

@@ -5,10 +5,12 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from gputensor.cli import flags
 from gputensor.cli.errors import UsageError
+from gputensor.cli.run_folder import RunFolder
 from gputensor.core.device import usable_device
 from gputensor.models import LanguageModel, load
 from gputensor.models.tokenizer import load_tokenizer
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = usable_device(arguments.device)
+    RunFolder(Path(arguments.model)).check_finished()
     tokenizer = load_tokenizer(arguments.model)
     if arguments.chat:
         prompt = tokenizer.encode_chat([{"role": "user", "content": arguments.prompt}])

@@ -89,6 +89,8 @@ class Loop:
     def _diverged(self, symptom: str) -> CommandError:
         settings = self.trainer.settings
         wider = ", or with --dtype bf16" if settings.dtype == "f16" else ""
+        where = " in another --out" if self.save else ""
         return CommandError(
-            f"training diverged: {symptom}; start again with --lr below {settings.lr:g}{wider}"
+            f"training diverged: {symptom}; start again{where} with --lr below "
+            f"{settings.lr:g}{wider}"
         )

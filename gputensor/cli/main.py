@@ -49,8 +49,10 @@ def _run(argv: list[str]) -> int:
     chosen, _ = parser.parse_known_args(argv)
     if "run" not in chosen:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")
-    # Only a parser without subcommands lets files stand on both sides of a flag.
-    status: int = chosen.run(chosen.parser.parse_intermixed_args(argv[1:]))
+    # Only a parser without subcommands lets files stand on both sides of a flag. It then forgets
+    # a `--`, which a prompt that starts with a dash needs.
+    parse = chosen.parser.parse_args if "--" in argv else chosen.parser.parse_intermixed_args
+    status: int = chosen.run(parse(argv[1:]))
     sys.stdout.flush()
     return status
 

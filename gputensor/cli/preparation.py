@@ -42,6 +42,8 @@ class Run:
 
 def new_run(arguments: argparse.Namespace, device: Device, folder: RunFolder | None) -> Run:
     chosen = settings.for_new_run(arguments, device)
+    if chosen.model:
+        RunFolder(Path(chosen.model)).check_finished()
     tokenizer = load_tokenizer(chosen.model) if chosen.model else ByteTokenizer()
     model = new_model(chosen, device)
     if chosen.context > model.max_positions:

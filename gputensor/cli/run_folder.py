@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ _MODEL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|model.*\.safetensors.*|tokenizer\.(json|model)"
     r"|special_tokens_map\.json|added_tokens\.json|chat_template\.jinja|vocab\.json|merges\.txt"
 )
+# A fresh volume has the first, and a folder that was only looked at may have the others.
+_MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store", ".ipynb_checkpoints")
 
 
 class RunFolder:
@@ -52,6 +55,15 @@ class RunFolder:
             with self._staged():  # fails now, not after training, if nothing can be written
                 pass
             yield
+
+    def has_model(self) -> bool:
+        return (self.path / "config.json").exists()
+
+    def check_finished(self) -> None:
+        """For a folder that is named as a model: a run has none until its last step."""
+        if self.newest_checkpoint() and not self.has_model():
+            resume = shlex.join(["gputensor", "train", "--resume", "--out", str(self.path)])
+            raise CommandError(f"the run in {self.path} has no model yet; finish it with: {resume}")
 
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(self._checkpoints()), None)
@@ -102,13 +114,17 @@ class RunFolder:
                 )
             return
         found = {*self.path.glob("*"), *self.state.glob("*")} - {self.state}
+        found -= {self.path / name for name in _MADE_BY_THE_SYSTEM}
         if self._lock in found:
             # A run that ended before its first step leaves these, and perhaps an empty --log.
             found -= {self.tokens, self._staging}
             found = {path for path in found if not path.is_file() or path.stat().st_size}
         if found:
             nothing = ", and holds no run to resume" if resume else ""
-            raise CommandError(f"{self.path} is not empty{nothing}; choose another --out")
+            raise CommandError(
+                f"{self.path} is not empty (it has {min(found).relative_to(self.path)}){nothing}; "
+                "choose another --out"
+            )
 
 
 def _sync(*paths: Path) -> None:

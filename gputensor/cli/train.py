@@ -51,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
             ready = resumed_run(arguments, device, folder, newest)
         else:
             ready = new_run(arguments, device, folder)
+            if arguments.resume:
+                print(f"{arguments.out} held no run to resume, so this is a new one")
         if not arguments.eager:
             ready.trainer.compile_step()
         log.start_after(ready.step)
@@ -61,13 +63,15 @@ def run(arguments: argparse.Namespace) -> int:
             if stop.signal and step < ready.trainer.settings.steps:
                 stopped = f"stopped by {stop.signal.name} after step {step}"
                 raise CommandError(f"{stopped}; {_way_on(arguments)}", 128 + stop.signal)
-            if folder:
+            # The model of a run that had already finished may have been edited since.
+            saving = folder and (step > ready.step or not folder.has_model())
+            if folder and saving:
                 with folder.adding_model() as staging:
                     ready.trainer.model.save(staging)
                     ready.tokenizer.save(staging)
         print(f"Validation loss: {loop.validation_loss:.4f}")
         if folder:
-            print(f"Saved the model in {folder.path}")
+            print(f"{'Saved the model' if saving else 'The model is already'} in {folder.path}")
         _show_sample(ready, compiled=not arguments.eager)
     return 0
 

@@ -84,6 +84,8 @@ def test_a_token_that_the_model_lacks_is_refused(tmp_path):
     (tmp_path / "a").write_text("az")
     with pytest.raises(CommandError, match="gave token 122, and the model has only 100"):
         tokens_of(tmp_path / "a", vocabulary=100)
+    with pytest.raises(CommandError, match="gave token 256, and the model has only 256"):
+        tokens_of(tmp_path / "a", end_of_text=256)
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):

@@ -75,7 +75,7 @@ def test_bad_text_is_named_and_the_corrected_command_works(text, data, message):
 def test_a_folder_with_other_files_is_left_alone(name, flags):
     Path("run", name).parent.mkdir(parents=True)
     Path("run", name).write_text("mine")
-    assert "run is not empty" in refusal("train", "--out", "run", *flags)
+    assert f"run is not empty (it has {name[:5]}" in refusal("train", "--out", "run", *flags)
     assert contents("run") == {name: b"mine"}
 
 
@@ -100,3 +100,11 @@ def test_the_log_may_be_in_the_folder(text):
 
 def test_a_context_beyond_the_model_is_refused(gpt2):
     assert "more than the 16 positions" in refusal("train", "--model", gpt2, "--context", 17)
+
+
+def test_a_fresh_volume_counts_as_empty_and_a_tilde_is_home(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("home/run/lost+found").mkdir(parents=True)
+    succeed("train", text, *TINY, "--steps", 1, "--out=~/run", "--log=~/log")
+    assert Path("home/run/config.json").exists() and Path("home/log").exists()
+    assert not Path("~").exists()

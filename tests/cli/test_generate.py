@@ -75,3 +75,7 @@ def test_chat_prints_the_answer_alone():
         "generate", "--model", name, "--chat", question, "--temperature", 0, "--max-new-tokens", 7
     )
     assert answer == "The capital of France is Paris.\n"
+
+
+def test_a_prompt_may_start_with_a_dash(model):
+    assert succeed("generate", "--model", model, "--max-new-tokens", 1, "--", "-hi")[:3] == "-hi"

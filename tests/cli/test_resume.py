@@ -171,3 +171,19 @@ def test_a_version_1_checkpoint_resumes_on_any_device(device):
     out = succeed("train", "--resume", "--out", "run", "--log", "log", "--device", device)
     assert "Resuming after step 3 of 6" in out
     assert losses_in("log") == pytest.approx(losses_in(FIXTURE / "unbroken.jsonl"), abs=2e-3)
+
+
+def test_resuming_a_finished_run_keeps_edits_to_its_model_and_restores_a_lost_one(text, finished):
+    edited = Path("run/generation_config.json")
+    edited.write_text('{"eos_token_id": 10}')
+    assert "already in run" in succeed("train", "--resume", "--out", "run")
+    assert edited.read_text() == '{"eos_token_id": 10}'
+    Path("run/config.json").unlink()
+    for command in (("generate", "Hi"), ("train",)):
+        assert "gputensor train --resume --out run" in refusal(*command, "--model", "run")
+    succeed("train", "--resume", "--out", "run")
+    assert contents(".") == finished
+
+
+def test_resuming_nothing_says_so(text):
+    assert "held no run" in succeed("train", text, *TINY, "--steps", 1, "--resume", "--out", "typo")
