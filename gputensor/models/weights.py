@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from gputensor.io import files, shards
 from gputensor.io.atomic import replacing
 from gputensor.io.reader import Reader
 from gputensor.io.ties import split_ties
-from gputensor.models.source import Name, Source, json_text
+from gputensor.models.source import Name, Source, json_text, read_json
 from gputensor.tensors import FloatTensor
 
 if TYPE_CHECKING:
@@ -117,8 +117,20 @@ def _merged_state(model: nn.Module) -> dict[str, FloatTensor]:
     return {name: tensor.into_float() for name, tensor in state.items()}
 
 
+def _check_replaceable(config: Path) -> None:
+    """An experiment's own settings often have the same name."""
+    with suppress(FormatError):
+        if not config.exists() or "model_type" in read_json(config):
+            return
+    raise FileExistsError(
+        f"cannot save to {config.parent}: its {config.name} is not a model's, and would be lost; "
+        "move it, or choose another folder"
+    )
+
+
 def save(model: LanguageModel[Any], folder: Name) -> None:
     folder = Path(folder).expanduser()
+    _check_replaceable(folder / "config.json")
     state = {name: _as_stored(model, name, t) for name, t in _merged_state(model).items()}
     plain = object.__new__(type(model))  # the model as its config describes it
     plain.config = model.config

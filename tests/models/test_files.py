@@ -238,3 +238,12 @@ def test_a_model_is_saved_only_as_its_config_describes_it(tmp_path):
     model.lm_head = gt.nn.Linear(32, 3, bias=False)
     with pytest.raises(gt.ShapeError, match=r"lm_head.weight has shape \(3, 32\)"):
         model.save(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [b'{"lr": 0.1}', b"lr: 0.1"])
+def test_a_config_that_is_not_a_models_is_not_overwritten(tmp_path, settings):
+    (tmp_path / "config.json").write_bytes(settings)
+    model = GPT2(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    with pytest.raises(FileExistsError, match="is not a model's"):
+        model.save(tmp_path)
+    assert contents(tmp_path) == {"config.json": settings}
