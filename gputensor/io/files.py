@@ -112,9 +112,16 @@ def _format_of(op: str, path: PathLike) -> tuple[Path, str]:
 
 
 def _check_text(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    for name in tensors:
+    if not isinstance(metadata, Mapping):
+        raise KindError(f"save: metadata must be a dict of text, not {describe(metadata)}")
+    for name, tensor in tensors.items():
         if not isinstance(name, str):
             raise KindError(f"save: a tensor's name must be text, not {describe(name)}")
+        if isinstance(tensor, Mapping):
+            raise KindError(
+                f"save: {name} is a dict, and a file holds one flat dict of tensors; give each "
+                f"of its keys a prefix, as in '{name}.KEY'"
+            )
         if name == "__metadata__" or "\0" in name:
             raise FormatError(f"save: a file cannot hold the name {name!r}; choose another")
     for key, value in metadata.items():

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from gputensor.core.dtypes import f64
 from gputensor.core.errors import KindError, MetaTensorError, ShapeError
 from gputensor.nn import init
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
-from gputensor.ops.checks import as_count
+from gputensor.ops.checks import as_count, as_scalar
 from gputensor.ops.elementwise import widened
 from gputensor.tensors import FloatTensor, Tensor
 
@@ -26,7 +27,7 @@ class LoRALinear(Module):
         self, base_layer: Linear, rank: int = 8, alpha: float | None = None, dropout: float = 0.0
     ) -> None:
         self.rank = as_count("LoRA", "rank", rank, 1)
-        self.alpha = rank if alpha is None else alpha
+        self.alpha = rank if alpha is None else as_scalar("LoRA: alpha", f64, alpha)
         device, dtype = base_layer.weight.device, base_layer.weight.dtype
         self.base_layer = base_layer
         self.dropout = Dropout(dropout)

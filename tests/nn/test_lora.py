@@ -91,3 +91,10 @@ def test_calls_in_the_wrong_order_are_refused():
         nn.merge_lora(network())
     with pytest.raises(gt.KindError, match="already"):
         nn.add_lora(nn.add_lora(network()))
+
+
+def test_an_alpha_that_is_no_number_leaves_the_model_as_it_was():
+    model = network()
+    with pytest.raises(gt.KindError, match="alpha"):
+        nn.add_lora(model, alpha="16")
+    assert all(parameter.requires_grad for parameter in model.parameters())
