@@ -72,7 +72,7 @@ class Arguments:
 
     def _form(self, leaf: Any, first_place: int) -> Hashable:
         if isinstance(leaf, Record):
-            grad_state = leaf._requires_grad, leaf._node is None
+            grad_state = leaf._requires_grad, leaf._node is None, _is_untracked_view(leaf)
             if leaf._storage not in self.windows:
                 identity = leaf._id if leaf._requires_grad else None
                 return leaf._storage._serial, leaf._dtype, leaf._layout, grad_state, identity
@@ -88,7 +88,7 @@ class Arguments:
         return (id(leaf.__self__), leaf.__func__) if isinstance(leaf, MethodType) else id(leaf)
 
     def held(self) -> list[Any]:
-        """The leaves that count by identity. A trace keeps them, so that no id is reused."""
+        """The leaves that count by identity. The guards see to it that no id is reused."""
         return [
             leaf
             for leaf in self.leaves
@@ -107,6 +107,9 @@ class Arguments:
                 stand_in._id, stand_in._requires_grad = leaf._id, leaf._requires_grad
                 if leaf._node is not None:
                     _cut_history(stand_in)
+                elif _is_untracked_view(leaf):
+                    stand_in._base = alias(stand_in)
+                    _cut_history(stand_in._base)
                 made[id(leaf)] = stand_in
         return storages, [made.get(id(leaf), leaf) for leaf in self.leaves]
 
@@ -115,6 +118,11 @@ class Arguments:
         values = {name: unflatten(s, rest) for name, s in zip(self.names, self.structures)}
         positional = [value for name, value in values.items() if isinstance(name, int)]
         return positional, {name: value for name, value in values.items() if isinstance(name, str)}
+
+
+def _is_untracked_view(tensor: Record) -> bool:
+    """Made under no_grad, of a tensor that requires grad: a write to it would fool the graph."""
+    return tensor._base is not None and tensor._base._requires_grad and not tensor._requires_grad
 
 
 def _cut_history(stand_in: Record) -> None:

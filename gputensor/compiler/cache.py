@@ -2,9 +2,11 @@
 
 import inspect
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gputensor.compiler.arguments import Arguments
@@ -18,6 +20,7 @@ from gputensor.ops.matmul import tf32_allowed
 
 MOST_TRACES = 16
 _CHANGES_BEFORE_WARNING = 5
+_REPLAYS_THAT_EXCUSE_CHANGES = 8
 
 Key = tuple[tuple[Any, ...], ...]
 
@@ -51,57 +54,82 @@ class Reach:
 
 @dataclass(eq=False)
 class Entry:
-    """`replay` is None for a trace that left tensors behind, which cannot be replayed."""
+    """`replay` is None for a trace that left tensors behind, which cannot be replayed.
+
+    `own_change` names a variable that the function both reads and changes. Only its Python can do
+    that, so it is traced again for the next call.
+    """
 
     key: Key
-    held: list[Any]
     guards: Guards
     reach: Reach
     signature: list[tuple[str, Hashable]]
     replay: Replay | None
-    confirmed: bool = False  # by a second trace
+    own_change: str | None
+    confirmed: bool  # by a second trace
 
 
 class TraceCache:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function, self._name = function, name
-        self._entries: list[Entry] = []  # the most recently used first
+        # The most recently used first. Replaced, never changed: an object may be freed at any time.
+        self._entries: list[Entry] = []
+        self._last_key: Key | None = None
         self._changes: Counter[str] = Counter()
+        self._replays_in_a_row = 0
+        self.on_loss = partial(_drop_lost_entries, weakref.ref(self))
 
     def find(self, key: Key, arguments: Arguments) -> Entry | None:
-        for place, entry in enumerate(self._entries):
+        for entry in self._entries:
             fits = entry.key == key and not entry.reach.clashes(arguments)
             if fits and entry.guards.first_change() is None:
-                self._entries.insert(0, self._entries.pop(place))
+                self.add(entry)
                 return entry
         return None
 
     def twin_of(self, key: Key, signature: list[tuple[str, Hashable]]) -> Entry | None:
         """An entry for the same computation: what changed since then made no difference to it."""
-        return next((e for e in self._entries if e.key == key and e.signature == signature), None)
+        same = (e for e in self._entries if e.key == key and e.replay and e.signature == signature)
+        return next(same, None)
 
-    def replace(self, old: Entry | None, new: Entry | None) -> None:
-        kept = [entry for entry in self._entries if entry is not old]
-        self._entries = ([new, *kept] if new else kept)[:MOST_TRACES]
+    def add(self, entry: Entry) -> None:
+        self._entries = [entry, *(e for e in self._entries if e is not entry)][:MOST_TRACES]
+        self._last_key = entry.key
+
+    def remove(self, entry: Entry | None) -> None:
+        self._entries = [e for e in self._entries if e is not entry]
+
+    def note_replay(self) -> None:
+        """A change now and then, as between training and evaluating, deserves no warning."""
+        self._replays_in_a_row += 1
+        if self._replays_in_a_row == _REPLAYS_THAT_EXCUSE_CHANGES:
+            self._changes.clear()
 
     def note_miss(self, key: Key) -> None:
-        if not self._entries:
+        if self._last_key is None:
             return
-        same_key = next((entry for entry in self._entries if entry.key == key), None)
-        if same_key:
+        if same_key := next((entry for entry in self._entries if entry.key == key), None):
             change = same_key.guards.first_change() or "the memory that an argument shares"
         else:
-            change = self._changed_part(self._entries[0].key, key)
-        self._changes[change] += 1
-        if self._changes[change] == _CHANGES_BEFORE_WARNING:
+            change = self._changed_part(self._last_key, key)
+        self._count(f"{change} keeps changing")
+
+    def note_own_change(self, change: str) -> None:
+        self._count(f"it changes {change} itself")
+
+    def _count(self, cause: str) -> None:
+        self._replays_in_a_row = 0
+        self._changes[cause] += 1
+        if self._changes[cause] == _CHANGES_BEFORE_WARNING:
             warnings.warn(
-                f"gt.compile: {self._name} keeps being traced again, because {change} keeps "
-                "changing. Pass changing numbers as tensors, pad to a few shapes, and update "
-                "tensors in place.",
-                stacklevel=4,
+                f"gt.compile: {self._name} keeps being traced again, because {cause}. Pass "
+                "changing numbers as tensors, pad to a few shapes, and update tensors in place.",
+                stacklevel=5,
             )
 
     def _changed_part(self, before: Key, now: Key) -> str:
+        if before == now:
+            return "an object that it uses"
         if [part[0] for part in before] != [part[0] for part in now]:
             return "the set of arguments"
         name = next(new[0] for old, new in zip(before, now) if old != new)
@@ -111,3 +139,9 @@ class TraceCache:
             names = names[inspect.ismethod(self._function) :]
             name = names[name] if name < len(names) else str(name)
         return str(name).strip() if name.startswith(" ") else f"argument {name!r}"
+
+
+def _drop_lost_entries(reference: "weakref.ref[TraceCache]", _: object) -> None:
+    """A trace of a model that is gone can never fit again, and would keep its weights."""
+    if cache := reference():
+        cache._entries = [e for e in cache._entries if not e.guards.has_lost_an_object()]

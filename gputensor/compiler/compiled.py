@@ -13,10 +13,10 @@ from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.cache import Entry, Reach, TraceCache, key_for
 from gputensor.compiler.executable import Executable
 from gputensor.compiler.explain import Explanation, explained
-from gputensor.compiler.guards import guards_for
 from gputensor.compiler.replay import Replay, window_places
 from gputensor.compiler.simplify import without_dead_work
 from gputensor.compiler.trace import Trace
+from gputensor.compiler.watching import guards_for
 from gputensor.core.calls import Place
 from gputensor.core.dispatch import is_observed
 from gputensor.core.errors import KindError, TraceError
@@ -64,7 +64,8 @@ class Compiled(Generic[P, T]):
             if arguments.has_meta:
                 return self.__wrapped__(*args, **kwargs)
             entry = self._cache.find(key_for(arguments), arguments)
-            if entry and entry.confirmed and entry.replay:
+            if entry and entry.confirmed and entry.replay and not entry.own_change:
+                self._cache.note_replay()
                 result = entry.replay(self._memory.run, arguments, {})
             else:
                 result = self._trace_and_run(args, kwargs, entry)
@@ -97,38 +98,58 @@ class Compiled(Generic[P, T]):
             self._pinned.update(clashes)
 
     def _trace_and_run(self, args: Any, kwargs: Any, first: Entry | None) -> Any:
-        """`first` is the entry that this trace is to confirm, if there is one."""
+        """`first` is the entry that fits this call but cannot be replayed yet, if there is one."""
+        arguments = Arguments(args, kwargs, self._pinned)
         if first is None:
-            self._cache.note_miss(key_for(Arguments(args, kwargs, self._pinned)))
+            self._cache.note_miss(key_for(arguments))
+        elif first.own_change:
+            self._cache.note_own_change(first.own_change)
+        before = first.guards if first else guards_for(self.__wrapped__, arguments.held())
         arguments, trace = self._trace(args, kwargs, run_if_it_fails=True)
         try:
             key, signature, left = key_for(arguments), trace.signature(), trace.left_behind()
             twin = None if left else self._cache.twin_of(key, signature)
             replay = (twin and twin.replay) or Replay(trace, self._name, list(left))
-            kept_argument = not left.keys().isdisjoint(trace.windows)
             into = {buffer: s for buffer, s in left.items() if buffer not in trace.windows}
             result = replay(self._memory.run, arguments, into)
         finally:
             trace.recorder.abandon()
-        self._cache.replace(first, None)
-        if kept_argument or (left and first and first.replay is None):
+        self._cache.remove(first)
+        if len(into) < len(left) or (left and first and first.replay is None):
             raise TraceError(
                 f"gt.compile: {self._name} stores a tensor outside itself in each call, which a "
                 "replay cannot do; return the tensor, or write it into an older one with copy_"
             )
-        if first and first.replay and first.key == key and twin is None:
+        recorder = trace.recorder
+        modules, on_loss = list(recorder.objects.values()), self._cache.on_loss
+        guards = guards_for(self.__wrapped__, arguments.held(), modules, recorder.values, on_loss)
+        own_change = guards.allow_for(before.changed())
+        entry = Entry(
+            key,
+            guards,
+            Reach(trace),
+            signature,
+            None if left else replay,
+            own_change,
+            twin is not None,
+        )
+        if first and first.key == key:
+            self._compare(first, entry)
+        # A step that begins with `model.train()` has led back to where its earlier trace fits.
+        if not (own_change and self._cache.find(key, arguments)):
+            self._cache.add(entry)
+        return result
+
+    def _compare(self, first: Entry, second: Entry) -> None:
+        """A first trace may differ if it set something up, as a layer that starts lazily does."""
+        if first.own_change and (first.confirmed or not second.own_change):
+            second.confirmed |= bool(second.own_change)
+        elif first.replay and first.signature != second.signature:
             raise TraceError(
                 f"gt.compile: the second trace of {self._name} differs from the first, with "
-                f"{_difference(first.signature, signature)}. It depends on a Python value that "
-                "changes between calls; pass that value as a tensor argument"
+                f"{_difference(first.signature, second.signature)}. It depends on a Python value "
+                "that changes between calls; pass that value as a tensor argument"
             )
-        held, recorder = arguments.held(), trace.recorder
-        objects = [(f"the argument {type(value).__name__}", value) for value in held]
-        guards = guards_for(self.__wrapped__, objects, recorder.objects.values(), recorder.values)
-        entry = Entry(key, held, guards, Reach(trace), signature, None if left else replay)
-        entry.confirmed = twin is not None
-        self._cache.replace(twin, entry)
-        return result
 
     def _run_unfinished(self, trace: Trace, arguments: Arguments) -> None:
         try:
@@ -169,6 +190,10 @@ class Compiled(Generic[P, T]):
             super().__setattr__(name, value)
         else:
             setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no traces."""
+        return Compiled, (self.__wrapped__,)
 
     def __repr__(self) -> str:
         return f"gt.compile({self._name})"

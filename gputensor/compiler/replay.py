@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gputensor.compiler.arguments import Arguments
+from gputensor.compiler.backward_passes import BackwardPasses
 from gputensor.compiler.executable import Executable
 from gputensor.compiler.trace import Backward, Given, Kept, Made, Trace
 from gputensor.compiler.trees import unflatten
@@ -31,13 +32,9 @@ class Replay:
         made = {result.ref.buffer for result in self.results if isinstance(result, Made)}
         self.backward: Executable | None = None
         if self.gradient:
-            from_forward = {ref.buffer for call in forward for ref in call.outputs}
-            from_forward -= recorder.older.keys()
-            given = from_forward | {*self.windows, *(seed.buffer for seed in self.gradient.seeds)}
-            starts = {start - len(forward) for start in recorder.recomputations}
-            grads = [ref.buffer for ref in self.gradient.grads]
-            self.backward = Executable(recorder, trace.backward_calls, given, grads, starts)
-            made |= from_forward.intersection(self.backward.given)
+            self._passes = BackwardPasses(trace, self.gradient)
+            self.backward = self._passes.complete
+            made |= self._passes.from_forward.intersection(self.backward.given)
         made = made.union(left_behind).difference(self.windows)
         self.forward = Executable(recorder, forward, self.windows, made, recorder.recomputations)
 
@@ -73,7 +70,7 @@ class Replay:
         older = [s for buffer, s in backward.older.items() if buffer not in backward.written]
         saved = [_bytes(storage) for storage in (*(places[b][0] for b in starts), *older)]
         sources = [_value(source, arguments) for source in gradient.sources]
-        rule = partial(_backward_rule, self.name, run, gradient, backward, starts)
+        rule = partial(_backward_rule, self.name, run, gradient, self._passes, starts)
         attach_many(self.name, outputs, sources, rule, *saved)
 
 
@@ -94,7 +91,7 @@ def _backward_rule(
     name: str,
     run: Runner,
     gradient: Backward,
-    backward: Executable,
+    passes: BackwardPasses,
     starts: Mapping[int, int],
     grads: Sequence[Record | None],
     needed: Sequence[bool],
@@ -109,9 +106,13 @@ def _backward_rule(
         raise TraceError(f"gt.compile: backward reached {name}, which ran before this function")
     given = {b: (tensor._storage, start) for (b, start), tensor in zip(starts.items(), saved)}
     reached = next(grad for grad in grads if grad is not None)
+    backward = passes.without(
+        frozenset(s.buffer for s, g in zip(gradient.seeds, grads) if g is None)
+    )
     for (buffer, dtype, layout), grad in zip(gradient.seeds, grads):
-        seed = filled(reached, 0, layout.shape, dtype) if grad is None else contiguous(grad)
-        given[buffer] = seed._storage, seed._layout.offset * dtype.size_in_bytes
+        if buffer in backward.given:
+            seed = filled(reached, 0, layout.shape, dtype) if grad is None else contiguous(grad)
+            given[buffer] = seed._storage, seed._layout.offset * dtype.size_in_bytes
     storages = run(backward, given, {})
     return [new_record(storages[ref.buffer], ref.layout, ref.dtype) for ref in gradient.grads]
 

@@ -204,7 +204,17 @@ class Trace:
                 parts.append(("a result", value._id))
             else:
                 parts.append((f"the result {value!r}", plain_key(value)))
-        return [*parts, ("the end", self.structure)]
+        if self.backward:
+            sources = tuple(map(_identity_of_source, self.backward.sources))
+            parts.append(("the gradients", (sources, tuple(self.backward.grads))))
+        return [*parts, ("the end", (self.structure, tuple(recorder.devices)))]
+
+
+def _identity_of_source(source: Given | Kept) -> Hashable:
+    if isinstance(source, Given):
+        return source
+    node = source.value._node
+    return source.value._id if node is None else ("node", node._sequence)
 
 
 def _history(leaf: Any) -> object:

@@ -35,7 +35,7 @@ class Recorder:
         self.older: dict[int, Storage] = {}  # the buffers that are storage from before the trace
         self.constants: dict[int, int] = {}  # those of them that hold uploads, with a checksum
         self.recomputations: list[int] = []  # the calls at which one begins
-        self.objects: dict[int, object] = {}
+        self.objects: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.values: list[tuple[str, Callable[[], object]]] = []
         self._pending: dict[int, weakref.ref[Storage]] = {}
         self._buffers: dict[int, int] = {}  # by the storage's serial number
@@ -75,6 +75,9 @@ class Recorder:
 
     def depend_on_value(self, label: str, read: Callable[[], object]) -> None:
         self.values.append((label, read))
+
+    def depend_on_tensor(self, tensor: Record) -> None:
+        self.ref(tensor)
 
     def begin_recomputation(self) -> None:
         self.recomputations.append(len(self.calls))

@@ -37,6 +37,9 @@ class Tracer(Protocol):
     def depend_on_value(self, label: str, read: Callable[[], object]) -> None:
         """The trace holds only while `read()` gives what it gives now."""
 
+    def depend_on_tensor(self, tensor: Record) -> None:
+        """It matters whether an argument is this tensor, even if no work has touched it."""
+
     def begin_recomputation(self) -> None:
         """What follows repeats earlier work on purpose, to save memory."""
 

@@ -12,8 +12,8 @@ from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
 from gputensor.core.errors import KindError
 from gputensor.core.record import empty
-from gputensor.nn.display import outline
 from gputensor.core.tracing import tracing
+from gputensor.nn.display import outline
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -125,6 +125,8 @@ class Module:
         setattr(self, name, module)
 
     def _children(self) -> list[tuple[str, Module]]:
+        if tracing.tracer is not None:
+            tracing.tracer.depend_on_object(self)
         for name, value in vars(self).items():  # a list may have grown since it was assigned
             _refuse_hidden(f"{type(self).__name__}.{name}", value, False)
         children = [(n, value) for n, value in vars(self).items() if isinstance(value, Module)]

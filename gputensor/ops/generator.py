@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from gputensor.core.errors import IntRangeError, KindError
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Drawing
 from gputensor.core.record import Record, alias
-from gputensor.core.tracing import traced_by
+from gputensor.core.tracing import traced_by, tracing
 from gputensor.core.transfer import upload
 from gputensor.ops.checks import as_int, describe
 from gputensor.ops.expression import Expr, add, eq, pick, position
@@ -55,6 +56,8 @@ class Generator:
 
     def _state(self, device: Device) -> Record:
         """The seed and the number of draws so far."""
+        if tracing.tracer is not None:  # a fork gives the child new states
+            tracing.tracer.depend_on_value("the random stream", partial(vars(self).get, "_states"))
         with self._lock:
             if device not in self._states:
                 with traced_by(None):

@@ -29,8 +29,8 @@ class ParamGroup(Mapping[str, Any]):
         self["lr"] = settings["lr"]
 
     def __getitem__(self, name: str) -> Any:
-        if name == "lr" and tracing.tracer is not None:  # as a number, it is baked into the trace
-            tracing.tracer.depend_on_value("the optimizer's lr", partial(self._settings.get, name))
+        if name == "lr":
+            self._guard_lr()
         return self._settings[name]
 
     def __setitem__(self, name: str, value: float) -> None:
@@ -41,6 +41,12 @@ class ParamGroup(Mapping[str, Any]):
             )
         self._settings["lr"] = as_setting("param_groups", "lr", value)
         store("lr", functions.copy, (self._lr,), self._settings["lr"])
+        self._guard_lr()
+
+    def _guard_lr(self) -> None:
+        """A replay can neither read nor set the Python number."""
+        if tracing.tracer is not None:
+            tracing.tracer.depend_on_value("the optimizer's lr", partial(self._settings.get, "lr"))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._settings)

@@ -11,6 +11,7 @@ from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeEr
 from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.layout import Layout
 from gputensor.core.record import Record, alias
+from gputensor.core.tracing import tracing
 from gputensor.ops import functions
 from gputensor.ops.checks import R, check_same_device, describe
 from gputensor.ops.elementwise import copy, generate
@@ -124,6 +125,8 @@ class Optimizer(ABC):
             work.append(([], []))
             for state in states:
                 state.check_unchanged(op)
+                if tracing.tracer is not None:
+                    tracing.tracer.depend_on_tensor(state.parameter)
                 if entry := grads._entries.get(state.parameter._id):
                     if state.parameter._node is not None:
                         raise AutogradError(f"{op}: parameter {state.index} is no longer a leaf")

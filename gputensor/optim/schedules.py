@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import FormatError, KindError, ShapeError
 from gputensor.core.record import alias
+from gputensor.core.tracing import tracing
 from gputensor.ops import functions
 from gputensor.ops.checks import as_count, describe
 from gputensor.ops.elementwise import apply, generate
@@ -80,6 +82,9 @@ class Schedule:
         self._move(count, 0.0)
 
     def _move(self, start: Tensor | int, by: float, guarded: bool = False) -> None:
+        if tracing.tracer is not None:
+            latest = partial(vars(self._optimizer).get, "_schedule_serial")
+            tracing.tracer.depend_on_value("the optimizer's schedule", latest)
         if self._serial != self._optimizer._schedule_serial:
             raise ShapeError(f"{self._op}: its optimizer has since been given another schedule")
         targets = self._count, self._optimizer._lr_factor

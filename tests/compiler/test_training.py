@@ -209,3 +209,14 @@ def test_a_checkpoint_still_saves_memory_when_it_is_compiled():
     x, step = gt.ones((512, 32)), gt.compile(step)
     plain = step.explain(x, lambda function, x: function(x))
     assert step.explain(x, gt.checkpoint).peak_bytes < plain.peak_bytes / 2
+
+
+def test_a_result_that_is_not_used_cannot_spoil_the_gradient(device):
+    x = gt.tensor([0.0, 4.0], requires_grad=True)
+    compiled = gt.compile(lambda x: (x * 3, x.sqrt()[[0, 1]], x.log()[:1]))
+    for _ in range(3):
+        assert compiled(x)[0].sum().backward()[x].tolist() == [3, 3]
+        tripled, roots, _ = compiled(x)
+        total = (tripled + roots).sum()
+        for retain_graph in (True, False):
+            assert total.backward(retain_graph=retain_graph)[x].tolist() == [gt.inf, 3.25]
