@@ -45,10 +45,10 @@ def reduce(
         if MAP is None:
             row_starts = x[0] + strided_offset(row, kept_sizes, x[1])
             addresses = row_starts + strided_offset(column, reduced_sizes, x[2])
-            values = tl.load(addresses, inside, IDENTITY).to(COMPUTE)
+            values = _padded(tl.load(addresses, inside, 0), inside, IDENTITY, COMPUTE)
         else:
             mapped = MAP(x, (row, kept_sizes, row < rows, column, reduced_sizes, column < columns))
-            values = tl.where(inside, mapped.to(COMPUTE), tl.full((), IDENTITY, COMPUTE))
+            values = _padded(mapped, inside, IDENTITY, COMPUTE)
         if FOLD == "sum":
             running += values
         elif FOLD == "prod":
@@ -97,7 +97,7 @@ def arg_reduce(
         column = first + lane
         offsets = row_offsets + strided_offset(column, reduced_sizes, x[2])
         inside = (row < rows) & (column < columns)
-        values = tl.load(x[0] + offsets, inside, IDENTITY).to(COMPUTE)
+        values = tl.load(x[0] + offsets, inside, 0).to(COMPUTE)
         if x_numbers is None:
             number = strided_offset(column, reduced_sizes, number_strides)
         else:
@@ -112,6 +112,14 @@ def arg_reduce(
     tl.store(out[0] + offset, tl.min(candidates, AXIS, keep_dims=True), row < rows)
     if extremes is not None:
         tl.store(extremes + offset, extreme, row < rows)
+
+
+@triton.jit
+def _padded(
+    values: tl.tensor, inside: tl.tensor, IDENTITY: tl.constexpr, COMPUTE: tl.constexpr
+) -> tl.tensor:
+    """Not a load's `other`: Triton 3.6 and 3.7 pad a vector of i8 or i16 with -1s for -128."""
+    return tl.where(inside, values.to(COMPUTE), tl.full((), IDENTITY, COMPUTE))
 
 
 @triton.jit

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import triton.language as tl
 
-from gputensor.core.dtypes import ALL_DTYPES, Kind, bf16, f16, f32, f64, i8, i32, i64, u32
+from gputensor.core.dtypes import ALL_DTYPES, Kind, bf16, f16, f32, f64, i8, i16, i32, i64, u32
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Reduce
 from tests.kernels.harness import (
@@ -106,10 +106,11 @@ def test_nan_and_infinities(kernel_device, reduction, columns):
     check(reduction, place(x, kernel_device), (1,))
 
 
-@pytest.mark.parametrize("dtype", [i8, u32, i64], ids=str)
-def test_rows_of_the_extreme_int(kernel_device, dtype):
+@pytest.mark.parametrize("dtype", [i8, i16, u32, i64], ids=str)
+@pytest.mark.parametrize("columns", [3, 48])
+def test_rows_of_the_extreme_int(kernel_device, dtype, columns):
     ends = dtype._int_range[0], dtype._int_range[-1]
-    x = place(np.array([[end] * 3 for end in ends], dtype._numpy), kernel_device)
+    x = place(np.array([[end] * columns for end in ends], dtype._numpy), kernel_device)
     for reduction in ("max", "min", "argmax", "argmin"):
         check(reduction, x, (1,))
 

@@ -50,6 +50,20 @@ def test_an_overrun_names_the_kernel_the_line_and_the_argument():
     assert memory.tolist() == [*range(10), 0, 0]
 
 
+@pytest.mark.parametrize(("dtype", "bad"), [("i1", -128), ("i2", -2), ("u1", 128)])
+def test_padding_that_the_compiler_would_pack_wrongly(dtype, bad):
+    @triton.jit
+    def kernel(x, OTHER: tl.constexpr):
+        at = tl.arange(0, 4)
+        tl.store(x + at, tl.load(x + at, at < 2, OTHER))
+
+    x = np.zeros(4, dtype)
+    with caught("miscompile this `other`"):
+        run(kernel, x, bad)
+    run(kernel, x, np.iinfo(dtype).max)
+    assert x[3] == np.iinfo(dtype).max
+
+
 def test_an_error_in_a_helper_names_both_lines():
     @triton.jit
     def outer(x):

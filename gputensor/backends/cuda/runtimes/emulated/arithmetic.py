@@ -26,6 +26,19 @@ def refuse_bf16(x: Array) -> None:
         raise Violation("arithmetic in bf16 rounds at every step; convert to tl.float32 first")
 
 
+def refuse_mispacked(other: Array) -> None:
+    """Before 3.9, Triton packs a load's `other` into words without clearing its sign bits."""
+    if (
+        other.dtype.kind in "iu"
+        and other.itemsize < 4
+        and other.view(f"i{other.itemsize}").min() < -1
+    ):
+        raise Violation(
+            f"some Tritons miscompile this `other` in a load of {other.dtype}; "
+            "load 0, widen it, and use tl.where"
+        )
+
+
 def check_overflow(op: np.ufunc, a: Array, b: Array) -> Array:
     """The result of an op on 32-bit ints, which must fit."""
     if a.size == b.size == 1 and 0 <= _ON_PYTHON_INTS[op](a.item(), b.item()) < 2**31:

@@ -68,6 +68,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     ) -> Handle:
         dtype = pointers.dtype.pointee
         result = np.empty(pointers.data.shape, dtype)
+        if other is not None:
+            arithmetic.refuse_mispacked(other.data)
         if mask is not None:
             result[...] = poison(dtype) if other is None else other.data
         active = None if mask is None else _flat(mask)
