@@ -15,6 +15,7 @@ import triton.language as tl
 from gputensor.triton_kernels.common import strided_offset
 from gputensor.triton_kernels.rows import (
     column_numbers,
+    exp_below,
     load_partials,
     load_per_column,
     load_tile,
@@ -24,7 +25,6 @@ from gputensor.triton_kernels.rows import (
     store_partial,
     store_tile,
 )
-from gputensor.triton_kernels.softmax import _exp_below
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def cross_entropy(
         for first in range(start, stop, COLUMNS):
             values = _load_logits(x, shape, row, first + column, classes)
             higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
-            total = total * _exp_below(peak, higher) + row_sum(_exp_below(values, higher), AXIS)
+            total = total * exp_below(peak, higher) + row_sum(exp_below(values, higher), AXIS)
             peak = higher
             if share is not None:
                 shares = _shares(weight, share, shape, first + column, classes)
@@ -74,7 +74,7 @@ def cross_entropy(
         split_peaks = load_partials(partials[0], shape, row, column, float("-inf"))
         split_totals = load_partials(partials[1], shape, row, column, 0)
         peak = tl.max(split_peaks, AXIS, keep_dims=True)
-        total = row_sum(split_totals * _exp_below(split_peaks, peak), AXIS)
+        total = row_sum(split_totals * exp_below(split_peaks, peak), AXIS)
         if share is not None:
             masses = load_partials(partials[2], shape, row, column, 0)
             drops = load_partials(partials[3], shape, row, column, 0)

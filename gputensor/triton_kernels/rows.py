@@ -109,3 +109,9 @@ def load_partials(
 @triton.jit
 def row_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.sum(values, AXIS, keep_dims=True)
+
+
+@triton.jit
+def exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
+    return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))

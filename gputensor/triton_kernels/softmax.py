@@ -11,6 +11,7 @@ import triton.language as tl
 
 from gputensor.triton_kernels.rows import (
     column_numbers,
+    exp_below,
     load_partials,
     load_tile,
     locate_split,
@@ -67,13 +68,13 @@ def softmax_wide(
         for first in range(start, stop, COLUMNS):
             values = load_tile(x, shape, row, first + column, float("-inf"))
             higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
-            total = total * _exp_below(peak, higher) + row_sum(_exp_below(values, higher), AXIS)
+            total = total * exp_below(peak, higher) + row_sum(exp_below(values, higher), AXIS)
             peak = higher
     else:
         split_peaks = load_partials(peaks, shape, row, column, float("-inf"))
         split_totals = load_partials(totals, shape, row, column, 0)
         peak = tl.max(split_peaks, AXIS, keep_dims=True)
-        total = row_sum(split_totals * _exp_below(split_peaks, peak), AXIS)
+        total = row_sum(split_totals * exp_below(split_peaks, peak), AXIS)
     if WRITE:
         for first in range(start, stop, COLUMNS):
             again = mirrored(first, start, stop, COLUMNS) + column
@@ -82,12 +83,6 @@ def softmax_wide(
     else:
         store_partial(peaks, shape, row, split, peak)
         store_partial(totals, shape, row, split, total)
-
-
-@triton.jit
-def _exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
-    return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any
 
 from gputensor.backends.cuda.launch import CallScalar, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.backends.cuda.planners.looped_rows import LoopedRows
+from gputensor.backends.cuda.planners.rows import Rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, memory_order, split_rows
 from gputensor.core.dtypes import f32
 from gputensor.core.fused.cross_entropy import (
@@ -58,7 +58,7 @@ class _Walk:
         *grad_x: Operand,
     ) -> None:
         self.plan, self.x, self.smoothed = plan, x, primitive.smoothed
-        self.rows = rows = LoopedRows(x, *grad_x)
+        self.rows = rows = Rows(x, *grad_x)
         # Nothing is held from tile to tile, so tiles need be no larger than streaming ones.
         self.tile = tile = rows.whole_tile(held=8) or rows.streaming_tile()
         self.splits, self.steps = split_rows(

@@ -4,10 +4,8 @@ from typing import Any
 
 from gputensor.backends.cuda.launch import CallScalar, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.backends.cuda.planners.looped_rows import LoopedRows
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.rms_norm import _FEWEST_GROUP_ROWS, _RESIDENT_WARPS, _stages
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
@@ -17,7 +15,7 @@ from gputensor.triton_kernels import layer_norm as kernels
 @plans(LayerNorm)
 def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> None:
     x, *parameters, out = operands
-    rows = LoopedRows(x, out)
+    rows = Rows(x, out)
     launch_rows(
         plan,
         rows,
@@ -38,7 +36,7 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     input_count = 2 + primitive.weighted + primitive.adds
     (grad, x, *optional), (grad_x, *wanted) = operands[:input_count], operands[input_count:]
     weight, addend = optional[: primitive.weighted], optional[primitive.weighted :]
-    rows = LoopedRows(x, grad, grad_x, *addend)
+    rows = Rows(x, grad, grad_x, *addend)
     inputs: dict[str, Any] = {
         "grad": rows.tensor(reads(grad)),
         "x": rows.tensor(reads(x)),
@@ -48,9 +46,7 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     tile = whole_tile or rows.streaming_tile()
     sums = None if whole_tile else _plan_row_sums(plan, rows, tile, inputs)
     column_blocks = ceil_div(rows.columns, tile.columns)
-    resident = plan.gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
-    most_groups = ceil_div(rows.count, max(tile.rows, _FEWEST_GROUP_ROWS))
-    groups = min(ceil_div(resident, column_blocks), most_groups)
+    groups = rows.groups(plan.gpu, tile)
     shares = wanted
     if groups > 1:
         shares = [plan.scratch((groups, rows.columns), rows.compute) for _ in wanted]
@@ -64,7 +60,7 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
         sums=reads(sums) if sums else None,
         eps=CallScalar(0, rows.compute),
         groups=groups,
-        STAGES=_stages(plan.gpu, tile, x, 2 + len(addend)) if rows.vectorized else 1,
+        STAGES=rows.stages(plan.gpu, tile, loads=2 + len(addend)),
         **inputs,
         **rows.arguments(tile),
     )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import CallScalar, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
@@ -10,12 +9,6 @@ from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
 from gputensor.core.fused import RmsNorm, RmsNormBackward
 from gputensor.triton_kernels import rms_norm as kernels
-
-# The backward kernel's warps on one multiprocessor, at up to 128 registers a thread.
-_RESIDENT_WARPS = 16
-
-# With fewer rows to a group, its f32 partial sums would weigh much against the rows themselves.
-_FEWEST_GROUP_ROWS = 8
 
 
 @plans(RmsNorm)
@@ -51,9 +44,7 @@ def plan_rms_norm_backward(plan: Plan, primitive: RmsNormBackward, *operands: Op
     # With no rows, the one group takes no step and writes the weight's gradient as zeros.
     sums = None if whole_tile or not rows.count else _plan_row_sums(plan, rows, tile, inputs)
     column_blocks = ceil_div(rows.columns, tile.columns)
-    resident = plan.gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
-    most_groups = ceil_div(rows.count, max(tile.rows, _FEWEST_GROUP_ROWS))
-    groups = max(min(ceil_div(resident, column_blocks), most_groups), 1)
+    groups = rows.groups(plan.gpu, tile)
     shares = grad_weight if groups == 1 else plan.scratch((groups, rows.columns), rows.compute)
     plan.launch(
         kernels.rms_norm_backward,
@@ -64,7 +55,7 @@ def plan_rms_norm_backward(plan: Plan, primitive: RmsNormBackward, *operands: Op
         sums=reads(sums) if sums else None,
         eps=CallScalar(0, rows.compute),
         groups=groups,
-        STAGES=_stages(plan.gpu, tile, x, 2 + len(addend)) if rows.vectorized else 1,
+        STAGES=rows.stages(plan.gpu, tile, loads=2 + len(addend)),
         **inputs,
         **rows.arguments(tile),
     )
@@ -87,10 +78,3 @@ def _plan_row_sums(plan: Plan, rows: Rows, tile: Tile, inputs: dict[str, Any]) -
     if splits > 1:
         plan_sum_of_parts(plan, parts, sums)
     return sums
-
-
-def _stages(gpu: Gpu, tile: Tile, x: Operand, loads: int) -> int:
-    """So few programs cannot hide each other's loads, so each fetches ahead into shared memory."""
-    step_bytes = loads * tile.rows * tile.columns * x.dtype.size_in_bytes
-    room = gpu.shared_memory // 2 * tile.warps // _RESIDENT_WARPS
-    return 1 + min(room // step_bytes, 2)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import Argument, Const, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
@@ -30,6 +31,12 @@ _SMALLEST_TILE_BYTES = 8 * 1024
 _ROWS_ACROSS = 16
 _MOST_BYTES_ACROSS = 32 * 1024  # such a tile may be transposed through shared memory
 
+# The warps of a norm's backward kernel on one multiprocessor, at up to 128 registers a thread.
+_RESIDENT_WARPS = 16
+
+# With fewer rows to a group, its f32 partial sums would weigh much against the rows themselves.
+_FEWEST_GROUP_ROWS = 8
+
 
 class Rows:
     """Tensors of one shape, seen as rows. The first one's layout decides the order of the walk."""
@@ -38,6 +45,7 @@ class Rows:
         first = operands[0]
         self.columns = first.shape[-1]
         self.compute = first.dtype._compute
+        self._element_bytes = first.dtype.size_in_bytes
         self._sizes, strides = memory_order(first.shape[:-1], *(o.strides[:-1] for o in operands))
         self.count = prod(self._sizes)
         self._strides = dict(zip(operands, strides))
@@ -62,10 +70,19 @@ class Rows:
         warps = 2 * self.compute.size_in_bytes
         return Tile(1, 4096, 1, warps) if self.axis else Tile(_ROWS_ACROSS, 256, 0, warps)
 
-    @property
-    def vectorized(self) -> bool:
-        """Whether every tensor can be loaded or stored 16 bytes at a time."""
-        return all(o.aligned and self._vector_length(o) > 1 for o in self._strides)
+    def groups(self, gpu: Gpu, tile: Tile) -> int:
+        """How many programs share the rows of a block of columns, in a kernel that sums down it."""
+        resident = gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
+        most = ceil_div(self.count, max(tile.rows, _FEWEST_GROUP_ROWS))
+        return max(min(ceil_div(resident, ceil_div(self.columns, tile.columns)), most), 1)
+
+    def stages(self, gpu: Gpu, tile: Tile, loads: int) -> int:
+        """So few groups cannot hide each other's loads, so each fetches ahead to shared memory."""
+        if not all(o.aligned and self._vector_length(o) > 1 for o in self._strides):
+            return 1
+        step_bytes = loads * tile.rows * tile.columns * self._element_bytes
+        room = gpu.shared_memory // 2 * tile.warps // _RESIDENT_WARPS
+        return 1 + min(room // step_bytes, 2)
 
     def blocks(self, tile: Tile) -> int:
         return ceil_div(self.count, tile.rows)
