@@ -211,6 +211,9 @@ def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
             )
         else:
             body.append(f"v{number} = {_expression(number, form, address)}")
+    # A result may overwrite an input that only another result needs, and which other threads load.
+    if len(form.program.results) > 1 and not all(form.single):
+        body.append("tl.debug_barrier()")
     for index, result in enumerate(form.program.results):
         stored = f"v{result}.to(out{index}.dtype.element_ty)"
         body.append(f"tl.store({address(f'out{index}')}, {stored}, inside)")

@@ -110,7 +110,8 @@ class Launch:
     """`programs` runs of a `@triton.jit` kernel on grid axis 0, at least one.
 
     `arguments` follow the kernel's signature. `indirect` declares what the kernel reaches through
-    addresses that it is given as plain numbers.
+    addresses that it is given as plain numbers. With `fma`, the compiler may leave a product
+    unrounded where it is added to something.
     """
 
     kernel: Any
@@ -119,6 +120,7 @@ class Launch:
     warps: int = 4
     stages: int = 3
     indirect: tuple[Pointer, ...] = ()
+    fma: bool = True
 
 
 # Queues a launch, given the address of each slot and the call's scalars.

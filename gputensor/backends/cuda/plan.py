@@ -59,6 +59,7 @@ class Plan:
         warps: int = 4,
         stages: int = 3,
         indirect: Sequence[Pointer] = (),
+        fma: bool = True,
         **arguments: Any,
     ) -> None:
         """Add a launch, with the kernel's arguments by name.
@@ -75,7 +76,8 @@ class Plan:
             for p in kernel.params
         )
         if programs:
-            self.launches.append(Launch(kernel, programs, ordered, warps, stages, tuple(indirect)))
+            launch = Launch(kernel, programs, ordered, warps, stages, tuple(indirect), fma)
+            self.launches.append(launch)
 
 
 def _as_argument(value: Any) -> Argument:

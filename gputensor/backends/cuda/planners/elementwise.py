@@ -56,6 +56,7 @@ def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
     plan.launch(
         elementwise_kernel(KernelForm(program, single, primitive.guarded)),
         triton.cdiv(count, BLOCK),
+        fma=False,  # so that joining ops changes no bits, and each device rounds alike
         count=hinted(count),
         sizes=(*sizes[:-1], hinted(sizes[-1])),
         BLOCK=BLOCK,

@@ -87,6 +87,7 @@ def plan_map_each(plan: Plan, primitive: MapEach, *operands: Operand) -> None:
         table_kernel(TableForm(form, tuple(x.dtype for x in rows[0]), width, in_place)),
         blocks,
         indirect=[access(x) for row in rows for access, x in zip(accesses, row)],
+        fma=False,
         table=reads(table),
         rows=len(rows),
         BLOCK=MAP_BLOCK,

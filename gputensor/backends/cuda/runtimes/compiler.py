@@ -45,6 +45,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[Path, Hashable, str], ...]  # the repr tells 1 from 1.0 and True
     warps: int
     stages: int
+    fma: bool
 
 
 class CompiledKernel(NamedTuple):
@@ -68,6 +69,7 @@ def variant_of(launch: Launch) -> Variant:
         tuple((path, c.value, repr(c.value)) for path, c in leaves if isinstance(c, Const)),
         launch.warps,
         launch.stages,
+        launch.fma,
     )
 
 
@@ -134,7 +136,7 @@ def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     options = {
         "num_warps": variant.warps,
         "num_stages": variant.stages,
-        "enable_fp_fusion": True,  # the default differs between versions of Triton
+        "enable_fp_fusion": variant.fma,
         "enable_reflect_ftz": False,  # or libdevice would flush denormals to zero
     }
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, WARP_SIZE), options=options)
