@@ -23,11 +23,13 @@ PYTHON = [sys.executable, "-u", "-m"]
 
 def stages(out: Path) -> dict[str, list[list[str]]]:
     pytest = [*PYTHON, "pytest", "--device=cuda", "-m", "not hub", "-q", "--tb=short", "-rfE"]
-    workers = ["--numprocesses=auto", "--maxprocesses=14", "--dist=worksteal"]
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool"]
+    # Compiling takes most of the time, so every hardware thread helps.
+    workers = ["--numprocesses=logical", "--maxprocesses=14", "--dist=worksteal"]
+    # Failed calls raise anyway, and libraries make some on purpose, to probe the driver.
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--tool"]
     return {
         "doctor": [[*PYTHON, "gputensor", "doctor"]],
-        "tests": [[*pytest, *workers, "-p", "no:cacheprovider"]],
+        "tests": [[*pytest, *workers, "-p", "no:cacheprovider", "--continue-on-collection-errors"]],
         "sanitizer": [
             [*sanitizer, tool, *PYTHON, "benchmarks.short_pass"]
             for tool in ("memcheck", "racecheck")

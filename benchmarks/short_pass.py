@@ -2,6 +2,8 @@
 
 import math
 import sys
+from types import SimpleNamespace
+from typing import Any
 
 import gputensor as gt
 from gputensor.nn import functional as F
@@ -30,8 +32,23 @@ def launch_everything(dtype: gt.DType[gt.FloatTensor]) -> float:
     return float(norm)
 
 
+def allocate_exactly(device: gt.Device) -> None:
+    """Bypass the pool, within whose blocks the sanitizer would see no overrun."""
+    import cupy
+
+    never_freed = []
+
+    def malloc(nbytes: int) -> Any:
+        never_freed.append(cupy.cuda.Memory(nbytes))
+        return cupy.cuda.MemoryPointer(never_freed[-1], 0)
+
+    backend: Any = device._backend
+    backend.runtime._pool = SimpleNamespace(malloc=malloc)
+
+
 if __name__ == "__main__":
-    with gt.Device("cuda"):
+    with gt.Device("cuda") as gpu:
+        allocate_exactly(gpu)
         gt.manual_seed(0)
         for dtype in (gt.bf16, gt.f32):
             if not math.isfinite(norm := launch_everything(dtype)):

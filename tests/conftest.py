@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from gputensor.core.device import DEVICE_TYPES, Device
+from gputensor.core.errors import DeviceError
 
 DEVICES = ("cpu", "emulated", "cuda")
 
@@ -36,6 +39,17 @@ def pytest_runtest_setup(item):
     demanded = "cuda" in (item.config.getoption("--device") or ())
     if item.get_closest_marker("gpu") and not demanded and DEVICE_TYPES["cuda"].find() is None:
         pytest.skip("needs a GPU")
+
+
+def pytest_runtest_teardown(item):
+    """A crashed kernel ends a process's use of the GPU, and must not fail all the later tests."""
+    if item.get_closest_marker("gpu") and (backend := Device("cuda")._started):
+        try:
+            backend.runtime.synchronize()
+        except DeviceError as error:
+            if hasattr(item.config, "workerinput"):
+                os._exit(1)  # xdist names this test, and starts another worker
+            pytest.exit(f"{item.nodeid}: {error}", returncode=1)
 
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
