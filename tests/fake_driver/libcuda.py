@@ -1,4 +1,4 @@
-"""A stand-in for libcuda.so.1. Discovery and CuPy's driver module both open it through ctypes."""
+"""A stand-in for libcuda.so.1. Discovery and CuPy 14.2 both open it through ctypes."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
@@ -23,6 +23,24 @@ def install(machine):
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # CuPy keeps bare function pointers
     ctypes.CDLL = Loader
+    _replace_bindings(library)
+
+
+def _replace_bindings(library):
+    """From 14.3, CuPy reaches the driver through the capsules of the cuda-bindings package."""
+    try:
+        from cuda.bindings import cydriver
+    except ImportError:
+        return
+    python = ctypes.PyDLL(None)
+    python.PyCapsule_GetName.restype = c_void_p
+    python.PyCapsule_New.restype = ctypes.py_object
+    capsules = cydriver.__pyx_capi__
+    for name, function in vars(library).items():
+        if name in capsules:
+            python.Py_IncRef(old := ctypes.py_object(capsules[name]))  # it owns the signature
+            signature = c_void_p(python.PyCapsule_GetName(old))
+            capsules[name] = python.PyCapsule_New(function, signature, None)
 
 
 def make_library(machine):
