@@ -28,6 +28,7 @@ listed here is free to change. `python scripts/write_reference.py` writes this p
 NEVER_CALLED = {
     *(gt.Tensor, gt.FloatTensor, gt.IntTensor, gt.BoolTensor, gt.DType),
     *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel),
+    *(gt.symbolic.Tensor, gt.symbolic.Builder, gt.symbolic.Hook),
 }
 RETURNED = (Compiled, Explanation, DryRunReport, MemoryStats, Node, Storage, Layout, Ranked)
 
@@ -104,8 +105,8 @@ def reference() -> str:
                 text += table(f"### {name}", [row(*method) for method in methods.items()])
     rows = []
     for cls in RETURNED:
-        methods = public_members(cls, documented).items()
-        rows += [row(cls.__name__, cls, ""), *(row(f"{cls.__name__}.{n}", m) for n, m in methods)]
+        rows.append(row(cls.__name__, cls, ""))
+        rows += [row(f"{cls.__name__}.{n}", m) for n, m in public_members(cls, documented).items()]
     return text + table("## Objects that are returned, not imported", rows)
 
 

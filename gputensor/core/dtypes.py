@@ -60,6 +60,17 @@ class DType(Generic[T_co]):
         limits = np.iinfo(self._numpy)
         return range(int(limits.min), int(limits.max) + 1)
 
+    def __eq__(self, other: object) -> builtins.bool:
+        """A dtype equals its names and its NumPy dtype, as it does in arguments."""
+        if isinstance(other, DType) or not isinstance(other, str | np.dtype | type):
+            return self is other
+        try:
+            return self is as_dtype(other)
+        except DTypeError:
+            return False
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"gt.{self.name}"
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from gputensor.core.errors import AutogradError
 
@@ -27,6 +27,11 @@ def is_grad_enabled() -> bool:
 
 class no_grad:
     """Stops recording in this thread, inside a `with` block or a decorated function."""
+
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Self:
+        """As a decorator it works with or without parentheses."""
+        instance = super().__new__(cls)
+        return instance if function is None else instance(function)  # type: ignore[return-value]
 
     def __enter__(self) -> None:
         mode.outer += (mode.enabled,)

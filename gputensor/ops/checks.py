@@ -32,12 +32,16 @@ def describe(value: object) -> str:
         return f"a tensor of {kind_name(value.dtype.kind)} ({value.dtype}, shape {value.shape})"
     if value is None or isinstance(value, int | float):
         return f"the {type(value).__name__} {value}" if value is not None else "None"
-    return f"a value of type {type(value).__name__}"
+    kind = type(value)
+    if kind.__name__ == "Tensor":  # PyTorch's or a symbolic one, which must not read as ours
+        return f"a value of type {kind.__module__.removesuffix('.tensor')}.Tensor"
+    return f"a value of type {kind.__name__}"
 
 
 def has_dims(value: object) -> bool:
     """Whether this is a tensor or an array of rank 1 or more."""
-    return len(getattr(value, "shape", ())) > 0
+    shape = getattr(value, "shape", ())
+    return isinstance(shape, tuple) and len(shape) > 0
 
 
 def as_int(op: str, what: str, value: Any) -> int:

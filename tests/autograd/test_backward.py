@@ -157,7 +157,8 @@ def test_grad_mode_nests_and_belongs_to_its_thread():
             seen.append((x * 2).requires_grad)
         seen.append((x * 2).requires_grad)
     assert seen == [True, True, False] and gt.is_grad_enabled()
-    assert not gt.no_grad()(lambda: x * 2)().requires_grad
+    for decorator in (gt.no_grad(), gt.no_grad):
+        assert not decorator(lambda: x * 2)().requires_grad
     gt.set_grad_enabled(False)
     assert not gt.is_grad_enabled()
     gt.set_grad_enabled(True)

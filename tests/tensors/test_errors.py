@@ -118,3 +118,8 @@ def test_each_error_is_also_the_builtin_that_python_code_would_catch():
 
 def test_hasattr_tells_the_kinds_apart():
     assert hasattr(gt.ones(1), "exp") and not hasattr(gt.arange(1), "exp")
+
+
+def test_a_dtype_equals_its_names():
+    assert all(gt.f32 == name for name in ("f32", "float32", np.float32, np.dtype("f4")))
+    assert not any(gt.f32 == other for other in ("f64", "text", np.float64, gt.f64, None, 4))
