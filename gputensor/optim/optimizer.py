@@ -1,5 +1,6 @@
 """What all optimizers share: groups, step counts, master weights and saved state."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -135,6 +136,12 @@ class Optimizer(ABC):
                     state.check_has_values(op, grad)
                     work[-1][0].append(state)
                     work[-1][1].append(copy(alias(grad)) if grad._storage in written else grad)
+        if not any(states for states, _ in work):
+            warnings.warn(
+                f"{op}: none of its parameters has a gradient, so nothing is trained. Make the "
+                "optimizer last, after copying or moving tensors and after add_lora.",
+                stacklevel=3,
+            )
         return work
 
     def _step(self, work: _Work, allowed: Record | None) -> None:

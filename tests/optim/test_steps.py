@@ -121,3 +121,12 @@ def test_a_bad_index_leaves_everything_as_it_was(device, scaled):
     assert (bits(params, *optimizers, schedule, scaler), schedule.lr.item()) == before
     step(1)
     assert optimizers[0].state_dict()["step"].tolist() == [2, 0, 2]
+
+
+def test_a_step_that_trains_nothing_warns():
+    model = gt.nn.Sequential(gt.nn.Linear(2, 2))
+    opt = optim.SGD(model.parameters())
+    gt.nn.add_lora(model)
+    with pytest.warns(UserWarning, match="none of its parameters has a gradient") as caught:
+        opt.step(model(gt.ones((1, 2))).sum().backward())
+    assert caught[0].filename == __file__
