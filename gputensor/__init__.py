@@ -33,7 +33,7 @@ from gputensor.core.errors import (
 )
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
 from gputensor.io import load, load_metadata, save
-from gputensor.ops.generator import Generator, manual_seed
+from gputensor.ops.generator import Generator, default_generator, manual_seed
 from gputensor.ops.matmul import set_matmul_precision
 from gputensor.tensors import BoolTensor, DynTensor, FloatTensor, IntTensor, Tensor
 from gputensor.tensors.creation import (
@@ -142,6 +142,7 @@ __all__ = [
     "compile",
     "cos",
     "default_device",
+    "default_generator",
     "diag",
     "dry_run",
     "einsum",

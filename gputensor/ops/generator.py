@@ -6,30 +6,32 @@ import copy
 import os
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from gputensor.core.device import Device
+from gputensor.core.device import Device, StandIn, usable_device
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Scalar
-from gputensor.core.errors import IntRangeError, KindError
+from gputensor.core.dtypes import Scalar, i64
+from gputensor.core.errors import FormatError, IntRangeError, KindError
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Drawing
 from gputensor.core.record import Record, alias
 from gputensor.core.tracing import traced_by, tracing
-from gputensor.core.transfer import upload
-from gputensor.ops.checks import as_int, describe
+from gputensor.core.transfer import download, upload
+from gputensor.ops.checks import as_int, check_tensor, describe
 from gputensor.ops.expression import Expr, add, eq, pick, position
+from gputensor.ops.host import to_numpy
 from gputensor.ops.writes import store
 
 _CALL_NUMBER = Layout((), (), 1)
+_DRAWS = "draws."
 
 
-def _seeded(seed: Expr) -> Expr:
-    return pick(eq(position, 0), seed, 0)
+def _seeded(seed: Expr, draws: Expr) -> Expr:
+    return pick(eq(position, 0), seed, draws)
 
 
 class Generator:
@@ -48,11 +50,37 @@ class Generator:
         seed = as_int("manual_seed", "the seed", seed)
         if not -(2**63) <= seed < 2**64:
             raise IntRangeError(f"manual_seed: the seed must fit in 64 bits, and {seed} does not")
-        with self._lock:
-            self._seed = seed - 2**64 if seed >= 2**63 else seed
-            for state in self._states.values():
-                store("manual_seed", _seeded, (state,), self._seed)
+        self._go_to(seed - 2**64 if seed >= 2**63 else seed, 0, {})
         return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """The stream's place, as a dict of tensors for `gt.save`. It waits for the devices.
+
+        `seed`, `forks` and a `draws.DEVICE` for each device in use are rank-0 i64 on the CPU.
+        """
+        with self._lock:
+            draws = self._first_draws | {
+                str(device): int(download(state)[1])
+                for device, state in self._states.items()
+                if not isinstance(device, StandIn)
+            }
+            numbers = {"seed": self._seed, "forks": self._forks}
+        numbers |= {_DRAWS + device: count for device, count in draws.items()}
+        cpu = usable_device("cpu")
+        return {key: upload(np.array(number, np.int64), cpu) for key, number in numbers.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to the place that `state_dict` gave. A device that it lacks starts from the seed."""
+        numbers = _saved_numbers(state_dict)
+        seed, forks = numbers.pop("seed"), numbers.pop("forks")
+        self._go_to(seed, forks, {key.removeprefix(_DRAWS): n for key, n in numbers.items()})
+
+    def _go_to(self, seed: int, forks: int, draws: dict[str, int]) -> None:
+        """States are written in place, since compiled functions hold them."""
+        with self._lock:
+            self._seed, self._forks, self._first_draws = seed, forks, draws
+            for device, state in self._states.items():
+                store("manual_seed", _seeded, (state,), seed, draws.get(str(device), 0))
 
     def _state(self, device: Device) -> Record:
         """The seed and the number of draws so far."""
@@ -60,8 +88,9 @@ class Generator:
             tracing.tracer.depend_on_value("the random stream", partial(vars(self).get, "_states"))
         with self._lock:
             if device not in self._states:
+                start = np.array([self._seed, self._first_draws.get(str(device), 0)], np.int64)
                 with traced_by(None):
-                    self._states[device] = upload(np.array([self._seed, 0], np.int64), device)
+                    self._states[device] = upload(start, device)
             return self._states[device]
 
     def _draw(
@@ -84,21 +113,39 @@ class Generator:
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"seed": self._seed, "states": self._states}
+        return {"seed": self._seed, "states": self._states, "first_draws": self._first_draws}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         self._lock, self._seed, self._states = threading.RLock(), stored["seed"], stored["states"]
+        self._forks, self._first_draws = 0, stored.get("first_draws", {})
+
+
+def _saved_numbers(state: Mapping[str, Any]) -> dict[str, int]:
+    op = "load_state_dict"
+    if not isinstance(state, Mapping):
+        raise KindError(f"{op}: needs a dict of tensors, not {describe(state)}")
+    if {key for key in state if not str(key).startswith(_DRAWS)} != {"seed", "forks"}:
+        raise FormatError(
+            f"{op}: a Generator's state has the keys seed, forks and draws.DEVICE, not "
+            f"{list(state)[:4]}; pass what its state_dict() gave"
+        )
+    numbers = {}
+    for key, value in state.items():
+        check_tensor(op, value, what=repr(key))
+        if value.dtype is not i64 or value.shape:
+            raise FormatError(f"{op}: {key!r} must be a rank-0 i64, not {describe(value)}")
+        numbers[key] = int(to_numpy(op, value))
+        if key != "seed" and numbers[key] < 0:
+            raise FormatError(f"{op}: {key!r} is the negative count {numbers[key]}")
+    return numbers
 
 
 default_generator = Generator()
-_forks = 0
 
 
 def manual_seed(seed: int) -> None:
     """Seed the default stream of random numbers, on every device."""
-    global _forks
     default_generator.manual_seed(seed)
-    _forks = 0
 
 
 def as_generator(op: str, generator: object) -> Generator:
@@ -110,13 +157,12 @@ def as_generator(op: str, generator: object) -> Generator:
 
 
 def _count_fork() -> None:
-    global _forks
-    _forks += 1
+    default_generator._forks += 1
 
 
 def _branch_stream() -> None:
     """Each child gets a stream of its own, which the parent's seed still decides."""
-    entropy = np.random.SeedSequence([default_generator._seed % 2**64, _forks])
+    entropy = np.random.SeedSequence([default_generator._seed % 2**64, default_generator._forks])
     seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1
     default_generator.__setstate__({"seed": seed, "states": {}})
 

@@ -59,6 +59,8 @@ _FUNCTION_HABITS = {
     "concatenate": "use gt.cat(tensors, dim)",
     "device": "use gt.Device(name)",
     "cuda": "see gt.default_device(), gt.synchronize() and gt.memory_stats()",
+    "get_rng_state": "use gt.default_generator.state_dict()",
+    "set_rng_state": "use gt.default_generator.load_state_dict(state)",
     "inference_mode": "use gt.no_grad()",
     "enable_grad": "use gt.set_grad_enabled(True)",
     "long": "use gt.i64",
