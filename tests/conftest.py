@@ -41,6 +41,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item):
     """A crashed kernel ends a process's use of the GPU, and must not fail all the later tests."""
     if item.get_closest_marker("gpu") and (backend := Device("cuda")._started):
