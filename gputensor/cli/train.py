@@ -1,6 +1,7 @@
 """`gputensor train`: trains or fine-tunes a language model on text."""
 
 import argparse
+import os
 import shlex
 import sys
 from contextlib import ExitStack
@@ -83,6 +84,9 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
     if log := arguments.log:
         if log.exists() and any(map(log.samefile, arguments.files)):
             raise UsageError(f"--log {log} is one of the text files; choose another")
+        if log.is_file() and any(os.path.samestat(log.stat(), os.fstat(fd)) for fd in (1, 2)):
+            # Each writer would have a position of its own, and write over the other.
+            raise UsageError(f"--log {log} is the file that the output goes to; choose another")
         if folder and folder.writes(log):
             raise UsageError(f"--log {log} is a name that --out needs; choose another")
 

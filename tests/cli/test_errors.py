@@ -108,3 +108,9 @@ def test_a_fresh_volume_counts_as_empty_and_a_tilde_is_home(text, tmp_path, monk
     succeed("train", text, *TINY, "--steps", 1, "--out=~/run", "--log=~/log")
     assert Path("home/run/config.json").exists() and Path("home/log").exists()
     assert not Path("~").exists()
+
+
+def test_the_log_cannot_be_the_file_that_the_output_goes_to(text):
+    redirect = "import os; os.dup2(os.open('out', os.O_WRONLY | os.O_CREAT), 1)"
+    status, _, err = finish(start("train", text, *TINY, "--log", "/dev/stdout", before=redirect))
+    assert status == 2 and "the file that the output goes to" in err
