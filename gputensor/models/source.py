@@ -120,8 +120,9 @@ class _Repository(Source):
     def lacks(self, what: str, hint: str = "") -> Error:
         if self._failure is None:
             return super().lacks(what, hint)
+        doubt = "" if self._commit else "; check the name"
         return UnavailableError(
-            f"{self.name} is not a folder, {self._failure}, and the cache has no {what}"
+            f"{self.name} is not a folder, {self._failure}, and the cache has no {what}{doubt}"
         )
 
 

@@ -145,17 +145,24 @@ class PretrainedTokenizer(Tokenizer):
 
         config = read_json(paths.get("special_tokens_map.json"))
         config |= read_json(paths.get("tokenizer_config.json"))
+        if template := paths.get("chat_template.jinja"):
+            config["chat_template"] = read_text(template)
+        try:
+            self._configure(config, read_json(source.find("config.json")))
+        except (KeyError, TypeError):
+            raise FormatError(
+                f"the tokenizer_config.json of {source.name} has a malformed token or chat template"
+            ) from None
+
+    def _configure(self, config: dict[str, Any], model_config: dict[str, Any]) -> None:
         self._named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name in ("bos_token", "eos_token", "pad_token", "unk_token")
             if (token := config.get(name))
         }
-        model_config = read_json(source.find("config.json"))
         self.bos_id = self._id_of("bos_token", model_config)
         self.eos_id = self._id_of("eos_token", model_config)
-
-        template = paths.get("chat_template.jinja")
-        self._template = read_text(template) if template else config.get("chat_template")
+        self._template = config.get("chat_template")
         if isinstance(self._template, list):
             self._template = {t["name"]: t["template"] for t in self._template}.get("default")
 

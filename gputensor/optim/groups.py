@@ -73,6 +73,11 @@ def as_groups(op: str, params: Params, defaults: dict[str, Any]) -> list[dict[st
         listed = group["params"]
         tensors = [listed] if isinstance(listed, Record) else _ordered(op, listed)
         for tensor in tensors:
+            if not isinstance(tensor, Record):
+                raise KindError(
+                    f"{op}: a parameter must be a tensor, not {describe(tensor)}; "
+                    "pass model.parameters()"
+                )
             check_tensor(op, tensor, Kind.FLOAT, "a parameter")
         distinct = tuple({tensor._id: tensor for tensor in tensors}.values())
         groups.append({**defaults, **group, "params": distinct})

@@ -154,3 +154,14 @@ def test_missing_and_damaged_files(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(gt.FormatError, match="is not a tokenizer"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config", [{"eos_token": 2}, {"eos_token": {"id": 2}}, {"chat_template": [1]}]
+)
+def test_a_malformed_config_is_named(tmp_path, config):
+    definition = json.loads(ByteTokenizer().files()["tokenizer.json"])
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition | {"post_processor": None}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(gt.FormatError, match="malformed"):
+        load_tokenizer(tmp_path)

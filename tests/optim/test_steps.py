@@ -130,3 +130,10 @@ def test_a_step_that_trains_nothing_warns():
     with pytest.warns(UserWarning, match="none of its parameters has a gradient") as caught:
         opt.step(model(gt.ones((1, 2))).sum().backward())
     assert caught[0].filename == __file__
+
+
+def test_a_model_or_its_named_parameters_are_told_the_fix():
+    model = gt.nn.Sequential(gt.nn.Linear(2, 2))
+    for given in (model, model.named_parameters()):
+        with pytest.raises(gt.KindError, match=r"model\.parameters\(\)"):
+            optim.SGD(given)
