@@ -98,7 +98,7 @@ def test_offline_without_a_cached_copy(hub, saved, monkeypatch):
         ("team/unknown", "team/unknown is neither a folder nor a model"),
         ("team/not--valid", "neither a folder nor a model"),
         ("team/gated", "team/gated is gated"),
-        ("team/blocked", "HTTP status 403.*check the name"),
+        ("team/blocked", "HTTP status 403, and the cache has no config.json; check the name"),
     ],
 )
 def test_refusals_by_the_hub(hub, name, message):
