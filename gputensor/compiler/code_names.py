@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR")
 _GROWERS = ("append", "add", "extend")
 
@@ -59,5 +59,4 @@ def _start(instruction: dis.Instruction) -> object:
 
 def _is_method(instruction: dis.Instruction) -> bool:
     """From Python 3.12 on, it is a kind of LOAD_ATTR."""
-    is_attribute = instruction.opname == "LOAD_ATTR"
-    return instruction.opname == "LOAD_METHOD" or (is_attribute and "NULL" in instruction.argrepr)
+    return instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr

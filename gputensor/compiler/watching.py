@@ -151,8 +151,8 @@ class _Walk:
         holder, kind = _Holder(label, value, self._guards.keep(value)), type(value)
         self._holders.append(holder)
         attributes = getattr(value, "__dict__", {})
-        if not isinstance(value, type):
-            self._queue.append((Label(kind.__name__), kind))
+        classes = value.__bases__ if isinstance(value, type) else [kind]  # bases, for `super()`
+        self._queue += [(Label(each.__name__), each) for each in classes]
         # Code does not name the attributes in which a container keeps its items.
         is_container = hasattr(kind, "__getitem__") or hasattr(kind, "__getattr__")
         is_container &= not isinstance(value, type | ModuleType) and not _is_own(kind.__module__)
@@ -175,9 +175,7 @@ class _Walk:
         is_class = isinstance(value, type)
         members = self._members_of(value if isinstance(value, type) else type(value))
         own = {} if is_class else getattr(value, "__dict__", {})
-        names = own.keys() & used | own.keys() & called | members.keys() & used
-        if is_class:
-            names |= members.keys() & called
+        names = {name for name in (*own, *members) if name in used or name in called}
         for name in sorted(names - holder.watched):
             if name.startswith("__") and name not in _IMPLICIT:
                 continue

@@ -117,10 +117,7 @@ def agrees(seed, gradients):
         dtype, expected = run(seed, lambda function: function, gradients)
     except gt.AutogradError:
         return False
-    try:
-        _, got = run(seed, gt.compile, gradients)
-    except gt.AutogradError:  # a result that is not used may have a spoiled graph
-        return False
+    _, got = run(seed, gt.compile, gradients)
     for mine, theirs in zip(got, expected, strict=True):
         tolerance = TOLERANCES[dtype]
         np.testing.assert_allclose(mine, theirs, tolerance, tolerance, err_msg=f"seed {seed}")

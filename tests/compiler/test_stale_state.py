@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import dataclasses
 import gc
 import multiprocessing
 import types
@@ -103,6 +104,27 @@ def test_replaced_methods_and_code():
         lambda: setattr(net, "forward", lambda x: x * 4),
         lambda: setattr(helper, "__code__", (lambda x: x + 2).__code__),
     )
+
+
+def test_what_a_base_class_reads_and_a_function_in_a_slot():
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        activation: object = nn.functional.gelu
+
+    class Base(nn.Module):
+        def forward(self, x):
+            return x * gain
+
+    class Derived(Base):
+        def forward(self, x):
+            return options.activation(super().forward(x))
+
+    def raise_gain():
+        nonlocal gain
+        gain = 2.0
+
+    gain, options = 1.0, Options()
+    follows(Derived(), raise_gain, lambda: setattr(options, "activation", nn.functional.relu))
 
 
 def test_a_module_that_is_imported_inside(monkeypatch):
