@@ -26,6 +26,8 @@ def _number(kind: type[N], wanted: str, accepts: Callable[[N], bool]) -> Callabl
 
 
 count = _number(int, "a whole number above 0", lambda n: 0 < n < 2**63)
+width = _number(int, "a whole number from 2 to 65536", lambda n: 2 <= n <= 2**16)
+layers = _number(int, "a whole number from 1 to 1024", lambda n: 1 <= n <= 2**10)
 seed = _number(int, "a whole number from 0 to 2**63 - 1", lambda n: 0 <= n < 2**63)
 positive = _number(float, "a number above 0", lambda x: 0 < x < math.inf)
 not_negative = _number(float, "a number that is 0 or more", lambda x: 0 <= x < math.inf)

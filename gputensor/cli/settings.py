@@ -63,8 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from-scratch", **switch, help="give --model fresh weights")
     add("--lora", **switch, help="train low-rank adapters, and merge them at the end")
     add("--lora-rank", type=flags.count, metavar="N", help="their rank (default: 8)")
-    add("--width", type=flags.count, metavar="N", help="of the small model (default: 64)")
-    add("--layers", type=flags.count, metavar="N", help="of the small model (default: 2)")
+    add("--width", type=flags.width, metavar="N", help="of the small model (default: 64)")
+    add("--layers", type=flags.layers, metavar="N", help="of the small model (default: 2)")
     add("--dtype", type=flags.float_dtype, help="f32, bf16, f16 or f64 (default: f32, but bf16 "
         "for --model on a GPU)")  # fmt: skip
 

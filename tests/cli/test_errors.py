@@ -28,6 +28,8 @@ def test_python_dash_m_runs_doctor_and_gives_the_version():
         ("train --device gpu", "'gpu' is not a device"),
         ("train --width 15 --out run --log log", "--width must be even"),
         ("train --accumulate 3", "--accumulate 3 must divide --batch 16"),
+        ("train --width 100000000000", "from 2 to 65536"),
+        ("train --layers 100000000", "from 1 to 1024"),
         ("train --model m --width 32", "--width cannot go with --model"),
         ("train --model m --layers 3", "--layers cannot go with --model"),
         ("train --model m --lora --from-scratch", "--lora cannot go with --from-scratch"),
