@@ -14,6 +14,7 @@ from gputensor.core.fused.chains import MapThenReduce, MatmulThenMap, MatmulWith
 from gputensor.core.primitives import Reduce
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_SHORT_PROGRAM = 4
 _ROW_SUMS = Reduce("sum", (1,))
 
 
@@ -47,7 +48,9 @@ def matmul_with_row_sums(
 def map_then_reduce(primitive: MapThenReduce, *operands: Any) -> None:
     *inputs, out = (x for x in operands if isinstance(x, np.ndarray))
     program, scalars = primitive.map.program, operands[len(inputs) + 1 :]
-    if inputs[0].size <= 2 * BLOCK:
+    # A short program has few temporaries to keep in the cache, and needs fewer, larger blocks.
+    most = BLOCK * (4 if len(program.steps) <= _SHORT_PROGRAM else 1)
+    if inputs[0].size <= 2 * most:
         reduce(primitive.reduce, result_of_map(program, inputs, scalars), out)
         return
 
@@ -57,7 +60,7 @@ def map_then_reduce(primitive: MapThenReduce, *operands: Any) -> None:
     shape, dims = inputs[0].shape, [order.index(dim) for dim in primitive.reduce.dims]
     fold = _FOLDS[primitive.reduce.reduction]
     adds, total = fold is np.add, None
-    for index in blocks(shape):
+    for index in blocks(shape, most):
         block = [slice(at, at + 1) if isinstance(at, int) else at for at in index]
         values = result_of_map(program, [x[*block] for x in inputs], scalars)
         if total is None:

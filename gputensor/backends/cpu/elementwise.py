@@ -78,12 +78,12 @@ def _evaluate(program: Program, runnable: _Runnable, operands: Sequence[Any]) ->
         out[...] = value
 
 
-def blocks(shape: Shape) -> Iterator[tuple[int | slice, ...]]:
+def blocks(shape: Shape, most: int = BLOCK) -> Iterator[tuple[int | slice, ...]]:
     dim, inner = len(shape) - 1, 1
-    while dim and inner * shape[dim] <= BLOCK:
+    while dim and inner * shape[dim] <= most:
         inner *= shape[dim]
         dim -= 1
-    length = BLOCK // inner
+    length = most // inner
     for outer in np.ndindex(shape[:dim]):
         for start in range(0, shape[dim], length):
             yield (*outer, slice(start, start + length))
