@@ -239,9 +239,9 @@ def test_a_device_that_changes_nothing_else():
 
 
 def test_an_optimizers_own_tensor_as_the_argument_after_another():
-    w = gt.ones(1, requires_grad=True)
-    optimizer = gt.optim.SGD([w], lr=0.5)
-    step = settled(lambda x: optimizer.step(x.sum().backward()), gt.ones(1, requires_grad=True))
+    w, bias, other = (gt.ones(1, requires_grad=True) for _ in range(3))
+    optimizer = gt.optim.SGD([w, bias], lr=0.5)
+    step = settled(lambda x: optimizer.step((x + bias).backward()), other)
     step(w)
     assert w.item() == 0.5
 
