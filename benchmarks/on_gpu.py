@@ -34,7 +34,10 @@ def stages(out: Path) -> dict[str, list[list[str]]]:
             [*sanitizer, tool, *PYTHON, "benchmarks.short_pass"]
             for tool in ("memcheck", "racecheck")
         ],
-        "benchmarks": [[*PYTHON, "benchmarks", "--device=cuda", f"--json={out / 'timings.json'}"]],
+        "benchmarks": [
+            [*PYTHON, "benchmarks", "--device=cuda", f"--json={out / 'timings.json'}"],
+            [*PYTHON, "benchmarks.reference_step", "--measure"],
+        ],
     }
 
 

@@ -4,9 +4,10 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 
 import gputensor as gt
-from benchmarks import on_gpu, short_pass
+from benchmarks import on_gpu, reference_step, short_pass
 
 
 def test_every_row_agrees_with_pytorch_on_the_emulator(tmp_path):
@@ -15,6 +16,14 @@ def test_every_row_agrees_with_pytorch_on_the_emulator(tmp_path):
     subprocess.run(command, cwd=on_gpu.ROOT, check=True)
     rows = json.loads(report.read_text())["rows"]
     assert len(rows) > 10 and all(list(row) == ["shapes"] for row in rows.values())
+
+
+def test_the_reference_step_is_measured_and_counted(monkeypatch):
+    tiny = partial(gt.models.GPT2Config, vocab_size=32, n_embd=8, n_head=1)
+    for name, value in {"GPT2Config": tiny, "BATCH": 2, "CONTEXT": 4}.items():
+        monkeypatch.setattr(reference_step, name, value)
+    assert "tokens/s" in reference_step.measure(compiled=True, device="cpu")
+    assert "launches" in reference_step.count("h100", compiled=False)
 
 
 def test_the_sanitizers_pass_is_clean_under_the_emulators_checks():

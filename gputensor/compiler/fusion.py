@@ -150,8 +150,12 @@ def _with_reductions_fused(
     last_write: dict[int, int] = {}
     result: list[Call | None] = list(calls)
     for place, call in enumerate(calls):
-        if isinstance(call.primitive, Reduce) and call.inputs[0].buffer in private:
-            source = last_write[call.inputs[0].buffer]
+        source = last_write.get(call.inputs[0].buffer) if call.inputs else None
+        if (
+            isinstance(call.primitive, Reduce)
+            and source is not None
+            and call.inputs[0].buffer in private
+        ):
             unchanged = all(last_write.get(r.buffer, -1) < source for r in calls[source].inputs)
             both = _reduction_of(calls[source], call, call.primitive) if unchanged else None
             if both and supports(both.primitive):

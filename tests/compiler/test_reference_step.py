@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import gputensor as gt
-from gputensor.models import GPT2, GPT2Config
+from benchmarks.reference_step import build
 from tests.compile_check import check_compiles
 
 GB = 10**9
@@ -19,18 +19,7 @@ STREAMING = ("layer_norm", "layer_norm_backward", "cross_entropy", "gather_rows"
 def reference_step(gpu, layers=12):
     """Yields the report, the step and its arguments. A dry run refuses any read by the host."""
     with gt.dry_run(gpu) as report:
-        config = GPT2Config(n_layer=layers, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-        model = GPT2(config, dtype=gt.bf16)
-        optimizer = gt.optim.AdamW(model.parameters())
-
-        def step(ids, targets):
-            loss = model.loss(ids, targets)
-            grads = loss.backward()
-            grads.clip_grad_norm(1.0)
-            optimizer.step(grads)
-            return loss
-
-        yield report, step, [gt.zeros((16, 1024), dtype=gt.i64) for _ in range(2)]
+        yield report, *build(layers)
 
 
 def test_the_compiled_step_meets_its_targets():
