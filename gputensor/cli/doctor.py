@@ -16,7 +16,7 @@ from gputensor.core.device import Device, default_device, usable_device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError, Error
-from gputensor.core.fused import Softmax
+from gputensor.core.fused.softmax import Softmax
 from gputensor.core.primitives import Matmul
 from gputensor.core.record import empty
 from gputensor.core.transfer import download, upload

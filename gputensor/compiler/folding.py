@@ -11,11 +11,12 @@ from itertools import product
 from gputensor.compiler.chains import spelled_out
 from gputensor.compiler.simplify import written_once
 from gputensor.core.calls import Call, Ref
-from gputensor.core.fused import RmsNormBackward, Softmax, SoftmaxBackward
 from gputensor.core.fused.attention import Attention, AttentionBackward
 from gputensor.core.fused.cross_entropy import CrossEntropyBackward
 from gputensor.core.fused.layer_norm import LayerNormBackward
+from gputensor.core.fused.rms_norm import RmsNormBackward
 from gputensor.core.fused.rope import Rope
+from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 from gputensor.core.layout import Layout, is_contiguous, may_overlap, span
 from gputensor.core.primitives import Map, Primitive
 from gputensor.ops import functions

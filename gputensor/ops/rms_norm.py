@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ShapeError
-from gputensor.core.fused import RmsNorm, RmsNormBackward
+from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
 from gputensor.core.graph import attach, tracked
 from gputensor.core.record import Record
 from gputensor.ops import functions

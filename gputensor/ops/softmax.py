@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
-from gputensor.core.fused import Softmax, SoftmaxBackward
+from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 from gputensor.core.graph import attach, tracked
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record, alias

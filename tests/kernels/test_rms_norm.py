@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from gputensor.core.dtypes import bf16, f16, f32, f64
-from gputensor.core.fused import RmsNorm, RmsNormBackward
+from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
 from tests.kernels.harness import (
     LAYOUTS,
     assert_close,

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from gputensor.core.dtypes import bf16, f16, f32, f64
-from gputensor.core.fused import Softmax, SoftmaxBackward
+from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 from tests.kernels.harness import (
     LAYOUTS,
     assert_close,

@@ -9,7 +9,7 @@ from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError
-from gputensor.core.fused import Softmax
+from gputensor.core.fused.softmax import Softmax
 from gputensor.core.fused.tensor_lists import MapEach
 from gputensor.core.layout import Layout
 from gputensor.core.record import alias, empty

@@ -6,7 +6,8 @@ import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
 from gputensor.core.backend import Array
-from gputensor.core.fused import RmsNorm, RmsNormBackward, Softmax, SoftmaxBackward
+from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
+from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 
 # BLAS adds a dot product in a few running sums, which drift on longer rows.
 _LONGEST_DOT = 2**13

@@ -7,7 +7,7 @@ from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
 from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
-from gputensor.core.fused import RmsNorm, RmsNormBackward
+from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
 from gputensor.triton_kernels import rms_norm as kernels
 
 

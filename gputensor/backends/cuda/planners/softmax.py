@@ -3,7 +3,7 @@
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
-from gputensor.core.fused import Softmax, SoftmaxBackward
+from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 from gputensor.triton_kernels import softmax as kernels
 
 
