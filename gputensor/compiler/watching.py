@@ -6,7 +6,6 @@ names, the user's functions that those lead to, containers, and all attributes o
 
 import operator
 import sys
-import sysconfig
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -36,7 +35,6 @@ MOST_ARRAY_BYTES = 2**20
 
 _MISSING = object()
 _ALWAYS_READ = "<state>"  # the name of what the library reads, not the user's code
-_LIBRARY_FOLDERS = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")}
 # These keep what changes on the device, or say what they depend on themselves.
 _OWN_LAYERS = ("autograd", "backends", "compiler", "core", "ops", "optim", "tensors")
 # Methods that code runs without naming them.
@@ -121,7 +119,7 @@ class _Walk:
             self._queue += [(label, part) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, np.ndarray):
             if value.nbytes <= MOST_ARRAY_BYTES:
-                self._guards.watch(label, lambda: zlib.crc32(value.tobytes()))
+                self._guards.watch(label, lambda: zlib.crc32(np.asarray(value).tobytes()))
         else:
             if isinstance(value, list | tuple | deque | dict | set | MappingProxyType):
                 self._visit_container(label, value)
@@ -231,8 +229,15 @@ def _is_followed(module: str, filename: str, home: str) -> bool:
     package = module.partition(".")[0]
     if package in ("gputensor", home):
         return not _is_own(module)
-    in_library = any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
-    return not (in_library or package in sys.stdlib_module_names)
+    return not (package in sys.stdlib_module_names or _is_installed(package, Path(filename)))
+
+
+def _is_installed(package: str, file: Path) -> bool:
+    """In any site folder, the user's and the system's too, or by `pip install --target`."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
+        return True
+    roots = (folder.parent for folder in file.parents if folder.name == package)
+    return any(any(root.glob(f"{package}-*.dist-info")) for root in roots)
 
 
 def _contents(cell: CellType) -> object:

@@ -5,11 +5,13 @@ import collections
 import copy
 import dataclasses
 import gc
+import importlib
 import multiprocessing
 import types
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 
 import gputensor as gt
@@ -369,3 +371,24 @@ def test_a_write_that_would_fool_the_callers_graph_is_refused():
         view = doubled[:1]
     with pytest.raises(gt.AutogradError, match="made under no_grad"):
         compiled(view)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages", "target", "project"])
+def test_an_installed_librarys_state_is_not_guarded_wherever_it_is(tmp_path, monkeypatch, folder):
+    name, root = f"library_in_{folder.replace('-', '_')}", tmp_path / folder
+    (root / name).mkdir(parents=True)
+    (root / name / "__init__.py").write_text("uses = 0\ndef scale():\n    return 2.0 + 0 * uses\n")
+    if folder == "target":
+        (root / f"{name}-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(root)
+    scale = importlib.import_module(name).scale
+    compiled, traces = counting(lambda x: x * scale())
+    for uses in (0, 0, 1):
+        scale.__globals__["uses"] = uses
+        compiled(gt.ones(1))
+    assert len(traces) == (3 if folder == "project" else 2)
+
+
+def test_an_array_of_any_class_can_be_watched():
+    missing = np.ma.masked
+    assert settled(lambda x: x * (missing is not None), gt.ones(1))(gt.ones(1)).item() == 1
