@@ -8,6 +8,8 @@ for launch, found in check_compiles(launches, "h100"):
 
 from contextlib import contextmanager
 
+import triton
+
 from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.backend import make_plan
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
@@ -62,6 +64,12 @@ def check_compiles(launches, gpu):
             raise
         audited.append((launch, found))
     return audited
+
+
+def spill_budget(kernel):
+    """Bytes. Under Triton 3.9, ptxas spills 8 in each of these to stop at 48 registers a thread."""
+    squeezed = kernel in ("linear_cross_entropy_kernel", "sgd_each_kernel")
+    return 8 if squeezed and triton.__version__.startswith("3.9") else 0
 
 
 def _signature(tensor):

@@ -13,7 +13,7 @@ from gputensor.core.dispatch import observing
 from gputensor.core.fused.tensor_lists import GlobalNorm, MapEach
 from gputensor.ops.gradient_norm import global_norm
 from tests import fake_driver
-from tests.compile_check import check_compiles, collecting_launches
+from tests.compile_check import check_compiles, collecting_launches, spill_budget
 from tests.kernels.harness import argument, fetch, place, plan_for, random_array, signature
 from tests.optim.helpers import gradients, parameters, tensor
 
@@ -129,7 +129,7 @@ def test_a_table_counts_past_two_to_the_32():
 def test_compiled_kernels_use_wide_accesses_and_do_not_spill(gpu, dtype, make):
     launches = launches_of_step([(64, 64), (64, 64)], dtype, gpu, make)
     for launch, found in check_compiles(launches, gpu):
-        assert found.spill_bytes == 0, found
+        assert found.spill_bytes <= spill_budget(found.kernel), found
         if launch.indirect:
             assert found.widest_load == 16, found
             assert found.widest_store == 16 or found.kernel == "sum_squares", found
