@@ -6,7 +6,6 @@ A program is a list of steps. A step names earlier steps by their position in th
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import TypeAlias
 
 from gputensor.core.backend import Array
@@ -110,12 +109,3 @@ class Program:
         step = self.steps[number]
         assert not isinstance(step, Check)
         return step.dtype
-
-
-@cache
-def copying(source: AnyDType, target: AnyDType) -> Program:
-    """The program that copies one tensor, converting it if the dtypes differ."""
-    steps: tuple[Step, ...] = (Load(0, source._compute),)
-    if target._compute is not source._compute:
-        steps += (Convert(0, target._compute),)
-    return Program("copy", steps, (len(steps) - 1,))

@@ -11,14 +11,10 @@ from gputensor.backends.cuda.plan import Plan, hinted, index_type, plans, reads,
 from gputensor.core.dtypes import bool_, u8
 from gputensor.core.layout import Shape, broadcast, coalesce
 from gputensor.core.primitives import Map
-from gputensor.core.program import Argument, Check, Position, Program, copying
+from gputensor.core.program import Argument, Check, Position, Program
 
 # Eight elements to a thread: one 16-byte access for halves, two for f32.
 BLOCK = 1024
-
-
-def plan_copy(plan: Plan, source: Operand, target: Operand) -> None:
-    plan_map(plan, Map(copying(source.dtype, target.dtype)), source, target)
 
 
 @plans(Map)
