@@ -17,5 +17,5 @@ install() {
 
 # The tests run on the Triton and CuPy that resolve beside PyPI's torch 2.13.
 install_for_tests() {
-    install test,hub,cuda12 triton==3.7.1 cupy-cuda12x==14.2.0
+    install test,hub,mpi,cuda12 triton==3.7.1 cupy-cuda12x==14.2.0
 }

@@ -8,7 +8,7 @@ from gputensor.backends.cuda.launch import Access, Argument, CallScalar, Launch,
 from gputensor.backends.cuda.planners.tiling import ceil_div
 from gputensor.core.dtypes import Scalar
 from gputensor.core.layout import span
-from gputensor.triton_kernels import attention, attention_backward, gather, matmul, scatter
+from gputensor.triton_kernels import attention, attention_backward, gather, scatter
 
 # For kernels that touch some rows of a table: that argument, and the one that holds those rows.
 _TABLE_AND_ROWS = {
@@ -51,12 +51,7 @@ def flops(launch: Launch, scalars: Sequence[Scalar]) -> int:
     named = _by_name(launch)
     if launch.kernel in _ATTENTION_PRODUCTS:
         return _attention_flops(launch.kernel, named, scalars)
-    if not {"batches", "m", "k"} <= named.keys():
-        return 0
-    columns = named["n"].value if "n" in named else 1  # a product with a vector has no n
-    if isinstance(named.get("row_sums"), Pointer):  # each tile also multiplies by some ones
-        columns += ceil_div(columns, named["BLOCK_N"].value) * matmul.ONES.value
-    return int(2 * columns * prod(named[size].value for size in ("batches", "m", "k")))
+    return 2 * launch.multiply_adds
 
 
 def _attention_flops(kernel: Any, named: dict[str, Any], scalars: Sequence[Scalar]) -> int:

@@ -111,7 +111,7 @@ class Launch:
 
     `arguments` follow the kernel's signature. `indirect` declares what the kernel reaches through
     addresses that it is given as plain numbers. With `fma`, the compiler may leave a product
-    unrounded where it is added to something.
+    unrounded where it is added to something. `multiply_adds` counts those of matrix products.
     """
 
     kernel: Any
@@ -121,6 +121,7 @@ class Launch:
     stages: int = 3
     indirect: tuple[Pointer, ...] = ()
     fma: bool = True
+    multiply_adds: int = 0
 
 
 # Queues a launch, given the address of each slot and the call's scalars.

@@ -60,6 +60,7 @@ class Plan:
         stages: int = 3,
         indirect: Sequence[Pointer] = (),
         fma: bool = True,
+        multiply_adds: int = 0,
         **arguments: Any,
     ) -> None:
         """Add a launch, with the kernel's arguments by name.
@@ -76,8 +77,8 @@ class Plan:
             for p in kernel.params
         )
         if programs:
-            launch = Launch(kernel, programs, ordered, warps, stages, tuple(indirect), fma)
-            self.launches.append(launch)
+            settings = (warps, stages, tuple(indirect), fma, multiply_adds)
+            self.launches.append(Launch(kernel, programs, ordered, *settings))
 
 
 def _as_argument(value: Any) -> Argument:

@@ -82,11 +82,13 @@ def _plan_tiles(
     shares = sums and (sums if splits == 1 else plan.scratch((splits, m), compute))
     beyond = max(_overhang(a, config.m, config.k), _overhang(b, config.k, config.n))
     beyond = max(beyond, target.overhang(config.m, config.n))
+    ones = ceil_div(n, config.n) * kernels.ONES.value if sums else 0  # columns that give the sums
     plan.launch(
         kernels.matmul,
         splits * batches * ceil_div(m, config.m) * ceil_div(n, config.n),
         warps=config.warps,
         stages=config.stages,
+        multiply_adds=batches * m * (n + ones) * k,
         a=_matrix(a),
         b=_matrix(b),
         row_sums=writes(shares) if shares else None,
@@ -124,6 +126,7 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> N
         kernels.matvec,
         splits * row_blocks,
         warps=tile.warps,
+        multiply_adds=batches * m * k,
         matrix=_matrix(matrix),
         vector=_matrix(vector),
         batch_sizes=tuple(batch_sizes),
