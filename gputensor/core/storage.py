@@ -25,6 +25,17 @@ class Storage:
         if not meta:
             self._allocate()
 
+    @classmethod
+    def borrow(cls, device: Device, array: Any, address: int, nbytes: int) -> "Storage":
+        """Memory that someone else owns and counts. `array` is its bytes, and keeps it alive."""
+        storage = cls(device, nbytes, meta=True)
+        storage._array, storage._address = array, address
+        return storage
+
+    def _bytes(self) -> Any:
+        """The memory as a 1-D uint8 array, which keeps it alive: CuPy's on a GPU, else NumPy's."""
+        return self._array
+
     def _allocate(self) -> None:
         if tracing.tracer is not None:
             tracing.tracer.adopt(self)

@@ -88,7 +88,7 @@ def test_unordered_streams_until_an_event_joins_them(first, rejected):
     copy = (host.ctypes.data, result.data.ptr, 400, runtime.memcpyDeviceToHost, other.ptr)
     with rejected("share a buffer on unordered streams"):
         runtime.memcpyAsync(*copy)
-    other.wait_event(first._stream.record())
+    other.wait_event(first.stream.record())
     runtime.memcpyAsync(*copy)
     assert np.array_equal(host, VALUES * 2)
 

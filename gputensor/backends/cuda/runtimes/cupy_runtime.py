@@ -34,11 +34,11 @@ class CupyRuntime:
     def __init__(self, libcuda: Libcuda, index: int) -> None:
         self.gpu = libcuda.describe(index)
         self._driver_major = libcuda.version.major
-        self._context = Context(libcuda, index)
-        self._stream = self._context.call(cupy.cuda.Stream)
+        self.context = Context(libcuda, index)
+        self.stream = self.context.call(cupy.cuda.Stream)
         # A pool of our own: its blocks are used only on our stream, so a freed one can be handed
         # out while work on it is still queued.
-        self._pool = self._context.call(cupy.cuda.memory.SingleDeviceMemoryPool)
+        self._pool = self.context.call(cupy.cuda.memory.SingleDeviceMemoryPool)
         self._pinned_pool = cupy.cuda.PinnedMemoryPool()
         self._uploads: deque[tuple[Any, Any]] = deque()  # each one's event and pinned buffer
         self._uploads_lock = threading.RLock()
@@ -48,7 +48,7 @@ class CupyRuntime:
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         # CuPy's OutOfMemoryError is a MemoryError, raised once it has emptied the pool in vain.
-        memory = self._context.call(self._pool.malloc, nbytes)
+        memory = self.context.call(self._pool.malloc, nbytes)
         return cupy.ndarray((nbytes,), _BYTE, memory), memory.ptr
 
     def upload(self, array: Any, data: Bytes) -> None:
@@ -56,14 +56,14 @@ class CupyRuntime:
             raise ValueError(f"cannot fill {array.nbytes} bytes with {data.nbytes}")
         for start in range(0, data.nbytes, _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
-            self._context.call(self._upload_piece, array.data.ptr + start, piece)
+            self.context.call(self._upload_piece, array.data.ptr + start, piece)
 
     def download(self, array: Any, start: int, nbytes: int) -> Bytes:
         data = np.empty(nbytes, _BYTE)
         if nbytes:
             source, kind = array.data.ptr + start, runtime.memcpyDeviceToHost
-            copy = (data.ctypes.data, source, nbytes, kind, self._stream.ptr)
-            self._context.call(runtime.memcpyAsync, *copy)
+            copy = (data.ctypes.data, source, nbytes, kind, self.stream.ptr)
+            self.context.call(runtime.memcpyAsync, *copy)
         self.synchronize()
         return data
 
@@ -71,41 +71,41 @@ class CupyRuntime:
         compile_ahead(launches, self.gpu, self._driver_major)
 
     def prepare(self, launch: Launch) -> Launcher:
-        return self._launcher(launch, self._stream)
+        return self._launcher(launch, self.stream)
 
     def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
-        self._context.call(self._release_unused_graphs)
+        self.context.call(self._release_unused_graphs)
         graph = self._making_room(record_graph, launches, self._launcher)
-        replay = partial(self._context.call, graph.launch, self._stream)
+        replay = partial(self.context.call, graph.launch, self.stream)
         self._graphs[weakref.ref(replay)] = graph
         return replay
 
     def synchronize(self) -> None:
-        self._context.call(runtime.streamSynchronize, self._stream.ptr)
+        self.context.call(runtime.streamSynchronize, self.stream.ptr)
 
     def cached_bytes(self) -> int:
         return int(self._pool.free_bytes())
 
     def empty_cache(self) -> None:
         self.synchronize()
-        self._context.call(self._release_finished_uploads)
-        self._context.call(self._release_unused_graphs)
-        self._context.call(self._pinned_pool.free_all_blocks)
-        self._context.call(self._pool.free_all_blocks)
+        self.context.call(self._release_finished_uploads)
+        self.context.call(self._release_unused_graphs)
+        self.context.call(self._pinned_pool.free_all_blocks)
+        self.context.call(self._pool.free_all_blocks)
 
     def _launcher(self, launch: Launch, stream: Any) -> Launcher:
         kernel = compile_launch(launch, self.gpu, self._driver_major)
         if kernel not in self._functions:
             self._functions[kernel] = self._making_room(_load, kernel)
-        return make_launcher(launch, kernel, self._functions[kernel], self._context, stream.ptr)
+        return make_launcher(launch, kernel, self._functions[kernel], self.context, stream.ptr)
 
     def _making_room(self, function: Callable[..., T], *arguments: Any) -> T:
         """Code and graphs need device memory too, and the pool may hold it all."""
         try:
-            return self._context.call(function, *arguments)
+            return self.context.call(function, *arguments)
         except MemoryError:
             self.empty_cache()
-            return self._context.call(function, *arguments)
+            return self.context.call(function, *arguments)
 
     def _release_unused_graphs(self) -> None:
         """CUDA keeps a destroyed graph until its queued launches are done."""
@@ -119,9 +119,9 @@ class CupyRuntime:
         np.frombuffer(pinned, _BYTE, piece.nbytes)[:] = piece
         event, kind = cupy.cuda.Event(disable_timing=True), runtime.memcpyHostToDevice
         try:
-            runtime.memcpyAsync(address, pinned.ptr, piece.nbytes, kind, self._stream.ptr)
+            runtime.memcpyAsync(address, pinned.ptr, piece.nbytes, kind, self.stream.ptr)
         finally:  # even after an interrupt, a queued copy keeps its buffer
-            self._uploads.append((self._stream.record(event), pinned))
+            self._uploads.append((self.stream.record(event), pinned))
 
     def _release_finished_uploads(self) -> None:
         with self._uploads_lock:
