@@ -18,6 +18,7 @@ from gputensor.backends.cuda.runtimes import cupy_runtime
 from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
+from gputensor.core.layout import row_major
 from tests.fake_driver.errors import Misuse
 from tests.fake_driver.streams import Touch
 
@@ -81,8 +82,15 @@ class Kernels:
         decoder = _Decoder(_read_parameters(table, ptx), self.caller.addresses)
         declared = self.caller.launch
         launch = replace(declared, programs=grid[0], arguments=decoder.decode(declared.arguments))
-        if decoder.raw != [bytes(8)] * 2:
-            raise Misuse(f"{name} does not end with Triton's two null parameters")
+        if room := grid[0] * function.compiled.scratch_per_program:
+            if int.from_bytes(decoder.raw[0], "little") % 128 or not declared.scratch:
+                raise Misuse(f"{name} gets no aligned scratch for its tensor descriptors")
+            used = declared.scratch.operand.viewed(row_major((room,)))
+            launch = replace(
+                launch, scratch=decoder.decode(replace(declared.scratch, operand=used))
+            )
+        if decoder.raw != [bytes(8)] * (1 if room else 2):
+            raise Misuse(f"{name} does not end with a null for each scratch that it lacks")
         if variant_of(launch) not in self.variants[function.cubin]:
             raise Misuse(f"{name} was compiled for other types, hints or constants")
         touches = list(_touches([*decoder.pointers, *launch.indirect], decoder.addresses))

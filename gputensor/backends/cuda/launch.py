@@ -16,6 +16,7 @@ from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.layout import Layout, Shape
 
 VECTOR_BYTES = 16
+DESCRIPTOR_BYTES = 128  # of a tensor descriptor, which is aligned to as many
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class Launch:
     `arguments` follow the kernel's signature. `indirect` declares what the kernel reaches through
     addresses that it is given as plain numbers. With `fma`, the compiler may leave a product
     unrounded where it is added to something. `multiply_adds` counts those of matrix products.
+    `scratch` is the bytes where each program keeps the tensor descriptors that it makes.
     """
 
     kernel: Any
@@ -122,6 +124,11 @@ class Launch:
     indirect: tuple[Pointer, ...] = ()
     fma: bool = True
     multiply_adds: int = 0
+    scratch: Pointer | None = None
+
+    @property
+    def scratch_per_program(self) -> int:
+        return self.scratch.operand.shape[0] // self.programs if self.scratch else 0
 
 
 # Queues a launch, given the address of each slot and the call's scalars.

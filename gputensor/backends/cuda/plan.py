@@ -9,6 +9,7 @@ import triton.language as tl
 from gputensor.backends.cuda import faults
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import (
+    DESCRIPTOR_BYTES,
     VECTOR_BYTES,
     Access,
     Argument,
@@ -18,7 +19,7 @@ from gputensor.backends.cuda.launch import (
     Operand,
     Pointer,
 )
-from gputensor.core.dtypes import AnyDType, bool_, i64
+from gputensor.core.dtypes import AnyDType, bool_, i64, u8
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Shape, row_major, span
 from gputensor.core.primitives import Primitive
@@ -61,12 +62,13 @@ class Plan:
         indirect: Sequence[Pointer] = (),
         fma: bool = True,
         multiply_adds: int = 0,
+        descriptors: int = 0,
         **arguments: Any,
     ) -> None:
         """Add a launch, with the kernel's arguments by name.
 
         A parameter annotated `tl.constexpr` takes any plain value. Elsewhere a plain int is an
-        unhinted `Int`, and None is a constant.
+        unhinted `Int`, and None is a constant. Each program may make that many `descriptors`.
         """
         if programs > MAX_PROGRAMS:
             raise ShapeError(f"{kernel.__name__}: the tensor is too large for one kernel launch")
@@ -77,7 +79,9 @@ class Plan:
             for p in kernel.params
         )
         if programs:
-            settings = (warps, stages, tuple(indirect), fma, multiply_adds)
+            room = programs * descriptors * DESCRIPTOR_BYTES
+            scratch = updates(self.scratch((room,), u8)) if room else None
+            settings = (warps, stages, tuple(indirect), fma, multiply_adds, scratch)
             self.launches.append(Launch(kernel, programs, ordered, *settings))
 
 

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import (
+    DESCRIPTOR_BYTES,
     VECTOR_BYTES,
     Address,
     Argument,
@@ -54,6 +55,7 @@ class CompiledKernel(NamedTuple):
     ptx: str
     threads: int
     shared_memory: int
+    scratch_per_program: int
     ptxas: Ptxas
 
 
@@ -89,6 +91,11 @@ def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) ->
         raise DeviceError(
             f"{kernel.name} needs {kernel.shared_memory:,} bytes of shared memory, and {gpu.name} "
             f"has {gpu.shared_memory:,}; give it smaller blocks or fewer stages"
+        )
+    if kernel.scratch_per_program > launch.scratch_per_program:
+        raise DeviceError(
+            f"{kernel.name} needs {kernel.scratch_per_program} bytes of scratch for each program's "
+            f"tensor descriptors, and its launch has {launch.scratch_per_program}"
         )
     declared, packed = _declared_sizes(kernel.ptx), packed_sizes(launch.arguments)
     if declared != packed:
@@ -141,13 +148,14 @@ def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     }
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, WARP_SIZE), options=options)
     metadata = compiled.metadata
-    if metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise DeviceError(f"{metadata.name} needs Triton's scratch memory, which launches lack")
+    if metadata.profile_scratch_size or metadata.global_scratch_align > DESCRIPTOR_BYTES:
+        raise DeviceError(f"{metadata.name} needs a kind of scratch memory that launches lack")
     if (metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise DeviceError(f"{metadata.name} needs too much tensor memory; give it smaller blocks")
     threads = WARP_SIZE * metadata.num_warps
     cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
-    return CompiledKernel(metadata.name, cubin, ptx, threads, metadata.shared, ptxas)
+    memory = metadata.shared, metadata.global_scratch_size
+    return CompiledKernel(metadata.name, cubin, ptx, threads, *memory, ptxas)
 
 
 def _through_disk_cache(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:

@@ -12,7 +12,7 @@ from cupy.cuda import driver
 from gputensor.backends.cuda.launch import Address, CallScalar, Int, Launch, Launcher, Pointer
 from gputensor.backends.cuda.runtimes.compiler import CompiledKernel
 from gputensor.backends.cuda.runtimes.context import Context
-from gputensor.backends.cuda.runtimes.parameters import HIDDEN_ADDRESSES, parameters_of
+from gputensor.backends.cuda.runtimes.parameters import parameters_of
 from gputensor.core.dtypes import Scalar
 
 _CELL_BYTES = 8
@@ -30,7 +30,7 @@ class _Parameters:
     """
 
     def __init__(self, launch: Launch) -> None:
-        parameters = [*parameters_of(launch.arguments), *[Int(0)] * HIDDEN_ADDRESSES]
+        parameters = parameters_of(launch)
         pointers = [p.operand for p in parameters if isinstance(p, Pointer | Address)]
         self.places = [(operand.slot, operand.byte_offset) for operand in pointers]
         self.scalars = [p for p in parameters if isinstance(p, CallScalar)]
