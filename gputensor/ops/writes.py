@@ -121,7 +121,7 @@ def assign(op: str, x: R, value: Any, region: Layout | None = None) -> R:
         value = copy(value)  # as a view of the base it is about to go out of date
     store(op, functions.copy, (alias(x, region),), value)
     if recorded:
-        _record_write(op, x, region, value)
+        record_write(op, x, region, value)
     return x
 
 
@@ -140,7 +140,7 @@ def copy_into(x: R, source: Any) -> R:
     return assign("copy_", x, source)
 
 
-def _record_write(op: str, x: Record, region: Layout, value: Record | Scalar) -> None:
+def record_write(op: str, x: Record, region: Layout, value: Record | Scalar) -> None:
     """Make the base's node: its old value, with the region replaced."""
     base = x if x._base is None else x._base
     whole, written, seen = (

@@ -72,7 +72,7 @@ class Kernels:
         name, ptx = function.compiled.name, function.compiled.ptx
         if function.device != device:
             raise Misuse(f"{name} is loaded on device {function.device}, not on device {device}")
-        if not 0 < grid[0] < 2**31 or grid[1:] != (1, 1) or extra:
+        if not 0 < grid[0] < 2**31 or not all(0 < n < 2**16 for n in grid[1:]) or extra:
             raise Misuse(f"{name} is launched on the grid {grid}")
         if block != (int(re.search(r"\.reqntid (\d+)", ptx)[1]), 1, 1):
             raise Misuse(f"{name} is launched with the block {block}")
@@ -81,7 +81,8 @@ class Kernels:
 
         decoder = _Decoder(_read_parameters(table, ptx), self.caller.addresses)
         declared = self.caller.launch
-        launch = replace(declared, programs=grid[0], arguments=decoder.decode(declared.arguments))
+        arguments = decoder.decode(declared.arguments)
+        launch = replace(declared, programs=grid[0], grid_yz=grid[1:], arguments=arguments)
         if room := grid[0] * function.compiled.scratch_per_program:
             if int.from_bytes(decoder.raw[0], "little") % 128 or not declared.scratch:
                 raise Misuse(f"{name} gets no aligned scratch for its tensor descriptors")
@@ -123,13 +124,13 @@ class _Decoder:
             case CallScalar(_, dtype):
                 self.scalars.append(self._take(dtype._numpy))
                 return CallScalar(len(self.scalars) - 1, dtype)
-            case Pointer(operand, access):
+            case Pointer(operand):
                 address = self._take("u8")
                 if operand.aligned and address % 16:
                     raise Misuse(f"{address:#x} is hinted as aligned")
                 self.addresses.append(address - operand.byte_offset)
                 self.pointers.append(
-                    Pointer(replace(operand, slot=len(self.addresses) - 1), access)
+                    replace(argument, operand=replace(operand, slot=len(self.addresses) - 1))
                 )
                 return self.pointers[-1]
         return tuple(map(self.decode, argument))

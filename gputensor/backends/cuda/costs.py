@@ -36,6 +36,8 @@ def bytes_moved(launch: Launch, addresses: Sequence[int]) -> int:
     for pointer in _pointers((*launch.arguments, *launch.indirect)):
         operand, accesses = pointer.operand, pointer.access
         elements = _distinct_elements(operand)
+        if launch.by_user and Access.WRITE in accesses:  # it may read them too, and seldom does
+            accesses = Access.WRITE
         if pointer is table and rows:
             elements = min(elements, prod(rows.operand.shape))
             if launch.kernel is scatter.put_rows and not named["ACCUMULATE"].value:

@@ -58,11 +58,12 @@ class Access(enum.Flag):
 class Pointer:
     """The address of an operand's first element. The kernel may touch only that operand.
 
-    It is hinted as aligned when it is. A Bool operand's elements are u8, 0 or 1.
+    It is hinted as aligned when it is. A Bool operand's elements are u8, 0 or 1, unless `as_i1`.
     """
 
     operand: Operand
     access: Access
+    as_i1: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ class Launch:
     indirect: tuple[Pointer, ...] = ()
     fma: bool = True
     multiply_adds: int = 0
+    grid_yz: tuple[int, int] = (1, 1)  # our own kernels use axis 0 only
+    by_user: bool = False  # so the emulator's rules of style do not apply
     scratch: Pointer | None = None
 
     @property

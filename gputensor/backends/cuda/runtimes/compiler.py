@@ -181,7 +181,7 @@ def _type_name(argument: Argument) -> Any:
     if isinstance(argument, Const):
         return "constexpr"
     if isinstance(argument, Pointer):
-        return "*" + _element_name(argument.operand.dtype)
+        return "*u1" if argument.as_i1 else "*" + _element_name(argument.operand.dtype)
     if isinstance(argument, Address):
         return "i64"
     if isinstance(argument, Int):

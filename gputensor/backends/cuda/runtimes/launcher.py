@@ -53,7 +53,7 @@ def make_launcher(
     parameters = _Parameters(launch)
     places, pack_into = parameters.places, parameters.pack_into
     indices = [scalar.index for scalar in parameters.scalars]
-    grid, block = (launch.programs, 1, 1), (kernel.threads, 1, 1)
+    grid, block = (launch.programs, *launch.grid_yz), (kernel.threads, 1, 1)
     table = ctypes.addressof(parameters.table)
     arguments = (function, *grid, *block, kernel.shared_memory, stream, table, 0)
     lock = threading.Lock()  # the driver reads the cells after releasing the GIL

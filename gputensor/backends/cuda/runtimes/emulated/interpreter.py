@@ -3,6 +3,7 @@
 import linecache
 import traceback
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -59,10 +60,12 @@ def interpret(
             BUILDER.clock = Clock()
             watch_for_races(binder.regions, BUILDER.clock)
             function = rewritten(kernel)
-            BUILDER.set_grid_dim(launch.programs, 1, 1)
-            for program in range(launch.programs):
+            BUILDER.by_user, grid = launch.by_user, (launch.programs, *launch.grid_yz)
+            BUILDER.set_grid_dim(*grid)
+            for z, y, x in product(*map(range, reversed(grid))):
+                program = x if launch.grid_yz == (1, 1) else (x, y, z)
                 place = f"kernel {kernel.__name__}, program {program}"
-                BUILDER.set_grid_idx(program, 0, 0)
+                BUILDER.set_grid_idx(x, y, z)
                 BUILDER.clock.start_program()
                 function(*arguments)
         except Violation as violation:
@@ -103,7 +106,8 @@ class _Binder:
                 return tensor_of(np.array([self._scalars[index]], dtype._numpy), ())
             case Pointer(operand):
                 region = self.region(name, argument)
-                element = TRITON_TYPES[(u8 if operand.dtype is bool_ else operand.dtype)._numpy]
+                as_bytes = operand.dtype is bool_ and not argument.as_i1
+                element = TRITON_TYPES[(u8 if as_bytes else operand.dtype)._numpy]
                 pointer = TrackedPointer(element, (region,))
                 handle = Handle(np.array([region.start], np.uint64), pointer)
                 return make_tensor(handle, _POINTER_TYPES[element.name], ())

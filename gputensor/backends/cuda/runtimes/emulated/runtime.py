@@ -5,6 +5,7 @@ from functools import partial
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
+from gputensor.backends.cuda.runtimes.compiler import compile_launch
 from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
 from gputensor.backends.cuda.runtimes.emulated.memory import Heap
 from gputensor.core.backend import Bytes
@@ -28,6 +29,8 @@ class EmulatedRuntime:
         pass
 
     def prepare(self, launch: Launch) -> Launcher:
+        if launch.by_user:  # the interpreter accepts code that the compiler refuses
+            compile_launch(launch, self.gpu)
         return partial(interpret, launch, is_allocated=self._heap.holds)
 
     def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
