@@ -36,7 +36,7 @@ _SMALL_ELEMENTS = 2**21
 # (the longest row that it is for, a tile's width), where rows run along memory.
 _WIDTHS_ALONG = ((4, 4), (16, 16), (128, 64), (1024, 256), (inf, 2048))
 # (the most rows that it is for, a tile's width), where columns do.
-_WIDTHS_ACROSS = ((8, 256), (32, 64), (inf, 16))
+_WIDTHS_ACROSS = ((8, 256), (32, 64), (64, 32), (inf, 16))
 
 
 @plans(Reduce)
@@ -78,7 +78,7 @@ def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> 
     return Tile(_TILE_ELEMENTS // width, width, 0 if across else 1, max(compute.size_in_bytes, 4))
 
 
-class _Pass:
+class Pass:
     """One launch's walk, in its largest input's memory order. It leaves `splits` values a result.
 
     The inputs have one shape, and the values that are folded have `dtype`.
@@ -161,7 +161,7 @@ def _plan_fold(
     """Fold the one input, or what `program` makes of the inputs."""
     dtype = program.dtype_of(program.results[0]) if program else inputs[0].dtype
     compute = _compute_dtype(dtype, fold)
-    walk = _Pass(plan.gpu, dims, inputs, out, dtype, fold)
+    walk = Pass(plan.gpu, dims, inputs, out, dtype, fold)
     last = walk.splits == 1
     target = out if last else plan.scratch((walk.splits, *out.shape), compute)
     plan.launch(
@@ -187,7 +187,7 @@ def _plan_arg_reduce(
     x_numbers: Operand | None = None,
 ) -> None:
     compute = _compute_dtype(x.dtype, fold)
-    walk = _Pass(plan.gpu, dims, [x], out, x.dtype, f"arg{fold}")
+    walk = Pass(plan.gpu, dims, [x], out, x.dtype, f"arg{fold}")
     numbers, extremes = out, None
     if walk.splits > 1:
         numbers = plan.scratch((walk.splits, *out.shape), i64)
