@@ -81,8 +81,8 @@ class Plan:
         if programs:
             room = programs * descriptors * DESCRIPTOR_BYTES
             scratch = updates(self.scratch((room,), u8)) if room else None
-            settings = (warps, stages, tuple(indirect), fma, multiply_adds, scratch)
-            self.launches.append(Launch(kernel, programs, ordered, *settings))
+            settings = (warps, stages, tuple(indirect), fma, multiply_adds)
+            self.launches.append(Launch(kernel, programs, ordered, *settings, scratch=scratch))
 
 
 def _as_argument(value: Any) -> Argument:
