@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from gputensor.core.backend import Array, Bytes
-from gputensor.core.dtypes import AnyDType
+from gputensor.core.dtypes import AnyDType, Kind
 from gputensor.core.layout import Layout, Shape
 from gputensor.core.primitives import Primitive
 
@@ -56,3 +56,12 @@ def store(out: Array, values: Array) -> None:
     if out.itemsize == 2 and values.dtype == np.float64:
         values = values.astype(np.float32)  # as on a GPU, where halves are rounded from f32
     out[...] = values
+
+
+def convert(values: Array, dtype: AnyDType) -> Array:
+    if not (is_float(values) and dtype.kind is Kind.INT):
+        return values.astype(dtype._numpy)
+    least, most = (dtype._numpy.type(dtype._int_range[end]) for end in (0, -1))
+    too_high, too_low = values >= float(dtype._int_range.stop), values <= float(least)
+    converted = np.where(too_high | too_low | np.isnan(values), 0, values).astype(dtype._numpy)
+    return np.where(too_high, most, np.where(too_low, least, converted))

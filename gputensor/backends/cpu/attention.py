@@ -3,7 +3,6 @@
 Arrays here have the dims (batch, key head, head in its group, row, column).
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 from math import prod
@@ -12,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.blocking import SHARE, cut
 from gputensor.backends.cpu.dropout import kept_mask
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK
 
-_BLOCK_SCORES = 2**17  # they stay in the cache from one pass to the next
 _MOST_QUERIES = 128  # enough for BLAS, and few enough to skip most of a causal mask's hidden half
 
 
@@ -50,14 +50,19 @@ class _Problem:
         """How many keys the first queries see between them."""
         return int(max(min(queries + self.offset, self.keys), 0))
 
-    def blocks(self) -> Iterator[_Block]:
+    def blocks(self) -> list[list[_Block]]:
+        """In lists that share no keys with each other."""
         batches, key_heads, group, queries, _ = self.q.shape
         rows = min(queries, _MOST_QUERIES)
-        room = max(_BLOCK_SCORES // (group * rows * max(self.k.shape[3], 1)), 1)
-        steps = max(room // key_heads, 1), min(room, key_heads), rows
-        for batch, head, query in product(*map(_cut, (batches, key_heads, queries), steps)):
-            heads = batch, head, slice(None)
-            yield _Block((*heads, query), (*heads, slice(self._seen_by(query.stop))))
+        room = max(SHARE // (group * rows * max(self.k.shape[3], 1)), 1)
+        every = slice(None)
+        return [
+            [
+                _Block((*heads, every, some), (*heads, every, slice(self._seen_by(some.stop))))
+                for some in cut(queries, rows)
+            ]
+            for heads in product(cut(batches, max(room // key_heads, 1)), cut(key_heads, room))
+        ]
 
     def scores(self, block: _Block) -> Array:
         scores = _row_products(self.q[block.queries], self.k[block.keys])
@@ -96,10 +101,6 @@ class _Problem:
         return kept
 
 
-def _cut(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
-
-
 @lru_cache(maxsize=16)
 def _limits(queries: int, keys: int, offset: int, dtype: np.dtype[Any]) -> Array:
     """-inf where a key is hidden, and elsewhere NaN, which fmin passes over."""
@@ -123,7 +124,8 @@ def attention(primitive: Attention, *operands: Any) -> None:
     problem = _Problem(primitive.form, operands)
     out, statistics = problem.rest
     out, peaks, totals = map(problem.grouped, (out, *statistics[..., None]))
-    for block in problem.blocks():
+
+    def attend(block: _Block) -> None:
         weights = problem.scores(block)
         # The least finite peak gives a query that sees no key weights of 0.
         peak = weights.max(-1, keepdims=True, initial=np.finfo(weights.dtype).min)
@@ -137,6 +139,8 @@ def attention(primitive: Attention, *operands: Any) -> None:
         sums *= problem.gain / total
         out[block.queries] = sums
 
+    in_parallel(attend, [block for blocks in problem.blocks() for block in blocks])
+
 
 @computes(AttentionBackward)
 def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
@@ -149,7 +153,8 @@ def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
     alongs = np.einsum("...i,...i->...", grad, out)[..., None] / totals
     grad = grad * (problem.gain / totals)
     k_sums, v_sums = (np.zeros_like(problem.grouped(x), grad.dtype) for x in (k_grad, v_grad))
-    for block in problem.blocks():
+
+    def add_gradients(block: _Block) -> None:
         weights = problem.scores(block)
         weights -= peaks[block.queries]
         np.exp(weights, out=weights)
@@ -164,6 +169,8 @@ def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
         q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
         k_sums[block.keys] += _group_sum(scores_grad.mT @ problem.q[block.queries])
         v_sums[block.keys] += _group_sum(weights.mT @ grad[block.queries])
+
+    in_parallel(lambda blocks: [add_gradients(block) for block in blocks], problem.blocks())
     k_grad[...], v_grad[...] = k_sums[:, :, 0], v_sums[:, :, 0]
 
 

@@ -1,20 +1,19 @@
 """Elementwise programs after a matrix product, and before a reduction."""
 
-from math import prod
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import BLOCK, computes, is_float, store, widen
-from gputensor.backends.cpu.elementwise import blocks, result_of_map, run_map
+from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.blocking import SHARE
+from gputensor.backends.cpu.elementwise import result_of_map, run_map
 from gputensor.backends.cpu.matmul import matmul
-from gputensor.backends.cpu.reductions import reduce, sum_dtype
+from gputensor.backends.cpu.reductions import reduce, reduce_in_blocks
 from gputensor.core.backend import Array
 from gputensor.core.fused.chains import MapThenReduce, MatmulThenMap, MatmulWithRowSums
 from gputensor.core.primitives import Reduce
 
-_FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
-_SHORT_PROGRAM = 4
 _ROW_SUMS = Reduce("sum", (1,))
 
 
@@ -48,34 +47,8 @@ def matmul_with_row_sums(
 def map_then_reduce(primitive: MapThenReduce, *operands: Any) -> None:
     *inputs, out = (x for x in operands if isinstance(x, np.ndarray))
     program, scalars = primitive.map.program, operands[len(inputs) + 1 :]
-    # A short program has few temporaries to keep in the cache, and needs fewer, larger blocks.
-    most = BLOCK * (4 if len(program.steps) <= _SHORT_PROGRAM else 1)
-    if inputs[0].size <= 2 * most:
+    if inputs[0].size <= SHARE:
         reduce(primitive.reduce, result_of_map(program, inputs, scalars), out)
-        return
-
-    widest = max(inputs, key=lambda x: prod(n for n, step in zip(x.shape, x.strides) if step))
-    order = sorted(range(out.ndim), key=lambda dim: -widest.strides[dim])
-    inputs, out = [x.transpose(order) for x in inputs], out.transpose(order)
-    shape, dims = inputs[0].shape, [order.index(dim) for dim in primitive.reduce.dims]
-    fold = _FOLDS[primitive.reduce.reduction]
-    adds, total = fold is np.add, None
-    for index in blocks(shape, most):
-        block = [slice(at, at + 1) if isinstance(at, int) else at for at in index]
-        values = result_of_map(program, [x[*block] for x in inputs], scalars)
-        if total is None:
-            wide = np.float64 if is_float(values) else np.int64
-            total = np.empty(out.shape, wide if adds else values.dtype)
-        long = tuple(sorted(dim for dim in dims if values.shape[dim] > 1))
-        if long:
-            count = prod(values.shape[dim] for dim in long)
-            dtype = sum_dtype(values, long, count) if adds else None
-            values = fold.reduce(values, long, dtype, keepdims=True)
-        running = total[tuple(slice(None) if dim in dims else at for dim, at in enumerate(block))]
-        if any(at.start for dim, at in enumerate(block) if dim in dims):
-            fold(running, values, out=running)
-        else:
-            running[...] = values
-    assert total is not None
-    is_mean = primitive.reduce.reduction == "mean"
-    store(out, total / prod(shape[dim] for dim in dims) if is_mean else total)
+    else:
+        values_of = partial(result_of_map, program, scalars=scalars)
+        reduce_in_blocks(primitive.reduce, values_of, inputs, out)

@@ -1,11 +1,15 @@
 """Cross-entropy, a block of rows at a time so that its several passes stay in the cache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, widen
-from gputensor.backends.cpu.row_blocks import as_rows, row_blocks, writing_rows
+from gputensor.backends.cpu.blocking import SHARE, cut
+from gputensor.backends.cpu.rows import workspace
+from gputensor.backends.cpu.sums import row_sums
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.cross_entropy import (
     ClassLoss,
@@ -34,24 +38,26 @@ def _prepare(
     primitive: ClassLoss, x: Array, labels: Array, weight: list[Array], keep: float, share: float
 ) -> tuple[Array, _Target]:
     """The logits as a matrix without its padding, and their target."""
-    x, labels = as_rows(x)[:, : x.shape[-1] - primitive.padding], labels.reshape(-1)
+    x, labels = x.reshape(-1, x.shape[-1])[:, : x.shape[-1] - primitive.padding], labels.reshape(-1)
     weights = widen(weight[0] if weight else np.ones(x.shape[-1], x.dtype))
     shares = share * weights if primitive.smoothed else None
     return x, _Target(labels, keep * weights[labels], shares)
 
 
-def _scan(x: Array, target: _Target) -> tuple[Array, Array, Array, Array]:
+def _scan(
+    x: Array, target: _Target, room: Array | None = None
+) -> tuple[Array, Array, Array, Array]:
     """Each row's loss, peak and scale, and exp(x - peak)."""
     x = widen(x)
     peaks = x.max(-1)
-    shifted = np.subtract(x, peaks[:, None], order="C")
+    shifted = np.subtract(x, peaks[:, None], room, order="C")
     masses, matched = target.kept, target.kept * shifted[target.at_labels]
     if target.shares is not None:
         masses = masses + target.shares.sum()
         shared = shifted if target.shares.all() else np.where(target.shares == 0, 0, shifted)
         matched += shared @ target.shares
     powers = np.exp(shifted, out=shifted)
-    totals = powers.sum(-1)
+    totals = row_sums(powers)[:, 0]
     losses = np.where(target.labels < 0, 0, masses * np.log(totals) - matched)
     return losses, peaks, masses / totals, powers
 
@@ -62,17 +68,41 @@ def _write_gradient(powers: Array, scales: Array, grad: Array, target: _Target, 
     if target.shares is not None:
         powers -= np.outer(grad, target.shares)
     powers[target.labels < 0] = 0
-    out[:, : powers.shape[1]] = powers
-    out[:, powers.shape[1] :] = 0
+    if powers is not out:
+        out[:, : powers.shape[1]] = powers
+        out[:, powers.shape[1] :] = 0
+
+
+def _blocks(x: Array) -> list[slice]:
+    return cut(len(x), max(SHARE // x.shape[1], 1))
+
+
+def _fill_gradient(
+    x: Array, grad_x: Array, fill: Callable[[slice, Array, Array | None], None]
+) -> None:
+    """`fill` is given a block, those rows of the gradient, and room for the powers or None."""
+    dense = grad_x if grad_x.flags.c_contiguous else np.empty(grad_x.shape, grad_x.dtype)
+    matrix = dense.reshape(len(x), -1)
+
+    def fill_block(block: slice) -> None:
+        out = matrix[block]
+        fill(block, out, workspace(out) if matrix.shape == x.shape else None)
+
+    in_parallel(fill_block, _blocks(x))
+    if dense is not grad_x:
+        grad_x[...] = dense
 
 
 @computes(CrossEntropy)
 def cross_entropy(primitive: CrossEntropy, x: Array, labels: Array, *rest: Any) -> None:
     *weight, losses, peaks, scales, keep, share = rest
     x, target = _prepare(primitive, x, labels, weight, keep, share)
-    for block in row_blocks(x):
+
+    def scan(block: slice) -> None:
         for out, values in zip((losses, peaks, scales), _scan(x[block], target.of(block))):
             out.reshape(-1)[block] = values
+
+    in_parallel(scan, _blocks(x))
 
 
 @computes(CrossEntropyBackward)
@@ -80,11 +110,13 @@ def cross_entropy_backward(primitive: CrossEntropyBackward, *operands: Any) -> N
     grad, x, labels, peaks, scales, *weight, grad_x, keep, share = operands
     x, target = _prepare(primitive, x, labels, weight, keep, share)
     grad, peaks, scales = (values.reshape(-1) for values in (grad, peaks, scales))
-    with writing_rows(grad_x) as out:
-        for block in row_blocks(x):
-            powers = widen(x[block]) - peaks[block, None]
-            np.exp(powers, out=powers)
-            _write_gradient(powers, scales[block], grad[block], target.of(block), out[block])
+
+    def fill(block: slice, out: Array, room: Array | None) -> None:
+        powers = np.subtract(widen(x[block]), peaks[block, None], room)
+        np.exp(powers, out=powers)
+        _write_gradient(powers, scales[block], grad[block], target.of(block), out)
+
+    _fill_gradient(x, grad_x, fill)
 
 
 @computes(CrossEntropyWithGradient)
@@ -92,7 +124,9 @@ def cross_entropy_with_gradient(primitive: CrossEntropyWithGradient, *operands: 
     grad, x, labels, *weight, losses, grad_x, keep, share = operands
     x, target = _prepare(primitive, x, labels, weight, keep, share)
     grad, losses = grad.reshape(-1), losses.reshape(-1)
-    with writing_rows(grad_x) as out:
-        for block in row_blocks(x):
-            losses[block], _, scales, powers = _scan(x[block], target.of(block))
-            _write_gradient(powers, scales, grad[block], target.of(block), out[block])
+
+    def fill(block: slice, out: Array, room: Array | None) -> None:
+        losses[block], _, scales, powers = _scan(x[block], target.of(block), room)
+        _write_gradient(powers, scales, grad[block], target.of(block), out)
+
+    _fill_gradient(x, grad_x, fill)

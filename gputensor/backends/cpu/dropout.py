@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import BLOCK, computes, widen
+from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.blocking import SHARE
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK, Dropout
 
@@ -20,9 +22,12 @@ def dropout(
     primitive: Dropout, x: Array, ticket: Array, out: Array, threshold: int, gain: float
 ) -> None:
     values, results = x.reshape(-1), out.reshape(-1)
-    for first in range(0, out.size, 4 * BLOCK):
-        part = results[first : first + 4 * BLOCK]
-        part[:] = widen(values[first : first + part.size]) * gain
+
+    def drop(first: int) -> None:
+        part = results[first : first + SHARE]
+        np.multiply(widen(values[first : first + SHARE]), gain, part, casting="unsafe")
         # As ints, since a dropped NaN must become 0, and np.where is slow on a random mask.
         bits = part.view(f"u{part.itemsize}")
         bits *= kept_mask(ticket, first, part.size, threshold)
+
+    in_parallel(drop, range(0, out.size, SHARE))

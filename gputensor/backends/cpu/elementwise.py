@@ -1,15 +1,15 @@
-"""Runs an elementwise program step by step, in blocks that fit the cache."""
+"""Runs an elementwise program step by step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import BLOCK, computes, is_float
+from gputensor.backends.cpu.arrays import BLOCK, computes, convert
+from gputensor.backends.cpu.large_maps import run_large_map
 from gputensor.core.backend import Array
-from gputensor.core.dtypes import AnyDType, Kind
-from gputensor.core.layout import Shape
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.primitives import Map
 from gputensor.core.program import (
     Apply,
@@ -38,18 +38,10 @@ class _Runnable(NamedTuple):
 def run_map(primitive: Map, *operands: Any) -> None:
     program = primitive.program
     runnable = _prepare(program)
-    out = operands[runnable.input_count]
-    if out.size <= 2 * BLOCK or not runnable.blockwise:
+    if operands[runnable.input_count].size > 2 * BLOCK and runnable.blockwise:
+        run_large_map(program, runnable.input_count, operands)
+    else:
         _evaluate(program, runnable, operands)
-        return
-    tensor_count = runnable.input_count + len(program.results)
-    tensors = [
-        array if array.shape == out.shape or not array.ndim else np.broadcast_to(array, out.shape)
-        for array in operands[:tensor_count]
-    ]
-    for block in blocks(out.shape):
-        parts = [array[block] if array.ndim else array for array in tensors]
-        _evaluate(program, runnable, (*parts, *operands[tensor_count:]))
 
 
 def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
@@ -78,17 +70,6 @@ def _evaluate(program: Program, runnable: _Runnable, operands: Sequence[Any]) ->
         out[...] = value
 
 
-def blocks(shape: Shape, most: int = BLOCK) -> Iterator[tuple[int | slice, ...]]:
-    dim, inner = len(shape) - 1, 1
-    while dim and inner * shape[dim] <= most:
-        inner *= shape[dim]
-        dim -= 1
-    length = most // inner
-    for outer in np.ndindex(shape[:dim]):
-        for start in range(0, shape[dim], length):
-            yield (*outer, slice(start, start + length))
-
-
 @lru_cache(maxsize=4096)
 def _prepare(program: Program) -> _Runnable:
     steps = program.steps
@@ -98,9 +79,7 @@ def _prepare(program: Program) -> _Runnable:
     if only_result and isinstance(last, Apply) and isinstance(last.function.numpy, np.ufunc):
         last_ufunc = (last.function.numpy, last.operands, last.dtype._numpy)
     # A check must fail before anything is written, and positions count over the whole output.
-    blockwise = sum(isinstance(step, Apply | Convert) for step in steps) > 1 and not any(
-        isinstance(step, Check | Position) for step in steps
-    )
+    blockwise = not any(isinstance(step, Check | Position) for step in steps)
     evaluators = [_evaluator(step, program, input_count) for step in steps]
     return _Runnable(evaluators, input_count, blockwise, last_ufunc)
 
@@ -119,7 +98,7 @@ def _evaluator(step: Step, program: Program, input_count: int) -> Evaluator:
         case Position(dtype):
             return lambda _, operands: _positions(operands[input_count], dtype)
         case Convert(source, dtype):
-            return lambda values, _: _convert(values[source], dtype)
+            return lambda values, _: convert(values[source], dtype)
         case Apply(function, numbers, _):
             apply = function.numpy
             return lambda values, _: apply(*[values[number] for number in numbers])
@@ -129,15 +108,6 @@ def _evaluator(step: Step, program: Program, input_count: int) -> Evaluator:
 
 def _positions(out: Array, dtype: AnyDType) -> Array:
     return np.arange(out.size, dtype=dtype._numpy).reshape(out.shape)
-
-
-def _convert(values: Array, dtype: AnyDType) -> Array:
-    if not (is_float(values) and dtype.kind is Kind.INT):
-        return values.astype(dtype._numpy)
-    least, most = (dtype._numpy.type(dtype._int_range[end]) for end in (0, -1))
-    too_high, too_low = values >= float(dtype._int_range.stop), values <= float(least)
-    converted = np.where(too_high | too_low | np.isnan(values), 0, values).astype(dtype._numpy)
-    return np.where(too_high, most, np.where(too_low, least, converted))
 
 
 def _check(step: Check, op: str, values: list[Any]) -> None:

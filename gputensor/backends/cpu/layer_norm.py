@@ -5,30 +5,22 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
-from gputensor.backends.cpu.row_blocks import as_rows, row_blocks
-from gputensor.backends.cpu.rows import dense, row_dot
+from gputensor.backends.cpu.blocking import by_rows
+from gputensor.backends.cpu.rows import dense, inverse_rms, workspace
+from gputensor.backends.cpu.sums import column_sums, row_dot, row_sums
 from gputensor.core.backend import Array
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
 
-_MOST_F32_TERMS = 256
-
 
 def _row_mean(x: Array) -> Array:
-    mean: Array = row_dot(x, np.ones(x.shape[-1], x.dtype)) / x.shape[-1]  # BLAS beats np.sum
-    return mean
+    return row_sums(x) / x.shape[-1]
 
 
-def _column_sums(x: Array) -> Array:
-    """NumPy adds rows one after another, so many of them need the slower f64."""
-    sums: Array = x.sum(0, np.float64 if len(x) > _MOST_F32_TERMS else None)
-    return sums
-
-
-def _normalized(x: Array, eps: float) -> tuple[Array, Array]:
+def _normalized(x: Array, eps: float, out: Array) -> tuple[Array, Array]:
     x = dense(x)
-    normed = x - _row_mean(x)
+    normed = np.subtract(x, _row_mean(x), workspace(out))
     normed -= _row_mean(normed)  # takes out the rounding of the first mean
-    scale = 1 / np.sqrt(row_dot(normed, normed) / x.shape[-1] + eps)
+    scale = inverse_rms(normed, eps)
     normed *= scale
     return normed, scale
 
@@ -36,14 +28,18 @@ def _normalized(x: Array, eps: float) -> tuple[Array, Array]:
 @computes(LayerNorm)
 def layer_norm(primitive: LayerNorm, x: Array, *rest: Any) -> None:
     *parameters, out, eps = rest
-    x, out, parameters = as_rows(x), as_rows(out), [widen(values) for values in parameters]
-    for block in row_blocks(x):
-        normed, _ = _normalized(x[block], eps)
+    parameters = [widen(values) for values in parameters]
+
+    def of_rows(x: Array, out: Array) -> None:
+        normed, _ = _normalized(x, eps, out)
         if primitive.weighted:
             normed *= parameters[0]
         if primitive.biased:
             normed += parameters[-1]
-        out[block] = normed
+        if normed is not out:
+            out[...] = normed
+
+    by_rows(of_rows, x, out)
 
 
 @computes(LayerNormBackward)
@@ -51,21 +47,20 @@ def layer_norm_backward(primitive: LayerNormBackward, grad: Array, x: Array, *re
     optional_count = primitive.weighted + primitive.adds
     optional, (grad_x, *wanted, eps) = rest[:optional_count], rest[optional_count:]
     weight, addend = optional[: primitive.weighted], optional[primitive.weighted :]
-    grad, x, grad_x = as_rows(grad), as_rows(x), as_rows(grad_x)
-    sums = np.zeros((len(wanted), x.shape[-1]), np.float64)
-    for block in row_blocks(x):
-        grads = dense(grad[block])
-        normed, scale = _normalized(x[block], eps)
-        if primitive.wants_weight:
-            sums[0] += _column_sums(grads * normed)
-        if primitive.wants_bias:
-            sums[-1] += _column_sums(grads)
-        weighted = grads * widen(weight[0]) if weight else grads
+
+    def of_rows(grad: Array, x: Array, grad_x: Array, *addend: Array) -> list[Array]:
+        grad = dense(grad)
+        normed, scale = _normalized(x, eps, grad_x)
+        sums = [column_sums(grad, normed)] if primitive.wants_weight else []
+        sums += [column_sums(grad)] if primitive.wants_bias else []
+        weighted = grad * widen(weight[0]) if weight else grad
         normed *= row_dot(weighted, normed) / -x.shape[-1]
         normed += weighted
         normed -= _row_mean(weighted)
-        np.multiply(normed, scale, out=grad_x[block], casting="unsafe")
-    if addend:
-        grad_x += as_rows(addend[0])
-    for out, total in zip(wanted, sums):
-        store(out, total)
+        np.multiply(normed, scale, grad_x, casting="unsafe")
+        if addend:
+            grad_x += addend[0]
+        return sums
+
+    for out, sums in zip(wanted, zip(*by_rows(of_rows, grad, x, grad_x, *addend))):
+        store(out, np.sum(sums, 0))

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import BLOCK, computes
+from gputensor.backends.cpu.arrays import computes
+from gputensor.backends.cpu.blocking import SHARE
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.primitives import Random
 
@@ -10,10 +12,11 @@ from gputensor.core.primitives import Random
 @computes(Random)
 def random(primitive: Random, state: Array, out: Array) -> None:
     seed, call = state.view(np.uint64).tolist()
-    stream = np.random.Philox(counter=call << 64, key=seed)
     flat = out.reshape(-1)
-    for start in range(0, flat.size, BLOCK):
-        part = flat[start : start + BLOCK]
+
+    def draw(start: int) -> None:
+        part = flat[start : start + SHARE]
+        stream = np.random.Philox(counter=(call << 64) + start * out.itemsize // 32, key=seed)
         even_count = part.size + part.size % 2
         words = stream.random_raw(even_count * out.itemsize // 8).view(f"u{out.itemsize}")
         if primitive.distribution == "bits":
@@ -25,3 +28,5 @@ def random(primitive: Random, state: Array, out: Array) -> None:
             radius, angle = np.sqrt(-2 * np.log(1 - values[0::2])), 2 * np.pi * values[1::2]
             values[0::2], values[1::2] = radius * np.cos(angle), radius * np.sin(angle)
         part[:] = values[: part.size]
+
+    in_parallel(draw, range(0, flat.size, SHARE))

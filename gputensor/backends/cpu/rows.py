@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
+from gputensor.backends.cpu.blocking import by_rows
+from gputensor.backends.cpu.sums import column_sums, row_dot, row_sums
 from gputensor.core.backend import Array
 from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
 from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
-
-# BLAS adds a dot product in a few running sums, which drift on longer rows.
-_LONGEST_DOT = 2**13
 
 
 def dense(x: Array) -> Array:
@@ -18,45 +17,53 @@ def dense(x: Array) -> Array:
     return np.ascontiguousarray(widen(x))
 
 
-def row_dot(a: Array, b: Array) -> Array:
-    products: Array = np.vecdot(a, b) if a.shape[-1] <= _LONGEST_DOT else (a * b).sum(-1)
-    return products[..., None]
+def workspace(out: Array) -> Array | None:
+    """`out` if a result can be worked out in it, which spares the cache a temporary."""
+    return out if out.itemsize > 2 and out.flags.c_contiguous else None
 
 
 @computes(Softmax)
 def softmax(primitive: Softmax, x: Array, out: Array) -> None:
-    x = dense(x)
-    shifted = x - x.max(-1, keepdims=True)
-    if primitive.log:
-        shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    else:
-        np.exp(shifted, out=shifted)
-        shifted /= shifted.sum(-1, keepdims=True)
-    out[...] = shifted
+    def of_rows(x: Array, out: Array) -> None:
+        x = dense(x)
+        shifted = np.subtract(x, x.max(-1, keepdims=True), workspace(out))
+        if primitive.log:
+            np.subtract(shifted, np.log(row_sums(np.exp(shifted))), out, casting="unsafe")
+        else:
+            np.exp(shifted, shifted)
+            np.divide(shifted, row_sums(shifted), out, casting="unsafe")
+
+    by_rows(of_rows, x, out)
 
 
 @computes(SoftmaxBackward)
 def softmax_backward(primitive: SoftmaxBackward, grad: Array, y: Array, out: Array) -> None:
-    grad, y = dense(grad), dense(y)
-    if primitive.log:
-        out[...] = grad - np.exp(y) * grad.sum(-1, keepdims=True)
-    else:
-        centered = grad - row_dot(grad, y)
-        centered *= y
-        out[...] = centered
+    def of_rows(grad: Array, y: Array, out: Array) -> None:
+        grad, y = dense(grad), dense(y)
+        if primitive.log:
+            shares = np.exp(y, workspace(out))
+            shares *= row_sums(grad)
+            np.subtract(grad, shares, out, casting="unsafe")
+        else:
+            centered = np.subtract(grad, row_dot(grad, y), workspace(out))
+            np.multiply(centered, y, out, casting="unsafe")
+
+    by_rows(of_rows, grad, y, out)
 
 
-def _inverse_rms(x: Array, eps: float) -> Array:
+def inverse_rms(x: Array, eps: float) -> Array:
     scale: Array = 1 / np.sqrt(row_dot(x, x) / x.shape[-1] + eps)
     return scale
 
 
 @computes(RmsNorm)
 def rms_norm(primitive: RmsNorm, x: Array, weight: Array, out: Array, eps: float) -> None:
-    x = dense(x)
-    normed = x * _inverse_rms(x, eps)
-    normed *= widen(weight)
-    out[...] = normed
+    def of_rows(x: Array, out: Array) -> None:
+        x = dense(x)
+        normed = np.multiply(x, inverse_rms(x, eps), workspace(out))
+        np.multiply(normed, widen(weight), out, casting="unsafe")
+
+    by_rows(of_rows, x, out)
 
 
 @computes(RmsNormBackward)
@@ -64,15 +71,18 @@ def rms_norm_backward(
     primitive: RmsNormBackward, grad: Array, x: Array, weight: Array, *rest: Any
 ) -> None:
     *addend, x_grad, weight_grad, eps = rest
-    grad, x = dense(grad), dense(x)
-    columns = x.shape[-1]
-    scale = _inverse_rms(x, eps)
-    normed = x * scale
-    store(weight_grad, (grad * normed).reshape(-1, columns).sum(0, np.float64))
-    weighted = grad * widen(weight)
-    normed *= row_dot(weighted, normed) / columns
-    weighted -= normed
-    weighted *= scale
-    x_grad[...] = weighted
-    if addend:
-        x_grad += addend[0]
+
+    def of_rows(grad: Array, x: Array, x_grad: Array, *addend: Array) -> Array:
+        grad, x = dense(grad), dense(x)
+        scale = inverse_rms(x, eps)
+        normed = x * scale
+        sums = column_sums(grad, normed)
+        weighted = np.multiply(grad, widen(weight), workspace(x_grad))
+        normed *= row_dot(weighted, normed) / x.shape[-1]
+        weighted -= normed
+        np.multiply(weighted, scale, x_grad, casting="unsafe")
+        if addend:
+            x_grad += addend[0]
+        return sums
+
+    store(weight_grad, np.sum(by_rows(of_rows, grad, x, x_grad, *addend), 0))

@@ -33,7 +33,12 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
     NumPy gives no warnings. A call that finds the pool in use does all of its work itself.
     """
     items = list(items)
-    if len(items) > 1 and thread_count() > 1 and not _pool.in_use.locked():
+    return in_pool(work, items) if len(items) > 1 else [work(item) for item in items]
+
+
+def in_pool(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    """The same, but even a single item leaves BLAS's threads asleep."""
+    if thread_count() > 1 and not _pool.in_use.locked():
         with _pool.in_use:
             return _pool.run(work, items)
     return [work(item) for item in items]
