@@ -33,6 +33,7 @@ _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, 
 
 _ATOMIC_OPS: dict[str, Callable[[Any, Any], Any]] = {
     "ADD": np.add,
+    "FADD": np.add,
     "AND": np.bitwise_and,
     "OR": np.bitwise_or,
     "XOR": np.bitwise_xor,
@@ -59,6 +60,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         self.codegen_fns["min_dot_size"] = lambda _a, _b: (1, 1, 16)
         self.clock = Clock()
         self.indirect: tuple[Region, ...] = ()
+        self.by_user = False  # a user's kernel may use float atomics, locks and bf16 arithmetic
 
     def create_load(self, pointers: Handle, *_: Any) -> Handle:
         return self.create_masked_load(pointers, None, None)
@@ -90,9 +92,13 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_atomic_rmw(
         self, op: Any, pointers: Handle, values: Handle, mask: Handle, *_: Any
     ) -> Handle:
+        if self.by_user and values.data.size == 1 and values.data.dtype.kind in "iu":
+            self.clock.acquire()
         return _atomic(pointers, _flat(mask), _ATOMIC_OPS[op.name], values)
 
     def create_atomic_cas(self, pointers: Handle, expected: Handle, new: Handle, *_: Any) -> Handle:
+        if self.by_user:
+            self.clock.acquire()
         return _atomic(pointers, None, _swap_if_equal, expected, new)
 
     def create_barrier(self) -> None:
@@ -147,7 +153,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(x, to)
 
     def binary_op(self, a: Handle, b: Handle, op: Callable[[Array, Array], Array]) -> Handle:
-        if op not in _COMPARISONS:
+        if op not in _COMPARISONS and not self.by_user:
             arithmetic.refuse_bf16(a.data)
         if a.data.dtype == bool and op in (np.add, np.subtract):
             op = np.bitwise_xor
@@ -173,6 +179,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return handle_of(arithmetic.erf(x.data))
 
     def create_fma(self, a: Handle, b: Handle, c: Handle) -> Handle:
+        if not self.by_user:
+            arithmetic.refuse_bf16(c.data)
         return handle_of(arithmetic.fused_multiply_add(a.data, b.data, c.data))
 
     def create_dot(self, a: Handle, b: Handle, total: Handle, precision: Any, *_: Any) -> Handle:
@@ -183,6 +191,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if ((indices.data < 0) | (indices.data >= size)).any():
             raise Violation(f"out-of-bounds index in tl.gather along a dim of size {size}")
         return Handle(np.take_along_axis(x.data, indices.data, axis), x.dtype)
+
+    def create_inline_asm(self, *_: Any) -> None:
+        raise Violation("inline assembly is not emulated, so this kernel runs only on a GPU")
 
     def create_assert(self, condition: Handle, message: str) -> None:
         if not condition.data.all():

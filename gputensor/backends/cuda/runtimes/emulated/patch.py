@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.jit import JITFunction
 
 from gputensor.backends.cuda.runtimes.emulated import folds, hints, operators
-from gputensor.backends.cuda.runtimes.emulated.builder import SEMANTIC
+from gputensor.backends.cuda.runtimes.emulated.builder import BUILDER, SEMANTIC
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.libdevice import stand_in
 from gputensor.backends.cuda.runtimes.emulated.rewrite import loop_range, rewritten, static_range
@@ -93,7 +94,7 @@ def _patches() -> tuple[Patches, Patches]:
     for type_class in (tl.dtype, tl.pointer_type, tl.block_type):
         patches[type_class] = {"to_ir": lambda dtype, _builder: dtype}
     patches[tl.block_type]["__init__"] = initialize_block_type
-    patches[libdevice] = {
+    patches[libdevice] = patches[cuda_libdevice] = {
         name: stand_in(name) for name, f in vars(libdevice).items() if isinstance(f, FunctionType)
     }
     originals = {
@@ -123,7 +124,7 @@ def _yielding_to_tensors(operator: Callable[[Any, Any], Any]) -> Callable[[Any, 
 
 def _ints_only(atomic: Callable[..., Any]) -> Callable[..., Any]:
     def call(pointer: tl.tensor, *args: Any, **kwargs: Any) -> Any:
-        if pointer.dtype.element_ty.is_floating():
+        if pointer.dtype.element_ty.is_floating() and not BUILDER.by_user:
             names = " or ".join(region.name for region in pointer.handle.dtype.regions)
             raise Violation(f"float atomic through {names}: results would not repeat bit for bit")
         return atomic(pointer, *args, **kwargs)

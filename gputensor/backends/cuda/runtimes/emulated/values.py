@@ -10,6 +10,7 @@ import numpy as np
 import triton.language as tl
 from numpy.typing import NDArray
 
+from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.core.layout import Shape
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def handle_of(data: Array) -> Handle:
 
 def numpy_type(triton_type: tl.dtype) -> np.dtype[Any]:
     scalar = triton_type.scalar
+    if scalar.name.startswith("fp8"):
+        raise Violation(f"{scalar} is not emulated, so this kernel runs only on a GPU")
     return np.dtype(np.uint64) if scalar.is_ptr() else NUMPY_TYPES[scalar.name]
 
 
