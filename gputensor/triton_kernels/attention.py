@@ -22,6 +22,7 @@ from gputensor.triton_kernels.attention_tiles import (
     multiply_add,
     row_numbers,
     row_products,
+    schedule,
     split_program,
     store_tile,
 )
@@ -40,6 +41,7 @@ def attention(
     log_totals: tl.tensor,
     sizes: tl.tuple,
     slices: tl.tensor,
+    together: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
     FORM: tl.constexpr,
@@ -47,8 +49,9 @@ def attention(
     batches, heads, group, queries, _keys = sizes
     program, column = split_program(slices, FORM)
     blocks = tl.cdiv(queries, FORM.queries)
-    first = (blocks - 1 - program % blocks) * FORM.queries  # the longest walks start first
-    out_batch, head = program // blocks // heads, program // blocks % heads
+    all_heads = batches * heads * (1 if splits is None else splits)
+    number, turn = schedule(program, all_heads, blocks, together)
+    out_batch, head, first = number // heads, number % heads, (blocks - 1 - turn) * FORM.queries
     batch = out_batch % batches
     place = batch, head, first, queries
 
@@ -111,7 +114,7 @@ def merge_splits(
     SPLITS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """A program finishes one query."""
+    """A program finishes one slice of one query."""
     batches, heads, _group, queries, _keys = sizes
     row, first_column = split_program(slices, FORM)
     split = tl.arange(0, SPLITS)

@@ -21,6 +21,7 @@ from gputensor.triton_kernels.attention_tiles import (
     multiply_add,
     row_numbers,
     row_products,
+    schedule,
     split_program,
     store_tile,
 )
@@ -43,14 +44,15 @@ def attention_query_gradient(
     q_grad: tl.tuple,
     sizes: tl.tuple,
     slices: tl.tensor,
+    together: tl.tensor,
     scale: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
-    _batches, heads, group, queries, _keys = sizes
+    batches, heads, group, queries, _keys = sizes
     program, column = split_program(slices, FORM)
     blocks = tl.cdiv(queries, FORM.queries)
-    first = (blocks - 1 - program % blocks) * FORM.queries  # the longest walks start first
-    batch, head = program // blocks // heads, program // blocks % heads
+    number, turn = schedule(program, batches * heads, blocks, together)
+    batch, head, first = number // heads, number % heads, (blocks - 1 - turn) * FORM.queries
     place = batch, head, first, queries
     shift, seen = causal_limits(offset, sizes, FORM)
     edge, stop = key_range(first, shift, seen, FORM)
@@ -108,15 +110,16 @@ def attention_key_gradients(
     v_grad: tl.tuple,
     sizes: tl.tuple,
     slices: tl.tensor,
+    together: tl.tensor,
     scale: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     """Blocks here are (keys, queries), which is how the two sums take them."""
-    _batches, heads, group, queries, keys = sizes
+    batches, heads, group, queries, keys = sizes
     program, column = split_program(slices, FORM)
     blocks, key_heads = tl.cdiv(keys, FORM.keys), heads // group
-    first_key = program % blocks * FORM.keys
-    batch, key_head = program // blocks // key_heads, program // blocks % key_heads
+    number, turn = schedule(program, batches * key_heads, blocks, together)
+    batch, key_head, first_key = number // key_heads, number % key_heads, turn * FORM.keys
     shift, seen = causal_limits(offset, sizes, FORM)
     key_place = batch, key_head, first_key, seen
 

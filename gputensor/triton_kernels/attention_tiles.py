@@ -21,7 +21,8 @@ class Form:
     """All that is fixed when a kernel is compiled.
 
     Heads wider than a tile are `sliced`: a program then owns one slice of its result's columns, and
-    walks over all the slices for each product of rows.
+    walks over all the slices for each product of rows. If `packed`, the queries of a "head" are
+    really the heads of a group, at one position, so that they share each tile of keys and values.
     """
 
     queries: int
@@ -30,6 +31,7 @@ class Form:
     value_width: int
     sliced: bool
     causal: bool
+    packed: bool
     additive: bool
     precision: str
     compute: Any
@@ -84,6 +86,21 @@ def split_program(slices: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def schedule(
+    program: tl.tensor, heads: tl.tensor, blocks: tl.tensor, together: tl.tensor
+) -> tl.tuple:
+    """This program's head, counted over all batches, and its turn among that head's blocks.
+
+    Heads take their turns `together`. With the longest causal walks first, the launch then ends on
+    short ones, and the heads that are in progress still fit the L2 cache.
+    """
+    first_head = program // blocks // together * together
+    count = tl.minimum(together, heads - first_head)
+    program -= first_head * blocks
+    return first_head + program % count, program // count
+
+
+@triton.jit
 def causal_limits(offset: tl.tensor, sizes: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """The offset as a number, and how many keys some query sees."""
     queries, keys = sizes[3].to(FORM.index), sizes[4].to(FORM.index)
@@ -93,7 +110,10 @@ def causal_limits(offset: tl.tensor, sizes: tl.tuple, FORM: tl.constexpr) -> tl.
             shift = tl.minimum(tl.maximum(stored, -queries), keys).to(FORM.index)
         else:
             shift = offset.to(FORM.index)
-        return shift, tl.minimum(queries + shift, keys)
+        if FORM.packed:
+            return keys, tl.minimum(tl.maximum(shift + 1, 0), keys)
+        else:
+            return shift, tl.minimum(queries + shift, keys)
     else:
         return keys, keys
 

@@ -65,7 +65,7 @@ def _attention_flops(kernel: Any, named: dict[str, Any], scalars: Sequence[Scala
         scores = 0
         for first in range(0, queries, form.queries):
             end = min(first + form.queries, queries)
-            seen = max(end + int(scalars[offset.index]), 0)
+            seen = max((1 if form.packed else end) + int(scalars[offset.index]), 0)
             scores += (end - first) * min(ceil_div(seen, form.keys) * form.keys, keys)
     widths = (named[name][0].operand.shape[3] for name in ("q", "v"))
     per_score = sum(count * width for count, width in zip(_ATTENTION_PRODUCTS[kernel], widths))

@@ -6,14 +6,10 @@ from typing import Any
 
 from triton import next_power_of_2
 
+from gputensor.backends.cuda.gpus import MB
 from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
-from gputensor.backends.cuda.planners.attention_configs import (
-    FEW_QUERIES,
-    Config,
-    choose_configs,
-    for_few_queries,
-)
+from gputensor.backends.cuda.planners.attention_configs import FEW_QUERIES, Config, candidates
 from gputensor.backends.cuda.planners.tiling import (
     ceil_div,
     hint_strides,
@@ -22,15 +18,16 @@ from gputensor.backends.cuda.planners.tiling import (
 )
 from gputensor.core.dtypes import bool_, i32, i64
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
-from gputensor.core.layout import Shape, narrow
+from gputensor.core.layout import Layout, Shape, narrow
 from gputensor.triton_kernels import attention as forward
 from gputensor.triton_kernels import attention_backward as backward
 from gputensor.triton_kernels.attention_tiles import Form
 
 _NARROWEST_TILE = 16  # of tl.dot
 _LARGEST_TILE = 256
-_MOST_SPLITS = 32
-_FEWEST_SPLIT_KEYS = 256  # a split must be worth the second launch that it brings
+_MOST_SPLITS = 256
+_MERGED_COLUMNS = 32
+_FEWEST_KEYS_TO_SPLIT = 512  # splits must be worth the second launch that they bring
 
 
 class _Problem:
@@ -38,16 +35,20 @@ class _Problem:
 
     def __init__(self, plan: Plan, form: AttentionForm, operands: tuple[Operand, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, ticket), self.rest = form.optional(operands[3:])
+        (mask, offset, ticket), (out, self.statistics, *gradients) = form.optional(operands[3:])
+        packed = not gradients and q.shape[2] == 1 and q.shape[1] > k.shape[1]
+        if packed:
+            q, out = _packed(q, k.shape[1]), _packed(out, k.shape[1])
+            mask = mask and _packed(mask, k.shape[1])
         (batches, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
-        self.plan, self.compute = plan, q.dtype._compute
+        self.plan, self.compute, self.out, self.gradients = plan, q.dtype._compute, out, gradients
+        self._walked_bytes = keys * (k.shape[3] + v.shape[3]) * k.dtype.size_in_bytes
 
-        out, _statistics, *gradients = self.rest
         tiled = [q, k, v, out, *gradients, *([mask] if mask else [])]
         wide_loads = all(x.aligned and _vector_length(x) > 1 for x in tiled)
         burdened = form.masked or form.drops or not wide_loads
         width = max(q.shape[3], v.shape[3])
-        widest, self.configs = choose_configs(plan.gpu, q.dtype, width, burdened)
+        widest, self._candidates = candidates(plan.gpu, q.dtype, width, burdened)
         self.slices = ceil_div(width, widest)
         key_width, self.value_width = (
             widest if self.slices > 1 else max(next_power_of_2(x.shape[3]), _NARROWEST_TILE)
@@ -59,6 +60,7 @@ class _Problem:
             "value_width": self.value_width,
             "sliced": self.slices > 1,
             "causal": form.causal,
+            "packed": packed,
             "additive": mask is not None and mask.dtype is not bool_,
             "precision": "tf32" if form.allow_tf32 else "ieee",
             "compute": triton_type(self.compute),
@@ -66,7 +68,6 @@ class _Problem:
         }
         self.dimensions: dict[str, Any] = {
             "sizes": (batches, heads, heads // key_heads, queries, keys),
-            "slices": self.slices,
             "scale": CallScalar(0, self.compute),
         }
         self.inputs: dict[str, Any] = {
@@ -85,13 +86,25 @@ class _Problem:
         whole = size in (self._form["key_width"], self.value_width)
         return *tensor, Const(size) if whole else width
 
+    def choose(self, role: str) -> Config:
+        """The blocks for one of the lists in `Candidates`."""
+        configs: list[Config] = getattr(self._candidates, role)
+        return configs[0]
+
     def form(self, config: Config) -> Form:
         return Form(config.queries, config.keys, **self._form)
 
-    def launch(self, kernel: Any, blocks: int, config: Config, **arguments: Any) -> None:
+    def launch(
+        self, kernel: Any, heads: int, blocks: int, config: Config, **arguments: Any
+    ) -> None:
+        """`heads` counts those of all batches, and each has `blocks`."""
+        cached_bytes = (2 if self.plan.gpu.arch in (75, 86) else 16) * MB  # about a third of L2
+        rounds = ceil_div(heads * self._walked_bytes, cached_bytes)
         self.plan.launch(
             kernel,
-            blocks * self.slices,
+            heads * blocks * self.slices,
+            slices=self.slices,
+            together=ceil_div(heads, max(rounds, 1)),
             warps=config.warps,
             stages=config.stages,
             FORM=self.form(config),
@@ -104,22 +117,21 @@ class _Problem:
 @plans(Attention)
 def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None:
     problem = _Problem(plan, primitive.form, operands)
-    out, statistics = problem.rest
+    out = problem.out
     (batches, heads, queries, width), keys = out.shape, operands[1].shape[2]
-    peaks, log_totals = map(writes, _parts(statistics))
+    peaks, log_totals = map(writes, _parts(problem.statistics))
     results: dict[str, Any] = {
         "out": problem.heads(writes(out)),
         "peaks": peaks,
         "log_totals": log_totals,
     }
-    config, splits = problem.configs.forward, 1
-    if queries <= FEW_QUERIES:
-        config = for_few_queries(config)
+    config, splits = problem.choose("decoding" if queries <= FEW_QUERIES else "forward"), 1
+    blocks = ceil_div(queries, config.queries)
+    if blocks == 1 and keys >= max(_FEWEST_KEYS_TO_SPLIT, 16 * queries):
         to_fill_gpu = 2 * plan.gpu.multiprocessors // (batches * heads * problem.slices)
-        splits = min(to_fill_gpu, keys // _FEWEST_SPLIT_KEYS, _MOST_SPLITS)
-    blocks = batches * heads * ceil_div(queries, config.queries)
+        splits = min(to_fill_gpu, keys // max(config.keys, 4 * queries), _MOST_SPLITS)
     if splits <= 1:
-        problem.launch(forward.attention, blocks, config, splits=None, **results)
+        problem.launch(forward.attention, batches * heads, blocks, config, splits=None, **results)
         return
 
     rows = splits * batches, heads, queries
@@ -128,22 +140,27 @@ def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None
     )
     problem.launch(
         forward.attention,
-        splits * blocks,
+        splits * batches * heads,
+        blocks,
         config,
         splits=splits,
         out=problem.heads(writes(sums)),
         peaks=writes(split_peaks),
         log_totals=writes(totals),
     )
+    slices = ceil_div(width, _MERGED_COLUMNS)
+    sliced: dict[str, Any] = dict.fromkeys(("key_width", "value_width"), _MERGED_COLUMNS)
     plan.launch(
         forward.merge_splits,
-        batches * heads * queries * problem.slices,
+        batches * heads * queries * slices,
+        warps=8,
+        slices=slices,
         split_sums=reads(sums),
         split_peaks=reads(split_peaks),
         split_totals=reads(totals),
         splits=splits,
         SPLITS=_MOST_SPLITS,
-        FORM=problem.form(config),
+        FORM=replace(problem.form(config), sliced=True, **sliced),
         **problem.dimensions,
         **results,
     )
@@ -152,29 +169,40 @@ def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None
 @plans(AttentionBackward)
 def plan_attention_backward(plan: Plan, primitive: AttentionBackward, *operands: Operand) -> None:
     problem = _Problem(plan, primitive.form, operands)
-    out, statistics, grad, q_grad, k_grad, v_grad = problem.rest
-    peaks, log_totals = map(reads, _parts(statistics))
+    out, (grad, q_grad, k_grad, v_grad) = problem.out, problem.gradients
+    peaks, log_totals = map(reads, _parts(problem.statistics))
     shared = {"grad": problem.heads(reads(grad)), "peaks": peaks, "log_totals": log_totals}
     alongs = plan.scratch(out.shape[:3], problem.compute)
-    config = problem.configs.query_gradient
+    config = problem.choose("query_gradient")
     problem.launch(
         backward.attention_query_gradient,
-        prod(q_grad.shape[:2]) * ceil_div(q_grad.shape[2], config.queries),
+        prod(q_grad.shape[:2]),
+        ceil_div(q_grad.shape[2], config.queries),
         config,
         out=problem.heads(reads(out)),
         alongs=writes(alongs),
         q_grad=problem.heads(writes(q_grad)),
         **shared,
     )
-    config = problem.configs.key_gradients
+    config = problem.choose("key_gradients")
     problem.launch(
         backward.attention_key_gradients,
-        prod(k_grad.shape[:2]) * ceil_div(k_grad.shape[2], config.keys),
+        prod(k_grad.shape[:2]),
+        ceil_div(k_grad.shape[2], config.keys),
         config,
         alongs=reads(alongs),
         k_grad=problem.heads(writes(k_grad)),
         v_grad=problem.heads(writes(v_grad)),
         **shared,
+    )
+
+
+def _packed(x: Operand, groups: int) -> Operand:
+    """(batches, heads, 1, n) as (batches, groups, heads in a group, n)."""
+    (batches, heads, _, n), (across, down, _, along), offset = x.layout
+    group = heads // groups
+    return x.viewed(
+        Layout((batches, groups, group, n), (across, group * down, down, along), offset)
     )
 
 

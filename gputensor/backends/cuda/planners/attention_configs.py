@@ -1,6 +1,6 @@
-"""The blocks of attention's kernels on each architecture.
+"""The blocks that attention's kernels may use on each architecture.
 
-They are chosen to fit the shared memory and the registers, and have not been timed.
+All fit the shared memory, and the first of each list also fits the registers. None has been timed.
 """
 
 from typing import NamedTuple
@@ -16,39 +16,76 @@ class Config(NamedTuple):
     stages: int
 
 
-class Configs(NamedTuple):
-    forward: Config
-    query_gradient: Config
-    key_gradients: Config
+class Candidates(NamedTuple):
+    """For each kernel, the blocks that are worth trying. The first is the default."""
 
+    forward: list[Config]
+    query_gradient: list[Config]
+    key_gradients: list[Config]
 
-# Each table is keyed by the widest tile of a head that a row serves. Wider heads are sliced.
-_HOPPER_HALF = {
-    64: Configs(Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(64, 128, 8, 3)),
-    128: Configs(Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(32, 128, 8, 3)),
-    256: Configs(Config(64, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2)),
-}
-_AMPERE_HALF = {
-    64: Configs(Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(32, 128, 8, 3)),
-    128: Configs(Config(128, 32, 8, 3), Config(128, 32, 8, 2), Config(32, 64, 8, 2)),
-    256: Configs(Config(64, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2)),
-}
-# A mask, dropout or narrow loads each take registers, and a mask takes shared memory too.
-_BURDENED_HALF = {
-    64: Configs(Config(128, 32, 8, 2), Config(128, 32, 8, 2), Config(32, 64, 8, 2)),
-    128: Configs(Config(128, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 64, 8, 2)),
-}
-_SINGLE = {
-    64: Configs(Config(64, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 32, 8, 2)),
-    128: Configs(Config(32, 32, 8, 2), Config(32, 16, 8, 2), Config(16, 32, 8, 2)),
-}
-# For f64, and for GPUs before sm_80, on which Triton uses no tensor cores.
-_SMALL = {64: Configs(Config(32, 16, 8, 1), Config(32, 16, 8, 1), Config(16, 32, 8, 1))}
+    @property
+    def decoding(self) -> list[Config]:
+        """For the forward kernel, where one small block holds all the queries."""
+        return list(dict.fromkeys(c._replace(queries=FEW_QUERIES, warps=4) for c in self.forward))
+
 
 FEW_QUERIES = 16
 
 
-def choose_configs(gpu: Gpu, dtype: AnyDType, width: int, burdened: bool) -> tuple[int, Configs]:
+def _only(*configs: Config) -> Candidates:
+    return Candidates(*([config] for config in configs))
+
+
+_WIDEST_HALF = _only(Config(64, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2))
+
+# Each table is keyed by the widest tile of a head that a row serves. Wider heads are sliced.
+_HOPPER_HALF = {
+    64: Candidates(
+        [
+            Config(128, 64, 8, 3),
+            Config(128, 128, 4, 3),
+            Config(128, 64, 4, 3),
+            Config(64, 64, 4, 3),
+            Config(64, 128, 4, 3),
+            Config(128, 128, 8, 3),
+        ],
+        [Config(128, 64, 8, 3), Config(128, 32, 4, 5), Config(64, 64, 4, 3)],
+        [Config(64, 128, 8, 3), Config(32, 128, 4, 5), Config(64, 64, 4, 3)],
+    ),
+    128: Candidates(
+        [Config(128, 64, 8, 3), Config(128, 128, 8, 3), Config(64, 64, 4, 3)],
+        [Config(128, 64, 8, 3), Config(64, 64, 4, 2)],
+        [Config(32, 128, 8, 3), Config(64, 128, 8, 3), Config(32, 64, 4, 3)],
+    ),
+    256: _WIDEST_HALF,
+}
+_AMPERE_HALF = {
+    64: Candidates(
+        [Config(128, 64, 8, 3), Config(128, 64, 4, 3), Config(64, 64, 4, 3)],
+        [Config(128, 64, 8, 3), Config(64, 64, 4, 2)],
+        [Config(32, 128, 8, 3), Config(64, 64, 4, 2)],
+    ),
+    128: Candidates(
+        [Config(128, 32, 8, 3), Config(128, 64, 8, 2), Config(64, 64, 4, 2)],
+        [Config(128, 32, 8, 2), Config(64, 32, 4, 2)],
+        [Config(32, 64, 8, 2), Config(32, 64, 4, 2)],
+    ),
+    256: _WIDEST_HALF,
+}
+# A mask, dropout or narrow loads each take registers, and a mask takes shared memory too.
+_BURDENED_HALF = {
+    64: _only(Config(128, 32, 8, 2), Config(128, 32, 8, 2), Config(32, 64, 8, 2)),
+    128: _only(Config(128, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 64, 8, 2)),
+}
+_SINGLE = {
+    64: _only(Config(64, 32, 8, 2), Config(64, 32, 8, 2), Config(32, 32, 8, 2)),
+    128: _only(Config(32, 32, 8, 2), Config(32, 16, 8, 2), Config(16, 32, 8, 2)),
+}
+# For f64, and for GPUs before sm_80, on which Triton uses no tensor cores.
+_SMALL = {64: _only(Config(32, 16, 8, 1), Config(32, 16, 8, 1), Config(16, 32, 8, 1))}
+
+
+def candidates(gpu: Gpu, dtype: AnyDType, width: int, burdened: bool) -> tuple[int, Candidates]:
     """The widest tile, and the blocks, for heads of this width."""
     if dtype is f64 or gpu.arch < 80:
         table = _SMALL
@@ -61,7 +98,3 @@ def choose_configs(gpu: Gpu, dtype: AnyDType, width: int, burdened: bool) -> tup
     # A slice is loaded beside the tile that the program holds, so it must be a narrow one.
     widest = min((most for most in table if width <= most), default=min(table))
     return widest, table[widest]
-
-
-def for_few_queries(config: Config) -> Config:
-    return config._replace(queries=FEW_QUERIES, warps=4)
