@@ -47,12 +47,8 @@ def matmul(
     BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """`row_sums` is None, or (splits, batches, m) for the sums of a's rows.
-
-    The tensor cores add those up from the tile that is in shared memory already, so that it never
-    has to pass through registers.
-    """
-    matrix, tile_m, tile_n = _locate_tile(m, n, BLOCK_M, BLOCK_N, INDEX)
+    """`row_sums` is None, or (splits, batches, m) for the sums of a's rows."""
+    matrix, tile_m, tile_n = locate_tile(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, INDEX)
     split, batch = matrix // batches, matrix % batches
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -73,50 +69,70 @@ def matmul(
         b_tile = tl.load(b_start + first * b[2] + b_offsets, left[:, None] & (column < n), 0)
         total = _multiply_add(a_tile, b_tile, total, PRECISION)
         if row_sums is not None:
-            ones = tl.full((BLOCK_K, ONES), 1, tl.float32).to(a_tile.dtype)
-            sums = _multiply_add(a_tile, ones, sums, PRECISION)
+            sums = add_rows(a_tile, sums)
 
     if row_sums is not None:
-        copy = tl.arange(0, ONES)[None, :]
-        chosen = (row < m) & (copy == 0) & (tile_n == 0)
-        tl.store(row_sums + matrix * m + row + copy * 0, sums, chosen)
+        store_row_sums(row_sums + matrix * m + row, sums, (row < m) & (tile_n == 0))
     if EPILOGUE is None:
         tl.store(out + (matrix * m + row) * n + column, total, (row < m) & (column < n))
     else:
-        _in_slices(out, matrix * m + row, row < m, tile_n * BLOCK_N, n, total, EPILOGUE, SLICE)
+        in_slices(out, (matrix, tile_m * BLOCK_M, tile_n * BLOCK_N), m, n, total, EPILOGUE, SLICE)
 
 
 @triton.jit
-def _in_slices(
+def add_rows(a_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """The tensor cores add up a tile that is in shared memory already, sparing the registers."""
+    ones = tl.full((a_tile.shape[1], ONES), 1, tl.float32).to(a_tile.dtype)
+    return tl.dot(a_tile, ones, sums)
+
+
+@triton.jit
+def store_row_sums(addresses: tl.tensor, sums: tl.tensor, inside: tl.tensor) -> None:
+    copy = tl.arange(0, ONES)[None, :]
+    tl.store(addresses + copy * 0, sums, inside & (copy == 0))
+
+
+@triton.jit
+def in_slices(
     operands: tl.tuple,
-    row: tl.tensor,
-    row_inside: tl.tensor,
-    first: tl.tensor,
+    corner: tl.tuple,
+    m: tl.tensor,
     n: tl.tensor,
     total: tl.tensor,
     EPILOGUE: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """SLICE columns at a time: a large tile of sums leaves few registers for anything else."""
+    """SLICE columns at a time: a large tile of sums leaves few registers for anything else.
+
+    `corner` is the matrix, row and column of the tile's first element.
+    """
+    HEIGHT: tl.constexpr = total.shape[0]
     WIDTH: tl.constexpr = total.shape[1]
+    matrix, top, first = corner
     if WIDTH > SLICE:
-        left, right = total.reshape(total.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
-        _in_slices(operands, row, row_inside, first, n, left, EPILOGUE, SLICE)
-        _in_slices(operands, row, row_inside, first + WIDTH // 2, n, right, EPILOGUE, SLICE)
+        left, right = total.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
+        in_slices(operands, corner, m, n, left, EPILOGUE, SLICE)
+        in_slices(operands, (matrix, top, first + WIDTH // 2), m, n, right, EPILOGUE, SLICE)
     else:
+        row = top + tl.arange(0, HEIGHT)[:, None]
         column = first + tl.arange(0, WIDTH)[None, :]
-        EPILOGUE(operands, (row, (n,), row_inside, column, (n,), column < n), total)
+        place = (matrix * m + row, (n,), row < m, column, (n,), column < n, corner)
+        EPILOGUE(operands, place, total)
 
 
 @triton.jit
-def _locate_tile(
-    m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr
+def locate_tile(
+    number: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> tl.tuple:
-    """This program's matrix of `out`, and its tile: down GROUP_ROWS tiles first, then across."""
+    """A tile's matrix of `out`, and its place there: down GROUP_ROWS tiles first, then across."""
     tiles_m = ((m - 1) // BLOCK_M + 1).to(tl.int32)
     tiles_n = ((n - 1) // BLOCK_N + 1).to(tl.int32)
-    program = tl.program_id(0)
-    matrix, tile = program // (tiles_m * tiles_n), program % (tiles_m * tiles_n)
+    matrix, tile = number // (tiles_m * tiles_n), number % (tiles_m * tiles_n)
     top = tile // tiles_n // GROUP_ROWS * GROUP_ROWS
     height = tl.minimum(tiles_m - top, GROUP_ROWS)
     within = tile - top * tiles_n

@@ -2,7 +2,8 @@
 
 Such a function takes `operands`, which are its tensors and then its scalars, and a `place`: (row
 numbers, sizes of the row dims, which rows exist, and the same three for the columns). A tensor is
-(pointer, strides of the row dims, strides of the column dims).
+(pointer, strides of the row dims, strides of the column dims). An output may instead be (tensor
+descriptor,), and then the place ends with the coordinates of the tile's corner.
 """
 
 import triton
@@ -16,7 +17,7 @@ def load(
     tensor: tl.tuple, place: tl.tuple, BY_ROW: tl.constexpr, BY_COLUMN: tl.constexpr
 ) -> tl.tensor:
     """What repeats along an axis, as a bias does, is loaded once and left to be broadcast."""
-    row, row_sizes, row_inside, column, column_sizes, column_inside = place
+    row, row_sizes, row_inside, column, column_sizes, column_inside = place[0:6]
     if BY_ROW and BY_COLUMN:
         values = tl.load(_addresses(tensor, place), row_inside & column_inside, 0)
     elif BY_ROW:
@@ -30,8 +31,24 @@ def load(
 
 
 @triton.jit
+def finish_loads(output: tl.tuple) -> None:
+    """Let every thread load before any stores.
+
+    A descriptor's store waits for them all by itself, and Triton pipelines no loop with a barrier.
+    """
+    if len(output) > 1:
+        tl.debug_barrier()
+
+
+@triton.jit
 def store(tensor: tl.tuple, place: tl.tuple, values: tl.tensor) -> None:
-    tl.store(_addresses(tensor, place), values.to(tensor[0].dtype.element_ty), place[2] & place[5])
+    if len(tensor) == 1:
+        corner = [coordinate.to(tl.int32) for coordinate in place[6]]
+        block = values.to(tensor[0].dtype).reshape(1, values.shape[0], values.shape[1])
+        tensor[0].store(corner, block)
+    else:
+        stored = values.to(tensor[0].dtype.element_ty)
+        tl.store(_addresses(tensor, place), stored, place[2] & place[5])
 
 
 @triton.jit
