@@ -38,3 +38,24 @@ def report_fault(
         if tl.atomic_cas(record, tl.full((), 0, tl.int64), site.to(tl.int64)) == 0:
             tl.store(record + 1, chosen)
             tl.store(record + 2, other)
+
+
+@triton.jit
+def locate_tile(sizes: tl.tuple, SHAPE: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
+    """This program's (matrix, rows, columns) in a stack of matrices, and which elements exist."""
+    program = tl.program_id(0).to(INDEX)
+    rows, columns = sizes[len(sizes) - 2], sizes[len(sizes) - 1]
+    down, along = tl.cdiv(rows, SHAPE[0]), tl.cdiv(columns, SHAPE[1])
+    row = program // along % down * SHAPE[0] + tl.arange(0, SHAPE[0])[:, None]
+    column = program % along * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :]
+    return (program // along // down, row, column), (row < rows) & (column < columns)
+
+
+@triton.jit
+def tile_offsets(place: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    matrix, row, column = place
+    offsets = row * strides[len(sizes) - 2] + column * strides[len(sizes) - 1]
+    for dim in tl.static_range(len(sizes) - 3, -1, -1):
+        offsets += matrix % sizes[dim] * strides[dim]
+        matrix = matrix // sizes[dim]
+    return offsets

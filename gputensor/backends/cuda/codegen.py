@@ -39,11 +39,20 @@ _KERNEL_GLOBALS = {
 
 
 class KernelForm(NamedTuple):
-    """What a generated kernel's source depends on. `single` marks inputs of one element."""
+    """What a generated kernel's source depends on. `single` marks inputs of one element.
+
+    A program takes a run of BLOCK elements or, if `tiled`, a tile of the last two dims whose shape
+    is BLOCK. Triton then gives each tensor the threads that suit it, and transposes between them.
+    """
 
     program: Program
     single: tuple[bool, ...]
     guarded: bool
+    tiled: bool = False
+
+    @property
+    def block_shape(self) -> str:
+        return "BLOCK" if self.tiled else "(BLOCK,)"
 
 
 class TableForm(NamedTuple):
@@ -105,11 +114,16 @@ def _jit(name: str, source: str) -> Any:
 
 def _source(name: str, form: KernelForm) -> str:
     steps = form.program.steps
-    parameters = ["count", "sizes"]
-    body = [
-        "position = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)",
-        "inside = position < count",
-    ]
+    parameters = ["sizes"] if form.tiled else ["count", "sizes"]
+    if form.tiled:
+        body = ["place, inside = common.locate_tile(sizes, BLOCK, INDEX)"]
+        address = "{0} + common.tile_offsets(place, sizes, {0}_strides)"
+    else:
+        body = [
+            "position = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)",
+            "inside = position < count",
+        ]
+        address = "{0} + common.strided_offset(position, sizes, {0}_strides)"
     if form.guarded or any(isinstance(step, Check) for step in steps):
         parameters.append("faults")
     if form.guarded:
@@ -119,7 +133,7 @@ def _source(name: str, form: KernelForm) -> str:
     for index in range(len(form.program.results)):
         parameters += [f"out{index}", f"out{index}_strides"]
     parameters += [*_step_parameters(form.program), "BLOCK: tl.constexpr", "INDEX: tl.constexpr"]
-    return _function(name, parameters, body + _statements(form, _strided_address))
+    return _function(name, parameters, body + _statements(form, address.format))
 
 
 def _table_source(name: str, form: TableForm) -> str:
@@ -172,7 +186,7 @@ def _tile_source(name: str, form: TileForm) -> str:
     ]
     # An output may be an input too, and the thread that stores an element may not have loaded it.
     if form.epilogue and form.varies:
-        body.append("tl.debug_barrier()")
+        body.append("tiles.finish_loads(out0)")
     for number, step in enumerate(program.steps):
         if isinstance(step, Load):
             value = f"tl.broadcast_to(x{step.index}.to({_type(step.dtype)}), SHAPE)"
@@ -223,12 +237,12 @@ def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
 def _expression(number: int, form: KernelForm, address: Callable[[str], str]) -> str:
     match form.program.steps[number]:
         case Load(index, dtype) if form.single[index]:
-            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, "(BLOCK,)")
+            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, form.block_shape)
         case Load(index, dtype):
             return f"tl.load({address(f'in{index}')}, inside, 0).to({_type(dtype)})"
         case Position(dtype):
             return f"position.to({_type(dtype)})"
-    return _computed(number, form.program, "(BLOCK,)")
+    return _computed(number, form.program, form.block_shape)
 
 
 def _computed(number: int, program: Program, shape: str) -> str:
@@ -249,10 +263,6 @@ def _computed(number: int, program: Program, shape: str) -> str:
             return template.format(*(f"v{operand}" for operand in operands))
         case step:
             raise AssertionError(f"{step} has no value")
-
-
-def _strided_address(tensor: str) -> str:
-    return f"{tensor} + common.strided_offset(position, sizes, {tensor}_strides)"
 
 
 def _block(value: str, dtype: AnyDType, shape: str) -> str:
