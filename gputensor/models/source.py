@@ -1,9 +1,13 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
+import errno
 import importlib
 import json
 import os
 import re
+import tempfile
+import warnings
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +17,7 @@ from gputensor.ops.checks import describe
 Name: TypeAlias = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 
 
 class UnavailableError(Error, OSError):
@@ -78,11 +83,7 @@ class _Repository(Source):
         from huggingface_hub import errors
 
         try:
-            path = Path(
-                self._hub.hf_hub_download(
-                    self.name, filename, revision=self._commit, local_files_only=self._offline
-                )
-            )
+            path = self._download(filename)
         except errors.LocalEntryNotFoundError as error:
             if not self._offline:
                 self._note_failure(error)
@@ -106,6 +107,16 @@ class _Repository(Source):
         self._commit = path.parent.name
         return path
 
+    def _download(self, filename: str) -> Path:
+        options = {"revision": self._commit, "local_files_only": self._offline}
+        download = partial(self._hub.hf_hub_download, self.name, filename, **options)
+        try:
+            return Path(download())
+        except OSError as error:
+            if error.errno not in _NOT_WRITABLE:
+                raise
+        return Path(download(cache_dir=_temporary_cache().name))
+
     def _note_failure(self, error: Exception) -> None:
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         self._failure = (
@@ -124,6 +135,16 @@ class _Repository(Source):
         return UnavailableError(
             f"{self.name} is not a folder, {self._failure}, and the cache has no {what}{doubt}"
         )
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    warnings.warn(
+        "the model cache cannot be written, so downloads last only as long as this process; "
+        "set HF_HOME to a writable folder to keep them",
+        stacklevel=1,
+    )
+    return tempfile.TemporaryDirectory(prefix="gputensor-models-")
 
 
 def locate(name_or_folder: Name) -> Source:

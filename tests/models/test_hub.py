@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 import gputensor as gt
+from gputensor.models import source
 from tests.models.test_files import assert_loads_as, refusal
 
 CONFIGS = {"config.json", "generation_config.json"}
@@ -81,6 +82,18 @@ def test_only_needed_files_are_downloaded_and_then_load_offline(
     assert hub.downloaded == needed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_loads_as("team/tiny", reference)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
+def test_a_cache_that_cannot_be_written_is_no_failure(
+    hub, saved, tmp_path, monkeypatch, shard_size
+):
+    reference = saved("llama", max_shard_size=shard_size)
+    # Root may write to any folder, but nobody can make one inside a file.
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "config.json" / "cache"))
+    source._temporary_cache.cache_clear()
+    with pytest.warns(UserWarning, match="set HF_HOME to a writable folder"):
+        assert_loads_as("team/tiny", reference)
 
 
 def test_offline_without_a_cached_copy(hub, saved, monkeypatch):
