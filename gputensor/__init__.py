@@ -9,10 +9,12 @@ from math import inf
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
 from gputensor import models, nn, optim, symbolic
 from gputensor.autograd.checkpoint import checkpoint
+from gputensor.autograd.custom import custom_op
 from gputensor.autograd.functional import grad, value_and_grad
 from gputensor.autograd.grad_store import GradStore
 from gputensor.autograd.gradcheck import gradcheck
 from gputensor.compiler import compile
+from gputensor.compiler.profile import profile
 from gputensor.core.device import Device, default_device, set_default_device
 from gputensor.core.device_control import empty_cache, memory_stats, synchronize
 from gputensor.core.dtypes import DType, Kind, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32
@@ -33,10 +35,13 @@ from gputensor.core.errors import (
 )
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
 from gputensor.io import load, load_metadata, save
+from gputensor.notebook import LossCurve
 from gputensor.ops.generator import Generator, default_generator, manual_seed
+from gputensor.ops.launching import launch
 from gputensor.ops.matmul import set_matmul_precision
 from gputensor.tensors import BoolTensor, DynTensor, FloatTensor, IntTensor, Tensor
 from gputensor.tensors.creation import (
+    empty,
     falses,
     from_bytes,
     from_slice,
@@ -64,6 +69,7 @@ from gputensor.tensors.function_forms import (
     clamp,
     cos,
     einsum,
+    empty_like,
     erf,
     exp,
     expm1,
@@ -123,6 +129,7 @@ __all__ = [
     "IntTensor",
     "Kind",
     "KindError",
+    "LossCurve",
     "MetaTensorError",
     "OutOfMemoryError",
     "ShapeError",
@@ -141,12 +148,15 @@ __all__ = [
     "clamp",
     "compile",
     "cos",
+    "custom_op",
     "default_device",
     "default_generator",
     "diag",
     "dry_run",
     "einsum",
+    "empty",
     "empty_cache",
+    "empty_like",
     "erf",
     "exp",
     "expm1",
@@ -184,6 +194,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "launch",
     "linspace",
     "load",
     "load_metadata",
@@ -203,6 +214,7 @@ __all__ = [
     "ones_like",
     "optim",
     "phantom",
+    "profile",
     "rand",
     "randint",
     "randn",

@@ -1,13 +1,15 @@
 """Optimized calls with a place for each buffer, ready to run many times."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from gputensor.compiler.arena import Arena, Lifetime, packed
 from gputensor.compiler.folding import folded
 from gputensor.compiler.fusion import fused
 from gputensor.compiler.simplify import without_dead_work, without_repeated_work
+from gputensor.compiler.stopwatch import Stopwatch
 from gputensor.compiler.tracer import Recorder
-from gputensor.core.calls import Call, Place
+from gputensor.core.calls import Call, Place, Ref
 from gputensor.core.device import default_device
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
@@ -92,7 +94,9 @@ class Executable:
             storage._version += 1
 
         callers = {**given, **{buffer: (storage, 0) for buffer, storage in made.items()}}
-        if self._arena_serial != memory._serial:
+        if isinstance(self.device._backend, Stopwatch):
+            self._run_one_by_one(self._places(memory, callers | moved)[0])
+        elif self._arena_serial != memory._serial:
             # A trace that runs only once is not worth capturing.
             self._replay, self._arena_serial = None, memory._serial
             self.prepared.run(*self._places(memory, callers | moved))
@@ -104,6 +108,16 @@ class Executable:
         for buffer in moved.keys() & self.written:
             self._copy(buffer, moved[buffer], callers[buffer])
         return made
+
+    def _run_one_by_one(self, places: Sequence[Place]) -> None:
+        def tensor(ref: Ref) -> Any:
+            storage, start = places[ref.buffer]
+            offset = ref.layout.offset + start // ref.dtype.size_in_bytes
+            return new_record(storage, ref.layout._replace(offset=offset), ref.dtype)
+
+        for primitive, inputs, outputs, scalars in self.calls:
+            tensors = [list(map(tensor, refs)) for refs in (inputs, outputs)]
+            self.device._backend.run(primitive, tensors[0], tensors[1], scalars)
 
     def _places(
         self, memory: Storage, known: Mapping[int, Place]

@@ -1,11 +1,18 @@
 """What a compiled function will do, for a person to read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gputensor.compiler.executable import Executable
 from gputensor.compiler.replay import Replay
 from gputensor.compiler.tracer import name_of_call
+from gputensor.markup.elements import card, code, folded, heading, table
+from gputensor.markup.units import size_text
+
+
+class _Part(NamedTuple):
+    title: str
+    rows: tuple[tuple[str, str, str], ...]  # each call's op, result and bytes moved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +29,34 @@ class Explanation:
     flops: int
     peak_bytes: int
     source: str = field(repr=False)
-    _table: str = field(repr=False)
+    _parts: tuple[_Part, ...] = field(repr=False)
+
+    @property
+    def _totals(self) -> str:
+        return (
+            f"{self.launches} launches, {size_text(self.bytes_moved)} moved, "
+            f"{self.flops:,} FLOP, {size_text(self.peak_bytes)} at the peak"
+        )
+
+    @property
+    def _table(self) -> str:
+        return "\n\n".join(
+            "\n".join([f"{title}:", *(f"{moved:>10}  {op} -> {out}" for op, out, moved in rows)])
+            for title, rows in self._parts
+        )
 
     def __str__(self) -> str:
-        totals = (
-            f"{self.launches} launches, {_size(self.bytes_moved)} moved, "
-            f"{self.flops:,} FLOP, {_size(self.peak_bytes)} at the peak"
-        )
-        return "\n\n".join(filter(None, [totals, self._table, self.source]))
+        return "\n\n".join(filter(None, [self._totals, self._table, self.source]))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        parts = [
+            folded(title, table(("op", "result", "moved"), rows, 2), opened=len(rows) <= 30)
+            for title, rows in self._parts
+        ]
+        source = [folded("Triton source", code(self.source))] if self.source else []
+        return card(heading("Plan", self._totals), *parts, *source)
 
 
 def explained(replay: Replay) -> Explanation:
@@ -48,26 +73,20 @@ def explained(replay: Replay) -> Explanation:
         flops=sum(launch.flops for launch in launches),
         peak_bytes=arena_bytes + sum(replay.forward.sizes[buffer] for buffer in held),
         source="\n".join(dict.fromkeys(launch.source for launch in launches if launch.source)),
-        _table="\n\n".join(
-            "\n".join(_rows(title if replay.backward else replay.name, part))
+        _parts=tuple(
+            _described(title if replay.backward else replay.name, part)
             for title, part in present.items()
         ),
     )
 
 
-def _rows(title: str, part: Executable) -> Sequence[str]:
+def _described(name: str, part: Executable) -> _Part:
     how = "replayed as a whole" if part.replays else "launched one by one"
-    rows = [f"{title} on {part.device}, {how}, in an arena of {_size(part.arena_bytes)}:"]
+    rows = []
     for call, launches in zip(part.calls, part.prepared.summaries()):
         _, dtype, layout = call.outputs[0]
-        moved = _size(sum(launch.bytes_moved for launch in launches))
+        moved = size_text(sum(launch.bytes_moved for launch in launches))
         kernels = f", in {len(launches)} launches" if len(launches) > 1 else ""
-        rows.append(f"{moved:>10}  {name_of_call(call)} -> {dtype} {layout.shape}{kernels}")
-    return rows
-
-
-def _size(nbytes: int) -> str:
-    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
+        rows.append((name_of_call(call), f"{dtype} {layout.shape}{kernels}", moved))
+    arena = size_text(part.arena_bytes)
+    return _Part(f"{name} on {part.device}, {how}, in an arena of {arena}", tuple(rows))

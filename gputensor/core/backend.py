@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
+
+# Waits for some work, and gives the seconds that it took the device.
+Reading: TypeAlias = Callable[[], float]
 
 
 class Backend(Protocol):
@@ -46,6 +49,9 @@ class Backend(Protocol):
     ) -> None: ...
 
     def prepare(self, calls: Sequence[Call]) -> PreparedCalls: ...
+
+    def timed(self, work: Callable[[], object]) -> Reading | None:
+        """Call `work`, which runs ops. A stand-in for a GPU has no clock, and gives None."""
 
     def synchronize(self) -> None:
         """Wait for all work, and raise what it ran into."""

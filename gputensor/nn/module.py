@@ -14,6 +14,7 @@ from gputensor.core.errors import KindError
 from gputensor.core.record import empty
 from gputensor.core.tracing import tracing
 from gputensor.nn.display import outline
+from gputensor.nn.html_view import module_html
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -278,6 +279,9 @@ class Module:
     def __repr__(self) -> str:
         children = [(name, repr(child)) for name, child in self._children()]
         return outline(type(self).__name__, self.extra_repr(), children)
+
+    def _repr_html_(self) -> str:
+        return module_html(self)
 
 
 def _joined(path: str, name: str) -> str:

@@ -23,11 +23,13 @@ def show(x: Record) -> str:
     details = [f"dtype={x.dtype}", f"device={x.device}"]
     if x.is_meta or abridged or not count:
         details.insert(0, f"shape={x.shape}")
+    return f"{_OPENING}{_values(x, abridged)}, {', '.join(details + grad_state(x))})"
+
+
+def grad_state(x: Record) -> list[str]:
     if x._node is not None:
-        details.append(f"op={x._node.name}")
-    elif x._requires_grad:
-        details.append("requires_grad=True")
-    return f"{_OPENING}{_values(x, abridged)}, {', '.join(details)})"
+        return [f"op={x._node.name}"]
+    return ["requires_grad=True"] if x._requires_grad else []
 
 
 def _values(x: Record, abridged: bool) -> str:

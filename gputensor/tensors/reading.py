@@ -22,6 +22,7 @@ from gputensor.ops.expression import Expr, eq
 from gputensor.ops.host import to_numpy
 from gputensor.ops.reductions import truth
 from gputensor.tensors.display import show
+from gputensor.tensors.html_view import tensor_html
 
 if TYPE_CHECKING:
     from gputensor.tensors import Tensor
@@ -260,6 +261,9 @@ class Reading(Record):
 
     def __repr__(self) -> str:
         return show(self)
+
+    def _repr_html_(self) -> str | None:
+        return tensor_html(self)
 
 
 class NoLengthError(ShapeError, TypeError):

@@ -27,6 +27,7 @@ _C_TYPES = {"int": ctypes.c_int, "unsigned int": ctypes.c_uint}
 class Event:
     device: int
     clock: dict = field(default_factory=dict)
+    timing: bool = False
 
 
 class Runtime:
@@ -107,8 +108,9 @@ class Runtime:
     def streamWaitEvent(self, stream, event):
         self._stream(stream).join(self._machine.get(event, Event).clock)
 
-    def eventCreateWithFlags(self, _flags):
-        return self._machine.add(Event(self._machine.runtime_device()))
+    def eventCreateWithFlags(self, flags):
+        timing = not flags & runtime.eventDisableTiming
+        return self._machine.add(Event(self._machine.runtime_device(), timing=timing))
 
     def eventDestroy(self, event):
         self._machine.destroy(event)
@@ -121,6 +123,14 @@ class Runtime:
 
     def eventQuery(self, event):
         return 0 if self._queue.is_done(self._machine.get(event, Event).clock) else Status.NOT_READY
+
+    def eventElapsedTime(self, start, end):
+        """A made-up millisecond for each piece of work between the two."""
+        events = [self._machine.get(event, Event) for event in (start, end)]
+        if not all(event.timing and self._queue.is_done(event.clock) for event in events):
+            raise Misuse("the time between events is read, but one keeps none or is unfinished")
+        first, last = (sum(event.clock.values()) for event in events)
+        return float(last - first)
 
     def eventSynchronize(self, event):
         self._queue.wait(self._machine.get(event, Event).clock)

@@ -1,12 +1,13 @@
 """The CPU backend: hands each primitive's tensors to its NumPy routine as arrays."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import ROUTINES, view
 from gputensor.backends.cpu.prepared import PreparedRoutines
-from gputensor.core.backend import Array, Bytes
+from gputensor.core.backend import Array, Bytes, Reading
 from gputensor.core.calls import Call
 from gputensor.core.dtypes import Scalar
 from gputensor.core.primitives import Primitive
@@ -40,6 +41,12 @@ class CpuBackend:
 
     def prepare(self, calls: Sequence[Call]) -> PreparedRoutines:
         return PreparedRoutines(calls)
+
+    def timed(self, work: Callable[[], object]) -> Reading:
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        return lambda: seconds
 
     def synchronize(self) -> None:
         """NumPy has finished by the time it returns."""

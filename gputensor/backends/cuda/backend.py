@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +14,7 @@ from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Operand, Runtime
 from gputensor.backends.cuda.plan import PLANNERS, Plan
 from gputensor.backends.cuda.prepared import PreparedLaunches
-from gputensor.core.backend import Bytes
+from gputensor.core.backend import Bytes, Reading
 from gputensor.core.calls import Call, PreparedCalls, Ref
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Scalar
@@ -102,6 +102,9 @@ class CudaBackend:
         return PreparedLaunches(
             self.runtime, calls, plans, self._fault_address, self._note_possible_fault
         )
+
+    def timed(self, work: Callable[[], object]) -> Reading | None:
+        return self.runtime.timed(work)
 
     def synchronize(self) -> None:
         self.runtime.synchronize()

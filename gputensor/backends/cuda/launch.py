@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.core.backend import Bytes
+from gputensor.core.backend import Bytes, Reading
 from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.layout import Layout, Shape
 
@@ -170,6 +170,9 @@ class Runtime(Protocol):
 
     def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
         """A function that queues all these launches at once. It keeps no memory alive."""
+
+    def timed(self, work: Callable[[], object]) -> Reading | None:
+        """Call `work`, and time what it queues. Only a real GPU has a clock."""
 
     def synchronize(self) -> None: ...
 

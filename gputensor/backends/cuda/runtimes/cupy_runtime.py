@@ -17,7 +17,7 @@ from gputensor.backends.cuda.runtimes.compiler import CompiledKernel, compile_ah
 from gputensor.backends.cuda.runtimes.context import Context
 from gputensor.backends.cuda.runtimes.graphs import record_graph
 from gputensor.backends.cuda.runtimes.launcher import make_launcher
-from gputensor.core.backend import Bytes
+from gputensor.core.backend import Bytes, Reading
 
 T = TypeVar("T")
 
@@ -79,6 +79,18 @@ class CupyRuntime:
         replay = partial(self.context.call, graph.launch, self.stream)
         self._graphs[weakref.ref(replay)] = graph
         return replay
+
+    def timed(self, work: Callable[[], object]) -> Reading:
+        start, end = (self.context.call(cupy.cuda.Event) for _ in range(2))
+        self.context.call(self.stream.record, start)
+        work()
+        self.context.call(self.stream.record, end)
+
+        def seconds() -> float:
+            end.synchronize()
+            return float(runtime.eventElapsedTime(start.ptr, end.ptr)) / 1000
+
+        return partial(self.context.call, seconds)
 
     def synchronize(self) -> None:
         self.context.call(runtime.streamSynchronize, self.stream.ptr)

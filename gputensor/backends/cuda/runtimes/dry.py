@@ -76,6 +76,9 @@ class DryRuntime:
 
         return replay
 
+    def timed(self, work: Callable[[], object]) -> None:
+        work()
+
     def synchronize(self) -> None:
         pass
 

@@ -40,6 +40,9 @@ class EmulatedRuntime:
 
         return replay
 
+    def timed(self, work: Callable[[], object]) -> None:
+        work()
+
     def synchronize(self) -> None:
         pass
 

@@ -1,0 +1,19 @@
+"""Quantities in the unit that suits their size."""
+
+
+def size_text(nbytes: int) -> str:
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def time_text(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.2f} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def number_text(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

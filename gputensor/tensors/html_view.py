@@ -1,0 +1,63 @@
+"""A tensor in a notebook."""
+
+from collections.abc import Iterator
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from gputensor.core.dtypes import Kind, u8
+from gputensor.core.record import Record, alias
+from gputensor.markup.charts import heat_map, histogram
+from gputensor.markup.elements import FAINT, card, code, folded, heading, table, tag
+from gputensor.markup.units import number_text, size_text
+from gputensor.tensors.display import grad_state, show
+from gputensor.tensors.statistics import block_extremes, statistics
+
+_OPEN_UP_TO = 100  # elements
+
+
+def tensor_html(tensor: Record) -> str | None:
+    """None leaves a tensor to its text, where there is nothing to sum up."""
+    x = alias(tensor)
+    if x.is_meta or x.numel() < 2:
+        return None
+    size = size_text(x.numel() * x.dtype.size_in_bytes)
+    details = [str(x.shape), str(x.dtype), str(x.device), size, *grad_state(tensor)]
+    values = folded("values", code(show(tensor)), opened=x.numel() <= _OPEN_UP_TO)
+    figures, charts = _of_mask(x) if x.dtype.kind is Kind.BOOL else _of_numbers(x)
+    row = "display:flex;flex-wrap:wrap;gap:8px 24px;margin:6px 0"
+    return card(
+        heading(type(tensor).__name__, " · ".join(details)),
+        table(list(figures), [list(map(number_text, figures.values()))], text_columns=0),
+        tag("div", *charts, *_first_matrix(x), style=row),
+        values,
+    )
+
+
+def _of_mask(x: Any) -> tuple[dict[str, float], list[Element]]:
+    trues = x.true_count()
+    return {"true": trues, "false": x.numel() - trues}, []
+
+
+def _of_numbers(x: Any) -> tuple[dict[str, float], list[Element]]:
+    nans, infinities, spread = statistics(x)
+    bad: dict[str, float] = {"NaN": nans, "inf": infinities} if x.dtype.kind is Kind.FLOAT else {}
+    if spread is None:
+        return bad, []
+    low, high, mean, std, bins = spread
+    figures = {"min": low, "max": high, "mean": mean, "std": std}
+    return figures | bad, [histogram(bins, low, high)] if bins[1:] else []
+
+
+def _first_matrix(x: Any) -> Iterator[Element]:
+    long_dims = [dim for dim, size in enumerate(x.shape) if size > 1][-2:]
+    if len(long_dims) < 2:
+        return
+    matrix = x[tuple(slice(None) if dim in long_dims else 0 for dim in range(x.ndim))]
+    extremes = block_extremes(matrix.cast(u8) if x.dtype.kind is Kind.BOOL else matrix)
+    notes = []
+    if matrix.numel() < x.numel():
+        notes.append(f"[{', '.join(':' if dim in long_dims else '0' for dim in range(x.ndim))}]")
+    if extremes.size < matrix.numel():
+        notes.append("each block's largest magnitude")
+    caption = tag("div", ", ".join(notes), style=f"font-size:11px;{FAINT}")
+    yield tag("div", heat_map(extremes), caption)
