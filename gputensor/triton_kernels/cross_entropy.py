@@ -14,16 +14,19 @@ import triton.language as tl
 
 from gputensor.triton_kernels.common import strided_offset
 from gputensor.triton_kernels.rows import (
+    add_exponentials,
     column_numbers,
-    exp_below,
     load_partials,
     load_per_column,
+    load_step,
     load_tile,
     locate_split,
+    locate_step,
+    merge_exponentials,
     mirrored,
     row_sum,
     store_partial,
-    store_tile,
+    store_step,
 )
 
 
@@ -62,19 +65,15 @@ def cross_entropy(
         masses = tl.zeros((row + column).shape, chosen.dtype)
         drops = masses
         for first in range(start, stop, COLUMNS):
-            values = _load_logits(x, shape, row, first + column, classes)
-            higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
-            total = total * exp_below(peak, higher) + row_sum(exp_below(values, higher), AXIS)
-            peak = higher
+            step = locate_step(x, shape, row, first, column)
+            values = _load_logits(x, shape, row, step, classes)
+            peak, total = add_exponentials(peak, total, values, AXIS)
             if share is not None:
-                shares = _shares(weight, share, shape, first + column, classes)
+                shares = _shares(weight, share, shape, step[0], classes)
                 masses += shares
                 drops += tl.where(shares == 0, 0, shares * (origin - values))
     else:
-        split_peaks = load_partials(partials[0], shape, row, column, float("-inf"))
-        split_totals = load_partials(partials[1], shape, row, column, 0)
-        peak = tl.max(split_peaks, AXIS, keep_dims=True)
-        total = row_sum(split_totals * exp_below(split_peaks, peak), AXIS)
+        peak, total = merge_exponentials(partials[0], partials[1], shape, row, column, AXIS)
         if share is not None:
             masses = load_partials(partials[2], shape, row, column, 0)
             drops = load_partials(partials[3], shape, row, column, 0)
@@ -105,10 +104,10 @@ def cross_entropy(
             grads = _load_per_row(grad, shape, row, 0)
             tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
             for first in range(start, stop, COLUMNS):
-                again = mirrored(first, start, stop, COLUMNS) + column
+                again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
                 p = tl.exp(_load_logits(x, shape, row, again, classes) - peak) * scale
-                excess = _less_target(p, label, kept, weight, share, shape, again, classes)
-                store_tile(grad_x, shape, row, again, tl.where(label < 0, 0, excess * grads))
+                excess = _less_target(p, label, kept, weight, share, shape, again[0], classes)
+                store_step(grad_x, shape, row, again, tl.where(label < 0, 0, excess * grads))
 
 
 @triton.jit
@@ -131,25 +130,24 @@ def cross_entropy_backward(
 ) -> None:
     """A program for each tile."""
     row, _, start, _ = locate_split(shape[1], shape[2], 1, ROWS, COLUMNS, AXIS, INDEX)
-    column = start + column_numbers(COLUMNS, AXIS, INDEX)
+    step = locate_step(x, shape, row, start, column_numbers(COLUMNS, AXIS, INDEX))
     label = _load_per_row(labels, shape, row, -1).to(INDEX)
-    shifted = _load_logits(x, shape, row, column, classes) - _load_per_row(peaks, shape, row, 0)
+    shifted = _load_logits(x, shape, row, step, classes) - _load_per_row(peaks, shape, row, 0)
     p = tl.exp(shifted) * _load_per_row(scales, shape, row, 0)
-    excess = _less_target(
-        p, label, _kept(weight, keep, label), weight, share, shape, column, classes
-    )
+    kept = _kept(weight, keep, label)
+    excess = _less_target(p, label, kept, weight, share, shape, step[0], classes)
     grads = _load_per_row(grad, shape, row, 0)
-    store_tile(grad_x, shape, row, column, tl.where(label < 0, 0, excess * grads))
+    store_step(grad_x, shape, row, step, tl.where(label < 0, 0, excess * grads))
 
 
 @triton.jit
 def _load_logits(
-    x: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, classes: tl.tensor
+    x: tl.tuple, shape: tl.tuple, row: tl.tensor, step: tl.tuple, classes: tl.tensor
 ) -> tl.tensor:
     """Padding is loaded and then dropped: in the load's mask, an odd count would narrow it."""
-    values = load_tile(x, shape, row, column, float("-inf"))
+    values = load_step(x, shape, row, step, float("-inf"))
     if classes is not None:
-        values = tl.where(column < classes, values, float("-inf"))
+        values = tl.where(step[0] < classes, values, float("-inf"))
     return values
 
 

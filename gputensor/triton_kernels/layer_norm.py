@@ -19,6 +19,7 @@ from gputensor.triton_kernels.rows import (
     row_sum,
     store_added,
     store_partial,
+    store_share,
     store_tile,
 )
 
@@ -155,9 +156,9 @@ def layer_norm_backward(
         if bias_shares is not None:
             grad_bias += grads
     if weight_shares is not None:
-        _store_share(weight_shares, group, grad_weight, shape, column, AXIS)
+        store_share(weight_shares, group, grad_weight, shape, column, AXIS)
     if bias_shares is not None:
-        _store_share(bias_shares, group, grad_bias, shape, column, AXIS)
+        store_share(bias_shares, group, grad_bias, shape, column, AXIS)
 
 
 @triton.jit
@@ -225,16 +226,3 @@ def _affine(
     if bias is not None:
         values += load_per_column(bias, shape, column)
     return values
-
-
-@triton.jit
-def _store_share(
-    shares: tl.tensor,
-    number: tl.tensor,
-    terms: tl.tensor,
-    shape: tl.tuple,
-    column: tl.tensor,
-    AXIS: tl.constexpr,
-) -> None:
-    share = tl.sum(terms, 1 - AXIS, keep_dims=True)
-    tl.store(shares + number * shape[2] + column, share, column < shape[2])

@@ -23,8 +23,12 @@ from gputensor.triton_kernels.rows import (
     row_sum,
     store_added,
     store_partial,
+    store_share,
     store_tile,
 )
+
+# For each row: the sums of x² and of grad * weight * x.
+ROW_SUMS = tl.constexpr(2)
 
 
 @triton.jit
@@ -90,7 +94,7 @@ def rms_norm_backward(
     weight: tl.tuple,
     addend: tl.tuple,
     grad_x: tl.tuple,
-    grad_weights: tl.tensor,
+    weight_shares: tl.tensor,
     sums: tl.tensor,
     eps: tl.tensor,
     shape: tl.tuple,
@@ -103,7 +107,7 @@ def rms_norm_backward(
 ) -> None:
     """A program takes every `groups`-th tile down one block of columns.
 
-    It leaves its share of the weight's gradient in its group's row of `grad_weights`. Rows wider
+    It leaves its share of the weight's gradient in its group's row of `weight_shares`. Rows wider
     than a tile come with their `sums`, from `rms_norm_backward_sums`.
     """
     program = tl.program_id(0).to(INDEX)
@@ -119,8 +123,8 @@ def rms_norm_backward(
             square = row_sum(xs * xs, AXIS)
             product = row_sum(grads * weights * xs, AXIS)
         else:
-            square = tl.load(sums + 2 * row, row < shape[1], 0)
-            product = tl.load(sums + 2 * row + 1, row < shape[1], 0)
+            square = tl.load(sums + ROW_SUMS * row, row < shape[1], 0)
+            product = tl.load(sums + ROW_SUMS * row + 1, row < shape[1], 0)
         # With eps 0 a row past the end has an infinite scale, which would spoil the weight's sum.
         scale = tl.where(row < shape[1], tl.rsqrt(square / shape[2] + eps), 0)
         normed = xs * scale
@@ -128,8 +132,7 @@ def rms_norm_backward(
         gradient = (grads * weights - normed * projection) * scale
         store_added(grad_x, addend, shape, row, column, gradient)
         grad_weight += grads * normed
-    share = tl.sum(grad_weight, 1 - AXIS, keep_dims=True)
-    tl.store(grad_weights + group * shape[2] + column, share, column < shape[2])
+    store_share(weight_shares, group, grad_weight, shape, column, AXIS)
 
 
 @triton.jit
@@ -145,7 +148,7 @@ def rms_norm_backward_sums(
     AXIS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Fill `sums` (splits, rows, 2) with the sums of x² and of grad * weight * x."""
+    """Fill `sums` (splits, rows, ROW_SUMS) so that its splits add up to each row's."""
     row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
     column = column_numbers(COLUMNS, AXIS, INDEX)
     squares = tl.zeros((row + column).shape, sums.dtype.element_ty)
@@ -155,6 +158,6 @@ def rms_norm_backward_sums(
         xs = load_tile(x, shape, row, first + column, 0)
         squares += xs * xs
         products += grads * load_per_column(weight, shape, first + column) * xs
-    pair = sums + 2 * (split * shape[1] + row)
+    pair = sums + ROW_SUMS * (split * shape[1] + row)
     tl.store(pair, row_sum(squares, AXIS), row < shape[1])
     tl.store(pair + 1, row_sum(products, AXIS), row < shape[1])

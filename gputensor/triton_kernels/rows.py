@@ -3,8 +3,9 @@
 A tile is ROWS by COLUMNS. Its columns run along AXIS, which the planner picks so that axis 1 runs
 along memory: where Triton cannot prove an axis contiguous, that is where it puts adjacent threads.
 
-A `tensor` is (pointer, strides of the row dims, column stride). A `shape` is (sizes of the row
-dims, rows, columns). A row too long for one program is cut into splits of `steps` tiles each.
+A `tensor` is (pointer, strides of the row dims, column stride, the `vector` of `locate_step`). A
+`shape` is (sizes of the row dims, rows, columns). A row too long for one program is cut into splits
+of `steps` tiles each.
 """
 
 import triton
@@ -68,6 +69,58 @@ def store_tile(
 
 
 @triton.jit
+def locate_step(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, first: tl.tensor, lanes: tl.tensor
+) -> tl.tuple:
+    """One tile of a walk along rows: its columns, the first of them, and the lanes.
+
+    Rows of an odd width start anywhere. If the tensor has a `vector`, a tile holds one row, and the
+    walk starts where the row first meets a multiple of that many elements. It wraps round to the
+    skipped columns at its end, so every tile before that is aligned and needs no mask.
+    """
+    if tensor[3]:
+        skipped = -_row_start(tensor, shape, row) & (tensor[3] - 1)
+        column = first + skipped + lanes
+        wraps = (column >= shape[2]) & (column < shape[2] + skipped)
+        return tl.where(wraps, column - shape[2], column), first + skipped, lanes
+    else:
+        return first + lanes, first, lanes
+
+
+@triton.jit
+def load_step(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, step: tl.tuple, other: tl.constexpr
+) -> tl.tensor:
+    if tensor[3] > 0 and step[1] + step[2].numel <= shape[2]:
+        values = widen(tl.load(_aligned_addresses(tensor, shape, row, step)))
+    else:
+        values = load_tile(tensor, shape, row, step[0], other)
+    return values
+
+
+@triton.jit
+def store_step(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, step: tl.tuple, values: tl.tensor
+) -> None:
+    if tensor[3] > 0 and step[1] + step[2].numel <= shape[2]:
+        tl.store(_aligned_addresses(tensor, shape, row, step), values)
+    else:
+        store_tile(tensor, shape, row, step[0], values)
+
+
+@triton.jit
+def _aligned_addresses(
+    tensor: tl.tuple, shape: tl.tuple, row: tl.tensor, step: tl.tuple
+) -> tl.tensor:
+    return tensor[0] + tl.multiple_of(_row_start(tensor, shape, row) + step[1], tensor[3]) + step[2]
+
+
+@triton.jit
+def _row_start(tensor: tl.tuple, shape: tl.tuple, row: tl.tensor) -> tl.tensor:
+    return strided_offset(tl.max(row), shape[0], tensor[1])
+
+
+@triton.jit
 def store_added(
     tensor: tl.tuple,
     addend: tl.tuple,
@@ -107,11 +160,50 @@ def load_partials(
 
 
 @triton.jit
+def store_share(
+    shares: tl.tensor,
+    group: tl.tensor,
+    terms: tl.tensor,
+    shape: tl.tuple,
+    column: tl.tensor,
+    AXIS: tl.constexpr,
+) -> None:
+    """Leave the sums down a tile's columns in one row of `shares` (groups, columns)."""
+    share = tl.sum(terms, 1 - AXIS, keep_dims=True)
+    tl.store(shares + group * shape[2] + column, share, column < shape[2])
+
+
+@triton.jit
 def row_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.sum(values, AXIS, keep_dims=True)
 
 
 @triton.jit
-def exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def add_exponentials(
+    peak: tl.tensor, total: tl.tensor, values: tl.tensor, AXIS: tl.constexpr
+) -> tl.tuple:
+    """Each row's greatest value so far, and its sum of exp(value - that), after one more tile."""
+    higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
+    return higher, total * _exp_below(peak, higher) + row_sum(_exp_below(values, higher), AXIS)
+
+
+@triton.jit
+def merge_exponentials(
+    peaks: tl.tuple,
+    totals: tl.tuple,
+    shape: tl.tuple,
+    row: tl.tensor,
+    split: tl.tensor,
+    AXIS: tl.constexpr,
+) -> tl.tuple:
+    """What `add_exponentials` gives for whole rows, from the partials of their splits."""
+    split_peaks = load_partials(peaks, shape, row, split, float("-inf"))
+    split_totals = load_partials(totals, shape, row, split, 0)
+    peak = tl.max(split_peaks, AXIS, keep_dims=True)
+    return peak, row_sum(split_totals * _exp_below(split_peaks, peak), AXIS)
+
+
+@triton.jit
+def _exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
     return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))

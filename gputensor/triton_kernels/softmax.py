@@ -10,15 +10,19 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.rows import (
+    add_exponentials,
     column_numbers,
-    exp_below,
     load_partials,
+    load_step,
     load_tile,
     locate_split,
+    locate_step,
+    merge_exponentials,
     mirrored,
     row_numbers,
     row_sum,
     store_partial,
+    store_step,
     store_tile,
 )
 
@@ -66,20 +70,16 @@ def softmax_wide(
         peak = tl.full(row.shape, float("-inf"), COMPUTE)
         total = tl.zeros(row.shape, COMPUTE)
         for first in range(start, stop, COLUMNS):
-            values = load_tile(x, shape, row, first + column, float("-inf"))
-            higher = tl.maximum(peak, tl.max(values, AXIS, keep_dims=True))
-            total = total * exp_below(peak, higher) + row_sum(exp_below(values, higher), AXIS)
-            peak = higher
+            step = locate_step(x, shape, row, first, column)
+            values = load_step(x, shape, row, step, float("-inf"))
+            peak, total = add_exponentials(peak, total, values, AXIS)
     else:
-        split_peaks = load_partials(peaks, shape, row, column, float("-inf"))
-        split_totals = load_partials(totals, shape, row, column, 0)
-        peak = tl.max(split_peaks, AXIS, keep_dims=True)
-        total = row_sum(split_totals * exp_below(split_peaks, peak), AXIS)
+        peak, total = merge_exponentials(peaks, totals, shape, row, column, AXIS)
     if WRITE:
         for first in range(start, stop, COLUMNS):
-            again = mirrored(first, start, stop, COLUMNS) + column
-            shifted = load_tile(x, shape, row, again, 0) - peak
-            store_tile(out, shape, row, again, _normalized(shifted, total, LOG))
+            again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
+            shifted = load_step(x, shape, row, again, 0) - peak
+            store_step(out, shape, row, again, _normalized(shifted, total, LOG))
     else:
         store_partial(peaks, shape, row, split, peak)
         store_partial(totals, shape, row, split, total)
@@ -137,17 +137,18 @@ def softmax_backward_wide(
     if SCAN:
         terms = tl.zeros((row + column).shape, COMPUTE)
         for first in range(start, stop, COLUMNS):
-            grads = load_tile(grad, shape, row, first + column, 0)
-            terms += grads if LOG else grads * load_tile(y, shape, row, first + column, 0)
+            step = locate_step(y, shape, row, first, column)
+            grads = load_step(grad, shape, row, step, 0)
+            terms += grads if LOG else grads * load_step(y, shape, row, step, 0)
     else:
         terms = load_partials(totals, shape, row, column, 0)
     total = row_sum(terms, AXIS)
     if WRITE:
         for first in range(start, stop, COLUMNS):
-            again = mirrored(first, start, stop, COLUMNS) + column
-            grads = load_tile(grad, shape, row, again, 0)
-            ys = load_tile(y, shape, row, again, 0)
-            store_tile(out, shape, row, again, _gradient(grads, ys, total, LOG))
+            again = locate_step(y, shape, row, mirrored(first, start, stop, COLUMNS), column)
+            grads = load_step(grad, shape, row, again, 0)
+            ys = load_step(y, shape, row, again, 0)
+            store_step(out, shape, row, again, _gradient(grads, ys, total, LOG))
     else:
         store_partial(totals, shape, row, split, total)
 

@@ -77,6 +77,8 @@ def test_transposed_logits_get_their_gradient_without_a_copy(device):
         ((4, 4096), "contiguous"),
         ((4, 4097), "contiguous"),
         ((2, 32769), "stepped"),  # split
+        ((9, 20479), "contiguous"),  # rows start at every alignment
+        ((2, 32771), "contiguous"),  # and split
         ((17, 256), "transposed"),
         ((17, 257), "transposed"),
         ((5, 2100), "transposed"),  # split
@@ -85,6 +87,12 @@ def test_transposed_logits_get_their_gradient_without_a_copy(device):
 )
 def test_sizes_about_the_blocks(device, shape, layout):
     check(shrunk(device), shape, layout=layout, weighted=True, label_smoothing=0.1)
+
+
+def test_labels_where_an_odd_row_wraps_round(device):
+    x = random_leaf((8, 16385), bf16, shrunk(device))
+    target = place(np.array([0, 6, 0, 5, 16384, 2, 16383, 0]), x.device)
+    compare(cross_entropy, T.cross_entropy, x, target, reduction="none")
 
 
 def test_split_rows_without_smoothing(device):

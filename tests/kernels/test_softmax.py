@@ -57,7 +57,7 @@ def test_layouts(kernel_device, layout, out_layout):
 
 @pytest.mark.parametrize(
     "shape",
-    [(1,), (7,), (9, 1), (255, 8), (257, 8), (65, 9), (3, 32), (3, 33), (3, 1024), (3, 1025)],
+    [(1,), (7,), (9, 1), (513, 4), (257, 8), (129, 9), (3, 32), (3, 33), (3, 1024), (3, 1025)],
     ids=str,
 )
 def test_sizes_about_the_blocks(kernel_device, shape):
@@ -73,6 +73,7 @@ def test_sizes_about_the_blocks(kernel_device, shape):
         ((1, 32768), "contiguous"),
         ((2, 32769), "stepped"),  # split
         ((5, 32769), "contiguous"),  # rows enough not to split
+        ((1, 36865), "contiguous"),  # split, with an end that wraps round
         ((17, 512), "transposed"),
         ((17, 513), "transposed"),
         ((5, 2100), "transposed"),
@@ -98,6 +99,11 @@ def test_infinities_and_nan(kernel_device, columns, multiprocessors, log):
     assert y[0, -1] == y[1, 0] == (0 if log else 1)
     assert np.isnan(y[2:6]).all()
     assert_close(y[[0, 1, 6]], reference(x[[0, 1, 6]], log), f32, scale=0)
+
+
+@pytest.mark.parametrize("columns", [8 * 4096 + 3, 9 * 4096 - 3])
+def test_odd_rows_start_at_every_alignment(kernel_device, columns):
+    check(shrunk(kernel_device), (8, columns), f16, True)
 
 
 def test_rows_far_apart(kernel_device):

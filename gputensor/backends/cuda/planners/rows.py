@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import Argument, Const, Int, Operand, Pointer
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
@@ -24,8 +24,9 @@ from gputensor.backends.cuda.planners.tiling import (
 # Half of a multiprocessor's registers: what the tiles that a kernel holds at once may fill.
 _HELD_BYTES = 128 * 1024
 
-_WIDTHS = (8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _SMALLEST_TILE_BYTES = 8 * 1024
+_STREAMING_WIDTH = 4096
 
 # Where a column runs along memory, 16 rows of a half fill the 32 bytes that any load fetches.
 _ROWS_ACROSS = 16
@@ -67,8 +68,8 @@ class Rows:
 
     def streaming_tile(self) -> Tile:
         """A tile for stepping along rows that are too wide to hold."""
-        warps = 2 * self.compute.size_in_bytes
-        return Tile(1, 4096, 1, warps) if self.axis else Tile(_ROWS_ACROSS, 256, 0, warps)
+        rows, warps = 1 if self.axis else _ROWS_ACROSS, 2 * self.compute.size_in_bytes
+        return Tile(rows, _STREAMING_WIDTH // rows, self.axis, warps)
 
     def groups(self, gpu: Gpu, tile: Tile) -> int:
         """How many programs share the rows of a block of columns, in a kernel that sums down it."""
@@ -92,7 +93,8 @@ class Rows:
         length = self._vector_length(operand)
         row_strides = hint_strides(self._strides[operand], length)
         # In a loop, Triton 3.6 forgets a nested tuple's constant unless an outer one follows.
-        return pointer, row_strides, hint_stride(operand.strides[-1], length), Const(0)
+        vector = Const(self._realigned_vector())
+        return pointer, row_strides, hint_stride(operand.strides[-1], length), vector
 
     def per_column(self, vector: Operand) -> Argument:
         return reads(vector), hint_stride(vector.strides[0], 1)
@@ -113,6 +115,19 @@ class Rows:
         )
         index = tile_index_type(beyond, *self._strides)
         return {"shape": shape, "warps": tile.warps, "INDEX": index, **tile.constants}
+
+    def _realigned_vector(self) -> int:
+        """The `vector` of `locate_step`, if all tensors' rows are out of line by the same, or 0."""
+        length = VECTOR_BYTES // self._element_bytes
+        if self.columns <= 4 * _STREAMING_WIDTH or not self.axis:  # the last tile would weigh much
+            return 0
+        skews = {tuple(stride % length for stride in each) for each in self._strides.values()}
+        dense = all(
+            o.aligned and o.strides[-1] == 1 and o.dtype.size_in_bytes == self._element_bytes
+            for o in self._strides
+        )
+        narrow = any(self._vector_length(o) == 1 for o in self._strides)
+        return length if dense and narrow and len(skews) == 1 else 0
 
     def _vector_length(self, operand: Operand) -> int:
         *outer, inner = self._strides[operand]
