@@ -14,7 +14,8 @@ from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.record import Record, empty
+from gputensor.core.record import Record
+from gputensor.core.record import empty as unwritten
 from gputensor.ops import functions, views
 from gputensor.ops.checks import (
     ShapeLike,
@@ -242,6 +243,25 @@ def zeros(
 
 
 @overload
+def empty(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+@overload
+def empty(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def empty(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def empty(
+    shape: ShapeLike,
+    *extra: Any,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Any:
+    """A tensor for a kernel to fill. Until then it holds anything; on `emulated`, NaN or -1."""
+    one_shape("empty", shape, extra)
+    made = unwritten(as_shape("empty", shape), dtype_or(dtypes.f32, dtype), usable_device(device))
+    return as_leaf("empty", made, requires_grad)
+
+
+@overload
 def ones(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
 @overload
 def ones(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
@@ -341,5 +361,5 @@ def phantom(
     Ops on it give meta results, reading it raises MetaTensorError, and `copy_` gives it storage.
     """
     place = default_device() if device is None else Device(device)
-    made = empty(as_shape("phantom", shape), dtype_or(dtypes.f32, dtype), place, meta=True)
+    made = unwritten(as_shape("phantom", shape), dtype_or(dtypes.f32, dtype), place, meta=True)
     return as_leaf("phantom", made, requires_grad)

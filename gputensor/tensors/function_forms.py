@@ -11,7 +11,7 @@ from gputensor.ops import einsum as einsum_op
 from gputensor.ops import functions, joining
 from gputensor.ops import matmul as matmul_op
 from gputensor.ops.arithmetic import compute, pick
-from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor
+from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor, result_of
 from gputensor.ops.expression import Entry
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
@@ -200,6 +200,12 @@ def clamp(x: N, min: Any = None, max: Any = None) -> N:
 def zeros_like(x: T) -> T:
     """`x.zeros_like()`."""
     return _given("zeros_like", x).zeros_like()
+
+
+def empty_like(x: T) -> T:
+    """`gt.empty` with x's shape, dtype and device. It is contiguous, whatever x is."""
+    out: T = result_of("empty_like", _given("empty_like", x).shape, x.dtype, x)
+    return out
 
 
 def ones_like(x: T) -> T:

@@ -52,8 +52,6 @@ _FUNCTION_HABITS = {
     "array": "use gt.tensor(data)",
     "from_numpy": "use gt.tensor(array)",
     "as_tensor": "use gt.tensor(data)",
-    "empty": "use gt.zeros(shape)",
-    "empty_like": "use x.zeros_like()",
     "full_like": "use gt.full(x.shape, value, dtype=x.dtype, device=x.device)",
     "normal": "use gt.randn(mean, std, shape)",
     "concatenate": "use gt.cat(tensors, dim)",

@@ -28,6 +28,7 @@ NOT_OPS = {
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.broadcast_shape""",
+    "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like",
     "only raise": "__new__ __getattr__ data grad",
 }
 FAMILIES_OF_NOT_OPS = re.compile(

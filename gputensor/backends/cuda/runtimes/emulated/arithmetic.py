@@ -107,7 +107,6 @@ def multiply_high(a: Array, b: Array) -> Array:
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """Exact in the product for f32; for f64 it has the extra bits of the host's long double."""
-    refuse_bf16(c)
     wider = np.longdouble if c.itemsize == 8 else np.float64
     result: Array = (a.astype(wider) * b + c).astype(c.dtype)
     return result

@@ -52,7 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 def stand_in(name: str) -> Callable[..., tl.tensor]:
     def call(*arguments: Any) -> tl.tensor:
         if name not in _FUNCTIONS:
-            raise Violation(f"libdevice.{name} is not emulated; add it to {__name__}")
+            raise Violation(f"libdevice.{name} is not emulated, so this kernel runs only on a GPU")
         tensors = [SEMANTIC.to_tensor(argument) for argument in arguments]
         types = [tensor.dtype.name for tensor in tensors]
         int_power = name == "pow" and types in (["fp32", "int32"], ["fp64", "int32"])

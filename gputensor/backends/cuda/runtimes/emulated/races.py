@@ -36,6 +36,10 @@ class Clock:
     def start_program(self) -> None:
         self.program = self.epoch = self.epoch + _EPOCH
 
+    def acquire(self) -> None:
+        """The program may have taken a lock, which would order it after all the earlier ones."""
+        self.program = 0
+
     def pass_barrier(self) -> None:
         self.epoch += _EPOCH
 

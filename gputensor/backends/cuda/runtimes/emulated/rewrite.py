@@ -3,10 +3,11 @@
 import ast
 import builtins
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import reduce
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -151,6 +152,15 @@ def is_kernel_frame(frame: FrameType) -> bool:
     return is_rewritten and not frame.f_globals.get("__name__", "").startswith("triton.")
 
 
+def _is_tritons(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__module__.startswith("triton.language")
+
+
+def _patched(function: FunctionType) -> Any:
+    """A function that was imported by its own name has missed the patch of its module."""
+    return vars(sys.modules[function.__module__]).get(function.__name__, function)
+
+
 def _rewrite(kernel: Any) -> Callable[..., Any]:
     original = kernel.fn
     tree = ast.parse(textwrap.dedent("".join(kernel.raw_src)))
@@ -163,7 +173,9 @@ def _rewrite(kernel: Any) -> Callable[..., Any]:
 
     # An enclosing function supplies the extra names, and leaves the kernel's module untouched.
     names = {name: value for name, value in _BUILTINS.items() if name not in original.__globals__}
-    names |= {**_HELPERS, **inspect.getclosurevars(original).nonlocals}
+    outer = inspect.getclosurevars(original)
+    names |= {name: _patched(f) for name, f in outer.globals.items() if _is_tritons(f)}
+    names |= {**_HELPERS, **outer.nonlocals}
     module: Any = ast.parse(f"def {_ENCLOSURE}({', '.join(names)}): return {definition.name}")
     module.body[0].body.insert(0, _Rewriter().visit(definition))
     code = compile(ast.fix_missing_locations(module), original.__code__.co_filename, "exec")

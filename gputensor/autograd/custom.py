@@ -1,0 +1,254 @@
+"""`gt.custom_op`: an op whose gradient the user writes."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, NoReturn, ParamSpec, TypeGuard, TypeVar
+
+from gputensor.core.dtypes import Kind
+from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
+from gputensor.core.grad_mode import mode
+from gputensor.core.graph import attach, attach_many, edge_of, tracked
+from gputensor.core.record import Record, alias, empty
+from gputensor.core.storage import storage_serials
+from gputensor.core.tracing import tracing
+from gputensor.ops.checks import check_same_device, describe
+from gputensor.ops.elementwise import contiguous, copy, filled
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def custom_op(
+    forward: Callable[P, tuple[T, tuple[Any, ...]]],
+    backward: Callable[..., Any],
+    *,
+    name: str | None = None,
+    higher_order: bool = False,
+) -> Callable[P, T]:
+    """A function that runs `forward`, and whose gradient is `backward`.
+
+    `forward(*args)` gives `(result, saved)`: a tensor or a tuple of them, and a tuple of what
+    backward needs. `backward(grad, *saved)` gets a contiguous grad in the result's form, and gives
+    one gradient for each argument; None for those that are no Float tensors, or nothing at the end.
+    A second derivative raises, unless `higher_order` promises that backward is differentiable.
+    """
+    for role, function in (("forward", forward), ("backward", backward)):
+        if not callable(function):
+            raise KindError(f"custom_op: {role} must be a function, not {describe(function)}")
+    return _CustomOp(forward, backward, name, higher_order)
+
+
+class _CustomOp(Generic[P, T]):
+    def __init__(
+        self, forward: Callable[P, Any], backward: Any, name: str | None, higher_order: bool
+    ) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.__name__: str = name or getattr(forward, "__name__", "custom_op")
+        self.forward, self.backward, self.higher_order = forward, backward, higher_order
+        self._signature = inspect.signature(forward)
+
+    def __repr__(self) -> str:
+        return f"gt.custom_op({self.__name__})"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        name = self.__name__
+        if tracing.tracer is not None:
+            tracing.tracer.depend_on_object(self)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = [*bound.args, *bound.kwargs.values()]
+        places = [place for place, value in enumerate(given) if _is_float(value)]
+        inputs = [given[place] for place in places]
+        recording = tracked(*inputs)
+        if tracked(*(x for value in given for x in _tensors_within(value))):
+            raise AutogradError(
+                f"{name}: a tensor inside a list, tuple or dict could get no gradient; "
+                "pass it as an argument of its own, or detach() it"
+            )
+
+        # Forward gets constants, so whatever still requires grad did not come from an argument.
+        seen = [alias(x) if recording and _is_float(x) and x._requires_grad else x for x in given]
+        originals = {id(constant): x for constant, x in zip(seen, given)}
+        versions = [x._storage._version for x in inputs]
+        first_serial, count = next(storage_serials), len(bound.args)
+        forward: Callable[..., Any] = self.forward
+        result, saved = _parts(
+            name, forward(*seen[:count], **dict(zip(bound.kwargs, seen[count:])))
+        )
+        results = result if isinstance(result, tuple) else (result,)
+        if mode.enabled and any(x._requires_grad for x in results):
+            raise AutogradError(
+                f"{name}: forward used a tensor that requires grad and is not one of its own "
+                "arguments, so it could get no gradient; pass it directly, or detach() it"
+            )
+        if recording and any(
+            x._requires_grad and x._storage._version != was for x, was in zip(inputs, versions)
+        ):
+            raise AutogradError(
+                f"{name}: forward wrote in place to an argument that requires grad; "
+                "write to a copy() or a new tensor"
+            )
+        outputs = _unshared(results, first_serial)
+        floats = list(filter(_is_float, outputs))
+        if recording and floats:
+            if len(floats) == 1:
+                originals = dict(zip(map(id, results), outputs)) | originals
+            kept = [self._kept(value, originals, inputs) for value in saved]
+            forms = tuple(map(_without_values, outputs))
+            call = _Call(self, forms if isinstance(result, tuple) else forms[0], given, places)
+            attach_many(name, floats, inputs, call.rule, *kept)
+        whole: Any = getattr(result, "_make", tuple)(outputs) if results is result else outputs[0]
+        return whole  # type: ignore[no-any-return]
+
+    def _kept(self, value: Any, originals: dict[int, Any], inputs: Sequence[Record]) -> Any:
+        """A saved value, with the history that a second derivative would follow."""
+        if not _is_float(value):
+            return value
+        if id(value) in originals:
+            return originals[id(value)]
+        cause = (
+            "its backward uses a value that forward computed; save the arguments, and compute it "
+            "again in backward"
+        )
+        return _barred(self.__name__, cause, value, inputs)
+
+
+class _Call:
+    """What backward must know of one call. It holds no values: those go through `saved`."""
+
+    def __init__(self, op: Any, result: Any, given: Sequence[Any], places: Sequence[int]) -> None:
+        self._op, self._name, self._result, self._places = op, op.__name__, result, places
+        self._count = len(given)
+        self._inputs = [_without_values(given[place]) for place in places]
+        for stand_in, place in zip(self._inputs, places):
+            stand_in._node = edge_of(given[place])
+            stand_in._requires_grad = stand_in._node is not None
+
+    def rule(
+        self, grads: Sequence[Record | None], needed: Sequence[bool], *saved: Any
+    ) -> list[Record | None]:
+        name, is_tuple = self._name, isinstance(self._result, tuple)
+        reached, rest = [grad for grad in grads if grad is not None], iter(grads)
+        seeds = [
+            _seed(next(rest), form, reached[0]) if _is_float(form) else None
+            for form in (self._result if is_tuple else (self._result,))
+        ]
+        is_opaque = mode.enabled and not self._op.higher_order
+        if is_opaque:
+            seeds, saved = list(map(_constant, seeds)), tuple(map(_constant, saved))
+        storages = {seed._storage: seed._storage._version for seed in seeds if seed is not None}
+        first_serial = next(storage_serials)
+        returned = self._op.backward(tuple(seeds) if is_tuple else seeds[0], *saved)
+        if any(storage._version != version for storage, version in storages.items()):
+            raise AutogradError(
+                f"{name}: backward wrote in place to its grad, which other ops may share; "
+                "write to a new tensor"
+            )
+        found: list[Record | None] = []
+        for grad, need in zip(self._checked(returned, needed), needed):
+            if need and grad._storage._serial < first_serial and grad._storage not in storages:
+                grad = copy(grad)  # an optimizer may write to a gradient
+            if need and is_opaque:
+                cause = "if its backward is made of differentiable ops, pass higher_order=True"
+                grad = _barred(name, cause, grad, [*self._inputs, *reached])
+            found.append(grad if need else None)
+        return found
+
+    def _checked(self, returned: Any, needed: Sequence[bool]) -> list[Any]:
+        """The gradients of the Float arguments."""
+        name, least = self._name, self._places[-1] + 1
+        grads = returned if isinstance(returned, tuple | list) else (returned,)
+        if not least <= len(grads) <= self._count:
+            raise AutogradError(
+                f"{name}: backward must give a gradient or None for each of forward's "
+                f"{self._count} arguments, and gave {len(grads)}"
+            )
+        for place, grad in enumerate(grads):
+            if place not in self._places and grad is not None:
+                raise AutogradError(
+                    f"{name}: argument {place} is no Float tensor, so backward must give None "
+                    f"for it, not {describe(grad)}"
+                )
+        for place, x, need in zip(self._places, self._inputs, needed):
+            grad, what = grads[place], f"{name}: the gradient of argument {place}"
+            if grad is None and not need:
+                continue
+            if not isinstance(grad, Record):
+                raise AutogradError(
+                    f"{what} is {describe(grad)}; give a tensor, or detach() the argument"
+                )
+            if grad.shape != x.shape:
+                raise ShapeError(
+                    f"{what} has shape {grad.shape}, not the argument's {x.shape}; "
+                    "sum it over the dims that were broadcast"
+                )
+            if grad.dtype not in (x.dtype, x.dtype._compute):
+                raise DTypeError(f"{what} is {grad.dtype}, not the argument's {x.dtype}; cast it")
+            check_same_device(what, x, grad)
+        return [grads[place] for place in self._places]
+
+
+def _is_float(value: object) -> TypeGuard[Record]:
+    return isinstance(value, Record) and value.dtype.kind is Kind.FLOAT
+
+
+def _parts(name: str, returned: Any) -> tuple[Any, tuple[Any, ...]]:
+    if isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], tuple):
+        result, saved = returned
+        results = result if isinstance(result, tuple) else (result,)
+        if any(map(_tensors_within, saved)):
+            raise KindError(
+                f"{name}: a write to a tensor inside a saved list, tuple or dict would go "
+                "unnoticed; save each tensor directly"
+            )
+        if all(isinstance(x, Record) for x in results):
+            return result, saved
+    raise KindError(
+        f"{name}: forward must give (result, saved), where the result is a tensor or a tuple of "
+        f"them and saved is a tuple, as in `return y, (x,)`; it gave {describe(returned)}"
+    )
+
+
+def _tensors_within(value: object) -> list[Record]:
+    items = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(items, list | tuple):
+        return []
+    return [
+        x for item in items for x in ([item] if isinstance(item, Record) else _tensors_within(item))
+    ]
+
+
+def _unshared(results: Sequence[Record], first_serial: int) -> list[Record]:
+    """Each in memory of its own, or a write to it would change another behind the graph's back."""
+    outputs: list[Record] = []
+    for x in map(alias, results):
+        is_older = x._storage._serial < first_serial
+        is_shared = is_older or any(x._storage is other._storage for other in outputs)
+        outputs.append(copy(x) if is_shared else x)
+    return outputs
+
+
+def _without_values(x: Record) -> Record:
+    stand_in: Record = empty(x.shape, x.dtype, x.device, meta=True)
+    return stand_in
+
+
+def _constant(value: Any) -> Any:
+    return alias(value) if isinstance(value, Record) else value
+
+
+def _seed(grad: Record | None, form: Record, like: Record) -> Record:
+    return filled(like, 0, form.shape, form.dtype) if grad is None else contiguous(grad)
+
+
+def _barred(name: str, cause: str, value: Record, sources: Sequence[Record]) -> Record:
+    """The value, known to depend on `sources` in a way that cannot be differentiated."""
+    barred: Record = alias(value)
+    attach(name, barred, sources, partial(_refuse, name, cause))
+    return barred
+
+
+def _refuse(name: str, cause: str, *_: object) -> NoReturn:
+    raise AutogradError(f"backward: {name} has no second derivative; {cause}")
