@@ -1,4 +1,5 @@
 import pytest
+from threadpoolctl import threadpool_limits
 
 from gputensor.backends.cpu.threads import thread_count
 
@@ -8,8 +9,10 @@ def use_threads(monkeypatch):
     def use(count):
         monkeypatch.setenv("OMP_NUM_THREADS", str(count))
         thread_count.cache_clear()
+        threadpool_limits(count, "blas")
 
-    yield use
+    with threadpool_limits(user_api="blas"):
+        yield use
     thread_count.cache_clear()
 
 

@@ -50,8 +50,11 @@ CASES = {
         lambda x: F.cross_entropy(x, gt.tensor(LABELS, device="cpu"), reduction="none"),
         lambda x: TF.cross_entropy(x, torch.tensor(LABELS), reduction="none"),
     ),
-}
-THROUGH_BLAS = {
+    "deep matmul": same([(517, 1000), (1000, 731)], lambda a, b: a @ b),
+    "one row": same([(1, 577), (3531, 577)], lambda a, b: a @ b.T),
+    "one row, untransposed": same([(1, 5000), (5000, 301)], lambda a, b: a @ b),
+    "few rows": same([(7, 577), (1531, 577)], lambda a, b: a @ b.T),
+    "few columns": same([(20, 4000), (9, 4000)], lambda a, b: a @ b.T),
     "matmul": same([(301, 200), (333, 200)], lambda a, b: a @ b.T),
     "broadcast matmul": same([(2, 1, 130, 140), (3, 140, 150)], lambda a, b: a @ b),
     "attention": (
@@ -73,9 +76,9 @@ def with_gradients(work, arrays):
     return [out.detach().numpy(), *(grads[x].numpy() for x in inputs)]
 
 
-@pytest.mark.parametrize("name", CASES | THROUGH_BLAS)
+@pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, use_threads):
-    shapes, ours, theirs = (CASES | THROUGH_BLAS)[name]
+    shapes, ours, theirs = CASES[name]
     arrays = [normal(shape, seed) for seed, shape in enumerate(shapes)]
     inputs = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
     out = theirs(*inputs)
@@ -84,10 +87,9 @@ def test_values_and_gradients(name, use_threads):
     results = with_gradients(ours, arrays)
     for result, expected in zip(results, [out.detach(), *(x.grad for x in inputs)], strict=True):
         np.testing.assert_allclose(result, expected, 0, 2e-6 * expected.abs().max().item())
-    if name in CASES:
-        use_threads(1)
-        for alone, result in zip(with_gradients(ours, arrays), results):
-            np.testing.assert_array_equal(alone, result)
+    use_threads(1)
+    for alone, result in zip(with_gradients(ours, arrays), results):
+        np.testing.assert_array_equal(alone, result)
 
 
 @pytest.mark.parametrize("dtype", [gt.f32, gt.bf16])

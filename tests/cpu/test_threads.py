@@ -44,7 +44,31 @@ def test_workers_give_no_numpy_warnings():
 def test_blas_has_one_thread_meanwhile_and_its_own_count_afterwards():
     before = blas_threads()
     assert all(counts <= {1} for counts in on_all_threads(blas_threads))
+    assert in_parallel(lambda _: blas_threads(), [0])[0] <= {1}
     assert blas_threads() == before
+
+
+def test_blas_keeps_one_thread_until_the_last_caller_ends():
+    before, began, other_ended = blas_threads(), threading.Event(), threading.Event()
+
+    def outlast(_):
+        began.set()
+        other_ended.wait(60)
+        return blas_threads()
+
+    with ThreadPoolExecutor(1) as caller:
+        [later] = in_parallel(
+            lambda _: (caller.submit(in_parallel, outlast, [0]), began.wait(60))[0], [0]
+        )
+        other_ended.set()
+    assert later.result()[0] <= {1}
+    assert blas_threads() == before
+
+
+def test_any_thread_can_hold_blas_to_one():
+    in_parallel(abs, [0])
+    with ThreadPoolExecutor(1) as caller:
+        assert caller.submit(in_parallel, lambda _: blas_threads(), [0]).result()[0] <= {1}
 
 
 def test_the_earliest_error_is_raised_and_the_pool_lives_on():

@@ -1,34 +1,41 @@
-"""Matrix products, through BLAS."""
+"""Matrix products, through BLAS. Large ones are cut into tiles for the threads, by shape alone."""
 
 from functools import lru_cache
 from itertools import product
+from math import prod
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.arrays import BLOCK, computes, widen
+from gputensor.backends.cpu.blas import with_serial_blas
 from gputensor.backends.cpu.blocking import cut
-from gputensor.backends.cpu.threads import in_pool, thread_count
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Matmul
 
-# BLAS's threads spin for a tenth of a second after a product, on the cores that the next ops need,
-# and are five times slower than one thread on a busy machine. So they get only products with few
-# rows or columns, as in decoding, where their quick start counts. The pool does the others.
-_LEAST_SIDE = 32
 # In multiply-adds:
-_NEVER_THREADED = 2**18
+_NEVER_THREADED = 2**13  # by BLAS
 _LEAST_TILE = 2**22
+_PER_ELEMENT_READ = 12  # what a product with few rows pays for fetching its other operand
+
+# BLAS packs each tile's operands anew, which costs a tenth more for tiles of 256 x 256. Each entry
+# is a number of tiles, and the area that they must keep to be halved again.
+_LEAST_AREAS = ((64, 2**22), (16, 2**19), (2, 2**17), (1, 2**13))
+
+_SLAB = 32
 
 
 @computes(Matmul)
 def matmul(primitive: Matmul, a: Array, b: Array, out: Array) -> None:
+    if a.ndim == 2 and a.itemsize > 2 and a.size * b.shape[1] <= _NEVER_THREADED:
+        np.matmul(a, b, out)
+        return
     if a.ndim > 2:
-        a, b = _without_repeats(a), _without_repeats(b)
-    a, b = widen(a), widen(b)
-    work = out.size * a.shape[-1]
-    if work <= _NEVER_THREADED or (out.ndim == 2 and min(out.shape) < _LEAST_SIDE):
-        _multiply(a, b, out)
+        a, b = widen(_without_repeats(a)), widen(_without_repeats(b))
+    tiles = _tiles(out.shape, a.shape[-1])
+    if len(tiles) == 1:
+        with_serial_blas(_multiply, a, b, out)
         return
     if out.ndim > 2:
         a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
@@ -37,28 +44,46 @@ def matmul(primitive: Matmul, a: Array, b: Array, out: Array) -> None:
         *batch, rows, columns = tile
         _multiply(a[*batch, rows], b[*batch, :, columns], out[tile])
 
-    in_pool(multiply_tile, _tiles(out.shape, max(min(work // _LEAST_TILE, thread_count()), 1)))
+    in_parallel(multiply_tile, tiles)
 
 
 def _multiply(a: Array, b: Array, out: Array) -> None:
-    if a.dtype == out.dtype and out.shape[:-2] in (a.shape[:-2], b.shape[:-2]):
+    a, b = widen(a), widen(b)
+    if out.ndim == 2 and len(a) <= _SLAB and b.size > BLOCK and b.flags.f_contiguous:
+        _multiply_few_rows(a, b, out)
+    elif a.dtype == out.dtype and out.shape[:-2] in (a.shape[:-2], b.shape[:-2]):
         np.matmul(a, b, out)
     else:
         out[...] = np.matmul(a, b)
 
 
+def _multiply_few_rows(a: Array, b: Array, out: Array) -> None:
+    """A linear layer in decoding, whose time goes on reading the weight."""
+    if len(a) == 1:
+        out[0] = np.dot(a[0], b)  # matmul would keep the GIL for a short result
+        return
+    # BLAS reads small matrices in place. Packing the whole weight takes up to three times as long.
+    whole = b.shape[1] // _SLAB * _SLAB
+    slabs = b.T[:whole].reshape(-1, _SLAB, len(b)).mT
+    out[:, :whole] = np.matmul(a, slabs).swapaxes(0, 1).reshape(len(a), whole)
+    out[:, whole:] = np.matmul(a, b[:, whole:])
+
+
 @lru_cache(maxsize=1024)
-def _tiles(shape: Shape, count: int) -> list[tuple[slice, ...]]:
-    """Up to `count` parts of a product: whole matrices if there are enough, or else squarish."""
-    pieces = []
-    for size in shape[:-2]:
-        pieces.append(min(size, count))
-        count //= pieces[-1]
-    rows, columns = shape[-2:]
-    divisors = [down for down in range(1, count + 1) if count % down == 0]
-    down = min(divisors, key=lambda down: rows / down + columns * down / count)
-    pieces += [down, count // down]
-    return list(product(*(cut(size, -(-size // each)) for size, each in zip(shape, pieces))))
+def _tiles(shape: Shape, depth: int) -> list[tuple[slice, ...]]:
+    """Whole matrices while there are several, and then squarish parts."""
+    tile, count = list(shape), 1
+    while True:
+        *batch, rows, columns = tile
+        work = prod(batch) * depth * (rows * columns + _PER_ELEMENT_READ * (rows + columns))
+        least_area = next(area for tiles, area in _LEAST_AREAS if count >= tiles)
+        longer = -1 if columns >= rows else -2
+        dim = next((dim for dim, size in enumerate(batch) if size > 1), longer)
+        is_thin = min(rows, columns) <= _SLAB and tile[longer] >= 8 * _SLAB
+        has_room = dim >= 0 or is_thin or rows * columns >= least_area
+        if work < 2 * _LEAST_TILE * max(count // 16, 1) or not has_room:
+            return list(product(*map(cut, shape, tile)))
+        tile[dim], count = -(-tile[dim] // 2), 2 * count
 
 
 def _without_repeats(x: Array) -> Array:

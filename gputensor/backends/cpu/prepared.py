@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from gputensor.backends.cpu.arrays import ROUTINES, view
+from gputensor.backends.cpu.blas import with_serial_blas
 from gputensor.core.backend import Array
 from gputensor.core.calls import Call, LaunchSummary, Place, Ref
 from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
@@ -36,7 +37,7 @@ class PreparedRoutines:
             for routine in routines:
                 routine()
 
-        return replay
+        return partial(with_serial_blas, replay)  # once, and not around each product
 
     def summaries(self) -> Sequence[Sequence[LaunchSummary]]:
         return [[_summary(call)] for call in self.calls]

@@ -8,7 +8,7 @@ import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, is_float, store, widen
 from gputensor.backends.cpu.blocking import SHARE, SINGLE_PASS_SHARE, cut, in_memory_order
-from gputensor.backends.cpu.sums import sum_over
+from gputensor.backends.cpu.sums import SHORT_SUM, sum_over
 from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.layout import Shape
@@ -23,6 +23,9 @@ _LEAST_SHRINKING = 64
 @computes(Reduce)
 def reduce(primitive: Reduce, x: Array, out: Array) -> None:
     reduction, dims = primitive.reduction, primitive.dims
+    if reduction == "sum" and x.size <= SHORT_SUM and x.dtype.char in "fd":
+        np.add.reduce(x, dims, x.dtype, out, True)
+        return
     if x.size > SINGLE_PASS_SHARE and reduction in _FOLDS:
         reduce_in_blocks(primitive, lambda parts: widen(parts[0]), [x], out, SINGLE_PASS_SHARE)
         return

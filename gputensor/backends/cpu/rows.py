@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
-from gputensor.backends.cpu.blocking import by_rows
+from gputensor.backends.cpu.blocking import SHARE, by_rows
 from gputensor.backends.cpu.sums import column_sums, row_dot, row_sums
 from gputensor.core.backend import Array
 from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
@@ -24,16 +24,28 @@ def workspace(out: Array) -> Array | None:
 
 @computes(Softmax)
 def softmax(primitive: Softmax, x: Array, out: Array) -> None:
-    def of_rows(x: Array, out: Array) -> None:
-        x = dense(x)
-        shifted = np.subtract(x, x.max(-1, keepdims=True), workspace(out))
-        if primitive.log:
-            np.subtract(shifted, np.log(row_sums(np.exp(shifted))), out, casting="unsafe")
-        else:
-            np.exp(shifted, shifted)
-            np.divide(shifted, row_sums(shifted), out, casting="unsafe")
+    of_rows = _log_softmax if primitive.log else _softmax
+    if x.size <= SHARE:
+        of_rows(x, out)
+    else:
+        by_rows(of_rows, x, out)
 
-    by_rows(of_rows, x, out)
+
+def _shifted(x: Array, out: Array) -> Array:
+    x = dense(x)
+    shifted: Array = np.subtract(x, np.maximum.reduce(x, -1, None, None, True), workspace(out))
+    return shifted
+
+
+def _softmax(x: Array, out: Array) -> None:
+    powers = _shifted(x, out)
+    np.exp(powers, powers)
+    np.divide(powers, row_sums(powers), out, casting="unsafe")
+
+
+def _log_softmax(x: Array, out: Array) -> None:
+    shifted = _shifted(x, out)
+    np.subtract(shifted, np.log(row_sums(np.exp(shifted))), out, casting="unsafe")
 
 
 @computes(SoftmaxBackward)

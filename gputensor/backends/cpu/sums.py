@@ -11,7 +11,7 @@ import numpy as np
 from gputensor.backends.cpu.arrays import is_float
 from gputensor.core.backend import Array
 
-_SHORT_SUM = 128  # f32 values that can be added one after another
+SHORT_SUM = 128  # f32 values that can be added one after another
 _LONGEST_EINSUM = 1024  # it adds sixteen at a time
 _LONGEST_DOT = 2**13  # BLAS has a few dozen running sums, and threads only for longer ones
 _PARTS = 32
@@ -30,15 +30,19 @@ def sum_over(x: Array, dims: tuple[int, ...]) -> Array:
             return row_sums(x.reshape(-1, count)).reshape(kept)
         if prod(kept[: dims[-1]]) == 1:
             return column_sums(x.reshape(count, -1)).reshape(kept)
-    dtype = None if pairwise or count <= _SHORT_SUM else np.float64
+    dtype = None if pairwise or count <= SHORT_SUM else np.float64
     total: Array = np.add.reduce(x, dims, dtype, keepdims=True)
     return total
 
 
 def row_sums(x: Array) -> Array:
     """Of contiguous rows, with the last dim kept."""
-    sums: Array = np.einsum("...i->...", x) if x.shape[-1] <= _LONGEST_EINSUM else x.sum(-1)
-    return sums[..., None]
+    sums: Array
+    if x.size > _FEW and x.shape[-1] <= _LONGEST_EINSUM:
+        sums = np.einsum("...i->...", x)[..., None]
+    else:
+        sums = np.add.reduce(x, -1, None, None, True)
+    return sums
 
 
 def row_dot(a: Array, b: Array) -> Array:

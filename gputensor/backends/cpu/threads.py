@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gputensor.backends.cpu.blas import with_serial_blas
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -29,16 +31,14 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
     """`[work(item) for item in items]`, shared among this thread and the pool's.
 
     An item should take 100 µs or more, in few NumPy calls. Cut the work by its size and never by
-    `thread_count`, so that every machine gives the same bits. Meanwhile BLAS has one thread, and
+    `thread_count`, so that any count gives the same bits. Meanwhile BLAS has one thread, and
     NumPy gives no warnings. A call that finds the pool in use does all of its work itself.
     """
-    items = list(items)
-    return in_pool(work, items) if len(items) > 1 else [work(item) for item in items]
+    return with_serial_blas(_share, work, list(items))
 
 
-def in_pool(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    """The same, but even a single item leaves BLAS's threads asleep."""
-    if thread_count() > 1 and not _pool.in_use.locked():
+def _share(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    if len(items) > 1 and thread_count() > 1 and not _pool.in_use.locked():
         with _pool.in_use:
             return _pool.run(work, items)
     return [work(item) for item in items]
@@ -63,24 +63,18 @@ class _Pool:
                 except IndexError:
                     return
                 try:
-                    results[number] = work(item)
+                    results[number] = with_serial_blas(work, item)
                 except Exception as error:
                     errors[number] = error
                     pending.clear()
 
-        libraries = _blas_libraries()
-        counts = [library.get_num_threads() for library in libraries]
         try:
-            for library in libraries:
-                library.set_num_threads(1)
             for _ in range(self._hire(min(len(items), thread_count()) - 1)):
                 self._jobs.put(job)
             job()
             self._wait()
         finally:  # after Ctrl-C too, nothing may still be writing
             pending.clear()
-            for library, count in zip(libraries, counts):
-                library.set_num_threads(count)
             self._wait()
         if errors:
             raise errors[min(errors)]
@@ -114,14 +108,6 @@ class _Pool:
             self._jobs.put(None)
         while self._workers:
             self._workers.pop()[0].join()
-
-
-@cache
-def _blas_libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    libraries: list[Any] = ThreadpoolController().select(user_api="blas").lib_controllers
-    return libraries
 
 
 _pool = _Pool()
