@@ -1,5 +1,6 @@
 import argparse
 import atexit
+import logging
 import os
 import runpy
 import sys
@@ -57,6 +58,8 @@ def finish(machine):
 def main():
     options = parse_arguments()
     install(options)
+    # What a test sees on stderr must not depend on whether the kernel cache is warm.
+    logging.getLogger("gputensor").setLevel(logging.ERROR)
     if options.module:
         sys.argv = options.module
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

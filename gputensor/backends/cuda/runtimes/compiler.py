@@ -23,6 +23,7 @@ from gputensor.backends.cuda.launch import (
     Launch,
     Pointer,
 )
+from gputensor.backends.cuda.runtimes.compile_notice import on_compiled
 from gputensor.backends.cuda.runtimes.parameters import declared_sizes, packed_sizes
 from gputensor.backends.cuda.runtimes.ptxas import Ptxas, choose_ptxas, using_ptxas
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
@@ -130,6 +131,7 @@ def _settings(ptxas: Ptxas, arch: int) -> Iterator[None]:
     """Triton's knobs belong to the process, so only the holder of TRITON_LOCK may turn them."""
     with using_ptxas(ptxas, arch), triton.knobs.compilation.scope():
         triton.knobs.compilation.store_binary_only = False  # the PTX is checked at each load
+        triton.knobs.compilation.listener = triton.knobs.compilation.listener or on_compiled
         yield
 
 

@@ -1,0 +1,111 @@
+import textwrap
+
+import numpy as np
+import pytest
+
+import gputensor as gt
+from gputensor.compiler import roofline
+from tests import fake_driver
+
+
+def by_op(profile):
+    return {row.op: (row.calls, row.bytes_moved, row.flops) for row in profile.rows}
+
+
+def test_ops_are_counted_and_only_a_real_device_is_timed(device):
+    a, b = gt.ones((8, 16)), gt.ones((16, 32))
+    with gt.profile() as profile:
+        for _ in range(3):
+            result = (a @ b).exp()
+    a + a
+    assert by_op(profile) == {
+        "Matmul": (3, 3 * 4 * (8 * 16 + 16 * 32 + 8 * 32), 3 * 2 * 8 * 16 * 32),
+        "Map(exp)": (3, 3 * 4 * 2 * 8 * 32, 0),
+    }
+    np.testing.assert_allclose(result.numpy(), np.exp(16), rtol=1e-6)
+    timed = device != "emulated"
+    assert all((row.seconds is not None) == timed for row in profile.rows)
+    assert ("not timed" not in repr(profile)) == timed
+    assert "Map(exp)" in profile._repr_html_()
+
+
+def test_the_share_is_of_whichever_limit_binds(monkeypatch):
+    cpu = gt.Device("cpu")
+    monkeypatch.setattr(roofline, "_bytes_per_second", lambda device: 1e6)
+    monkeypatch.setattr(roofline, "_flops_per_second", lambda device, dtype: 1e6)
+    monkeypatch.setattr(type(cpu._backend), "timed", lambda self, work: work() or (lambda: 2.0))
+    x = gt.ones((100, 100))
+    with gt.profile() as profile:
+        x @ x, x.exp(), x.exp()
+    rows = [(row.op, row.seconds, row.roofline_share) for row in profile.rows]
+    assert rows == [("Map(exp)", 4.0, 0.04), ("Matmul", 2.0, 1.0)]
+
+
+def test_a_compiled_step_keeps_its_fusion_and_its_results(device):
+    def train(profiled_steps):
+        gt.manual_seed(0)
+        x, w = gt.randn((4, 8)), gt.randn((8, 8), requires_grad=True)
+        optimizer, counts = gt.optim.AdamW([w]), []
+
+        @gt.compile
+        def step(x):
+            optimizer.step(((x @ w).tanh() * gt.rand((4, 8))).sum().backward())
+
+        for number in range(6):
+            if number in profiled_steps:
+                with gt.profile() as profile:
+                    step(x)
+                counts.append(sum(row.calls for row in profile.rows))
+            else:
+                step(x)
+        return w.tolist(), counts, len(step.explain(x)._parts[0].rows)
+
+    weights, counts, planned = train({0, 4})
+    assert weights == train(())[0]
+    assert all(planned <= count <= planned + 2 for count in counts[1:])
+
+
+def test_a_dry_run_gives_the_counts():
+    with gt.dry_run("h100") as report:
+        x = gt.ones((4096, 4096), dtype=gt.bf16)
+        report.reset()
+        with gt.profile() as profile:
+            (x @ x).softmax(-1)
+    assert sum(row.bytes_moved for row in profile.rows) == report.bytes_moved
+    assert sum(row.flops for row in profile.rows) == report.flops == 2 * 4096**3
+
+
+def test_it_leaves_no_trace_after_an_error():
+    gt.manual_seed(1)
+    expected, backend = gt.rand(3).tolist(), gt.Device("cpu")._backend
+    gt.manual_seed(1)
+    with pytest.raises(gt.DeviceError, match="being profiled"), gt.profile() as profile:
+        gt.ones(3).exp()
+        with pytest.raises(gt.DeviceError, match="after the `with` block"):
+            repr(profile)
+        with gt.profile():
+            pass
+    roofline._bytes_per_second.cache_clear()
+    peak = gt.memory_stats().peak_bytes
+    assert "Map(exp)" in by_op(profile) and gt.Device("cpu")._backend is backend
+    assert gt.memory_stats().peak_bytes == peak and gt.rand(3).tolist() == expected
+
+
+def test_on_cuda_it_reads_events_and_compiling_is_announced_once(tmp_path):
+    code = textwrap.dedent("""
+        import logging
+        import gputensor as gt
+        from gputensor.compiler import roofline
+
+        logging.getLogger("gputensor").setLevel(logging.NOTSET)
+        roofline._COPIED_BYTES["cuda"] = 4096
+        x = gt.ones(8, device="cuda:1")
+        with gt.profile("cuda:1") as profile:
+            x.exp(), x.exp()
+        (row,) = profile.rows
+        print(row.calls, row.seconds, row.roofline_share)
+    """)
+    for notices in (1, 0):
+        result = fake_driver.run("-c", code, env={"TRITON_CACHE_DIR": str(tmp_path)})
+        assert result.stdout == f"2 0.002 {64 / 8192}\n", result.stderr
+        assert result.stderr.count("compiling GPU kernels") == notices
