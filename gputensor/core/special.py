@@ -7,40 +7,52 @@ import numpy as np
 
 from gputensor.core.backend import Array
 
-# By the size of a float: tabulated points to a unit, terms of the series, and where erf reaches 1.
-_ERF_TABLES = {4: (4096, 2, 4), 8: (128, 8, 6)}
+# atanh(erf(x)) / x as a polynomial in x², highest power first. It is a minimax fit over [0, 4],
+# weighted for erf's relative error. Beyond that, erf is 1 in f32.
+_ATANH_OF_ERF = np.array(
+    [5.42164e-9, 2.75751e-8, -4.794596e-6, 8.459654e-5, -6.148382e-4, -1.952883e-4, 0.10276987,
+     1.1283792],
+    np.float32,
+)  # fmt: skip
+_NODES_PER_UNIT = 128
+_ERF_IS_ONE = 6  # in f64
 
 
 def erf(x: Array) -> Array:
-    """A short Taylor series about the nearest tabulated point, good to the last bit or two."""
-    nodes_per_unit, _, end = _ERF_TABLES[x.itemsize]
-    step = np.abs(np.atleast_1d(x))
-    step.clip(0, end, step)
-    step *= nodes_per_unit
-    node = np.rint(step)
-    step -= node
-    index = node.astype(np.intp)  # a NaN gives any index, and stays in the step
-    highest, *lower = _erf_series(x.dtype)[::-1]
-    total = highest.take(index, mode="clip")
-    for coefficients in lower:
+    """Good to the last two bits."""
+    if x.itemsize == 8:
+        return _erf_by_series(x)
+    square = np.asarray(x * x)
+    square.clip(0, 16, square)
+    total = np.asarray(square * _ATANH_OF_ERF[0])
+    for coefficient in _ATANH_OF_ERF[1:-1]:
+        total += coefficient
+        total *= square
+    total += _ATANH_OF_ERF[-1]
+    total *= x
+    return np.tanh(total, total)
+
+
+def _erf_by_series(x: Array) -> Array:
+    """A short Taylor series about the nearest tabulated point."""
+    distance = np.fmin(np.abs(x), _ERF_IS_ONE)
+    node = np.rint(distance * _NODES_PER_UNIT)
+    step, index = distance - node / _NODES_PER_UNIT, node.astype(np.intp)
+    total, *lower = (coefficients.take(index) for coefficients in _erf_series()[::-1])
+    for coefficient in lower:
         total *= step
-        total += coefficients.take(index, out=node, mode="clip")
-    return np.copysign(total, x, total).reshape(x.shape)
+        total += coefficient
+    return np.where(np.isnan(x), x, np.copysign(total, x))
 
 
 @cache
-def _erf_series(dtype: np.dtype[np.floating]) -> Array:
-    """The coefficients about each point, for steps that are measured in points."""
-    nodes_per_unit, term_count, end = _ERF_TABLES[dtype.itemsize]
-    points = np.arange(end * nodes_per_unit + 1) / nodes_per_unit
+def _erf_series() -> Array:
+    points = np.arange(_ERF_IS_ONE * _NODES_PER_UNIT + 1) / _NODES_PER_UNIT
     slope = 2 / math.sqrt(math.pi) * np.exp(-points * points)
     # Derivative n + 1 of erf is (-1)ⁿ Hₙ(x) erf'(x), with Hₙ the Hermite polynomial.
-    hermite = np.polynomial.hermite.hermvander(points, term_count - 2).T
-    terms = [
-        (-1) ** n * h * slope / math.factorial(n + 1) / nodes_per_unit ** (n + 1)
-        for n, h in enumerate(hermite)
-    ]
-    return np.array([[math.erf(point) for point in points], *terms], dtype)
+    hermite = np.polynomial.hermite.hermvander(points, 6).T
+    terms = [(-1) ** n * h * slope / math.factorial(n + 1) for n, h in enumerate(hermite)]
+    return np.array([[math.erf(point) for point in points], *terms])
 
 
 def power(base: Array, exponent: Array) -> Array:

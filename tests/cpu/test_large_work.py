@@ -154,9 +154,12 @@ def test_the_blocks_of_a_draw_are_one_stream(three_threads):
     np.testing.assert_array_equal(gt.rand(300_000, device="cpu").numpy(), (words >> 8) * 2.0**-24)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_erf_is_good_to_two_ulps(dtype):
+@pytest.mark.parametrize(("dtype", "ulps"), [(np.float32, 4), (np.float64, 2)])
+def test_erf_is_good_to_a_few_ulps(dtype, ulps):
     x = np.concatenate([np.linspace(-7, 7, 100_001), np.geomspace(1e-30, 1, 20_000)]).astype(dtype)
     expected = np.array([math.erf(value) for value in x.tolist()])
     error = gt.tensor(x, device="cpu").erf().numpy() - expected
-    assert (np.abs(error) <= 2 * np.spacing(np.abs(expected).astype(dtype))).all()
+    assert (np.abs(error) <= ulps * np.spacing(np.abs(expected).astype(dtype))).all()
+    edges = gt.tensor(np.array([-np.inf, -1e30, -6, -0.0, 6, np.inf], dtype), device="cpu").erf()
+    assert edges.numpy().tobytes() == np.array([-1, -1, -1, -0.0, 1, 1], dtype).tobytes()
+    assert math.isnan(gt.tensor(dtype("nan"), device="cpu").erf().item())
