@@ -32,6 +32,7 @@ def matmul(
     b: tl.tuple,
     out: tl.tensor,
     row_sums: tl.tensor,
+    extents: tl.tuple,
     batch_sizes: tl.tuple,
     batches: tl.tensor,
     m: tl.tensor,
@@ -47,7 +48,14 @@ def matmul(
     BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """`row_sums` is None, or (splits, batches, m) for the sums of a's rows."""
+    """`row_sums` is None, or (splits, batches, m) for the sums of a's rows.
+
+    `extents` is None, or the rows and columns of `a` and of `b` where `pad_rows` has added some.
+    """
+    if extents is None:
+        a_rows, a_columns, b_rows, b_columns = m, k, k, n
+    else:
+        a_rows, a_columns, b_rows, b_columns = extents
     matrix, tile_m, tile_n = locate_tile(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, INDEX)
     split, batch = matrix // batches, matrix % batches
     row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
@@ -64,9 +72,10 @@ def matmul(
     sums = tl.zeros((BLOCK_M, ONES), COMPUTE)
     for step in range(tl.cdiv(stop - start, BLOCK_K)):
         first = start + step * BLOCK_K
-        left = depth < k - first
-        a_tile = tl.load(a_start + first * a[3] + a_offsets, (row < m) & left[None, :], 0)
-        b_tile = tl.load(b_start + first * b[2] + b_offsets, left[:, None] & (column < n), 0)
+        a_inside = (row < a_rows) & (depth < a_columns - first)[None, :]
+        b_inside = (depth < b_rows - first)[:, None] & (column < b_columns)
+        a_tile = tl.load(a_start + first * a[3] + a_offsets, a_inside, 0)
+        b_tile = tl.load(b_start + first * b[2] + b_offsets, b_inside, 0)
         total = _multiply_add(a_tile, b_tile, total, PRECISION)
         if row_sums is not None:
             sums = add_rows(a_tile, sums)
@@ -189,3 +198,24 @@ def matvec(
         entries = tl.load(row_starts + column * matrix[3], (row < m) & (column < k), 0)
         terms += entries.to(COMPUTE) * tl.expand_dims(factors.to(COMPUTE), 1 - AXIS)
     store_sums(out, result * m + row, row < m, row_sum(terms, AXIS), width, EPILOGUE)
+
+
+@triton.jit
+def pad_rows(
+    x: tl.tuple,
+    out: tl.tensor,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Copy x, as (pointer, row strides, column stride), to rows that zeros fill to `width`."""
+    program, across = tl.program_id(0).to(INDEX), tl.cdiv(width, COLUMNS)
+    row = program // across * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    source = x[0] + strided_offset(row, row_sizes, x[1]) + column * x[2]
+    values = tl.load(source, (row < rows) & (column < columns), 0)
+    tl.store(out + row * width + column, values, (row < rows) & (column < width))

@@ -6,10 +6,13 @@ import pytest
 
 import gputensor as gt
 from benchmarks.reference_step import build
+from gputensor.backends.cuda.audit import serializes_products
+from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from tests.compile_check import check_compiles, spill_budget
 
 GB = 10**9
 MATRIX_INSTRUCTIONS = {"a100": "mma.sync", "h100": "wgmma"}
+MATMULS = {"a100": "matmul", "h100": "matmul_persistent"}
 
 # Kernels that go through whole activations, or all the parameters.
 STREAMING = ("layer_norm", "layer_norm_backward", "cross_entropy", "gather_rows", "sum_squares")
@@ -58,13 +61,19 @@ def test_every_kernel_of_the_compiled_step_passes_the_audit(gpu, monkeypatch):
         monkeypatch.setattr(batch[0].device._backend.runtime, "compile_ahead", launches.extend)
         gt.compile(step)(*batch)
 
-    audited = [found for _, found in check_compiles(launches, gpu)]
-    assert {"matmul", "attention", "adam_each_kernel", *STREAMING} <= {f.kernel for f in audited}
-    for found in audited:
+    audited = check_compiles(launches, gpu)
+    kernels = {found.kernel for _, found in audited}
+    assert {"attention", "adam_each_kernel", *STREAMING} <= kernels
+    assert {name for name in kernels if name.startswith("matmul")} == {MATMULS[gpu]}
+    for launch, found in audited:
         assert found.spill_bytes <= spill_budget(found.kernel), found
+        if found.kernel == "matmul_persistent":
+            assert found.tma_loads and found.tma_stores, found
+            assert found.shared_memory >= 96 * 1024, found  # three stages of the smallest blocks
+            assert not serializes_products(launch, KNOWN_GPUS[gpu]), found
         if found.kernel.startswith(("matmul", "attention")):
             assert found.matrix_instruction == MATRIX_INSTRUCTIONS[gpu], found
-            assert found.uses_cp_async, found
+            assert found.loads_asynchronously, found
             assert found.widest_load == found.widest_store == 16, found
         elif found.kernel in STREAMING or found.kernel.endswith("_each_kernel"):
             assert found.widest_load == 16, found

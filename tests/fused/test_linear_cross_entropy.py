@@ -247,9 +247,10 @@ def test_an_odd_vocabulary_keeps_wide_loads(gpu, dtype):
     with planning(gpu) as launches:
         gpt2_step(dtype)
     names = ("matmul", "cross_entropy") if dtype is bf16 else ("cross_entropy",)
-    chosen = [launch for launch in launches if launch.kernel.__name__ in names]
+    chosen = [launch for launch in launches if launch.kernel.__name__.startswith(names)]
     kernels = [found for _, found in check_compiles(chosen, gpu)]
     assert len(kernels) == (4 if dtype is bf16 else 1)
     for found in kernels:
         assert (found.widest_load, found.widest_store, found.spill_bytes) == (16, 16, 0)
-        assert found.kernel != "matmul" or (found.matrix_instruction and found.uses_cp_async)
+        if found.kernel.startswith("matmul"):
+            assert found.matrix_instruction and found.loads_asynchronously

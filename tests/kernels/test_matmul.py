@@ -4,6 +4,7 @@ import triton.language as tl
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.planners import matmul as planner
+from gputensor.backends.cuda.planners.matmul_choice import Choice
 from gputensor.backends.cuda.planners.matmul_configs import configs
 from gputensor.core.device import Device
 from gputensor.core.dtypes import ALL_DTYPES, Kind, bf16, bool_, f16, f32, f64, i32
@@ -116,8 +117,8 @@ def test_rows_far_apart(kernel_device, force):
 
 @pytest.fixture
 def force(monkeypatch):
-    def use(config):
-        monkeypatch.setattr(planner, "choose_config", lambda *problem: (config, 1))
+    def use(config, splits=1):
+        monkeypatch.setattr(planner, "choose_config", lambda *problem: Choice(config, splits))
 
     return use
 
@@ -234,7 +235,8 @@ def test_compiled_blocks(force, gpu, dtype, tf32, config, transposes):
         (case(16384, 50257, 768, layouts=TRANSPOSES["nt"]), 16),
         (case(16384, 768, 50257), 16),
         (case(50257, 768, 16384, layouts=TRANSPOSES["tn"]), 16),
-        (case(4095, 4095, 4095), 2),
+        (case(4095, 4095, 4095), 16),
+        (case(4095, 63, 4095), 2),
         (case(4095, 4095, 4095, f32), 4),
         (case(1024, 1024, 1024, f64), 16),
         (case(1024, 1024, 1024, i32), 4),
@@ -242,5 +244,6 @@ def test_compiled_blocks(force, gpu, dtype, tf32, config, transposes):
 )
 def test_compiled_shapes(gpu, problem, widest_load):
     kernels = audits(gpu, *problem)
-    assert kernels[0].widest_load >= widest_load
+    product = next(kernel for kernel in kernels if kernel.kernel.startswith("mat"))
+    assert product.widest_load >= widest_load
     assert not any(k.spill_bytes or k.has_float_atomics for k in kernels)

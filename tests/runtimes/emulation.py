@@ -6,11 +6,12 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Access, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan
 from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
+from gputensor.backends.cuda.runtimes.emulated.memory import Heap
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.layout import Layout
 
 
-def run(kernel, *arguments, programs=1, indirect=(), scalars=(), access=None):
+def run(kernel, *arguments, programs=1, indirect=(), scalars=(), access=None, descriptors=0):
     """Arrays become pointers, which may read and write unless `access` names them."""
     addresses = []
 
@@ -24,7 +25,10 @@ def run(kernel, *arguments, programs=1, indirect=(), scalars=(), access=None):
         addresses.append(value.ctypes.data)
         return Pointer(operand, (access or {}).get(name, Access.READ | Access.WRITE))
 
-    plan = Plan(KNOWN_GPUS["h100"], 0)
     named = {name: declared(value, name) for name, value in zip(kernel.arg_names, arguments)}
-    plan.launch(kernel, programs, indirect=declared(tuple(indirect)), **named)
+    indirect = declared(tuple(indirect))
+    plan = Plan(KNOWN_GPUS["h100"], len(addresses))
+    plan.launch(kernel, programs, indirect=indirect, descriptors=descriptors, **named)
+    scratch = [Heap().allocate(nbytes) for nbytes in plan.scratch_bytes]
+    addresses += [0, *(address for _, address in scratch)]  # after the fault record's slot
     interpret(plan.launches[0], addresses, scalars)

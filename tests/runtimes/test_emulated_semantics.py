@@ -281,19 +281,6 @@ def test_logic_works_by_lane_and_a_branch_on_a_block_is_refused():
         evaluate("x if x > 0 else -x", x)
 
 
-def test_tensor_descriptors_are_padded_and_clipped():
-    @triton.jit
-    def kernel(x, out):
-        source = tl.make_tensor_descriptor(x, [3, 4], [4, 1], [4, 4])
-        target = tl.make_tensor_descriptor(out, [3, 4], [4, 1], [4, 4])
-        block = source.load([0, 0])
-        target.store([0, 0], block + tl.sum(block))
-
-    x, out = f32s(*range(12)), np.zeros(12, np.float32)
-    run(kernel, x, out)
-    assert_array_equal(out, x + 66)
-
-
 def test_short_cuts_agree_with_tritons_own_operators():
     general = patch._bound_builtins(tl.tensor)
     short_cuts = operators.short_cuts(general)

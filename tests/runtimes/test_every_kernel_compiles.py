@@ -41,6 +41,11 @@ def sums():
     x[:, :1] @ x.transpose(1, 2)
 
 
+def large_products():
+    odd = gt.zeros((2048, 2047), dtype=gt.bf16)
+    odd @ odd.T
+
+
 def indexing():
     table, rows = leaf(50, 6).T, gt.zeros(5000, dtype=gt.i32)
     table[rows].backward()
@@ -62,7 +67,7 @@ def training():
 PATHS = {
     "whole rows": lambda: row_ops(across(30)),
     "split rows": lambda: row_ops(across(40000)),
-    **{work.__name__: work for work in (sums, indexing, decoding, training)},
+    **{work.__name__: work for work in (sums, large_products, indexing, decoding, training)},
 }
 
 

@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import Launch
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Launch
 from gputensor.backends.cuda.runtimes.compiler import compile_launch
-from gputensor.backends.cuda.runtimes.resources import registers_and_spills
+from gputensor.backends.cuda.runtimes.resources import assembler_log, registers_and_spills
 
 _MATRIX_INSTRUCTIONS = {
     "tcgen05.mma": "tcgen05",
@@ -25,6 +25,12 @@ class Audit(NamedTuple):
     matrix_instruction: str | None  # "mma.sync", "wgmma" or "tcgen05"
     uses_cp_async: bool
     has_float_atomics: bool
+    tma_loads: bool  # whole blocks, through tensor descriptors; they count as 16 bytes wide
+    tma_stores: bool
+
+    @property
+    def loads_asynchronously(self) -> bool:
+        return self.uses_cp_async or self.tma_loads
 
 
 def audit(launch: Launch, gpu: Gpu) -> Audit:
@@ -36,18 +42,28 @@ def audit(launch: Launch, gpu: Gpu) -> Audit:
     kernel = compile_launch(launch, gpu)
     ptx = re.sub(r"//.*|\.file.*", "", kernel.ptx)
     copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global\S* +\[.*?\], *\[.*?\], *(\w+)", ptx)
+    targets = re.findall(r"\bcp\.(?:reduce\.)?async\.bulk\.tensor\.\dd\.(shared|global)", ptx)
+    tma_loads, tma_stores = "shared" in targets, "global" in targets
     return Audit(
         kernel.name,
         *registers_and_spills(kernel, gpu.arch),
         kernel.shared_memory,
-        widest_load=max([_widest("ld", ptx), *(int(size, 0) for size in copies)]),
-        widest_store=_widest("st", ptx),
+        widest_load=max(_widest("ld", ptx), VECTOR_BYTES * tma_loads, *(int(n, 0) for n in copies)),
+        widest_store=max(_widest("st", ptx), VECTOR_BYTES * tma_stores),
         matrix_instruction=next(
             (name for op, name in _MATRIX_INSTRUCTIONS.items() if op in ptx), None
         ),
         uses_cp_async=bool(copies),
         has_float_atomics=bool(re.search(r"\b(?:atom|red)\.\S*\.b?f(?:16|32|64)", ptx)),
+        tma_loads=tma_loads,
+        tma_stores=tma_stores,
     )
+
+
+def serializes_products(launch: Launch, gpu: Gpu) -> bool:
+    """Whether the assembler makes each `wgmma` wait for the last, which the PTX does not show."""
+    kernel = compile_launch(launch, gpu)
+    return "wgmma" in kernel.ptx and "are serialized" in assembler_log(kernel, gpu.arch)
 
 
 def _widest(instruction: str, ptx: str) -> int:

@@ -1,33 +1,50 @@
-"""Plans for matrix products: the kernel, its blocks, and how far to split K."""
+"""Plans for matrix products: by tiles, through pointers or descriptors, or by a vector."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any
 
-from gputensor.backends.cuda.launch import Argument, Int, Operand
+from gputensor.backends.cuda.launch import Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
-from gputensor.backends.cuda.planners.matmul_configs import (
+from gputensor.backends.cuda.planners.matmul_choice import (
+    Epilogue,
+    Problem,
     choose_config,
-    configs,
+    slice_width,
+    sum_dtype,
+    tile_count,
+)
+from gputensor.backends.cuda.planners.matmul_configs import (
+    Config,
     multiplies_from_shared,
+    persistent_configs,
+)
+from gputensor.backends.cuda.planners.matmul_operands import (
+    hints,
+    is_describable,
+    is_transposed,
+    loads_wide,
+    matrix_argument,
+    overhang,
+    padded,
+    simplified,
+    stack_argument,
+    transposed,
+    viewed,
 )
 from gputensor.backends.cuda.planners.reductions import plan_reduce, reduction_tile
 from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.tiling import (
-    ceil_div,
-    hint_stride,
-    merge_dims,
-    spacing,
-    split_rows,
-    tile_index_type,
-    vector_length,
-)
-from gputensor.core.dtypes import AnyDType, Kind, f32, i64
+from gputensor.backends.cuda.planners.tiling import ceil_div, split_rows, tile_index_type
+from gputensor.core.dtypes import AnyDType, bf16, f16, f32
 from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
-from gputensor.core.layout import Layout, Shape, row_major
+from gputensor.core.layout import row_major
 from gputensor.core.primitives import Matmul, Reduce
 from gputensor.triton_kernels import matmul as kernels
+from gputensor.triton_kernels import matmul_persistent
 
-_SHORT_EPILOGUE_STEPS = 24
+# An operand is copied for the sake of wide loads if each of its elements is used so many times,
+# in a product that takes much longer than a launch.
+_PADDING_REUSE = 256
+_PADDING_MULTIPLY_ADDS = 2**30
 
 
 @plans(Matmul)
@@ -52,18 +69,18 @@ def plan_matmul_with_row_sums(
     # Only halves pass through tensor cores unrounded. With `mma.sync`, a second product in the
     # loop makes Triton lay out the first one's warps badly, and spill.
     if a.dtype.size_in_bytes == 2 and multiplies_from_shared(plan.gpu) and 1 not in out.shape:
-        _plan_tiles(plan, *_simplified(a, b), Result([stacked(out)]), False, sums)
+        _plan_tiles(plan, *simplified(a, b), Result([stacked(out)]), False, sums)
     else:
         plan_matmul(plan, primitive.matmul, a, b, out)
-        plan_reduce(plan, Reduce("sum", (1,)), a, _viewed(sums, (*sums.shape, 1), (1, 0)))
+        plan_reduce(plan, Reduce("sum", (1,)), a, viewed(sums, (*sums.shape, 1), (1, 0)))
 
 
 def _plan_product(plan: Plan, primitive: Matmul, a: Operand, b: Operand, out: Result) -> None:
-    a, b = _simplified(a, b)
+    a, b = simplified(a, b)
     if b.shape[-1] == 1:
         _plan_matvec(plan, a, b, out)
     elif a.shape[-2] == 1:
-        _plan_matvec(plan, _transposed(b), _transposed(a), out)
+        _plan_matvec(plan, transposed(b), transposed(a), out)
     else:
         _plan_tiles(plan, a, b, out, primitive.allow_tf32 and a.dtype is f32)
 
@@ -71,55 +88,150 @@ def _plan_product(plan: Plan, primitive: Matmul, a: Operand, b: Operand, out: Re
 def _plan_tiles(
     plan: Plan, a: Operand, b: Operand, out: Result, tf32: bool, sums: Operand | None = None
 ) -> None:
-    *batch_sizes, m, k = a.shape
-    n, batches = b.shape[-1], prod(batch_sizes)
-    a_hints, b_hints = _hints(a), _hints(b)
-    compute = _compute_dtype(a.dtype)
-    wide_loads = a.aligned and b.aligned and min(max(a_hints), max(b_hints)) > 1
-    table = configs(plan.gpu, a.dtype, tf32, wide_loads, out.vectorized)
-    config, splits = choose_config(plan.gpu, table, compute.size_in_bytes, batches, m, n, k)
-    target = _target(plan, out, splits, compute)
-    shares = sums and (sums if splits == 1 else plan.scratch((splits, m), compute))
-    beyond = max(_overhang(a, config.m, config.k), _overhang(b, config.k, config.n))
-    beyond = max(beyond, target.overhang(config.m, config.n))
+    (*batch_sizes, m, k), n = a.shape, b.shape[-1]
+    batches = prod(batch_sizes)
+    a, b = _widened(plan, a, b, out)
+    problem = Problem(
+        *(a.dtype, batches, m, n, k, tf32),
+        transposed=(is_transposed(a), is_transposed(b)),
+        wide_loads=loads_wide(a) and loads_wide(b),
+        wide_stores=out.vectorized,
+        describable=_is_describable(plan, a, b, out),
+        row_sums=sums is not None,
+        epilogue=_epilogue(out),
+    )
+    config, splits = choice = choose_config(plan.gpu, problem)
+    target = _target(plan, out, splits, problem.compute)
+    shares = sums and (sums if splits == 1 else plan.scratch((splits, m), problem.compute))
     ones = ceil_div(n, config.n) * kernels.ONES.value if sums else 0  # columns that give the sums
-    plan.launch(
-        kernels.matmul,
-        splits * batches * ceil_div(m, config.m) * ceil_div(n, config.n),
+    launch = _launch_persistent if config.resident else _launch_pointers
+    launch(
+        *(plan, problem, config, splits * tile_count(problem, config), a, b, target),
         warps=config.warps,
         stages=config.stages,
         multiply_adds=batches * m * (n + ones) * k,
-        a=_matrix(a),
-        b=_matrix(b),
         row_sums=writes(shares) if shares else None,
-        batch_sizes=tuple(batch_sizes),
         batches=batches,
-        m=Int(m, a_hints.rows),
-        n=Int(n, max(b_hints.columns, out.width.multiple_of)),
-        k=Int(k, max(a_hints.columns, b_hints.rows)),
         steps=ceil_div(k, splits * config.k),
-        SLICE=_sums_at_once(target) * 32 * config.warps // config.m,
-        PRECISION="tf32" if tf32 else "ieee",
-        COMPUTE=triton_type(compute),
+        SLICE=slice_width(plan.gpu, problem, choice),
         BLOCK_M=config.m,
         BLOCK_N=config.n,
         BLOCK_K=config.k,
-        INDEX=tile_index_type(beyond, a, b, *target.tensors),
-        **target.arguments(),
     )
     if splits > 1:
         plan_finish(plan, _parts(target, splits), out, (shares, sums) if shares and sums else None)
 
 
+def _launch_pointers(
+    plan: Plan,
+    problem: Problem,
+    config: Config,
+    tiles: int,
+    a: Operand,
+    b: Operand,
+    out: Result,
+    **shared: Any,
+) -> None:
+    m, n, k = problem.m, problem.n, problem.k
+    a_hints, b_hints = hints(a), hints(b)
+    extents, multiples = (*a.shape[-2:], *b.shape[-2:]), (*a_hints, *b_hints)
+    exact = extents == (m, k, k, n)
+    beyond = max(overhang(a, config.m, config.k), overhang(b, config.k, config.n))
+    beyond = max(beyond, out.overhang(config.m, config.n))
+    plan.launch(
+        kernels.matmul,
+        tiles,
+        a=matrix_argument(a),
+        b=matrix_argument(b),
+        extents=None if exact else tuple(map(Int, extents, multiples)),
+        batch_sizes=a.shape[:-2],
+        m=Int(m, a_hints.rows if exact else 1),
+        n=Int(n, max(b_hints.columns if exact else 1, out.width.multiple_of)),
+        k=Int(k, max(a_hints.columns, b_hints.rows) if exact else 1),
+        PRECISION="tf32" if problem.tf32 else "ieee",
+        COMPUTE=triton_type(problem.compute),
+        INDEX=tile_index_type(beyond, a, b, *out.tensors),
+        **out.arguments(),
+        **shared,
+    )
+
+
+def _launch_persistent(
+    plan: Plan,
+    problem: Problem,
+    config: Config,
+    tiles: int,
+    a: Operand,
+    b: Operand,
+    out: Result,
+    **shared: Any,
+) -> None:
+    arguments = out.arguments()
+    operands = arguments["out"] if out.program else ()
+    plan.launch(
+        matmul_persistent.matmul_persistent,
+        min(tiles, config.resident * plan.gpu.multiprocessors),
+        descriptors=2 + len(out.outputs),
+        a=stack_argument(reads(a)),
+        b=stack_argument(reads(b)),
+        extras=operands[: len(out.extras)],
+        outputs=tuple(stack_argument(writes(_unstacked(x, problem.m))) for x in out.outputs),
+        scalars=operands[len(out.tensors) :],
+        tile_count=tiles,
+        m=problem.m,
+        n=out.width,
+        k=problem.k,
+        EPILOGUE=arguments["EPILOGUE"] or matmul_persistent.plain_tile,
+        A_TRANSPOSED=problem.transposed[0],
+        B_TRANSPOSED=problem.transposed[1],
+        INDEX=tile_index_type(out.overhang(config.m, config.n), *out.tensors),
+        **shared,
+    )
+
+
+def _widened(plan: Plan, a: Operand, b: Operand, out: Result) -> tuple[Operand, Operand]:
+    """Large halves of odd sizes as padded copies: narrow loads cost several times the product."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if a.dtype not in (bf16, f16) or plan.gpu.arch < 80 or _is_describable(plan, a, b, out):
+        return a, b
+    pays = (loads_wide(a) or n >= _PADDING_REUSE) and (loads_wide(b) or m >= _PADDING_REUSE)
+    if not pays or prod(a.shape[:-2]) * m * n * k < _PADDING_MULTIPLY_ADDS:
+        return a, b
+    return a if loads_wide(a) else padded(plan, a), b if loads_wide(b) else padded(plan, b)
+
+
+def _is_describable(plan: Plan, a: Operand, b: Operand, out: Result) -> bool:
+    """The TMA stores whole 16 bytes even at the end of a row, so the outputs must be vectorized."""
+    if not (persistent_configs(plan.gpu, a.dtype) and out.vectorized):
+        return False
+    m = out.outputs[0].shape[0] // prod(a.shape[:-2])
+    outputs = [_unstacked(x, m) for x in out.outputs]
+    floats = all(x.dtype in (bf16, f16, f32) for x in outputs)
+    return floats and all(map(is_describable, (a, b, *outputs)))
+
+
+def _unstacked(x: Operand, m: int) -> Operand:
+    """As matrices of m rows, so that a tile is clipped at the end of its own."""
+    return viewed(x, (x.shape[0] // m, m, x.shape[1]), (m * x.strides[0], *x.strides))
+
+
+def _epilogue(out: Result) -> Epilogue:
+    return Epilogue(
+        steps=len(out.program.steps) if out.program else 0,
+        stored=sum(dtype.size_in_bytes for dtype in {x.dtype for x in out.outputs}),
+        loaded=sum(x.dtype.size_in_bytes for x in out.extras if all(x.strides)),
+        has_extras=bool(out.extras),
+    )
+
+
 def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> None:
     *batch_sizes, m, k = matrix.shape
-    batches, compute, hints = prod(batch_sizes), _compute_dtype(matrix.dtype), _hints(matrix)
-    across = spacing(matrix.strides[-2]) < spacing(matrix.strides[-1])
-    tile = reduction_tile(m, k, across, compute)
+    batches, compute, lengths = prod(batch_sizes), sum_dtype(matrix.dtype), hints(matrix)
+    tile = reduction_tile(m, k, is_transposed(matrix), compute)
     row_blocks = batches * ceil_div(m, tile.rows)
     splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
     target = _target(plan, out, splits, compute)
-    beyond = max(_overhang(matrix, tile.rows, tile.columns), _overhang(vector, tile.columns, 0))
+    beyond = max(overhang(matrix, tile.rows, tile.columns), overhang(vector, tile.columns, 0))
     if target.program:
         beyond = max(beyond, target.overhang(ceil_div(tile.rows, out.width.value), 0))
     plan.launch(
@@ -127,12 +239,12 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> N
         splits * row_blocks,
         warps=tile.warps,
         multiply_adds=batches * m * k,
-        matrix=_matrix(matrix),
-        vector=_matrix(vector),
+        matrix=matrix_argument(matrix),
+        vector=matrix_argument(vector),
         batch_sizes=tuple(batch_sizes),
         batches=batches,
-        m=Int(m, hints.rows),
-        k=Int(k, max(hints.columns, _hints(vector).rows)),
+        m=Int(m, lengths.rows),
+        k=Int(k, max(lengths.columns, hints(vector).rows)),
         steps=steps,
         width=out.width if target.program else None,
         COMPUTE=triton_type(compute),
@@ -144,64 +256,6 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> N
         plan_finish(plan, _parts(target, splits), out)
 
 
-def _simplified(a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    """The operands with the fewest batch dims, at least one, and stride 0 at dims of size 1."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    # Merging m with the batch dims folds into it those that b is broadcast over: one tall product
-    # wastes fewer rows of its tiles than many short ones.
-    sizes, (a_strides, b_strides) = merge_dims(a.shape[:-1], a.strides[:-1], (*b.strides[:-2], 0))
-    if m > 1 or b_strides[-1] == 0:
-        m, row_stride = sizes[-1], a_strides[-1]
-        sizes, (a_strides, b_strides) = merge_dims(sizes[:-1], a_strides[:-1], b_strides[:-1])
-    else:
-        row_stride = 0
-    return (
-        _viewed(a, (*sizes, m, k), (*a_strides, row_stride, a.strides[-1])),
-        _viewed(b, (*sizes, k, n), (*b_strides, *b.strides[-2:])),
-    )
-
-
-def _viewed(x: Operand, shape: Shape, strides: Shape) -> Operand:
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides))
-    return x.viewed(Layout(shape, strides, x.layout.offset))
-
-
-def _transposed(x: Operand) -> Operand:
-    shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (x.shape, x.strides))
-    return _viewed(x, shape, strides)
-
-
-class _Hints(NamedTuple):
-    """The elements in one load down a matrix's rows, and along its columns. One of them is 1."""
-
-    rows: int
-    columns: int
-
-
-def _hints(x: Operand) -> _Hints:
-    rows, columns = (
-        vector_length(x.dtype, x.shape[dim], *x.strides) if x.strides[dim] == 1 else 1
-        for dim in (-2, -1)
-    )
-    return _Hints(rows, columns)
-
-
-def _matrix(x: Operand) -> Argument:
-    length = max(_hints(x))
-    *batch_strides, row_stride, column_stride = x.strides
-    batch = tuple(Int(stride, length) for stride in batch_strides)
-    return reads(x), batch, hint_stride(row_stride, length), hint_stride(column_stride, length)
-
-
-def _overhang(x: Operand, block_rows: int, block_columns: int) -> int:
-    return block_rows * x.strides[-2] + block_columns * x.strides[-1]
-
-
-def _sums_at_once(out: Result) -> int:
-    """How many a thread can take through the epilogue without spilling registers."""
-    return 16 if out.program and len(out.program.steps) > _SHORT_EPILOGUE_STEPS else 32
-
-
 def _target(plan: Plan, out: Result, splits: int, compute: AnyDType) -> Result:
     rows, n = out.outputs[0].shape
     return out if splits == 1 else Result([plan.scratch((splits * rows, n), compute)])
@@ -210,7 +264,3 @@ def _target(plan: Plan, out: Result, splits: int, compute: AnyDType) -> Result:
 def _parts(target: Result, splits: int) -> Operand:
     (parts,) = target.outputs
     return parts.viewed(row_major((splits, target.elements // splits)))
-
-
-def _compute_dtype(dtype: AnyDType) -> AnyDType:
-    return dtype._compute if dtype.kind is Kind.FLOAT else i64

@@ -16,19 +16,25 @@ from gputensor.backends.cuda.runtimes.ptxas import target_name
 def registers_and_spills(kernel: CompiledKernel, arch: int) -> tuple[int, int]:
     """Per thread: its registers, and the bytes of spill stores."""
     with tempfile.TemporaryDirectory() as folder:
-        cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
+        cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.cubin)
         usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)
-        [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
-        if stack == "0":
-            return int(registers), 0
-        # The stack also holds local arrays. Only the assembler's log tells spills from those.
-        ptx.write_text(kernel.ptx)
-        flags = ["-v", "-lineinfo", f"--gpu-name={target_name(arch)}"]
-        if not triton.__version__.startswith("3.6."):
-            flags.append("--regAllocOptLevel=2")  # as Triton passes it
-        log = _output(kernel.ptxas.path, *flags, ptx, "-o", cubin)
+    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
+    # The stack also holds local arrays. Only the assembler's log tells spills from those.
+    log = "" if stack == "0" else assembler_log(kernel, arch)
     return int(registers), sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+@cache
+def assembler_log(kernel: CompiledKernel, arch: int) -> str:
+    """Triton keeps none, so this assembles the kernel again."""
+    flags = ["-v", "-lineinfo", f"--gpu-name={target_name(arch)}"]
+    if not triton.__version__.startswith("3.6."):
+        flags.append("--regAllocOptLevel=2")  # as Triton passes it
+    with tempfile.TemporaryDirectory() as folder:
+        ptx = Path(folder, "kernel.ptx")
+        ptx.write_text(kernel.ptx)
+        return _output(kernel.ptxas.path, *flags, ptx, "-o", Path(folder, "kernel.cubin"))
 
 
 def _output(*command: str | Path) -> str:

@@ -14,6 +14,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder
 
 from gputensor.backends.cuda.runtimes.emulated import arithmetic
+from gputensor.backends.cuda.runtimes.emulated.descriptors import Descriptor
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.races import Clock, Touch
 from gputensor.backends.cuda.runtimes.emulated.regions import Region, accesses
@@ -49,8 +50,8 @@ def _binary(op: Callable[[Array, Array], Array]) -> Callable[..., Handle]:
     return lambda builder, a, b: builder.binary_op(a, b, op)
 
 
-def _flat(handle: Any) -> Array:
-    return np.asarray(handle.data).ravel()  # a descriptor's mask is a bare array before 3.9
+def _flat(handle: Handle) -> Array:
+    return handle.data.ravel()
 
 
 class Builder(InterpreterBuilder):  # type: ignore[misc]
@@ -60,6 +61,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         self.codegen_fns["min_dot_size"] = lambda _a, _b: (1, 1, 16)
         self.clock = Clock()
         self.indirect: tuple[Region, ...] = ()
+        self.has_scratch = False
         self.by_user = False  # a user's kernel may use float atomics, locks and bf16 arithmetic
 
     def create_load(self, pointers: Handle, *_: Any) -> Handle:
@@ -100,6 +102,38 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if self.by_user:
             self.clock.acquire()
         return _atomic(pointers, None, _swap_if_equal, expected, new)
+
+    def create_make_tensor_descriptor(
+        self, base: Handle, shape: Any, strides: Any, block: Any, _signed: bool, padding: Any
+    ) -> Descriptor:
+        if not (self.has_scratch or self.by_user):  # a user's kernel has met the compiler
+            raise Violation("a tensor descriptor is made in a launch that has no scratch for one")
+        return Descriptor(base, shape, strides, block, padding)
+
+    def create_descriptor_load(self, descriptor: Descriptor, corner: Any, *_: Any) -> Handle:
+        pointers, inside = descriptor.to_load(corner)
+        result = np.full(descriptor.block_shape, descriptor.padding)
+        for memory, indices, lanes in accesses(Touch.LOAD, pointers, inside, by_tma=True):
+            result.ravel()[lanes] = memory[indices]
+        return handle_of(result)
+
+    def create_descriptor_store(self, descriptor: Descriptor, values: Handle, corner: Any) -> None:
+        pointers, inside = descriptor.to_store(corner)
+        self.clock.pass_barrier()  # the block gathers in shared memory first
+        try:
+            for memory, indices, lanes in accesses(Touch.STORE, pointers, inside, by_tma=True):
+                memory[indices] = _flat(values)[lanes]
+        except Violation as violation:
+            if descriptor.ends_raggedly:
+                raise Violation(f"{violation}; a descriptor stores whole 16 bytes") from None
+            raise
+
+    def create_descriptor_reduce(
+        self, op: Any, descriptor: Descriptor, values: Handle, corner: Any
+    ) -> Handle:
+        if descriptor.dtype.kind not in "iu" and not self.by_user:
+            raise Violation(f"float atomic through {descriptor.name}: results would not repeat")
+        return _atomic(*descriptor.to_store(corner), _ATOMIC_OPS[op.name], values)
 
     def create_barrier(self) -> None:
         self.clock.pass_barrier()

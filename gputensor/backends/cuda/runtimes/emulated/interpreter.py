@@ -10,6 +10,7 @@ import numpy as np
 import triton.language as tl
 
 from gputensor.backends.cuda.launch import (
+    DESCRIPTOR_BYTES,
     Address,
     Argument,
     CallScalar,
@@ -58,7 +59,10 @@ def interpret(
                 for i, pointer in enumerate(launch.indirect)
             )
             BUILDER.clock = Clock()
-            watch_for_races(binder.regions, BUILDER.clock)
+            if launch.scratch:
+                binder.check_scratch(launch.scratch)
+            BUILDER.has_scratch = launch.scratch is not None
+            watch_for_races(binder.regions, BUILDER.clock, BUILDER.has_scratch or launch.by_user)
             function = rewritten(kernel)
             BUILDER.by_user, grid = launch.by_user, (launch.programs, *launch.grid_yz)
             BUILDER.set_grid_dim(*grid)
@@ -112,6 +116,17 @@ class _Binder:
                 handle = Handle(np.array([region.start], np.uint64), pointer)
                 return make_tensor(handle, _POINTER_TYPES[element.name], ())
         return tuple(self.bind(f"{name}[{i}]", item) for i, item in enumerate(argument))
+
+    def check_scratch(self, pointer: Pointer) -> None:
+        """On a GPU, the descriptors that programs make overwrite it. Here they are objects."""
+        operands = list(self.regions)
+        scratch = self.region("scratch", pointer)
+        if scratch.start % DESCRIPTOR_BYTES:
+            raise Violation(f"the descriptors' scratch is not aligned to {DESCRIPTOR_BYTES} bytes")
+        for region in operands:
+            if region.start < scratch.end and scratch.start < region.end:
+                raise Violation(f"the descriptors' scratch overlaps {region.name}")
+        scratch.poison()
 
     def region(self, name: str, pointer: Pointer) -> Region:
         region = Region(name, pointer, self._addresses[pointer.operand.slot])

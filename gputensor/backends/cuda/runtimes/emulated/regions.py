@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Access, Pointer
+from gputensor.backends.cuda.runtimes.emulated.descriptors import TmaOrder
 from gputensor.backends.cuda.runtimes.emulated.errors import Violation
 from gputensor.backends.cuda.runtimes.emulated.races import Clock, Shadow, Touch, lane_numbers
-from gputensor.backends.cuda.runtimes.emulated.values import Array, Handle
+from gputensor.backends.cuda.runtimes.emulated.values import POISON_BYTE, Array, Handle
 from gputensor.core.layout import Shape, span
 
 _NEEDED = {
@@ -32,6 +33,7 @@ class Region:
         self.start = slot_address + operand.byte_offset
         self.end = self.start + span(operand.layout) * self.width
         self.shadow: Shadow | None = None
+        self.ordering: TmaOrder | None = None
         self._is_element = _element_test(operand.shape, operand.strides)
         self._views: dict[np.dtype[Any], Array] = {}
         if operand.aligned and self.start % VECTOR_BYTES:
@@ -47,7 +49,9 @@ class Region:
                 )
         return inside
 
-    def reach(self, touch: Touch, addresses: Array, dtype: np.dtype[Any], lanes: Array) -> Any:
+    def reach(
+        self, touch: Touch, addresses: Array, dtype: np.dtype[Any], lanes: Array, by_tma: bool
+    ) -> Any:
         """Check an access to covered addresses. Returns a view of memory and indices into it."""
         if _NEEDED[touch] not in self.pointer.access:
             declared = "read" if self.pointer.access is Access.READ else "write"
@@ -57,10 +61,15 @@ class Region:
             raise Violation(f"misaligned {touch} of {width} bytes through {self.name}")
         if self.shadow is not None:
             self.shadow.record(touch, addresses, width, lanes, self.name)
+        if self.ordering is not None:
+            self.ordering.record(touch, addresses, by_tma, self.name)
         first = self.start + -self.start % width
         if dtype not in self._views:
             self._views[dtype] = _host_bytes(first, (self.end - first) // width * width).view(dtype)
         return self._views[dtype], (addresses - first) >> (width.bit_length() - 1)
+
+    def poison(self) -> None:
+        _host_bytes(self.start, self.end - self.start).fill(POISON_BYTE)
 
 
 def _host_bytes(address: int, count: int) -> Array:
@@ -95,7 +104,7 @@ def _element_test(shape: Shape, strides: Shape) -> Callable[[Array], Array] | No
     return is_element
 
 
-def watch_for_races(regions: Sequence[Region], clock: Clock) -> None:
+def watch_for_races(regions: Sequence[Region], clock: Clock, has_descriptors: bool) -> None:
     """Give each group of overlapping regions one shadow, unless nothing writes to it."""
     groups: list[list[Region]] = []
     end = 0
@@ -106,14 +115,16 @@ def watch_for_races(regions: Sequence[Region], clock: Clock) -> None:
         end = max(end, region.end)
     for group in groups:
         if any(Access.WRITE in region.pointer.access for region in group):
-            cell_bytes = gcd(*(region.width for region in group))
-            shadow = Shadow(group[0].start, max(region.end for region in group), cell_bytes, clock)
+            ends, widths = zip(*((region.end, region.width) for region in group))
+            cells = group[0].start, max(ends), gcd(*widths)
+            shadow = Shadow(*cells, clock)
+            ordering = TmaOrder(*cells) if has_descriptors else None
             for region in group:
-                region.shadow = shadow
+                region.shadow, region.ordering = shadow, ordering
 
 
 def accesses(
-    touch: Touch, pointers: Handle, mask: Array | None
+    touch: Touch, pointers: Handle, mask: Array | None, by_tma: bool = False
 ) -> Iterator[tuple[Any, Array, Any]]:
     """Check an access. Yields, for each region: its memory, indices into it, and the flat lanes."""
     regions, dtype = pointers.dtype.regions, pointers.dtype.pointee
@@ -132,12 +143,12 @@ def accesses(
         active = addresses[lanes]
         covered = region.covers(active, dtype.itemsize)
         if covered.all():
-            yield *region.reach(touch, active, dtype, numbers[lanes]), lanes
+            yield *region.reach(touch, active, dtype, numbers[lanes], by_tma), lanes
             return
         if covered.any():
             lanes = np.arange(addresses.size)[lanes]
             here, lanes = lanes[covered], lanes[~covered]
-            yield *region.reach(touch, addresses[here], dtype, numbers[here]), here
+            yield *region.reach(touch, addresses[here], dtype, numbers[here], by_tma), here
     raise Violation(f"out-of-bounds {touch} {_describe_stray(int(addresses[lanes][0]), regions)}")
 
 
