@@ -32,7 +32,7 @@ ENV GPUTENSOR_DEVICE=cuda \
 
 
 FROM cuda AS jupyter
-RUN --mount=type=bind,target=/src bash /src/docker/install.sh /opt/venv "" jupyterlab matplotlib
+RUN --mount=type=bind,target=/src bash /src/docker/install.sh /opt/venv "" jupyterlab ipywidgets matplotlib
 USER 1000:1000
 EXPOSE 8888
 # Inside the container it must listen on every address. Publish the port on 127.0.0.1 only.

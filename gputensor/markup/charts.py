@@ -57,7 +57,7 @@ def heat_map(values: Values) -> Element:
 
 def line_chart(series: Mapping[str, tuple[Values, Values]]) -> Element:
     """Each series has ascending x and its y. A y that is not finite is a mark along the top."""
-    left, top, width, height = 56, 10, 480, 180
+    left, top, width, height = 68, 10, 480, 180
     xs, ys = (np.concatenate(axis) for axis in zip(*series.values()))
     ys = ys[np.isfinite(ys)]
     first, last = int(xs.min()), int(xs.max())
