@@ -29,7 +29,8 @@ _SMALLEST_TILE_BYTES = 8 * 1024
 _STREAMING_WIDTH = 4096
 
 # Where a column runs along memory, 16 rows of a half fill the 32 bytes that any load fetches.
-_ROWS_ACROSS = 16
+# Where a column has fewer, the next one follows it.
+_HEIGHTS_ACROSS = (4, 8, 16)
 _MOST_BYTES_ACROSS = 32 * 1024  # such a tile may be transposed through shared memory
 
 # The warps of a norm's backward kernel on one multiprocessor, at up to 128 registers a thread.
@@ -50,8 +51,14 @@ class Rows:
         self._sizes, strides = memory_order(first.shape[:-1], *(o.strides[:-1] for o in operands))
         self.count = prod(self._sizes)
         self._strides = dict(zip(operands, strides))
-        across = self._sizes[-1] >= 4 and spacing(strides[0][-1]) < spacing(first.strides[-1])
+        # A tile across memory also serves tensors that lie along it, but not the other way round.
+        across = any(
+            spacing(down[-1]) < spacing(o.strides[-1]) and (o is first or o.strides[-1])
+            for o, down in self._strides.items()
+        )
         self.axis = 0 if across else 1
+        heights = _HEIGHTS_ACROSS if across else (1,)
+        self._fewest_rows = next((n for n in heights if n >= self._sizes[-1]), heights[-1])
 
     def whole_tile(self, held: int) -> Tile | None:
         """A tile of whole rows, unless they are too wide for a kernel to keep `held` such tiles."""
@@ -59,7 +66,7 @@ class Rows:
         width = next((width for width in _WIDTHS if width >= self.columns), None)
         if width is None:
             return None
-        rows = max(_SMALLEST_TILE_BYTES // (width * size), 1 if self.axis else _ROWS_ACROSS)
+        rows = max(_SMALLEST_TILE_BYTES // (width * size), self._fewest_rows)
         most_bytes = min(_HELD_BYTES // held, _HELD_BYTES if self.axis else _MOST_BYTES_ACROSS)
         tile_bytes = rows * width * size
         # Sixteen f32 to a thread, and more only where 1024 threads are not enough.
@@ -68,7 +75,7 @@ class Rows:
 
     def streaming_tile(self) -> Tile:
         """A tile for stepping along rows that are too wide to hold."""
-        rows, warps = 1 if self.axis else _ROWS_ACROSS, 2 * self.compute.size_in_bytes
+        rows, warps = self._fewest_rows, 2 * self.compute.size_in_bytes
         return Tile(rows, _STREAMING_WIDTH // rows, self.axis, warps)
 
     def groups(self, gpu: Gpu, tile: Tile) -> int:

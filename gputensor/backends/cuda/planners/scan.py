@@ -43,6 +43,9 @@ def plan_cumsum(plan: Plan, primitive: Cumsum, x: Operand, out: Operand) -> None
     length, inner = x.shape[dim], prod(x.shape[dim + 1 :])
     sizes, (x_strides, out_strides) = lines_along(dim, x, out)
     line_count = prod(sizes)
+    along = inner == 1 or x.strides[dim] == 1
+    if 0 < x_strides[-1] < x.strides[dim]:  # x lies across its lines, whatever `out` does
+        inner = max(inner, sizes[-1])
     steps = _tile_steps(length, inner)
     groups, tiles = cdiv(line_count, TILE // steps), cdiv(length, steps)
     wanted_segments = max(PROGRAMS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors // groups, 1)
@@ -51,10 +54,10 @@ def plan_cumsum(plan: Plan, primitive: Cumsum, x: Operand, out: Operand) -> None
     totals = plan.scratch((segments - 1, line_count) if segments > 1 else (1,), out.dtype._compute)
     # 64 bytes of sums to a thread: more would spill, and each extra warp adds to the scan's cost.
     warps = TILE * totals.dtype.size_in_bytes // (64 * 32)
-    # Only the size that lies along memory is hinted, so that the others may change freely.
+    # Only a size that lies along memory is hinted, so that the others may change freely.
     shared = {
         "x": reads(x),
-        "length": hinted(length) if inner == 1 else length,
+        "length": hinted(length) if along else length,
         "segment_tiles": segment_tiles,
         "x_stride": stride_argument(x.strides[dim]),
         "line_count": line_count if inner == 1 else hinted(line_count),
