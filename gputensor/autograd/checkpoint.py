@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +36,8 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
     Parameters that f uses get their gradients as usual, and its random draws repeat. Backward
     raises if f writes to older tensors, or if the second run would not give the same values:
-    because a tensor, a Python value or host data that f uses has changed.
+    because a tensor, a Python value or host data that f uses has changed. Batch norm's running
+    statistics are updated by the first run alone.
     """
     if not mode.enabled:
         return f(*args, **kwargs)
@@ -43,6 +45,27 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     segment = _Segment(partial(f, *held_args, **held_kwargs))
     with segment.first.watching(segment.defer):
         return f(*args, **kwargs)
+
+
+class _Tallies(threading.local):
+    writing = False
+    kept_before = 0  # in a second run, the serial below which a storage has had its update
+
+
+_tallies = _Tallies()
+
+
+def update_tally(target: Record, write: Callable[[], object]) -> None:
+    """Call `write`, unless a checkpoint is running again what has already called it.
+
+    It updates `target` in place, and the result of the op that it belongs to does not read that.
+    """
+    if target._storage._serial >= _tallies.kept_before:
+        _tallies.writing = True
+        try:
+            write()
+        finally:
+            _tallies.writing = False
 
 
 def _without_history(value: Any) -> Any:
@@ -92,6 +115,8 @@ class _Run:
         scalars: Sequence[Scalar],
     ) -> None:
         if self._paused:
+            return
+        if _tallies.writing and outputs[0]._storage._serial < self.first_own_serial:
             return
         if isinstance(primitive, Drawing) and inputs[0]._storage not in self.streams:
             state, self._paused = inputs[0], True
@@ -183,8 +208,12 @@ class _Segment:
 
         if tracing.tracer is not None:
             tracing.tracer.begin_recomputation()
-        with self._rewound(), self.device, set_grad_enabled(True), second.watching(keep):
-            self.rerun()
+        outer, _tallies.kept_before = _tallies.kept_before, second.first_own_serial
+        try:
+            with self._rewound(), self.device, set_grad_enabled(True), second.watching(keep):
+                self.rerun()
+        finally:
+            _tallies.kept_before = outer
         if second.saved != first.saved:
             raise AutogradError(
                 "checkpoint: the function did something else when backward ran it again, so the "

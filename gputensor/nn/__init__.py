@@ -16,7 +16,9 @@ from gputensor.nn.activations import (
     Softplus,
     Tanh,
 )
+from gputensor.nn.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm
 from gputensor.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from gputensor.nn.convolutions import Conv1d, Conv2d, ConvTranspose2d
 from gputensor.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
 from gputensor.nn.lora import (
     LoRALinear,
@@ -38,16 +40,35 @@ from gputensor.nn.losses import (
 )
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import Parameter, meta_parameters
+from gputensor.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    Upsample,
+)
 
 __all__ = [
     "ELU",
     "GELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "KLDivLoss",
@@ -58,6 +79,8 @@ __all__ = [
     "LoRALinear",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -73,6 +96,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Upsample",
     "add_lora",
     "functional",
     "init",

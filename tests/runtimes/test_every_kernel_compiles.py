@@ -64,7 +64,14 @@ def training():
     grads.clip_grad_norm(1.0)
 
 
+def pooling_and_channel_norms():
+    images = leaf(4, 8, 64, 64)
+    for x in (images, images.permute(0, 3, 1, 2)):
+        F.max_pool2d(F.batch_norm(x, None, None, training=True), 3, 2, 1).sum().backward()
+
+
 PATHS = {
+    "pooling and channel norms": pooling_and_channel_norms,
     "whole rows": lambda: row_ops(across(30)),
     "split rows": lambda: row_ops(across(40000)),
     **{work.__name__: work for work in (sums, large_products, indexing, decoding, training)},

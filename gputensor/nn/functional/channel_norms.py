@@ -1,0 +1,138 @@
+"""Normalization of (batch, channels, *spatial) by channel, or by group of channels."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from gputensor.autograd.checkpoint import update_tally
+from gputensor.core.dtypes import Kind, f64
+from gputensor.core.errors import AutogradError, KindError, ShapeError
+from gputensor.core.layout import row_major
+from gputensor.core.record import Record, alias
+from gputensor.ops import channel_norms as ops
+from gputensor.ops.checks import as_count, as_scalar, check_tensor
+from gputensor.ops.expression import Expr, add
+from gputensor.ops.losses import check_companion
+from gputensor.ops.writes import store
+from gputensor.tensors import FloatTensor, IntTensor
+
+
+def batch_norm(
+    input: FloatTensor,
+    running_mean: FloatTensor | None,
+    running_var: FloatTensor | None,
+    weight: FloatTensor | None = None,
+    bias: FloatTensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> FloatTensor:
+    """(x - mean) / sqrt(var + eps) * weight + bias, for each channel of (batch, channels, ...).
+
+    In `training` the mean and variance are the batch's, and the running ones, if they are given,
+    move the share `momentum` of the way to its mean and unbiased variance. Otherwise the running
+    ones are used. All four have shape (channels,), and may be f32 beside a half-precision input.
+    """
+    running = running_mean, running_var
+    return counted_batch_norm("batch_norm", input, running, weight, bias, training, momentum, eps)
+
+
+def counted_batch_norm(
+    op: str,
+    x: FloatTensor,
+    running: tuple[FloatTensor | None, FloatTensor | None],
+    weight: FloatTensor | None,
+    bias: FloatTensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    batches: IntTensor | None = None,
+) -> FloatTensor:
+    """In training this adds 1 to `batches`, and then a momentum of None weighs them all alike."""
+    mean, variance = running
+    eps = _checked(op, x, eps, weight=weight, bias=bias, running_mean=mean, running_var=variance)
+    if (mean is None) != (variance is None) or (mean is None and not training):
+        raise KindError(f"{op}: needs both running_mean and running_var, or in training neither")
+    if any(tensor is not None and tensor.requires_grad for tensor in running):
+        raise AutogradError(f"{op}: the running statistics cannot require grad; use detach()")
+    if not training:
+        assert mean is not None and variance is not None
+        return ops.with_statistics(x, mean, variance, weight, bias, eps)
+    size = x.shape[0] * prod(x.shape[2:])
+    if size == 1:
+        raise ShapeError(
+            f"{op}: shape {x.shape} has one value for each channel, which has no variance to "
+            "train with; use a larger batch, or eval mode"
+        )
+    if momentum is not None or (batches is None and mean is not None):
+        momentum = as_scalar(op, f64, momentum)
+    out, statistics = ops.standardized(op, x, None, weight, bias, eps)
+    if batches is not None:
+        update_tally(batches, lambda: store(op, add, (batches,), batches, 1))
+    if mean is not None and variance is not None and size:
+        vectors = [alias(each, row_major(mean.shape)) for each in statistics]
+        formula, rate = (_averaged, batches) if momentum is None else (_moved, momentum)
+        _update(op, formula, (mean, variance), rate, *vectors, size / (size - 1))
+    return out
+
+
+def _update(
+    op: str, formula: Callable[..., Any], running: tuple[Record, Record], *arguments: Any
+) -> None:
+    working = running[0].dtype._compute
+    update_tally(
+        running[0], lambda: store(op, formula, running, *running, *arguments, working=working)
+    )
+
+
+def _moved(mean: Expr, variance: Expr, rate: Expr, *batch: Expr) -> tuple[Expr, Expr]:
+    center, residual, biased, correction = batch
+    keep = 1 - rate
+    return keep * mean + rate * (center + residual), keep * variance + rate * biased * correction
+
+
+def _averaged(mean: Expr, variance: Expr, batches: Expr, *batch: Expr) -> tuple[Expr, Expr]:
+    return _moved(mean, variance, 1 / batches, *batch)
+
+
+def group_norm(
+    input: FloatTensor,
+    num_groups: int,
+    weight: FloatTensor | None = None,
+    bias: FloatTensor | None = None,
+    eps: float = 1e-5,
+) -> FloatTensor:
+    """(x - mean) / sqrt(var + eps) * weight + bias, over each sample's groups of channels.
+
+    `input` has shape (batch, channels, ...). `weight` and `bias` have shape (channels,), and may be
+    f32 beside a half-precision input.
+    """
+    op = "group_norm"
+    eps = _checked(op, input, eps, weight=weight, bias=bias)
+    groups = as_groups(op, num_groups, input.shape[1])
+    return ops.standardized(op, input, groups, weight, bias, eps)[0]
+
+
+def as_groups(op: str, groups: int, channels: int) -> int:
+    count = as_count(op, "the number of groups", groups, 1)
+    if channels % count:
+        raise ShapeError(f"{op}: {channels} channels do not divide into {count} groups")
+    return count
+
+
+def _checked(op: str, x: FloatTensor, eps: float, **vectors: FloatTensor | None) -> float:
+    check_tensor(op, x, Kind.FLOAT)
+    if x.rank < 2:
+        raise ShapeError(f"{op}: needs an input of shape (batch, channels, ...), not {x.shape}")
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_companion(op, x, vector, name)
+            if vector.shape != x.shape[1:2]:
+                raise ShapeError(
+                    f"{op}: {name} has shape {vector.shape}, but an input of shape {x.shape} has "
+                    f"{x.shape[1]} channels"
+                )
+    eps = as_scalar(op, f64, eps)
+    if not eps >= 0:
+        raise ShapeError(f"{op}: eps must be at least 0, not {eps}")
+    return eps
