@@ -19,6 +19,7 @@ from gputensor.core.fused.attention import Attention, AttentionBackward, Attenti
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK
 
 _MOST_QUERIES = 128  # enough for BLAS, and few enough to skip most of a causal mask's hidden half
+_NARROW_HEAD = 32  # BLAS takes up to three times as long over such short rows as over columns
 
 
 class _Block(NamedTuple):
@@ -38,7 +39,7 @@ class _Problem:
         if not form.causal or self.offset > self.keys:
             self.offset = self.keys
         seen = self._seen_by(q.shape[2])
-        self.q = self.grouped(widen(q) * self.scale)
+        self.q = self.grouped(q)
         self.k, self.v = (self.grouped(widen(x[:, :, :seen])) for x in (k, v))
         self.mask = None if mask is None else self.grouped(mask)
 
@@ -64,8 +65,12 @@ class _Problem:
             for heads in product(cut(batches, max(room // key_heads, 1)), cut(key_heads, room))
         ]
 
-    def scores(self, block: _Block) -> Array:
-        scores = _row_products(self.q[block.queries], self.k[block.keys])
+    def scaled_queries(self, block: _Block) -> Array:
+        scaled: Array = widen(self.q[block.queries]) * self.scale
+        return scaled
+
+    def scores(self, block: _Block, queries: Array) -> Array:
+        scores = _row_products(queries, self.k[block.keys])
         if self.mask is not None:
             mask = self.mask[(*block.queries, block.keys[-1])]
             if mask.dtype == np.bool_:
@@ -115,6 +120,8 @@ def _row_products(a: Array, b: Array) -> Array:
         out = np.empty((*rows, keys), a.dtype)
     else:
         out = np.empty((keys, *rows), a.dtype).transpose(1, 2, 3, 4, 0)
+        if a.shape[-1] <= _NARROW_HEAD:
+            a = np.ascontiguousarray(a.mT).mT
     np.matmul(a, b.mT, out=out)
     return out
 
@@ -126,7 +133,7 @@ def attention(primitive: Attention, *operands: Any) -> None:
     out, peaks, totals = map(problem.grouped, (out, *statistics[..., None]))
 
     def attend(block: _Block) -> None:
-        weights = problem.scores(block)
+        weights = problem.scores(block, problem.scaled_queries(block))
         # The least finite peak gives a query that sees no key weights of 0.
         peak = weights.max(-1, keepdims=True, initial=np.finfo(weights.dtype).min)
         weights -= peak
@@ -146,32 +153,39 @@ def attention(primitive: Attention, *operands: Any) -> None:
 def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
     problem = _Problem(primitive.form, operands)
     out, statistics, grad, q_grad, k_grad, v_grad = problem.rest
-    out, grad, q_grad, peaks, totals = map(
-        problem.grouped, (widen(out), widen(grad), q_grad, *statistics[..., None])
+    out, all_grads, q_grad, k_grad, v_grad, peaks, totals = map(
+        problem.grouped, (out, grad, q_grad, k_grad, v_grad, *statistics[..., None])
     )
-    # The weights are left undivided by their totals, and the far smaller gradient is divided.
-    alongs = np.einsum("...i,...i->...", grad, out)[..., None] / totals
-    grad = grad * (problem.gain / totals)
-    k_sums, v_sums = (np.zeros_like(problem.grouped(x), grad.dtype) for x in (k_grad, v_grad))
 
-    def add_gradients(block: _Block) -> None:
-        weights = problem.scores(block)
+    def add_gradients(block: _Block, k_sum: Array, v_sum: Array) -> None:
+        queries, seen = problem.scaled_queries(block), block.keys[-1]
+        # The weights are left undivided by their totals, and the far smaller gradient is divided.
+        grad, total = widen(all_grads[block.queries]), totals[block.queries]
+        along = np.einsum("...i,...i->...", grad, widen(out[block.queries]))[..., None] / total
+        grad = grad * (problem.gain / total)
+        weights = problem.scores(block, queries)
         weights -= peaks[block.queries]
         np.exp(weights, out=weights)
-        scores_grad = _row_products(grad[block.queries], problem.v[block.keys])
+        scores_grad = _row_products(grad, problem.v[block.keys])
         if problem.ticket is not None:
             kept = problem.kept(block, weights)
             scores_grad *= kept
-        scores_grad -= alongs[block.queries]
+        scores_grad -= along
         scores_grad *= weights
         if problem.ticket is not None:
             weights *= kept
         q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
-        k_sums[block.keys] += _group_sum(scores_grad.mT @ problem.q[block.queries])
-        v_sums[block.keys] += _group_sum(weights.mT @ grad[block.queries])
+        k_sum[..., seen, :] += _group_sum(scores_grad.mT @ queries)
+        v_sum[..., seen, :] += _group_sum(weights.mT @ grad)
 
-    in_parallel(lambda blocks: [add_gradients(block) for block in blocks], problem.blocks())
-    k_grad[...], v_grad[...] = k_sums[:, :, 0], v_sums[:, :, 0]
+    def of_heads(blocks: list[_Block]) -> None:
+        heads = blocks[0].keys[:2]
+        k_sum, v_sum = (np.zeros(x[heads].shape, problem.k.dtype) for x in (k_grad, v_grad))
+        for block in blocks:
+            add_gradients(block, k_sum, v_sum)
+        k_grad[heads], v_grad[heads] = k_sum, v_sum
+
+    in_parallel(of_heads, problem.blocks())
 
 
 def _group_sum(x: Array) -> Array:
