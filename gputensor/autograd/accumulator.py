@@ -2,11 +2,12 @@
 
 from functools import reduce
 from math import prod
+from typing import Any, TypeAlias
 
 from gputensor.autograd.slices import joined_slices
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
-from gputensor.core.graph import Part, Patch
+from gputensor.core.graph import Node, Part, Patch
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops.elementwise import apply, cast, filled
@@ -40,11 +41,11 @@ class Accumulator:
         self.patched: Record | None = None  # a buffer of our own, with the patches added in place
 
     def add(self, grad: Record | Patch | Part) -> None:
-        if isinstance(grad, Part):
+        if isinstance(grad, Record):
+            self._add_term(grad if grad._layout.shape == self.shape else sum_to(grad, self.shape))
+        elif isinstance(grad, Part):
             self.parts = self.parts or [None] * grad.total
             self.parts[grad.number] = grad.values
-        elif not isinstance(grad, Patch):
-            self._add_term(grad if grad._layout.shape == self.shape else sum_to(grad, self.shape))
         elif not self.held:
             self.patches, self.held = [grad], _elements_held(grad)
         elif mode.enabled:
@@ -60,7 +61,11 @@ class Accumulator:
         if self.patched is None and len(patches) == 1:
             if self.held or not self.terms:
                 self.terms.append(spread(patches[0].values, patches[0].region, self.shape))
-        elif self.patched is None and (whole := joined_slices(patches, self.shape)) is not None:
+        elif (
+            self.patched is None
+            and patches
+            and (whole := joined_slices(patches, self.shape)) is not None
+        ):
             self.terms.append(whole)
         elif self.held or self.patched is not None:
             self.terms.append(self._add_patches())
@@ -85,3 +90,28 @@ class Accumulator:
                 store("backward", add, (part,), part, values)
         self.patches, self.held = [], 0
         return self.patched
+
+
+# Most nodes get one gradient of their own shape, which needs no Accumulator.
+Sums: TypeAlias = dict[Node, Record | Accumulator]
+
+
+def add_gradient(sums: Sums, node: Node, grad: Record | Patch | Part) -> None:
+    known = sums.get(node)
+    if known is None and isinstance(grad, Record) and grad._layout.shape == node.shape:
+        sums[node] = grad
+        return
+    if not isinstance(known, Accumulator):
+        first, known = known, Accumulator(node.shape, node.dtype)
+        sums[node] = known
+        if first is not None:
+            known.terms.append(first)
+    known.add(grad)
+
+
+def take_total(sums: Sums, node: Node, dtype: AnyDType) -> Any:
+    """The node's gradient, or for a node with several outputs a list of theirs."""
+    known = sums.pop(node)
+    if isinstance(known, Accumulator):
+        return known.parts or known.total(dtype)
+    return known if known._dtype is dtype else cast(known, dtype)

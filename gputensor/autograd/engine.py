@@ -3,9 +3,9 @@
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 
-from gputensor.autograd.accumulator import Accumulator
-from gputensor.core.dtypes import AnyDType
+from gputensor.autograd.accumulator import Sums, add_gradient, take_total
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.graph import Node, Saved, edge_of, tracked
@@ -29,7 +29,7 @@ def sorted_nodes(root: Node | None) -> list[Node]:
                 found.add(edge)
                 stack.append(edge)
     # A node is made after its inputs, so their order in time is a topological one.
-    return sorted(found, key=lambda node: node._sequence, reverse=True)
+    return sorted(found, key=attrgetter("_sequence"), reverse=True)
 
 
 def is_live_leaf(node: Node) -> bool:
@@ -67,26 +67,20 @@ def propagate(
     for node in waiting:
         if node not in targets:
             check_runnable(node)
-    sums = {nodes[0]: Accumulator(nodes[0].shape, nodes[0].dtype)}
-    sums[nodes[0]].add(seed)
+    sums: Sums = {}
+    add_gradient(sums, nodes[0], seed)
     ready, arrivals = [(False, 0, nodes[0])], itertools.count()
     with set_grad_enabled(create_graph):
         while ready:
             node = heapq.heappop(ready)[2]
             if node in targets:
-                dtype: AnyDType = node.dtype._compute if widen else node.dtype
-                receive(node, sums.pop(node).total(dtype))
+                receive(node, take_total(sums, node, node.dtype._compute if widen else node.dtype))
                 continue
-            needed = [edge in waiting for edge in node._edges]
-            _run_rule(node, needed, sums, keep=retain_graph or create_graph)
-            for edge in node._edges:
-                if edge is not None and edge in waiting:
-                    waiting[edge] -= 1
-                    if not waiting[edge]:
-                        # Targets first, then the latest op, which frees memory soonest. A leaf's
-                        # own age depends on what other graphs are alive, so it must not count.
-                        turn = next(arrivals) if edge in targets else -edge._sequence
-                        heapq.heappush(ready, (edge not in targets, turn, edge))
+            for edge in _run_rule(node, waiting, sums, retain_graph or create_graph):
+                # Targets first, then the latest op, which frees memory soonest. A leaf's own age
+                # depends on what other graphs are alive, so it must not count.
+                turn = next(arrivals) if edge in targets else -edge._sequence
+                heapq.heappush(ready, (edge not in targets, turn, edge))
 
 
 def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[Node, int]:
@@ -112,22 +106,29 @@ def check_runnable(node: Node) -> None:
             "retain_graph=True to that one, or detach() values that are carried between steps"
         )
     for value in node._saved:
-        if isinstance(value, Saved) and isinstance(value.source, tuple):
-            value.check(node, *value.source)
+        if type(value) is Saved and not value.fetch and value.storage._version != value.version:
+            raise value.overwritten(node)
 
 
-def _run_rule(
-    node: Node, needed: Sequence[bool], sums: dict[Node, Accumulator], keep: bool
-) -> None:
+def _run_rule(node: Node, waiting: dict[Node, int], sums: Sums, keep: bool) -> list[Node]:
+    """Gives the inputs that now have all their gradients."""
     assert node._rule is not None
-    saved = [value.restore(node) if isinstance(value, Saved) else value for value in node._saved]
-    grads = node._rule(sums[node].parts or sums.pop(node).total(node.dtype), needed, *saved)
-    sums.pop(node, None)
-    if not keep and any(isinstance(value, Saved) for value in node._saved):
+    needed, saved, holds_tensors = [], [], False
+    for edge in node._edges:
+        needed.append(edge in waiting)
+    for value in node._saved:
+        if type(value) is Saved:
+            value, holds_tensors = value.restore(node), True
+        saved.append(value)
+    grads = node._rule(take_total(sums, node, node.dtype), needed, *saved)
+    if holds_tensors and not keep:
         node._rule, node._saved = None, ()
+    complete = []
     for edge, need, grad in zip(node._edges, needed, grads):
         if need:
             assert edge is not None and grad is not None, f"{node.name} left out a gradient"
-            if edge not in sums:
-                sums[edge] = Accumulator(edge.shape, edge.dtype)
-            sums[edge].add(grad)
+            add_gradient(sums, edge, grad)
+            waiting[edge] -= 1
+            if not waiting[edge]:
+                complete.append(edge)
+    return complete

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gputensor.core.dtypes import Scalar
     from gputensor.core.primitives import Primitive
     from gputensor.core.record import Record
-    from gputensor.core.storage import Storage
+    from gputensor.core.storage import Form, Storage
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -25,11 +25,14 @@ Reading: TypeAlias = Callable[[], float]
 class Backend(Protocol):
     """Holds bytes and computes primitives. It sees only arguments that an op has checked."""
 
-    def allocate(self, nbytes: int) -> tuple[Any, int]:
-        """An uninitialized array of bytes, and the address that kernels know it by.
+    def allocate(self, nbytes: int, form: Form | None) -> tuple[Any, int]:
+        """An uninitialized array, and the address that kernels know it by.
 
-        Raises MemoryError when there is no room.
+        It is of bytes, or perhaps of the `form`. Raises MemoryError when there is no room.
         """
+
+    def as_bytes(self, array: Any) -> Any:
+        """The same memory as a 1-D uint8 array."""
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         """Fill the whole storage. The caller may reuse `data` at once."""

@@ -34,13 +34,16 @@ def dispatch(
         return
     for output in outputs:
         if 0 not in output._layout.shape:
-            for observer in _observers.active:
-                observer(primitive, inputs, outputs, scalars)
-            if tracing.tracer is None:
-                storage.device._backend.run(primitive, inputs, outputs, scalars)
-            else:
-                tracing.tracer.record(primitive, inputs, outputs, scalars)
-            return
+            break
+    else:
+        return
+    for observer in _observers.active:
+        observer(primitive, inputs, outputs, scalars)
+    if tracing.tracer is None:
+        device = storage.device
+        (device._started or device._backend).run(primitive, inputs, outputs, scalars)
+    else:
+        tracing.tracer.record(primitive, inputs, outputs, scalars)
 
 
 def is_observed() -> bool:

@@ -39,6 +39,7 @@ class DType(Generic[T_co]):
         self.kind = kind
         self.size_in_bytes = size_in_bytes
         self._long_name = long_name
+        self._is_float = kind is Kind.FLOAT  # naming an enum's member takes several times longer
         _BY_NAME[name] = _BY_NAME[long_name] = self
 
     @cached_property

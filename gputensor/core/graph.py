@@ -61,16 +61,15 @@ class Node:
         "shape",
     )
 
-    def __init__(self, name: str, tensor: Record, edges: tuple[Node | None, ...]) -> None:
-        self.id: int = tensor._id
-        self.name = name
-        self.shape: Shape = tensor._layout.shape
-        self.dtype: AnyDType = tensor._dtype
-        self._edges = edges
-        self._sequence = next(node_serials)
-        self._leaf: Record | None = None
-        self._rule: Rule | None = None
-        self._saved: Sequence[object] = ()
+    id: int
+    name: str
+    shape: Shape
+    dtype: AnyDType
+    _edges: Sequence[Node | None]
+    _sequence: int
+    _leaf: Record | None
+    _rule: Rule | None
+    _saved: Sequence[object]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -79,6 +78,27 @@ class Node:
 
     def __repr__(self) -> str:
         return f"Node({self.name}, id={self.id}, shape={self.shape}, dtype={self.dtype})"
+
+
+def _new_node(
+    name: str,
+    tensor: Record,
+    edges: Sequence[Node | None],
+    rule: Rule | None,
+    saved: Sequence[object],
+) -> Node:
+    """Calling a class that has an `__init__` takes twice as long as this."""
+    node = Node()
+    node.id = tensor._id
+    node.name = name
+    node.shape = tensor._layout.shape
+    node.dtype = tensor._dtype
+    node._edges = edges
+    node._sequence = next(node_serials)
+    node._leaf = None
+    node._rule = rule
+    node._saved = saved
+    return node
 
 
 # Gives the storage of a saved tensor, and the version that it must still have.
@@ -104,40 +124,54 @@ def deferring(defer: Callable[[Record], Fetch] | None) -> Iterator[None]:
 
 
 class Saved:
-    """A tensor's present value, kept for a gradient rule."""
+    """A tensor's present value, kept for a gradient rule: in `storage`, or else by `fetch`."""
 
-    __slots__ = ("dtype", "edge", "is_output", "layout", "source")
+    __slots__ = ("dtype", "edge", "fetch", "is_output", "layout", "storage", "version")
 
-    def __init__(self, tensor: Record, is_output: bool) -> None:
-        self.layout, self.dtype, self.is_output = tensor._layout, tensor._dtype, is_output
-        self.edge = None if is_output else edge_of(tensor)
-        self.source: tuple[Storage, int] | Fetch = (
-            saving.defer(tensor) if saving.defer else (tensor._storage, tensor._storage._version)
-        )
+    layout: Layout
+    dtype: AnyDType
+    is_output: bool
+    edge: Node | None
+    fetch: Fetch | None
+    storage: Storage
+    version: int
 
     def restore(self, owner: Node) -> Record:
-        storage, version = self.source() if callable(self.source) else self.source
-        self.check(owner, storage, version)
+        storage, version = self.fetch() if self.fetch else (self.storage, self.version)
+        if storage._version != version:
+            raise self.overwritten(owner)
         tensor: Record = new_record(storage, self.layout, self.dtype)
-        tensor._node = owner if self.is_output else self.edge
-        tensor._requires_grad = tensor._node is not None
+        tensor._node = node = owner if self.is_output else self.edge
+        tensor._requires_grad = node is not None
         return tensor
 
-    def check(self, owner: Node, storage: Storage, version: int) -> None:
-        if storage._version != version:
-            raise AutogradError(
-                f"backward: {owner.name} needs its {'result' if self.is_output else 'input'} of "
-                f"shape {self.layout.shape}, which has since been written in place; "
-                "write to a copy(), or use the op's form without `_`"
-            )
+    def overwritten(self, owner: Node) -> AutogradError:
+        return AutogradError(
+            f"backward: {owner.name} needs its {'result' if self.is_output else 'input'} of "
+            f"shape {self.layout.shape}, which has since been written in place; "
+            "write to a copy(), or use the op's form without `_`"
+        )
+
+
+def _save(tensor: Record, is_output: bool) -> Saved:
+    saved = Saved()
+    saved.layout, saved.dtype, saved.is_output = tensor._layout, tensor._dtype, is_output
+    saved.edge = None if is_output else tensor._node or edge_of(tensor)
+    if saving.defer is None:
+        saved.storage = storage = tensor._storage
+        saved.version, saved.fetch = storage._version, None
+    else:
+        saved.fetch = saving.defer(tensor)
+    return saved
 
 
 def edge_of(tensor: Record) -> Node | None:
     if tensor._node is not None or not tensor._requires_grad:
         return tensor._node
-    node = None if tensor._leaf_node is None else tensor._leaf_node()
+    known = tensor._leaf_node
+    node = None if known is None else known()
     if node is None or node.dtype is not tensor._dtype:
-        node = Node("leaf", tensor, ())
+        node = _new_node("leaf", tensor, (), None, ())
         node._leaf = tensor
         tensor._leaf_node = weakref.ref(node)
     return node
@@ -150,28 +184,25 @@ def is_stale(tensor: Record) -> bool:
 
 def tracked(*inputs: Record) -> bool:
     """Whether an op on these inputs must be recorded."""
-    if not mode.enabled:
-        return False
     wanted = False
     for tensor in inputs:
-        if tensor._base is not None and is_stale(tensor):
+        if tensor._base is not None and is_stale(tensor) and mode.enabled:
             raise AutogradError(
                 f"a view of shape {tensor.shape} is out of date: its base was written in place "
                 "after it was made, so its gradient would be wrong; take the view again"
             )
         wanted = wanted or tensor._requires_grad
-    return wanted
+    return wanted and mode.enabled
 
 
 def attach(name: str, output: Record, inputs: Sequence[Record], rule: Rule, *saved: Any) -> None:
     """Record that `output` came from `inputs`. The rule gets `saved` back, tensors or not."""
-    node = Node(name, output, tuple([edge_of(tensor) for tensor in inputs]))
-    node._rule = rule
-    if saved:
-        node._saved = [
-            Saved(value, value is output) if isinstance(value, Record) else value for value in saved
-        ]
-    output._node = node
+    edges, kept = [], []
+    for tensor in inputs:
+        edges.append(tensor._node or edge_of(tensor))
+    for value in saved:
+        kept.append(_save(value, value is output) if isinstance(value, Record) else value)
+    output._node = _new_node(name, output, edges, rule, kept)
     output._requires_grad = True
 
 

@@ -24,7 +24,7 @@ class Layout(NamedTuple):
 def check_limits(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} dims, and this shape has {len(shape)}")
-    if prod(size or 1 for size in shape) > MAX_ELEMENTS:
+    if (prod(shape) or prod(size or 1 for size in shape)) > MAX_ELEMENTS:
         raise ShapeError(f"shape {shape} is beyond the limit of 2**56 elements")
 
 
@@ -38,6 +38,7 @@ def row_major(shape: Shape) -> Layout:
     return Layout(shape, tuple(reversed(strides)), 0)
 
 
+@lru_cache(maxsize=4096)
 def is_contiguous(layout: Layout) -> bool:
     shape, strides, _ = layout
     dense = row_major(shape).strides
@@ -55,6 +56,7 @@ def span(layout: Layout) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides))
 
 
+@lru_cache(maxsize=4096)
 def overlaps_itself(layout: Layout) -> bool:
     """Whether two indices may name one element."""
     if 0 in layout.shape:
@@ -86,6 +88,7 @@ def narrow(layout: Layout, dim: int, start: int, length: int, step: int = 1) -> 
     )
 
 
+@lru_cache(maxsize=4096)
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     """The layout repeated out to `shape`, which it must broadcast to."""
     added = len(shape) - len(layout.shape)
@@ -97,7 +100,8 @@ def broadcast(layout: Layout, shape: Shape) -> Layout:
 def reshape(layout: Layout, shape: Shape) -> Layout | None:
     """The same elements in row-major order under a new shape, if strides can express that."""
     if is_contiguous(layout):
-        return Layout(shape, row_major(shape).strides, layout.offset)
+        dense = row_major(shape)
+        return dense._replace(offset=layout.offset) if layout.offset else dense
     check_limits(shape)
     run_sizes, (run_strides,) = coalesce(layout.shape, layout.strides)
     runs = list(zip(run_sizes, run_strides))

@@ -1,7 +1,8 @@
 """The count of bytes that a device's tensors hold."""
 
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,27 +18,27 @@ class MemoryStats:
 
 
 class Ledger:
-    """Counts owners' bytes until they die.
+    """Counts bytes from when they are taken until they are given back."""
 
-    A death only appends to a list. A finalizer written in Python could swallow a Ctrl-C.
-    """
+    __slots__ = ("_freed", "_held", "_note_freed", "peak")
 
     def __init__(self) -> None:
         self.peak = 0
         self._held = 0
-        self._sizes: dict[weakref.ref[object], int] = {}
-        self._dead: list[weakref.ref[object]] = []
+        self._freed: list[int] = []
+        self._note_freed = self._freed.append
 
-    def add(self, owner: object, nbytes: int) -> None:
-        self._sizes[weakref.ref(owner, self._dead.append)] = nbytes
+    def take(self, nbytes: int) -> Callable[[], None]:
+        """Gives a finalizer that returns them. One written in Python could swallow a Ctrl-C."""
         self._held += nbytes
         if self.held() > self.peak:
             self.peak = self._held
+        return MethodType(self._note_freed, nbytes)
 
     def held(self) -> int:
-        while self._dead:
+        while self._freed:
             try:
-                freed = self._sizes.pop(self._dead.pop())
+                freed = self._freed.pop()
             except IndexError:  # another thread took the last one
                 break
             self._held -= freed

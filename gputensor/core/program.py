@@ -57,10 +57,17 @@ class Argument:
     dtype: AnyDType
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constant:
     value: Scalar
     dtype: AnyDType
+
+    def __eq__(self, other: object) -> bool:
+        """By its text, since 0.0 == -0.0 and programs are cached by their steps."""
+        return isinstance(other, Constant) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Kind
-from gputensor.core.layout import Layout, Shape, row_major
-from gputensor.core.storage import Storage
+from gputensor.core.layout import Layout, Shape
+from gputensor.core.storage import Storage, form_of
 
 if TYPE_CHECKING:
     from gputensor.core.graph import Node
@@ -65,11 +64,12 @@ class Record:
 KIND_CLASSES: dict[Kind, type[Record]] = dict.fromkeys(Kind, Record)
 
 record_ids = itertools.count(1)
+_new = object.__new__
 
 
 def new_record(storage: Storage, layout: Layout, dtype: AnyDType) -> Any:
     """A constant over existing storage. Its class follows `dtype`, which types cannot express."""
-    record = object.__new__(KIND_CLASSES[dtype.kind])
+    record = _new(KIND_CLASSES[dtype.kind])
     record._id = next(record_ids)
     record._storage = storage
     record._layout = layout
@@ -82,8 +82,8 @@ def new_record(storage: Storage, layout: Layout, dtype: AnyDType) -> Any:
 
 def empty(shape: Shape, dtype: AnyDType, device: Device, meta: bool = False) -> Any:
     """A contiguous constant whose values are yet to be written."""
-    layout = row_major(shape)
-    return new_record(Storage(device, prod(shape) * dtype.size_in_bytes, meta), layout, dtype)
+    form = form_of(shape, dtype)
+    return new_record(Storage(device, form.nbytes, meta, form), form.layout, dtype)
 
 
 def alias(record: Record, layout: Layout | None = None) -> Any:

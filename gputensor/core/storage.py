@@ -1,26 +1,60 @@
 """The bytes behind tensors."""
 
 import itertools
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 from gputensor.core.device import Device
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import OutOfMemoryError
+from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.tracing import tracing
 
 storage_serials = itertools.count()
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """A contiguous tensor that fills its storage."""
+
+    shape: Shape
+    layout: Layout
+    dtype: AnyDType
+    nbytes: int
+
+
+@lru_cache(maxsize=4096)
+def form_of(shape: Shape, dtype: AnyDType) -> Form:
+    return Form(shape, row_major(shape), dtype, prod(shape) * dtype.size_in_bytes)
+
+
 class Storage:
     """`nbytes` bytes on a `device`. Tensors that share memory have the same Storage object."""
 
-    __slots__ = ("__weakref__", "_address", "_array", "_serial", "_version", "device", "nbytes")
+    # `__del__` is a slot, so that each storage has its own finalizer: the ledger's, or none.
+    __slots__ = (
+        "__del__",
+        "__weakref__",
+        "_address",
+        "_array",
+        "_form",
+        "_serial",
+        "_version",
+        "device",
+        "nbytes",
+    )
 
-    def __init__(self, device: Device, nbytes: int, meta: bool = False) -> None:
+    def __init__(
+        self, device: Device, nbytes: int, meta: bool = False, form: Form | None = None
+    ) -> None:
         self.device = device
         self.nbytes = nbytes
+        self._form = form  # of the tensor that it was made for
         self._serial = next(storage_serials)
         self._version = 0  # raised by every write, so that a graph can tell that it happened
-        self._array: Any = None  # CuPy's on a GPU, NumPy's on the host, None when meta
+        self._array: Any = None  # the backend's, which `_bytes` gives as bytes; None when meta
         self._address = 0
         if not meta:
             self._allocate()
@@ -34,22 +68,23 @@ class Storage:
 
     def _bytes(self) -> Any:
         """The memory as a 1-D uint8 array, which keeps it alive: CuPy's on a GPU, else NumPy's."""
-        return self._array
+        return self.device._backend.as_bytes(self._array)
 
     def _allocate(self) -> None:
         if tracing.tracer is not None:
             tracing.tracer.adopt(self)
             return
         device = self.device
+        backend = device._started or device._backend
         try:
-            self._array, self._address = device._backend.allocate(self.nbytes)
+            self._array, self._address = backend.allocate(self.nbytes, self._form)
         except MemoryError:
             raise OutOfMemoryError(
                 f"{device} has no room for {self.nbytes:,} more bytes, with "
                 f"{device._ledger.held():,} held by tensors; use a smaller batch, bf16 or "
                 "gt.checkpoint, and gt.no_grad() where no gradient is needed"
             ) from None
-        device._ledger.add(self, self.nbytes)
+        self.__del__ = device._ledger.take(self.nbytes)
 
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"

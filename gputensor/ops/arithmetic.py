@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gputensor.core.dtypes import Kind, bool_, f32
@@ -18,7 +19,7 @@ from gputensor.ops.checks import (
     dtype_of_numbers,
     python_number,
 )
-from gputensor.ops.elementwise import apply, filled
+from gputensor.ops.elementwise import apply, apply_to, filled
 from gputensor.ops.expression import Entry, Formula, name_of
 from gputensor.ops.writes import update
 
@@ -34,7 +35,9 @@ _SMALL_POWERS: dict[float, Formula] = {0.5: functions.sqrt, 2: functions.sqr, 3:
 
 
 def same_shape(formula: Formula, x: Record, other: R) -> R:
-    """The operand of a plain named method, which refuses to broadcast."""
+    """The operand of a plain named method, which refuses to broadcast. The op checks dtypes."""
+    if isinstance(other, Record) and other._layout.shape == x._layout.shape:
+        return other
     op = name_of(formula)
     if python_number(other) is not None:
         raise KindError(f"{op}: needs a tensor; for a number use the operator or {op}_scalar")
@@ -52,30 +55,36 @@ def number(formula: Formula, value: Any) -> Any:
     return value
 
 
-def _checked(formula: Formula, x: Record, others: tuple[Any, ...]) -> tuple[Formula, list[Any]]:
-    op = name_of(formula)
-    operands = [as_operand(op, x, other) for other in others]
-    if x._dtype.kind is Kind.INT and formula in _INT_FORMS:
-        formula = _INT_FORMS[formula]
-    return formula, operands
+def _checked(formula: Formula, x: Record, others: Sequence[Any]) -> tuple[Formula, list[Any]]:
+    """The formula for x's kind, and its arguments: x, then the others as they suit it."""
+    dtype = x._dtype
+    arguments = [x]
+    for other in others:
+        if isinstance(other, Record):
+            suits = other._dtype is dtype
+        else:
+            suits = type(other) is float and dtype._is_float
+        arguments.append(other if suits else as_operand(name_of(formula), x, other))
+    return formula if dtype._is_float else _INT_FORMS.get(formula, formula), arguments
 
 
 def compute(formula: Formula, x: R, *others: Any) -> R:
     """formula(x, *others), where the others are tensors of x's dtype or numbers that suit it."""
-    formula, operands = _checked(formula, x, others)
-    return apply(formula, x, *operands)
+    formula, arguments = _checked(formula, x, others)
+    out: R = apply_to(formula, arguments)
+    return out
 
 
 def compute_reflected(formula: Formula, x: R, left: Any) -> R:
-    formula, (operand,) = _checked(formula, x, (left,))
-    out: R = apply(formula, operand, x)
+    formula, arguments = _checked(formula, x, (left,))
+    out: R = apply_to(formula, arguments[::-1])
     return out
 
 
 def compute_in_place(formula: Formula, x: R, *others: Any) -> R:
     op = f"{name_of(formula)}_"
-    formula, operands = _checked(formula, x, others)
-    return update(op, formula, x, *operands)
+    formula, arguments = _checked(formula, x, others)
+    return update(op, formula, x, *arguments[1:])
 
 
 def true_divide(a: Any, b: Any) -> FloatTensor:

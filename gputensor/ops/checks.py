@@ -16,7 +16,8 @@ from gputensor.core.errors import (
     ShapeError,
 )
 from gputensor.core.layout import Shape, check_limits, common_shape
-from gputensor.core.record import Record, empty
+from gputensor.core.record import Record, new_record
+from gputensor.core.storage import Form, Storage, form_of
 
 R = TypeVar("R", bound=Record)
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -54,8 +55,10 @@ def as_int(op: str, what: str, value: Any) -> int:
 
 def as_ints(op: str, what: str, values: Any) -> tuple[int, ...]:
     """One int or a sequence of them."""
-    if isinstance(values, tuple | list | range) or has_dims(values):
-        return tuple([as_int(op, what, value) for value in values])
+    if type(values) is int:
+        return (values,)
+    if isinstance(values, (tuple, list, range)) or has_dims(values):
+        return tuple([value if type(value) is int else as_int(op, what, value) for value in values])
     return (as_int(op, what, values),)
 
 
@@ -68,7 +71,7 @@ def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
 
 def as_shape(op: str, shape: Any) -> Shape:
     sizes = as_ints(op, "a size", shape)
-    if any(size < 0 for size in sizes):
+    if sizes and min(sizes) < 0:
         raise ShapeError(f"{op}: shape {sizes} has a negative size")
     check_limits(sizes)
     return sizes
@@ -77,7 +80,7 @@ def as_shape(op: str, shape: Any) -> Shape:
 def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
     """A dim counted from the front, among x's own or `rank` of them."""
     rank = len(x._layout.shape) if rank is None else rank
-    number = as_int(op, "dim", dim)
+    number = dim if type(dim) is int else as_int(op, "dim", dim)
     if not -rank <= number < rank:
         choices = f"use {-rank} to {rank - 1}" if rank else "it has no dims"
         raise IndexRangeError(f"{op}: dim {dim} is out of range for shape {x.shape}; {choices}")
@@ -86,10 +89,12 @@ def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
 
 def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
     """Distinct ascending dims; None is all. Dims 0 and -1 of a rank-0 tensor are none."""
-    rank = len(x.shape)
+    rank = len(x._layout.shape)
     if dims is None:
         return tuple(range(rank))
-    chosen = sorted(as_dim(op, x, dim, rank or 1) for dim in as_ints(op, "dim", dims))
+    if rank and type(dims) is int:
+        return (as_dim(op, x, dims, rank),)
+    chosen = sorted([as_dim(op, x, dim, rank or 1) for dim in as_ints(op, "dim", dims)])
     if len(set(chosen)) != len(chosen):
         raise ShapeError(f"{op}: dims {dims} name a dim of shape {x.shape} twice")
     return tuple(chosen) if rank else ()
@@ -108,10 +113,10 @@ def check_tensor(op: str, value: object, kind: Kind | None = None, what: str = "
 
 
 def check_same_dtype(op: str, a: Record, b: object) -> None:
+    if isinstance(b, Record) and a._dtype is b._dtype:
+        return
     check_tensor(op, b, what="the other operand")
     assert isinstance(b, Record)
-    if a._dtype is b._dtype:
-        return
     kinds = {a.dtype.kind, b.dtype.kind}
     if len(kinds) == 1:
         wider = max(a.dtype, b.dtype, key=lambda dtype: dtype.size_in_bytes)
@@ -183,7 +188,7 @@ def as_scalar(op: str, dtype: AnyDType, value: object, in_range: bool = True) ->
     if number is None:
         fix = "" if isinstance(value, Record) else "; make arrays into tensors with gt.tensor(...)"
         raise KindError(f"{op}: needs a number here, not {describe(value)}{fix}")
-    if dtype.kind is Kind.FLOAT:
+    if dtype._is_float:
         try:
             return float(number)
         except OverflowError:
@@ -231,10 +236,16 @@ def dtype_of_kind(op: str, dtype: object, kind: Kind) -> AnyDType:
 
 def result_of(op: str, shape: Shape, dtype: AnyDType, first: Record, *others: Record) -> Any:
     """An unwritten result on its inputs' one device. It is meta if any of them is."""
-    storage = first._storage
-    meta = storage._array is None
-    for other in others:
-        if other._storage.device is not storage.device:
-            check_same_device(op, first, other)
-        meta = meta or other._storage._array is None
-    return empty(shape, dtype, storage.device, meta)
+    return result_in(op, form_of(shape, dtype), (first, *others))
+
+
+def result_in(op: str, form: Form, inputs: Sequence[Record]) -> Any:
+    """`result_of` for an op that has worked out its result's form before."""
+    device, meta = inputs[0]._storage.device, False
+    for tensor in inputs:
+        storage = tensor._storage
+        if storage.device is not device:
+            check_same_device(op, inputs[0], tensor)
+        if storage._array is None:
+            meta = True
+    return new_record(Storage(device, form.nbytes, meta, form), form.layout, form.dtype)

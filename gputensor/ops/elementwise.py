@@ -1,21 +1,27 @@
 """Applies a formula to tensors and scalars, and records its gradient."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import lru_cache, partial, reduce
+from typing import Any, TypeAlias, TypeVar
 
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import AnyDType, DType, Kind, Scalar
-from gputensor.core.graph import attach, tracked
+from gputensor.core.dtypes import AnyDType, DType, Scalar
+from gputensor.core.graph import Rule, attach, tracked
 from gputensor.core.layout import Shape, is_contiguous
+from gputensor.core.primitives import Map
 from gputensor.core.record import Record, empty
+from gputensor.core.storage import Form, form_of
 from gputensor.ops import functions
-from gputensor.ops.checks import R, broadcast_shapes, result_of
-from gputensor.ops.expression import Formula, gradient_of, name_of
+from gputensor.ops.checks import R, broadcast_shapes, result_in
+from gputensor.ops.expression import Formula, gradient_of
 from gputensor.ops.lowering import lower
 
 T = TypeVar("T", bound=Record)
+
+# Places in (grad, result, *arguments), which gradients are formulas of.
+GRAD, RESULT, FIRST_ARGUMENT = range(3)
 
 
 def separate(
@@ -34,6 +40,25 @@ def separate(
     return tensors, scalars, tuple(signature)
 
 
+# All that a recipe depends on in an argument: a tensor's dtype, its shape and whether it requires
+# grad, or None for a scalar. No scalar's value is ever part of a key.
+Trait: TypeAlias = tuple[AnyDType, Shape, bool] | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Recipe:
+    """What applying a formula comes to, worked out once for arguments of the same traits.
+
+    `rule` gets those of (grad, result, *arguments) that are `kept`, after the gradient.
+    """
+
+    name: str
+    primitive: Map
+    form: Form
+    rule: Rule
+    kept: tuple[int, ...]
+
+
 def apply(
     formula: Formula,
     *arguments: R | Scalar,
@@ -44,70 +69,94 @@ def apply(
 
     Dtypes are not checked here: tensors are converted to the `working` dtype, as in `lower`.
     """
-    tensors, scalars, signature = separate(arguments)
-    primitive, working, (dtype,) = lower(formula, signature, working, dtype and (dtype,))
-    name = primitive.program.name
-    shape = tensors[0]._layout.shape
-    for tensor in tensors:
-        if tensor._layout.shape != shape:
-            shape = broadcast_shapes(name, shape, tensor._layout.shape)
-    out: R = result_of(name, shape, dtype, *tensors)
-    dispatch(primitive, tensors, (out,), scalars)
-    if dtype.kind is Kind.FLOAT and tracked(*tensors):
-        _record(formula, arguments, tensors, working, out)
+    out: R = apply_to(formula, arguments, working, dtype)
     return out
 
 
-def kept_for_gradient(formula: Formula, arguments: Sequence[Any]) -> frozenset[int]:
-    """Which of (grad, result, *arguments) the gradients of these arguments use."""
-    wanted = tuple([isinstance(value, Record) and value._requires_grad for value in arguments])
-    return _used(formula, wanted)
-
-
-@lru_cache(maxsize=4096)
-def _used(formula: Formula, wanted: tuple[bool, ...]) -> frozenset[int]:
-    gradients = [gradient_of(formula, len(wanted), i) for i, want in enumerate(wanted) if want]
-    return frozenset(index for gradient in gradients for index in gradient.used)
-
-
-def _record(
+def apply_to(
     formula: Formula,
     arguments: Sequence[Any],
-    tensors: Sequence[Record],
-    working: AnyDType,
-    out: Record,
-) -> None:
-    used = kept_for_gradient(formula, arguments)
-    saved = [value if index in used else None for index, value in enumerate((out, *arguments), 1)]
-    # A broadcast input's gradient is yet to be summed, so it stays unrounded until then.
-    targets = [
-        (place, value._dtype if value._layout.shape == out._layout.shape else value._dtype._compute)
-        for place, value in enumerate(arguments)
-        if isinstance(value, Record)
-    ]
-    attach(name_of(formula), out, tensors, partial(_rule, formula, working, targets), *saved)
+    working: AnyDType | None = None,
+    dtype: AnyDType | None = None,
+) -> Any:
+    """`apply` for callers that hold the arguments as a sequence: unpacking one is slow."""
+    recipe, tensors, scalars = prepare(formula, arguments, working, dtype)
+    out = result_in(recipe.name, recipe.form, tensors)
+    dispatch(recipe.primitive, tensors, (out,), scalars)
+    if recipe.form.dtype._is_float and tracked(*tensors):
+        record(recipe.name, recipe, out, arguments, tensors)
+    return out
 
 
-def _rule(
-    formula: Formula,
-    working: AnyDType,
-    targets: Sequence[tuple[int, AnyDType]],
-    grad: Record,
-    needed: Sequence[bool],
-    *saved: Any,
-) -> list[Record | None]:
-    values = (grad, *saved)
-    grads: list[Record | None] = []
-    for (place, dtype), need in zip(targets, needed):
-        if not need:
-            grads.append(None)
-            continue
-        backward, used = gradient_of(formula, len(saved) - 1, place)
-        if backward is None:
-            grads.append(grad)
+def prepare(
+    formula: Formula, arguments: Sequence[Any], working: AnyDType | None, dtype: AnyDType | None
+) -> tuple[Recipe, list[Record], list[Scalar]]:
+    tensors, scalars = [], []
+    key: list[Any] = [formula, working, dtype]
+    for argument in arguments:
+        if isinstance(argument, Record):
+            tensors.append(argument)
+            key.append((argument._dtype, argument._layout.shape, argument._requires_grad))
         else:
-            grads.append(apply(backward, *[values[i] for i in used], working=working, dtype=dtype))
-    return grads
+            scalars.append(argument)
+            key.append(None)
+    return _recipe(*key), tensors, scalars
+
+
+def record(
+    op: str, recipe: Recipe, out: Record, arguments: Sequence[Any], tensors: Sequence[Record]
+) -> None:
+    saved = []
+    for index in recipe.kept:
+        saved.append(out if index == RESULT else arguments[index - FIRST_ARGUMENT])
+    attach(op, out, tensors, recipe.rule, *saved)
+
+
+@lru_cache(maxsize=8192)
+def _recipe(
+    formula: Formula, working: AnyDType | None, dtype: AnyDType | None, *traits: Trait
+) -> Recipe:
+    signature = tuple([trait and trait[0] for trait in traits])
+    primitive, working, (dtype,) = lower(formula, signature, working, dtype and (dtype,))
+    name = primitive.program.name
+    tensors = {place: trait for place, trait in enumerate(traits) if trait}
+    shape = reduce(partial(broadcast_shapes, name), [trait[1] for trait in tensors.values()])
+    gradients = {
+        place: gradient_of(formula, len(traits), place)
+        for place, (_, _, wanted) in tensors.items()
+        if wanted and dtype._is_float
+    }
+    kept = sorted({index for gradient in gradients.values() for index in gradient.used} - {GRAD})
+    steps: list[_Step | None] = []
+    for place, (its_dtype, its_shape, _) in tensors.items():
+        # A broadcast input's gradient is yet to be summed, so it stays unrounded until then.
+        target = its_dtype if its_shape == shape else its_dtype._compute
+        backward, used = gradients.get(place, (None, ()))
+        places = [[GRAD, *kept].index(index) for index in used]
+        steps.append((backward, places, target) if place in gradients else None)
+    return Recipe(name, primitive, form_of(shape, dtype), _rule(working, steps), tuple(kept))
+
+
+# An input's gradient: its formula, the places of its arguments in (grad, *saved), and its dtype.
+_Step: TypeAlias = tuple[Formula | None, list[int], AnyDType]
+
+
+def _rule(working: AnyDType, steps: Sequence[_Step | None]) -> Rule:
+    def rule(grad: Record, needed: Sequence[bool], *saved: Any) -> list[Record | None]:
+        values = (grad, *saved)
+        grads: list[Record | None] = []
+        for step, need in zip(steps, needed):
+            if not (need and step):
+                grads.append(None)
+                continue
+            backward, places, dtype = step
+            if backward is None:
+                grads.append(grad)
+            else:
+                grads.append(apply_to(backward, [values[i] for i in places], working, dtype))
+        return grads
+
+    return rule
 
 
 def generate(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -194,7 +194,7 @@ class Gradient(NamedTuple):
     used: tuple[int, ...]
 
 
-@cache
+@lru_cache(maxsize=4096)
 def gradient_of(formula: Formula, arity: int, argument: int) -> Gradient:
     def differentiate(grad: Expr, result: Expr, *arguments: Expr) -> Expr:
         root = formula(*arguments)

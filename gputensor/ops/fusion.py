@@ -20,7 +20,8 @@ def has_fast_form(primitive: Primitive, x: Record) -> bool:
     """Empty inputs always decompose, which spares every fast form that case."""
     if not _fusion.allowed or 0 in x._layout.shape:
         return False
-    return x.is_meta or x.device._backend.supports(primitive)
+    storage = x._storage
+    return storage._array is None or storage.device._backend.supports(primitive)
 
 
 def has_fast_gradient(primitive: Primitive, x: Record) -> bool:

@@ -1,17 +1,19 @@
 """Matrix products."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Literal
 
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, Kind, f32
 from gputensor.core.errors import DTypeError, KindError, ShapeError
-from gputensor.core.graph import attach, tracked
-from gputensor.core.layout import broadcast, common_shape
+from gputensor.core.graph import Rule, attach, tracked
+from gputensor.core.layout import Layout, Shape, broadcast, common_shape
 from gputensor.core.primitives import Matmul
-from gputensor.core.record import Record, alias
-from gputensor.ops.checks import R, check_same_dtype, check_tensor, result_of
+from gputensor.core.record import alias
+from gputensor.core.storage import Form, form_of
+from gputensor.ops.checks import R, check_same_dtype, check_tensor, result_in
 from gputensor.ops.elementwise import cast, filled
 from gputensor.ops.views import reshape, squeeze, transpose, unsqueeze
 
@@ -41,9 +43,22 @@ def matmul_for(dtype: AnyDType) -> Matmul:
 def matmul(a: R, b: R) -> R:
     check_tensor("matmul", a)
     check_same_dtype("matmul", a, b)
-    if a.dtype.kind is Kind.BOOL:
+    left, right = a._layout.shape, b._layout.shape
+    _check_operands(a._dtype, left, right)
+    if len(right) == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+    if len(right) == 2 and len(left) != 2:  # one tall product, and one sum in b's gradient
+        rows = reshape(a, (prod(left[:-1]), left[-1]))
+        return reshape(product(rows, b), (*left[:-1], right[1]))
+    if len(left) == 1:
+        return squeeze(product(unsqueeze(a, 0), b), -2)
+    return product(a, b)
+
+
+@lru_cache(maxsize=4096)
+def _check_operands(dtype: AnyDType, left: Shape, right: Shape) -> None:
+    if dtype.kind is Kind.BOOL:
         raise KindError("matmul: Bools do not multiply; convert them with cast_int()")
-    left, right = a.shape, b.shape
     if not left or not right:
         raise ShapeError(f"matmul: shapes {left} and {right} need a dim each; for scalars use *")
     inner = right[-2] if len(right) > 1 else right[0]
@@ -54,47 +69,48 @@ def matmul(a: R, b: R) -> R:
         )
     if common_shape(left[:-2], right[:-2]) is None:
         raise ShapeError(f"matmul: the batch dims of shapes {left} and {right} do not broadcast")
-    if len(right) == 1:
-        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
-    if len(right) == 2 and len(left) != 2:  # one tall product, and one sum in b's gradient
-        rows = reshape(a, (prod(left[:-1]), inner))
-        return reshape(product(rows, b), (*left[:-1], right[1]))
-    if len(left) == 1:
-        return squeeze(product(unsqueeze(a, 0), b), -2)
-    return product(a, b)
 
 
 def product(a: R, b: R, wide: bool = False) -> R:
     """Of checked stacks of matrices. `wide` leaves the product of halves in f32."""
-    (*a_batch, m, k), (*b_batch, _, n) = a.shape, b.shape
-    batch = common_shape(tuple(a_batch), tuple(b_batch)) or ()
-    dtype = a.dtype
-    out: R = result_of("matmul", (*batch, m, n), dtype._compute if wide else dtype, a, b)
-    if k == 0:
+    dtype = a._dtype
+    form, a_spread, b_spread, rule = _recipe(a._layout, b._layout, dtype, wide)
+    out: R = result_in("matmul", form, (a, b))
+    if a._layout.shape[-1] == 0:
         out = filled(out, 0)
     else:
-        inputs = [
-            x if x.shape[:-2] == batch else alias(x, broadcast(x._layout, batch + x.shape[-2:]))
-            for x in (a, b)
-        ]
+        inputs = alias(a, a_spread) if a_spread else a, alias(b, b_spread) if b_spread else b
         dispatch(matmul_for(dtype), inputs, (out,))
     if tracked(a, b):
-        a_form, b_form = ((_is_transposed(x), x.shape[:-2] != batch) for x in (a, b))
-
-        def rule(grad: R, needed: Sequence[bool], a: R, b: R) -> tuple[R | None, R | None]:
-            grad = cast(grad, dtype)
-            return (
-                _gradient(grad, transpose(b), *a_form) if needed[0] else None,
-                _gradient(transpose(a), grad, *b_form) if needed[1] else None,
-            )
-
         saved = a if b._requires_grad else None, b if a._requires_grad else None
         attach("matmul", out, (a, b), rule, *saved)
     return out
 
 
-def _is_transposed(x: Record) -> bool:
-    return x._layout.strides[-2] == 1 and x._layout.strides[-1] != 1
+@lru_cache(maxsize=4096)
+def _recipe(
+    a: Layout, b: Layout, dtype: AnyDType, wide: bool
+) -> tuple[Form, Layout | None, Layout | None, Rule]:
+    """The result's form, each input's layout over the whole batch if it lacks some, and a rule."""
+    batch = common_shape(a.shape[:-2], b.shape[:-2]) or ()
+    form = form_of((*batch, a.shape[-2], b.shape[-1]), dtype._compute if wide else dtype)
+    a_spread, b_spread = (
+        None if x.shape[:-2] == batch else broadcast(x, batch + x.shape[-2:]) for x in (a, b)
+    )
+    a_way, b_way = (_is_transposed(a), bool(a_spread)), (_is_transposed(b), bool(b_spread))
+
+    def rule(grad: R, needed: Sequence[bool], a: R, b: R) -> tuple[R | None, R | None]:
+        grad = cast(grad, dtype)
+        return (
+            _gradient(grad, transpose(b), *a_way) if needed[0] else None,
+            _gradient(transpose(a), grad, *b_way) if needed[1] else None,
+        )
+
+    return form, a_spread, b_spread, rule
+
+
+def _is_transposed(x: Layout) -> bool:
+    return x.strides[-2] == 1 and x.strides[-1] != 1
 
 
 def _gradient(left: R, right: R, transposed: bool, summed: bool) -> R:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, Kind, f64, i64
 from gputensor.core.errors import ShapeError
 from gputensor.core.graph import Rule, attach, tracked
-from gputensor.core.layout import Shape, row_major
+from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.primitives import Reduce, Reduction
 from gputensor.core.record import Record, alias
+from gputensor.core.storage import Form, form_of
 from gputensor.ops import functions, views
-from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar, result_of
+from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar, result_in
 from gputensor.ops.elementwise import apply, cast, filled, widened
 from gputensor.ops.expression import Expr, div, eq, mul, pick
 from gputensor.ops.joining import cat, stack
@@ -32,24 +34,47 @@ def _shapes(shape: Shape, dims: Sequence[int]) -> tuple[Shape, Shape]:
     return dropped, tuple([1 if dim in dims else size for dim, size in enumerate(shape)])
 
 
+class _Recipe(NamedTuple):
+    primitive: Reduce | None  # None when there are no elements to reduce
+    form: Form
+    with_dims: Layout  # the result as the primitive writes it, with the reduced dims at size 1
+    rule: Rule
+
+
+@lru_cache(maxsize=4096)
+def _recipe(
+    reduction: Reduction,
+    shape: Shape,
+    dtype: AnyDType,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    wide: bool,
+) -> _Recipe:
+    dropped, kept = _shapes(shape, dims)
+    primitive = Reduce(reduction, dims) if all(shape[dim] for dim in dims) else None
+    form = form_of(kept if keepdim else dropped, _result_dtype(reduction, dtype, wide))
+    return _Recipe(primitive, form, row_major(kept), _rule(reduction, shape, dims))
+
+
 def reduce(
     reduction: Reduction, x: R, dim: Dims = None, keepdim: bool = False, wide: bool = False
 ) -> R:
     """`wide` leaves the sum, mean or product of a half in f32."""
-    dims = as_dims(reduction, x, dim)
-    dropped, kept = _shapes(x.shape, dims)
-    shape, dtype = kept if keepdim else dropped, _result_dtype(reduction, x.dtype, wide)
+    dims, shape = as_dims(reduction, x, dim), x._layout.shape
+    primitive, form, with_dims, rule = _recipe(
+        reduction, shape, x._dtype, dims, bool(keepdim), wide
+    )
     out: R
-    if all(x.shape[d] for d in dims):
-        out = result_of(reduction, shape, dtype, x)
-        dispatch(Reduce(reduction, dims), (x,), (alias(out, row_major(kept)),))
+    if primitive:
+        out = result_in(reduction, form, (x,))
+        dispatch(primitive, (x,), (out if keepdim else alias(out, with_dims),))
     elif reduction in _OF_NOTHING:
-        out = filled(x, _OF_NOTHING[reduction], shape, dtype)
+        out = filled(x, _OF_NOTHING[reduction], form.shape, form.dtype)
     else:
-        raise ShapeError(f"{reduction}: shape {x.shape} has no elements along dims {dims}")
-    if dtype.kind is Kind.FLOAT and tracked(x):
-        saved = {"prod": (x,), "max": (x, out), "min": (x, out)}.get(reduction, ())
-        attach(reduction, out, (x,), _rule(reduction, x.shape, dims), *saved)
+        raise ShapeError(f"{reduction}: shape {shape} has no elements along dims {dims}")
+    if form.dtype._is_float and tracked(x):
+        saved = (x, out) if reduction in ("max", "min") else (x,) if reduction == "prod" else ()
+        attach(reduction, out, (x,), rule, *saved)
     return out
 
 
@@ -69,8 +94,9 @@ def _result_dtype(reduction: Reduction, dtype: AnyDType, wide: bool) -> AnyDType
 
 
 def _rule(reduction: Reduction, shape: Shape, dims: tuple[int, ...]) -> Rule:
+    kept = _shapes(shape, dims)[1]
+
     def rule(grad: Record, needed: Sequence[bool], *saved: Record) -> tuple[Record]:
-        kept = _shapes(shape, dims)[1]
         grad = views.reshape(grad, kept)
         if reduction == "mean":
             grad = apply(div, grad, float(prod(shape[dim] for dim in dims)))

@@ -8,41 +8,45 @@ from gputensor.core.fused.softmax import Softmax, SoftmaxBackward
 from gputensor.core.graph import attach, tracked
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record, alias
+from gputensor.core.storage import form_of
 from gputensor.ops import functions, views
-from gputensor.ops.checks import R, as_dim, result_of
+from gputensor.ops.checks import R, as_dim, result_in
 from gputensor.ops.elementwise import apply, copy, widened
 from gputensor.ops.expression import Expr, div, mul, sub
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.reductions import reduce
 
+_PLAIN, _LOG = Softmax(log=False), Softmax(log=True)
+
 
 def softmax(x: R, dim: int, log: bool = False) -> R:
-    op = "log_softmax" if log else "softmax"
-    if not x.shape:
+    op, primitive = ("log_softmax", _LOG) if log else ("softmax", _PLAIN)
+    if not x._layout.shape:
         return views.reshape(softmax(views.flatten(x), dim, log), ())
     dim = as_dim(op, x, dim)
-    if not has_fast_form(Softmax(log), x):
+    if not has_fast_form(primitive, x):
         return _decomposed(x, dim, log)
-    out = _along(op, Softmax(log), dim, x)
+    out = _along(op, primitive, dim, (x,))
     if tracked(x):
 
         def rule(grad: Record, needed: Sequence[bool], y: Record) -> tuple[Record]:
-            if has_fast_gradient(SoftmaxBackward(log), y):
-                return (_along(op, SoftmaxBackward(log), dim, grad, y),)
+            if has_fast_gradient(backward := SoftmaxBackward(log), y):
+                return (_along(op, backward, dim, (grad, y)),)
             return (_decomposed_backward(widened(grad), widened(y), dim, log),)
 
         attach(op, out, (x,), rule, out)
     return out
 
 
-def _along(op: str, primitive: Primitive, dim: int, *inputs: R) -> R:
-    out: R = result_of(op, inputs[0].shape, inputs[0].dtype, *inputs)
-    rank = len(out.shape)
-    tensors = [*inputs, out]
-    if dim != rank - 1:
-        order = [*range(dim), *range(dim + 1, rank), dim]
-        tensors = [alias(x, layouts.permute(x._layout, order)) for x in tensors]
-    dispatch(primitive, tensors[:-1], tensors[-1:])
+def _along(op: str, primitive: Primitive, dim: int, inputs: Sequence[R]) -> R:
+    shape = inputs[0]._layout.shape
+    out: R = result_in(op, form_of(shape, inputs[0]._dtype), inputs)
+    if dim == len(shape) - 1:
+        dispatch(primitive, inputs, (out,))
+    else:
+        order = [*range(dim), *range(dim + 1, len(shape)), dim]
+        *moved, target = [alias(x, layouts.permute(x._layout, order)) for x in (*inputs, out)]
+        dispatch(primitive, moved, (target,))
     return out
 
 

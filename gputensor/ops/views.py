@@ -1,14 +1,15 @@
 """Ops that give another layout over the same storage."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core.errors import IndexRangeError, ShapeError
-from gputensor.core.graph import Patch, attach, tracked
+from gputensor.core.graph import Patch, Rule, attach, tracked
 from gputensor.core.layout import Layout, Shape, row_major
-from gputensor.core.record import new_record
+from gputensor.core.record import Record, new_record
 from gputensor.ops.checks import (
     R,
     ShapeLike,
@@ -23,76 +24,95 @@ from gputensor.ops.checks import (
 from gputensor.ops.elementwise import copy
 
 
-def _view(x: R, layout: Layout) -> R:
+def view_as(op: str, x: R, layout: Layout, rule: Rule, setting: object) -> R:
+    """A view of x, whose gradient is `rule(grad, needed, setting)`."""
     view: R = new_record(x._storage, layout, x._dtype)
     view._base = x if x._base is None else x._base
     view._recorded_writes = x._recorded_writes
+    if tracked(x):
+        attach(op, view, (x,), rule, setting)
     return view
 
 
 def carve(op: str, x: R, choose: Callable[[Layout], Layout]) -> R:
     """The view that `choose` makes of any layout of x's shape. It takes no element twice."""
-    out = _view(x, choose(x._layout))
-    if tracked(x):
-        region = choose(row_major(x.shape))
-        attach(op, out, (x,), lambda grad, _: (Patch(grad, region),))
-    return out
+    region = choose(row_major(x._layout.shape)) if x._requires_grad else None
+    return view_as(op, x, choose(x._layout), as_patch, region)
 
 
-def _resolved(op: str, x: R, sizes: ShapeLike) -> Shape:
-    shape, count = as_ints(op, "a size", sizes), prod(x._layout.shape)
-    known = prod([size for size in shape if size != -1])
+def as_patch(grad: Record, needed: Sequence[bool], region: Layout) -> tuple[Patch]:
+    return (Patch(grad, region),)
+
+
+def reshape(x: R, sizes: ShapeLike, op: str = "reshape", may_copy: bool = True) -> R:
+    before = x._layout
+    shape, layout = _reshaped(op, before, as_ints(op, "a size", sizes))
+    if layout is None:
+        if not may_copy:
+            raise ShapeError(
+                f"{op}: shape {before.shape} with strides {before.strides} cannot be seen as "
+                f"{shape} without a copy; use reshape"
+            )
+        x, layout = copy(x), row_major(shape)
+    return view_as(op, x, layout, _reshape_back, before.shape)
+
+
+@lru_cache(maxsize=4096)
+def _reshaped(op: str, layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
+    count, known = prod(layout.shape), prod([size for size in shape if size != -1])
     if shape.count(-1) == 1 and known > 0 and count % known == 0:
         shape = tuple([count // known if size == -1 else size for size in shape])
     if prod(shape) != count or min(shape, default=0) < 0:
         raise ShapeError(
-            f"{op}: shape {x.shape} has {count} elements, which do not fill shape {shape}; "
+            f"{op}: shape {layout.shape} has {count} elements, which do not fill shape {shape}; "
             "the sizes must multiply to that, and one of them may be -1"
         )
-    return shape
+    return shape, layouts.reshape(layout, shape)
 
 
-def reshape(x: R, sizes: ShapeLike, op: str = "reshape", may_copy: bool = True) -> R:
-    shape, before = _resolved(op, x, sizes), x._layout.shape
-    layout = layouts.reshape(x._layout, shape)
-    if layout is None:
-        if not may_copy:
-            raise ShapeError(
-                f"{op}: shape {before} with strides {x._layout.strides} cannot be seen as "
-                f"{shape} without a copy; use reshape"
-            )
-        x, layout = copy(x), row_major(shape)
-    out = _view(x, layout)
-    if tracked(x):
-        attach(op, out, (x,), lambda grad, _: (reshape(grad, before),))
-    return out
+def _reshape_back(grad: Record, needed: Sequence[bool], shape: Shape) -> tuple[Record]:
+    return (reshape(grad, shape),)
 
 
 def permute(x: R, dims: Sequence[int], op: str = "permute") -> R:
-    order = [as_dim(op, x, dim) for dim in dims]
-    if sorted(order) != list(range(len(x.shape))):
+    order = tuple([as_dim(op, x, dim) for dim in dims])
+    if not len(order) == len(set(order)) == len(x._layout.shape):
         raise ShapeError(f"{op}: {tuple(dims)} must name each dim of shape {x.shape} once")
-    out = _view(x, layouts.permute(x._layout, order))
-    if tracked(x):
-        inverse = sorted(range(len(order)), key=order.__getitem__)
-        attach(op, out, (x,), lambda grad, _: (permute(grad, inverse),))
-    return out
+    layout, inverse = _permuted(x._layout, order)
+    return view_as(op, x, layout, _permute_back, inverse)
 
 
 def transpose(x: R, a: int = -2, b: int = -1) -> R:
-    a, b = as_dim("transpose", x, a), as_dim("transpose", x, b)
-    order = list(range(len(x.shape)))
+    layout, order = _transposed(x._layout, as_dim("transpose", x, a), as_dim("transpose", x, b))
+    return view_as("transpose", x, layout, _permute_back, order)
+
+
+@lru_cache(maxsize=4096)
+def _permuted(layout: Layout, order: Shape) -> tuple[Layout, Shape]:
+    """With the order that undoes it."""
+    return layouts.permute(layout, order), tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+@lru_cache(maxsize=4096)
+def _transposed(layout: Layout, a: int, b: int) -> tuple[Layout, Shape]:
+    order = list(range(len(layout.shape)))
     order[a], order[b] = b, a
-    return permute(x, order, "transpose")
+    return _permuted(layout, tuple(order))
+
+
+def _permute_back(grad: Record, needed: Sequence[bool], order: Shape) -> tuple[Record]:
+    layout, inverse = _permuted(grad._layout, order)
+    return (view_as("permute", grad, layout, _permute_back, inverse),)
 
 
 def broadcast_as(x: R, sizes: ShapeLike, op: str = "broadcast_as") -> R:
     shape = as_shape(op, sizes)
     check_broadcasts_to(op, x.shape, shape)
-    out = _view(x, layouts.broadcast(x._layout, shape))
-    if tracked(x):
-        attach(op, out, (x,), lambda grad, _: (grad,))
-    return out
+    return view_as(op, x, layouts.broadcast(x._layout, shape), _passed_on, None)
+
+
+def _passed_on(grad: Record, needed: Sequence[bool], _: None) -> tuple[Record]:
+    return (grad,)
 
 
 def expand(x: R, sizes: ShapeLike) -> R:

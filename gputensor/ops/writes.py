@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import AnyDType, Kind, Scalar
+from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.errors import AutogradError, MetaTensorError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import Patch, attach, is_stale, tracked
@@ -21,7 +21,17 @@ from gputensor.core.layout import (
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
 from gputensor.ops.checks import R, as_operand, check_broadcasts_to, check_same_device
-from gputensor.ops.elementwise import apply, contiguous, copy, filled, kept_for_gradient, separate
+from gputensor.ops.elementwise import (
+    FIRST_ARGUMENT,
+    RESULT,
+    apply_to,
+    contiguous,
+    copy,
+    filled,
+    prepare,
+    record,
+    separate,
+)
 from gputensor.ops.expression import Formula
 from gputensor.ops.lowering import lower
 from gputensor.ops.views import carve
@@ -44,18 +54,25 @@ def begin_write(
     """
     safe = list(sources)
     for target in targets:
-        check_writable(op, target)
+        storage, layout = target._storage, target._layout
+        if overlaps_itself(layout):
+            check_writable(op, target)
         for index, source in enumerate(safe):
-            check_same_device(op, target, source)
-            if source._storage._array is None and target._storage._array is not None:
-                raise MetaTensorError(f"{op}: a meta tensor has no values to write")
-            if source._storage is target._storage and may_overlap(source._layout, target._layout):
-                same = elementwise and broadcast(source._layout, target.shape) == target._layout
-                if not same:
-                    safe[index] = copy(alias(source))
+            if source._storage is not storage:
+                check_same_device(op, target, source)
+                if source._storage._array is None and storage._array is not None:
+                    raise MetaTensorError(f"{op}: a meta tensor has no values to write")
+            elif _is_disturbed(source._layout, layout, elementwise):
+                safe[index] = copy(alias(source))
     for target in targets:
         target._storage._version += 1
     return safe
+
+
+def _is_disturbed(source: Layout, target: Layout, elementwise: bool) -> bool:
+    if elementwise and (source == target or broadcast(source, target.shape) == target):
+        return False
+    return may_overlap(source, target)
 
 
 def store(
@@ -77,7 +94,7 @@ def store(
 
 def write_is_recorded(op: str, x: Record, sources: Sequence[Any]) -> bool:
     """Whether the graph must follow a write of `sources` into x. Raises if it cannot."""
-    if not mode.enabled or x._dtype.kind is not Kind.FLOAT:
+    if not mode.enabled or not x._dtype._is_float:
         return False
     base = x if x._base is None else x._base
     if base._requires_grad and base._node is None:
@@ -90,7 +107,10 @@ def write_is_recorded(op: str, x: Record, sources: Sequence[Any]) -> bool:
             f"{op}: this view was made under no_grad, so a write to it cannot be recorded; "
             "take the view again, or write under no_grad too"
         )
-    recorded = tracked(*[s for s in sources if isinstance(s, Record)]) or base._requires_grad
+    recorded = base._requires_grad
+    for source in sources:
+        if isinstance(source, Record) and tracked(source):
+            recorded = True
     if recorded and overlaps_itself(base._layout):
         raise AutogradError(f"{op}: cannot record a write to a broadcast tensor; use a copy()")
     return recorded
@@ -99,18 +119,27 @@ def write_is_recorded(op: str, x: Record, sources: Sequence[Any]) -> bool:
 def update(op: str, formula: Formula, x: R, *others: Record | Scalar) -> R:
     """In place, x = formula(x, *others)."""
     arguments = (x, *others)
-    if not write_is_recorded(op, x, arguments):
-        store(op, formula, (x,), *arguments)
+    recorded = write_is_recorded(op, x, arguments)
+    shape = x._layout.shape
+    for other in others:
+        if isinstance(other, Record) and other._layout.shape != shape:
+            check_broadcasts_to(op, other._layout.shape, shape)
+    recipe, tensors, scalars = prepare(formula, arguments, x._dtype, x._dtype)
+    if not recorded:
+        dispatch(recipe.primitive, begin_write(op, (x,), tensors, True), (x,), scalars)
         return x
-    kept = kept_for_gradient(formula, arguments)
-    # The gradient needs the old values, which the write is about to replace.
-    preserved = [
-        copy(value)
-        if index in kept and isinstance(value, Record) and value._storage is x._storage
-        else value
-        for index, value in enumerate(arguments, 2)
-    ]
-    return assign(op, x, apply(formula, *preserved, working=x._dtype))
+    preserved = list(arguments)
+    for index in recipe.kept:  # the gradient needs old values, which the write is about to replace
+        value = None if index == RESULT else arguments[index - FIRST_ARGUMENT]
+        if isinstance(value, Record) and value._storage is x._storage:
+            preserved[index - FIRST_ARGUMENT] = copy(value)
+    # A view's write is recorded on its base, and a kept result must outlast x's next write.
+    if x._base is not None or RESULT in recipe.kept:
+        return assign(op, x, apply_to(formula, preserved, x._dtype))
+    dispatch(recipe.primitive, begin_write(op, (x,), tensors, True), (x,), scalars)
+    record(op, recipe, x, preserved, tensors)
+    x._recorded_writes += 1
+    return x
 
 
 def assign(op: str, x: R, value: Any, region: Layout | None = None) -> R:

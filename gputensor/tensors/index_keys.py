@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import IndexRangeError, IntRangeError, KindError, ShapeError, bad_index
-from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits
+from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits, row_major
 from gputensor.core.record import Record
 from gputensor.ops.checks import as_int, check_same_device, describe
 from gputensor.ops.elementwise import cast
@@ -83,8 +84,34 @@ def _dims_used(item: Any) -> int:
     return 0 if item is None or item is ... else len(item.shape) if is_mask(item) else 1
 
 
-def parse(op: str, x: Record, items: Sequence[Any]) -> Key:
-    shape = x.shape
+def plain_view(layout: Layout, expression: Any) -> tuple[Layout, Layout] | None:
+    """The view, and its region in the row-major whole, if only ints, slices, None and ... make it.
+
+    Only Python's own ints pass, so the cache cannot take True or 1.0 for 1.
+    """
+    items = []
+    for item in expression if type(expression) is tuple else (expression,):
+        if type(item) is slice:
+            item = item.start, item.stop, item.step  # a slice is not hashable before Python 3.12
+            for bound in item:
+                if bound is not None and type(bound) is not int:
+                    return None
+        elif not (type(item) is int or item is None or item is ...):
+            return None
+        items.append(item)
+    return _plain_view(layout, *items)
+
+
+@lru_cache(maxsize=4096)
+def _plain_view(layout: Layout, *items: Any) -> tuple[Layout, Layout] | None:
+    key = parse("index", layout.shape, [slice(*i) if type(i) is tuple else i for i in items])
+    if key.reversed_dims:  # which takes a copy
+        return None
+    view, whole = key.view_of(layout), row_major(layout.shape)
+    return view, view if layout == whole else key.view_of(whole)
+
+
+def parse(op: str, shape: Shape, items: Sequence[Any]) -> Key:
     unnamed = len(shape) - sum([_dims_used(item) for item in items])
     ellipses = sum([item is ... for item in items])
     if unnamed < 0:

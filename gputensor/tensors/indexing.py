@@ -24,7 +24,7 @@ from gputensor.ops.gathering import flip
 from gputensor.ops.take_put import Axis, put, put_in_place, row_numbers, take
 from gputensor.ops.writes import assign, check_writable, update, write_is_recorded
 from gputensor.tensors.host_data import from_data
-from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse
+from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse, plain_view
 
 
 class _Picking(NamedTuple):
@@ -60,7 +60,9 @@ def _items(op: str, x: Record, key: Any) -> list[Any]:
 
 
 def get(x: R, expression: Any) -> R:
-    key = parse("index", x, _items("index", x, expression))
+    if plain := plain_view(x._layout, expression):
+        return views.view_as("index", x, plain[0], views.as_patch, plain[1])
+    key = parse("index", x.shape, _items("index", x, expression))
     out, reversed_dims = views.carve("index", x, key.view_of), key.reversed_dims
     if key.picks:
         order, axis, rows, shape, reversed_dims = _picking("index", key)
@@ -106,7 +108,7 @@ def set_(x: Record, expression: Any, value: Any) -> None:
             mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
             update(op, _masked_write, x, mask, value)
             return
-    key = parse(op, x, items)
+    key = parse(op, x.shape, items)
     region = key.view_of(x._layout)
     if not key.picks:
         assign(op, x, _fitted(op, value, region.shape, key.reversed_dims), region)

@@ -1,35 +1,49 @@
 """The CPU backend: hands each primitive's tensors to its NumPy routine as arrays."""
 
+import contextvars
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import ROUTINES, view
+from gputensor.backends.cpu.memory import LEAST_ALIGNED, aligned_bytes
 from gputensor.backends.cpu.prepared import PreparedRoutines
 from gputensor.core.backend import Array, Bytes, Reading
 from gputensor.core.calls import Call
 from gputensor.core.dtypes import Scalar
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
-from gputensor.core.storage import Storage
+from gputensor.core.storage import Form, Storage
+
+# NumPy keeps its error state in a context variable. Entering a copy of this context costs a tenth
+# of what `np.errstate` does, and a copy is needed because only one thread can be in each.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 class CpuBackend:
-    def allocate(self, nbytes: int) -> tuple[Bytes, int]:
-        return np.empty(nbytes, np.uint8), 0
+    def allocate(self, nbytes: int, form: Form | None) -> tuple[Array, int]:
+        if nbytes < LEAST_ALIGNED:
+            return np.empty(form.shape, form.dtype._numpy) if form else np.empty(
+                nbytes, np.uint8
+            ), 0
+        data = aligned_bytes(nbytes)
+        return view(data, form.dtype, form.layout) if form else data, 0
+
+    def as_bytes(self, array: Array) -> Bytes:
+        return array.reshape(-1).view(np.uint8)
 
     def upload(self, storage: Storage, data: Bytes) -> None:
-        storage._array[:] = data
+        self.as_bytes(storage._array)[:] = data
 
     def download(self, storage: Storage, start: int, nbytes: int) -> Bytes:
-        data: Bytes = storage._array[start : start + nbytes].copy()
-        return data
+        return self.as_bytes(storage._array)[start : start + nbytes].copy()
 
     def supports(self, primitive: Primitive) -> bool:
         return type(primitive) in ROUTINES
 
-    @np.errstate(all="ignore")
     def run(
         self,
         primitive: Primitive,
@@ -37,7 +51,16 @@ class CpuBackend:
         outputs: Sequence[Record],
         scalars: Sequence[Scalar],
     ) -> None:
-        ROUTINES[type(primitive)](primitive, *map(_view, inputs), *map(_view, outputs), *scalars)
+        call: list[Any] = [ROUTINES[type(primitive)], primitive]
+        for tensor in (*inputs, *outputs):
+            storage, layout, dtype = tensor._storage, tensor._layout, tensor._dtype
+            form = storage._form
+            if form is not None and form.dtype is dtype and form.layout is layout:
+                call.append(storage._array)
+            else:
+                call.append(view(storage._array, dtype, layout))
+        call += scalars
+        _QUIET.copy().run(*call)
 
     def prepare(self, calls: Sequence[Call]) -> PreparedRoutines:
         return PreparedRoutines(calls)
@@ -56,7 +79,3 @@ class CpuBackend:
 
     def empty_cache(self) -> None:
         """Freed arrays go straight back to the system's allocator."""
-
-
-def _view(record: Record) -> Array:
-    return view(record._storage._array, record._dtype, record._layout)

@@ -22,7 +22,7 @@ from gputensor.core.errors import Error
 from gputensor.core.layout import Layout, Shape
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
-from gputensor.core.storage import Storage
+from gputensor.core.storage import Form, Storage
 
 _CACHED_PLANS = 4096
 _NO_FAULT = np.zeros(faults.RECORD_LENGTH, np.int64).view(np.uint8)
@@ -49,8 +49,11 @@ class CudaBackend:
         if reads_faults:
             atexit.register(self._report_at_exit, os.getpid())
 
-    def allocate(self, nbytes: int) -> tuple[Any, int]:
+    def allocate(self, nbytes: int, form: Form | None) -> tuple[Any, int]:
         return self.runtime.allocate(nbytes)
+
+    def as_bytes(self, array: Any) -> Any:
+        return array
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         self.runtime.upload(storage._array, data)

@@ -1,0 +1,101 @@
+"""Turns an elementwise program into a Python function with one NumPy call for each step.
+
+On small arrays, walking through the steps would take longer than computing them.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from gputensor.backends.cpu.arrays import convert
+from gputensor.core.backend import Array
+from gputensor.core.program import (
+    Apply,
+    Argument,
+    Check,
+    Constant,
+    Convert,
+    Fault,
+    Load,
+    Position,
+    Program,
+)
+
+
+def writer_of(program: Program) -> Callable[..., None]:
+    """Takes the inputs, the outputs, then the scalars."""
+    lines, names = _steps(program)
+    results, last = program.results, program.steps[-1]
+    number = len(program.steps) - 1
+    if results == (number,) and isinstance(last, Apply) and type(last.function.numpy) is np.ufunc:
+        names["result_dtype"] = last.dtype._numpy
+        direct = f"f{number}({_values(last.operands)}, out=out0)"
+        lines.insert(-1, f"if out0.dtype is result_dtype: return {direct}")
+    if len(results) > 1:  # a result that is just an input could be overwritten by an earlier one
+        lines += [f"v{n} = v{n}.copy()" for n in set(results) if _may_be_input(program, n)]
+    lines += [f"out{place}[...] = v{n}" for place, n in enumerate(results)]
+    return _function(program, len(results), lines, names)
+
+
+@lru_cache(maxsize=4096)
+def reader_of(program: Program) -> Callable[..., Any]:
+    """Takes the inputs, then the scalars, and gives the one result. There is no Position."""
+    lines, names = _steps(program)
+    return _function(program, 0, [*lines, f"return v{program.results[0]}"], names)
+
+
+def _may_be_input(program: Program, number: int) -> bool:
+    return isinstance(program.steps[number], Load)
+
+
+def _steps(program: Program) -> tuple[list[str], dict[str, Any]]:
+    """A line that sets `vN` for each step N, and the objects that the lines call `fN`."""
+    lines = []
+    names: dict[str, Any] = {"array": np.array}
+    for n, step in enumerate(program.steps):
+        uses: Any
+        match step:
+            case Load(index, dtype):
+                uses = dtype._numpy
+                value = f"x{index} if x{index}.dtype is f{n} else x{index}.astype(f{n}, copy=False)"
+            case Argument(index, dtype):  # a ufunc takes a 0-d array sooner than a NumPy scalar
+                uses, value = dtype._numpy, f"array(scalars[{index}], f{n})"
+            case Constant(constant, dtype):
+                uses, value = np.array(constant, dtype._numpy), f"f{n}"
+            case Position(dtype):
+                uses = partial(np.arange, dtype=dtype._numpy)
+                value = f"f{n}(out0.size).reshape(out0.shape)"
+            case Convert(source, dtype):
+                uses, value = partial(convert, dtype=dtype), f"f{n}(v{source})"
+            case Apply(function, operands, _):
+                uses, value = function.numpy, f"f{n}({_values(operands)})"
+            case Check(failed, fault, details):
+                uses = partial(_check, fault, program.name)
+                value = f"f{n}({_values((failed, *details))})"
+        names[f"f{n}"] = uses
+        lines.append(f"v{n} = {value}")
+    return lines, names
+
+
+def _values(numbers: tuple[int, ...]) -> str:
+    return ", ".join(f"v{number}" for number in numbers)
+
+
+def _function(
+    program: Program, output_count: int, lines: list[str], names: dict[str, Any]
+) -> Callable[..., Any]:
+    """Only numbers go into the source. Everything else is reached through `names`."""
+    inputs = [f"x{index}" for index in range(sum(type(step) is Load for step in program.steps))]
+    parameters = ", ".join([*inputs, *(f"out{n}" for n in range(output_count)), "*scalars"])
+    source = "\n    ".join([f"def run({parameters}):", *lines])
+    exec(compile(source, f"<{program.name}>", "exec"), names)
+    function: Callable[..., Any] = names.pop("run")  # left there, it would close a cycle
+    return function
+
+
+def _check(fault: Fault, op: str, failed: Array, first: Array, second: Array) -> None:
+    if failed.any():
+        failed, *details = np.broadcast_arrays(failed, first, second)
+        raise fault(op, *(int(detail.flat[failed.argmax()]) for detail in details))
