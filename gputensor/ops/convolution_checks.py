@@ -102,6 +102,8 @@ def _check_tensors(
     needs = f"an input ([batch,] in, {sizes}) and a weight ({channels}, {sizes})"
     if len(x.shape) - dims not in (1, 2) or len(weight.shape) != dims + 2 or 0 in weight.shape[2:]:
         raise ShapeError(f"{op}: needs {needs} with taps, not {x.shape} and {weight.shape}")
+    if 0 in x.shape[-dims:]:
+        raise ShapeError(f"{op}: the input of shape {x.shape} has no pixels; it needs at least one")
     if weight.shape[0] % groups:
         raise ShapeError(
             f"{op}: groups={groups} must divide the first size of the weight's shape {weight.shape}"

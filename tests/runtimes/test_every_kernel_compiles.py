@@ -70,7 +70,13 @@ def pooling_and_channel_norms():
         F.max_pool2d(F.batch_norm(x, None, None, training=True), 3, 2, 1).sum().backward()
 
 
+def convolutions():
+    for groups in 1, 6:
+        F.conv2d(leaf(2, 6, 9, 9), leaf(6, 6 // groups, 3, 3), stride=2, groups=groups).backward()
+
+
 PATHS = {
+    "convolutions": convolutions,
     "pooling and channel norms": pooling_and_channel_norms,
     "whole rows": lambda: row_ops(across(30)),
     "split rows": lambda: row_ops(across(40000)),

@@ -1,0 +1,222 @@
+"""Plans for convolutions and their gradients: on tensor cores, unless their groups are thin."""
+
+from typing import Any
+
+from gputensor.backends.cuda.launch import Operand
+from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
+from gputensor.backends.cuda.planners.convolution_configs import choose_config
+from gputensor.backends.cuda.planners.convolution_operands import (
+    as_pixels,
+    in_groups,
+    packed,
+    permuted,
+    room_for,
+    unpack,
+    vector_of,
+    without_padding,
+)
+from gputensor.backends.cuda.planners.convolution_windows import (
+    Windows,
+    channel_count,
+    image_argument,
+)
+from gputensor.backends.cuda.planners.matmul_choice import Problem, tile_count
+from gputensor.backends.cuda.planners.matmul_configs import Config
+from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
+from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
+from gputensor.core.fused.convolution import (
+    Convolution,
+    ConvolutionWeightGradient,
+    TransposedConvolution,
+)
+from gputensor.core.layout import is_contiguous
+from gputensor.triton_kernels import convolution as kernels
+from gputensor.triton_kernels import convolution_thin
+
+# The smallest tile for tensor cores has 16 x 8 pairs of channels. A thin group would fill less
+# than an eighth of it.
+_THIN_PAIRS = 16
+_THIN_TILE_ELEMENTS = 2048
+_THIN_WIDTHS = (4, 16, 64)
+
+# Takes a weight in groups to (groups, filters, tap rows, tap columns, channels that they read).
+_FILTERS = (0, 1, 3, 4, 2)
+# Takes that to the order of the kernels for thin groups.
+_ACROSS_GROUPS = (2, 3, 4, 0, 1)
+
+
+@plans(Convolution)
+@plans(TransposedConvolution)
+def plan_convolution(
+    plan: Plan,
+    primitive: Convolution | TransposedConvolution,
+    source: Operand,
+    weight: Operand,
+    *rest: Operand,
+) -> None:
+    axes, groups, tf32 = primitive.geometry
+    transposed = isinstance(primitive, TransposedConvolution)
+    weight = permuted(in_groups(weight, 0, groups), *((0, 2, 3, 4, 1) if transposed else _FILTERS))
+    thin = _is_thin(weight)
+    multiple = 1 if thin else vector_of(source)
+    source, out = packed(plan, as_pixels(source, groups), multiple), as_pixels(rest[-1], groups)
+    windows = Windows(axes, weight.shape[2:4], source, room_for(plan, out, multiple), transposed)
+    bias = rest[0] if len(rest) == 2 else None
+    shared = {
+        "source": image_argument(reads(source)),
+        "bias": bias and (reads(bias), bias.strides[0]),
+        "out": image_argument(writes(windows.result)),
+        "phasings": windows.phasings,
+    }
+    beyond = (bias.shape[0] + 256) * bias.strides[0] if bias else 0
+    if thin:
+        _launch_thin(plan, windows, weight, beyond, **shared)
+    else:
+        _launch_product(plan, windows, weight, beyond, tf32, **shared)
+    unpack(plan, windows.result, out)
+
+
+def _launch_product(
+    plan: Plan, windows: Windows, weight: Operand, beyond: int, tf32: bool, **shared: Any
+) -> None:
+    copy = packed(plan, weight, vector_of(weight))
+    groups, filters, *_, ins = copy.shape
+    depth = ceil_div(windows.taps, windows.phases) * ins
+    batches, outs = groups * windows.phases, windows.result.shape[-1]
+    problem = Problem(weight.dtype, batches, windows.pixels, outs, depth, tf32, (False, True))
+    config, _ = choose_config(plan.gpu, problem)
+    plan.launch(
+        kernels.convolve,
+        tile_count(problem, config),
+        weight=reads(copy),
+        **_product_arguments(windows, problem, config, weight, copy, beyond),
+        **shared,
+    )
+
+
+def _launch_thin(plan: Plan, windows: Windows, weight: Operand, beyond: int, **shared: Any) -> None:
+    copy = packed(plan, permuted(weight, *_ACROSS_GROUPS), 1)
+    tile, blocks = _thin_tile(weight)
+    plan.launch(
+        convolution_thin.convolve_thin,
+        ceil_div(windows.pixels, tile.columns) * windows.phases * blocks,
+        weight=reads(copy),
+        **_thin_arguments(windows, tile, weight, copy, beyond),
+        **shared,
+    )
+
+
+@plans(ConvolutionWeightGradient)
+def plan_weight_gradient(
+    plan: Plan,
+    primitive: ConvolutionWeightGradient,
+    image: Operand,
+    features: Operand,
+    out: Operand,
+) -> None:
+    axes, groups, tf32 = primitive.geometry
+    weight = permuted(in_groups(out, 0, groups), *_FILTERS)
+    thin = _is_thin(weight)
+    multiple = 1 if thin else vector_of(image)
+    image, features = (packed(plan, as_pixels(x, groups), multiple) for x in (image, features))
+    windows = Windows(axes, weight.shape[2:4], image, features)
+    shared = {"source": image_argument(reads(image)), "features": image_argument(reads(features))}
+    if thin:
+        _launch_thin_gradient(plan, windows, weight, **shared)
+    else:
+        _launch_gradient(plan, windows, weight, tf32, **shared)
+
+
+def _launch_gradient(
+    plan: Plan, windows: Windows, weight: Operand, tf32: bool, **shared: Any
+) -> None:
+    shape = (*weight.shape[:-1], windows.source.shape[-1])
+    sizes = (*shape[:2], windows.taps * shape[-1], windows.pixels)
+    problem = Problem(weight.dtype, *sizes, tf32, (True, False))
+    config, splits = choose_config(plan.gpu, problem)
+    direct = splits == 1 and shape == weight.shape and is_contiguous(weight.layout)
+    parts = weight if direct else plan.scratch((splits, *shape), problem.compute)
+    plan.launch(
+        kernels.correlate,
+        splits * tile_count(problem, config),
+        out=writes(parts),
+        steps=ceil_div(windows.pixels, splits * config.k),
+        **_product_arguments(windows, problem, config, weight, parts),
+        **shared,
+    )
+    if not direct:
+        plan_sum_of_parts(plan, without_padding(parts, weight.shape), weight)
+
+
+def _launch_thin_gradient(plan: Plan, windows: Windows, weight: Operand, **shared: Any) -> None:
+    tile, blocks = _thin_tile(weight)
+    blocks *= windows.taps * weight.shape[-1]
+    splits, steps = split_rows(plan.gpu, tile, blocks, windows.pixels)
+    out = permuted(weight, *_ACROSS_GROUPS)
+    parts = plan.scratch((splits, *out.shape), weight.dtype._compute)
+    plan.launch(
+        convolution_thin.correlate_thin,
+        splits * blocks,
+        out=writes(parts),
+        steps=steps,
+        **_thin_arguments(windows, tile, weight, parts),
+        **shared,
+    )
+    plan_sum_of_parts(plan, parts, out)
+
+
+def _product_arguments(
+    windows: Windows,
+    problem: Problem,
+    config: Config,
+    weight: Operand,
+    stored: Operand,
+    beyond: int = 0,
+) -> dict[str, Any]:
+    """`stored` holds the weight, or its parts, as the kernel sees them."""
+    groups, filters, *_, channels = weight.shape
+    block, ins = max(config[:3]), windows.source.shape[-1]
+    beyond = max(beyond, block * (windows.taps + block) * ins)
+    return {
+        "warps": config.warps,
+        "stages": config.stages,
+        "multiply_adds": windows.pairs * groups * filters * channels,
+        "groups": groups,
+        "ins": channel_count(weight, ins),
+        "outs": channel_count(weight, windows.result.shape[-1]),
+        "filters": filters,
+        "PRECISION": "tf32" if problem.tf32 else "ieee",
+        "COMPUTE": triton_type(problem.compute),
+        "BLOCK_M": config.m,
+        "BLOCK_N": config.n,
+        "BLOCK_K": config.k,
+        **windows.arguments((block, ceil_div(block, ins)), stored, beyond),
+    }
+
+
+def _is_thin(weight: Operand) -> bool:
+    return weight.shape[1] * weight.shape[-1] < _THIN_PAIRS
+
+
+def _thin_tile(weight: Operand) -> tuple[Tile, int]:
+    """A tile of channels by pixels, and how many of them lie across the channels."""
+    channels = weight.shape[0] * weight.shape[1]
+    width = next((width for width in _THIN_WIDTHS if channels <= width), _THIN_WIDTHS[-1])
+    return Tile(width, _THIN_TILE_ELEMENTS // width, 0, 8), ceil_div(channels, width)
+
+
+def _thin_arguments(
+    windows: Windows, tile: Tile, weight: Operand, stored: Operand, beyond: int = 0
+) -> dict[str, Any]:
+    groups, filters, *_, ins = weight.shape
+    return {
+        "warps": tile.warps,
+        "stages": 1,
+        "multiply_adds": windows.pairs * groups * filters * ins,
+        "channels": channel_count(weight, groups * filters),
+        "widths": None if ins == filters == 1 else (ins, filters),
+        "COMPUTE": triton_type(weight.dtype._compute),
+        "PIXELS": tile.columns,
+        "CHANNELS": tile.rows,
+        **windows.arguments((max(tile.rows, tile.columns), 0), stored, beyond),
+    }

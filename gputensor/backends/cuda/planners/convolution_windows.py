@@ -1,0 +1,108 @@
+"""The arguments that `triton_kernels.convolution_windows` describes."""
+
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
+from gputensor.backends.cuda.planners.convolution_operands import vector_of
+from gputensor.backends.cuda.planners.tiling import ceil_div, tile_index_type
+from gputensor.core.fused.convolution import Axis
+from gputensor.core.layout import Shape
+
+_NARROW_BITS = 30  # of a pixel's number, wherever indices are i32
+
+
+class Walk(NamedTuple):
+    stride: int
+    dilation: int
+    shift: int
+    taps: int
+    spread: int
+    size: int  # of the result
+
+    @property
+    def phases(self) -> int:
+        return min(self.spread, self.size)
+
+    @property
+    def length(self) -> int:
+        """Of the longest phase."""
+        return ceil_div(self.size, self.spread)
+
+    @property
+    def phasing(self) -> Shape:
+        shared = gcd(self.spread, self.dilation)
+        period = self.spread // shared
+        return self.phases, self.spread, shared, period, pow(-self.dilation // shared, -1, period)
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs of a result pixel and a tap are multiplied."""
+        if self.spread == 1:
+            return self.size * self.taps
+        firsts = ((-tap * self.dilation - self.shift) % self.spread for tap in range(self.taps))
+        return sum(len(range(first, self.size, self.spread)) for first in firsts)
+
+    def reach(self, taps_beyond: int) -> int:
+        """A bound on the positions that a kernel computes, masked ones included."""
+        window = (self.taps + taps_beyond) * (abs(self.dilation) + self.spread) + abs(self.shift)
+        return self.size * self.stride + window + self.spread**2
+
+
+class Windows:
+    """Those of `source` for each pixel of `result`. Both are packed, as from `as_pixels`."""
+
+    def __init__(
+        self,
+        axes: tuple[Axis, ...],
+        kernel: Shape,
+        source: Operand,
+        result: Operand,
+        transposed: bool = False,
+    ) -> None:
+        self.source, self.result = source, result
+        self.walks = [
+            Walk(1, -dilation, padding, taps, stride, size)
+            if transposed
+            else Walk(stride, dilation, -padding, taps, 1, size)
+            for (stride, dilation, padding), taps, size in zip(axes, kernel, result.shape[1:])
+        ]
+        self.taps = prod(kernel)
+        self.phases = prod(walk.phases for walk in self.walks)
+        self.pixels = result.shape[0] * prod(walk.length for walk in self.walks)  # of a phase
+        self.pairs = result.shape[0] * prod(walk.pairs for walk in self.walks)
+
+    @property
+    def phasings(self) -> tuple[Shape, ...] | None:
+        is_spread = any(walk.spread > 1 for walk in self.walks)
+        return tuple(walk.phasing for walk in self.walks) if is_spread else None
+
+    def arguments(self, tile: Shape, weight: Operand, beyond: int) -> dict[str, Any]:
+        """A tile has at most so many (pixels or channels, taps). Other offsets reach `beyond`."""
+        block, taps = tile
+        down, across = self.walks
+        images = self.result.shape[0] + ceil_div(block, down.length * across.length)
+        for image in self.source, self.result:
+            _, height, width, *channels = image.shape
+            lines = images * height + down.reach(taps)
+            beyond = max(beyond, (lines * width + across.reach(0) + block) * prod(channels))
+        return {
+            "grid": (self.pixels, _divisor(down.length), _divisor(across.length)),
+            "walks": tuple(walk[:4] for walk in self.walks),
+            "INDEX": tile_index_type(max(beyond, self.pixels), self.source, self.result, weight),
+        }
+
+
+def image_argument(pointer: Pointer) -> Argument:
+    _, height, width, *channels = pointer.operand.shape
+    return pointer, Int(height), Int(width), channel_count(pointer.operand, prod(channels))
+
+
+def channel_count(x: Operand, count: int) -> Int:
+    return Int(count, 1 if count % vector_of(x) else vector_of(x))
+
+
+def _divisor(value: int) -> Shape:
+    """Rounding the reciprocal up adds less than 1 / value to any narrow quotient."""
+    shift = _NARROW_BITS + (value - 1).bit_length()
+    return value, ceil_div(2**shift, value), shift
