@@ -5,12 +5,13 @@ import pytest
 
 from gputensor.backends.cuda.audit import audit, serializes_products
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.plan import Plan
 from gputensor.backends.cuda.planners import matmul as planner
 from gputensor.backends.cuda.planners.matmul_choice import (
     Problem,
     candidates,
     choose_config,
-    fastest,
+    ranked,
 )
 from gputensor.backends.cuda.planners.matmul_configs import persistent_configs
 from gputensor.core.dtypes import bf16, bool_, f16, f32
@@ -57,10 +58,10 @@ def persistent(monkeypatch):
     """Prefers the persistent candidates that pass `wanted`, however small the product is."""
 
     def prefer(wanted=lambda choice: choice.splits == 1):
-        def choose(gpu, problem):
-            valid = candidates(gpu, problem)
+        def choose(plan, problem):
+            valid = candidates(plan.gpu, problem)
             preferred = [choice for choice in valid if choice.config.resident and wanted(choice)]
-            return fastest(gpu, problem, preferred or valid)
+            return ranked(plan.gpu, problem, preferred or valid)[0]
 
         monkeypatch.setattr(planner, "choose_config", choose)
 
@@ -215,7 +216,7 @@ def test_the_choice_is_a_candidate_and_no_split_is_empty(gpu):
     for m, n, k in np.random.default_rng(0).integers(2, 5000, (50, 3)).tolist():
         problem = Problem(bf16, 1, m, n, k, describable=True)
         valid = candidates(gpu, problem)
-        assert choose_config(gpu, problem) in valid
+        assert choose_config(Plan(gpu, 3), problem) in valid
         assert any(config.resident for config, _ in valid) == (gpu.arch >= 90)
         for config, splits in valid:
             assert (splits - 1) * -(-k // (splits * config.k)) * config.k < k

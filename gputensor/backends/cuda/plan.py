@@ -1,8 +1,8 @@
 """The launches and scratch memory that compute one primitive on one set of layouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import triton.language as tl
 
@@ -19,9 +19,10 @@ from gputensor.backends.cuda.launch import (
     Operand,
     Pointer,
 )
-from gputensor.core.dtypes import AnyDType, bool_, i64, u8
+from gputensor.backends.cuda.tuning.table import measured_choices
+from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
-from gputensor.core.layout import Shape, row_major, span
+from gputensor.core.layout import Layout, Shape, row_major, span
 from gputensor.core.primitives import Primitive
 from gputensor.core.program import Fault
 
@@ -31,15 +32,44 @@ MAX_PROGRAMS = 2**31 - 1
 _NARROW_LIMIT = 2**30
 
 
+T = TypeVar("T")
+
+# All that a plan depends on in a tensor: dtype, shape, strides and whether it starts aligned.
+Signature: TypeAlias = tuple[AnyDType, Shape, Shape, bool]
+
+
+class Decision(NamedTuple):
+    """A problem that a planner met, and each candidate's repr, with the one that it took first."""
+
+    problem: str
+    candidates: list[str]
+
+
 class Plan:
     """What a planner adds to. Slots are the inputs, the outputs, the fault record, then scratch."""
 
-    def __init__(self, gpu: Gpu, tensor_count: int) -> None:
-        self.gpu = gpu
+    def __init__(
+        self, gpu: Gpu, tensor_count: int, chosen: Mapping[str, str] | None = None
+    ) -> None:
+        self.gpu, self._chosen = gpu, chosen or {}
+        self.decisions: list[Decision] = []
+        self.typical_scalars: dict[int, Scalar] = {}  # by index, where a value decides the work
         self.launches: list[Launch] = []
         self.scratch_bytes: list[int] = []
         self.may_fault = False
         self.fault_record = Operand(tensor_count, i64, row_major((faults.RECORD_LENGTH,)), True)
+
+    def choose(self, problem: str, candidates: Sequence[T]) -> T:
+        """The one place where blocks are chosen: the tuner's, a measured table's, or the first.
+
+        Every candidate must give a right result. Problems of one description share their choice.
+        """
+        named = {repr(candidate): candidate for candidate in candidates}
+        wishes = self._chosen.get(problem), measured_choices(self.gpu).get(problem), *named
+        taken = next(name for name in wishes if name is not None and name in named)
+        if len(named) > 1:
+            self.decisions.append(Decision(problem, [*dict.fromkeys((taken, *named))]))
+        return named[taken]
 
     def scratch(self, shape: Shape, dtype: AnyDType) -> Operand:
         """A contiguous, uninitialized tensor that lasts for one call."""
@@ -106,6 +136,26 @@ def plans(primitive: type[Primitive]) -> Callable[[P], P]:
         return planner
 
     return register
+
+
+def make_plan(
+    gpu: Gpu,
+    primitive: Primitive,
+    signatures: Sequence[Signature],
+    chosen: Mapping[str, str] | None = None,
+) -> Plan:
+    plan = Plan(gpu, len(signatures), chosen)
+    operands = [
+        Operand(slot, dtype, Layout(shape, strides, 0), aligned)
+        for slot, (dtype, shape, strides, aligned) in enumerate(signatures)
+    ]
+    PLANNERS[type(primitive)](plan, primitive, *operands)
+    return plan
+
+
+def size_class(size: int) -> int:
+    """Rounded up to four significant bits, so that sizes which differ little are tuned once."""
+    return size + -size % (1 << max(size.bit_length() - 4, 0))
 
 
 def reads(operand: Operand) -> Pointer:

@@ -100,7 +100,7 @@ def _plan_tiles(
         row_sums=sums is not None,
         epilogue=_epilogue(out),
     )
-    config, splits = choice = choose_config(plan.gpu, problem)
+    config, splits = choice = choose_config(plan, problem)
     target = _target(plan, out, splits, problem.compute)
     shares = sums and (sums if splits == 1 else plan.scratch((splits, m), problem.compute))
     ones = ceil_div(n, config.n) * kernels.ONES.value if sums else 0  # columns that give the sums

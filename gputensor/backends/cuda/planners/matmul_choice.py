@@ -1,9 +1,11 @@
 """Chooses a matrix product's kernel, its blocks, and how far to split K."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gputensor.backends.cuda.gpus import KB, Gpu
+from gputensor.backends.cuda.plan import Plan, size_class
 from gputensor.backends.cuda.planners.matmul_configs import Config, configs, persistent_configs
 from gputensor.backends.cuda.planners.tiling import ceil_div
 from gputensor.core.dtypes import AnyDType, Kind, i64
@@ -51,6 +53,7 @@ _PERSISTENT_TILE_CLOCKS = 500
 _STEPS_PER_CLOCK = 40  # of an epilogue: 128 lanes, and about three instructions to a step
 _BYTES_PER_CLOCK = 16  # one multiprocessor's share of the memory's bandwidth
 _SHORTEST_SPLIT = 256
+_SPLITS_TO_TIME = 3  # for each config
 
 _SHORT_EPILOGUE_STEPS = 24
 _NARROWEST_SLICE = 32
@@ -62,9 +65,19 @@ def sum_dtype(dtype: AnyDType) -> AnyDType:
     return dtype._compute if dtype.kind is Kind.FLOAT else i64
 
 
-def choose_config(gpu: Gpu, problem: Problem) -> Choice:
-    """The one place where the choice is made. Any of the candidates gives a right result."""
-    return fastest(gpu, problem, candidates(gpu, problem))
+def choose_config(plan: Plan, problem: Problem) -> Choice:
+    return choose_among(plan, "matmul", problem, candidates(plan.gpu, problem))
+
+
+def choose_among(plan: Plan, op: str, problem: Problem, choices: Iterable[Choice]) -> Choice:
+    """The one that should finish first, unless it was timed against the others' best splits."""
+    offered, counts = [], Counter[Config]()
+    for choice in ranked(plan.gpu, problem, choices):
+        counts[choice.config] += 1
+        if counts[choice.config] <= _SPLITS_TO_TIME:
+            offered.append(choice)
+    batches, m, n, k = map(size_class, (problem.batches, problem.m, problem.n, problem.k))
+    return plan.choose(f"{op} {problem._replace(batches=batches, m=m, n=n, k=k)}", offered)
 
 
 def candidates(gpu: Gpu, problem: Problem) -> list[Choice]:
@@ -88,7 +101,11 @@ def with_splits(gpu: Gpu, problem: Problem, table: Iterable[Config]) -> list[Cho
 
 
 def fastest(gpu: Gpu, problem: Problem, choices: Iterable[Choice]) -> Choice:
-    return min(choices, key=lambda choice: (estimated_clocks(gpu, problem, choice), choice.splits))
+    return ranked(gpu, problem, choices)[0]
+
+
+def ranked(gpu: Gpu, problem: Problem, choices: Iterable[Choice]) -> list[Choice]:
+    return sorted(choices, key=lambda each: (estimated_clocks(gpu, problem, each), each.splits))
 
 
 def estimated_clocks(gpu: Gpu, problem: Problem, choice: Choice) -> int:
