@@ -3,7 +3,7 @@
 Run it with `python examples/custom_kernel.py`. Without a GPU it runs on the emulator.
 """
 
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 import triton
 import triton.language as tl

@@ -7,7 +7,7 @@ import typing as _typing
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
-from gputensor import models, nn, optim, symbolic
+from gputensor import distributed, models, nn, optim, symbolic
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.custom import custom_op
 from gputensor.autograd.functional import grad, value_and_grad
@@ -96,6 +96,7 @@ from gputensor.tensors.function_forms import (
     where,
     zeros_like,
 )
+from gputensor.tensors.interop.importing import asarray, from_dlpack
 from gputensor.tensors.ranges import arange, diag, eye, linspace, tril, triu
 from gputensor.tensors.sampling import multinomial, rand, randint, randn, randperm
 from gputensor.version import __version__
@@ -138,6 +139,7 @@ __all__ = [
     "__version__",
     "abs",
     "arange",
+    "asarray",
     "bf16",
     "bfloat16",
     "bool",
@@ -152,6 +154,7 @@ __all__ = [
     "default_device",
     "default_generator",
     "diag",
+    "distributed",
     "dry_run",
     "einsum",
     "empty",
@@ -170,6 +173,7 @@ __all__ = [
     "float64",
     "floor",
     "from_bytes",
+    "from_dlpack",
     "from_slice",
     "from_vec_bool",
     "from_vec_f32",

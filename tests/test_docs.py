@@ -19,9 +19,11 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gt.manual_seed(0)
     names = {"__name__": "__main__"}
-    for language, code in BLOCK.findall(PAGES[name].read_text("utf-8")):
+    for number, (language, code) in enumerate(BLOCK.findall(PAGES[name].read_text("utf-8"))):
         if language == "python":
-            exec(compile(code, name, "exec"), names)
+            path = tmp_path / f"example_{number}.py"  # Triton reads a kernel's source
+            path.write_text(code, "utf-8")
+            exec(compile(code, path, "exec"), names)
         else:
             test = doctest.DocTestParser().get_doctest(code, names, name, name, 0)
             assert not doctest.DocTestRunner().run(test, clear_globs=False).failed

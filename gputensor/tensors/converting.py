@@ -16,7 +16,7 @@ from gputensor.core.dtypes import (
     f32,
     i64,
 )
-from gputensor.core.record import Record, alias
+from gputensor.core.record import alias
 from gputensor.ops import views
 from gputensor.ops.checks import as_operand, dtype_of_kind
 from gputensor.ops.elementwise import cast, contiguous, copy, filled
@@ -24,6 +24,7 @@ from gputensor.ops.host import to_device
 from gputensor.ops.writes import assign, copy_into
 from gputensor.tensors import pickling
 from gputensor.tensors.host_data import Buffer, decode_bytes
+from gputensor.tensors.sharing import Sharing
 
 if TYPE_CHECKING:
     from gputensor.ops.checks import ShapeLike
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Converting(Record):
+class Converting(Sharing):
     __slots__ = ()
 
     @overload

@@ -50,8 +50,8 @@ _HABITS = {
 }
 _FUNCTION_HABITS = {
     "array": "use gt.tensor(data)",
-    "from_numpy": "use gt.tensor(array)",
-    "as_tensor": "use gt.tensor(data)",
+    "from_numpy": "use gt.asarray(array), or gt.tensor(array) for a copy",
+    "as_tensor": "use gt.asarray(data)",
     "full_like": "use gt.full(x.shape, value, dtype=x.dtype, device=x.device)",
     "normal": "use gt.randn(mean, std, shape)",
     "concatenate": "use gt.cat(tensors, dim)",

@@ -236,11 +236,6 @@ class Reading(Record):
         shape = common_shape(self.shape, other.shape)
         return None if shape is None else BroadcastIter(self, other, shape)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a tensor's values reach NumPy only as a copy")
-        return np.asarray(self.numpy(), dtype)
-
     def __len__(self) -> int:
         if not self.shape:
             raise NoLengthError("a tensor of rank 0 has no length and no items; use item()")

@@ -62,6 +62,21 @@ class Runtime:
         self._queue.wait_for_device(block.device)
         self._memory.free(block)
 
+    def pointerGetMemoryType(self, address):
+        return self._attributes(address).type
+
+    def pointerGetAttributes(self, address):
+        return self._attributes(address)
+
+    def _ensure_context(self):
+        self._machine.runtime_device()
+
+    def _attributes(self, address):
+        block = self._memory.allocations.find(address)
+        if block is None or block.freed or block.device == PINNED:
+            return runtime.PointerAttributes(-2, 0, address, runtime.memoryTypeUnregistered)
+        return runtime.PointerAttributes(block.device, address, 0, runtime.memoryTypeDevice)
+
     def hostAlloc(self, nbytes, _flags):
         self._machine.graphs.forbid_on_this_thread("an allocation")
         self._machine.runtime_device()
@@ -145,6 +160,7 @@ def install(machine):
     for name in vars(Runtime):
         if not name.startswith("_"):
             _replace(machine, name, getattr(stand_in, name))
+    _replace(machine, "_ensure_context", stand_in._ensure_context)
     with warnings.catch_warnings():
         # Another CuPy, put first on the path, does not clash with the installed one.
         warnings.filterwarnings("ignore", r"(?s).*multiple CuPy packages")
@@ -178,7 +194,7 @@ def _replace(machine, name, function):
             value = 0
             if failure.__cause__ is None:
                 machine.misuses.append(f"{name} failed with {failure.status.name}, unseen by CuPy")
-        if result != "PyObject *":
+        if result != "PyObject *" and not result.startswith("struct __pyx_obj_"):
             return value
         incref(ctypes.py_object(value))  # the caller owns what is returned
         return id(value)

@@ -29,6 +29,7 @@ NOT_OPS = {
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.broadcast_shape""",
     "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like",
+    "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack",
     "only raise": "__new__ __getattr__ data grad",
 }
 FAMILIES_OF_NOT_OPS = re.compile(

@@ -94,6 +94,14 @@ class CupyRuntime:
 
     def synchronize(self) -> None:
         self.context.call(runtime.streamSynchronize, self.stream.ptr)
+        if self._uploads:
+            self.context.call(self._release_finished_uploads)
+
+    def keep_until_done(self, owner: object) -> None:
+        """Hold another library's array for the work queued so far, which its pool cannot see."""
+        event = self.context.call(partial(cupy.cuda.Event, disable_timing=True))
+        self._uploads.append((self.context.call(self.stream.record, event), owner))
+        self.context.call(self._release_finished_uploads)
 
     def cached_bytes(self) -> int:
         return int(self._pool.free_bytes())
@@ -137,8 +145,9 @@ class CupyRuntime:
 
     def _release_finished_uploads(self) -> None:
         with self._uploads_lock:
-            while self._uploads and self._uploads[0][0].done:
-                self._uploads.popleft()
+            while self._uploads and (oldest := self._uploads[0])[0].done:
+                if self._uploads and self._uploads[0] is oldest:  # a finalizer may have come by
+                    self._uploads.popleft()
 
 
 def _load(kernel: CompiledKernel) -> int:

@@ -1,0 +1,1 @@
+"""Sharing memory with NumPy, CuPy, PyTorch and whatever else speaks their protocols."""

@@ -1,0 +1,156 @@
+"""Finds where another library's array lies. On a GPU, our stream then waits for its stream."""
+
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gputensor.core.backend import Array, Bytes
+from gputensor.core.device import Device, usable_device
+from gputensor.core.dtypes import AnyDType, as_dtype, bf16
+from gputensor.core.errors import DeviceError, DTypeError
+from gputensor.core.layout import Shape, check_limits, row_major
+from gputensor.tensors.interop import capsules
+
+if TYPE_CHECKING:
+    from gputensor.backends.cuda.runtimes.exchange import Exchange
+
+
+class Foreign(NamedTuple):
+    device: Device
+    dtype: AnyDType
+    address: int  # of the first element
+    shape: Shape
+    strides: Shape  # in bytes, and of either sign
+    owner: object
+    is_read_only: bool = False
+    surroundings: range = range(0)  # the addresses of the array that this is a view of
+
+    @property
+    def addresses(self) -> range:
+        steps = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
+        last = self.address + sum(step for step in steps if step > 0)
+        first = self.address + sum(step for step in steps if step < 0)
+        return range(first, last + self.dtype.size_in_bytes)
+
+
+def is_array(data: object) -> bool:
+    return hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__")
+
+
+def locate(op: str, data: Any) -> Foreign:
+    # A library that is not loaded cannot have made the data, so none needs importing here.
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if isinstance(data, np.ndarray):
+        return _in_numpy(data)
+    if cupy and isinstance(data, cupy.ndarray):
+        return _in_cupy(data)
+    if not hasattr(data, "__dlpack__"):
+        return _behind_cuda_interface(data)
+    found = _behind_dlpack(op, data)
+    if torch and isinstance(data, torch.Tensor):
+        whole = data.untyped_storage()
+        start = whole.data_ptr()
+        return found._replace(surroundings=range(start, start + whole.nbytes()))
+    return found
+
+
+def host_bytes(address: int, nbytes: int, owner: object) -> Bytes:
+    """An array over this memory that keeps `owner` alive."""
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def exchange_with(device: Device) -> "Exchange":
+    from gputensor.backends.cuda.runtimes.exchange import Exchange  # which imports CuPy
+
+    return Exchange(device)
+
+
+def _in_numpy(array: Array) -> Foreign:
+    found = _found(Device("cpu"), as_dtype(array.dtype), array.ctypes.data, array, array.strides)
+    whole = array
+    while isinstance(whole.base, np.ndarray) and whole.base.dtype == array.dtype:
+        whole = whole.base
+    around = _found(found.device, found.dtype, whole.ctypes.data, whole, whole.strides)
+    return found._replace(is_read_only=not array.flags.writeable, surroundings=around.addresses)
+
+
+def _in_cupy(array: Any) -> Foreign:
+    """Not by DLPack, which would round a stride that is no whole number of elements."""
+    device, dtype = _gpu(array.data.device_id), as_dtype(array.dtype)
+    exchange_with(device).wait_for_cupy()
+    found = _found(device, dtype, array.data.ptr, array, array.strides)
+    whole = array.base if getattr(array.base, "dtype", None) == array.dtype else array
+    around = _found(device, dtype, whole.data.ptr, whole, whole.strides)
+    return found._replace(surroundings=around.addresses)
+
+
+def _behind_cuda_interface(data: Any) -> Foreign:
+    interface = data.__cuda_array_interface__
+    (address, is_read_only), element = interface["data"], np.dtype(interface["typestr"])
+    if interface.get("mask") is not None or not element.isnative:
+        raise DTypeError("asarray: a GPU array must have no mask, and little-endian elements")
+    is_bf16 = element.kind == "V" and str(getattr(data, "dtype", "")) == "bfloat16"
+    device = _gpu(0) if not address else _gpu_at(address)
+    exchange_with(device).wait_for(interface.get("stream"))
+    dtype, shape = bf16 if is_bf16 else as_dtype(element), interface["shape"]
+    found = _found(device, dtype, address, data, interface.get("strides"), shape)
+    return found._replace(is_read_only=is_read_only)
+
+
+def _behind_dlpack(op: str, data: Any) -> Foreign:
+    kind, index = data.__dlpack_device__()
+    if kind in (capsules.CPU, capsules.PINNED):
+        device, capsule = Device("cpu"), _capsule_of(data, None)
+    elif kind in (capsules.CUDA, capsules.MANAGED):
+        device = _gpu(index)
+        capsule = exchange_with(device).with_stream(lambda stream: _capsule_of(data, stream))
+    else:
+        raise DeviceError(f"{op}: needs an array on the CPU or a CUDA GPU, not on {kind!r}")
+    inside, is_read_only = capsules.look_inside(capsule)
+    dtype = inside.dtype()
+    if dtype is None:
+        raise DTypeError(f"{op}: no dtype here matches {getattr(data, 'dtype', 'this array')}")
+    strides = None
+    if inside.strides:
+        strides = [stride * dtype.size_in_bytes for stride in inside.strides[: inside.rank]]
+    address, shape = inside.data + inside.byte_offset, inside.shape[: inside.rank]
+    found = _found(device, dtype, address, capsule, strides, shape)
+    return found._replace(is_read_only=is_read_only)
+
+
+def _capsule_of(data: Any, stream: int | None) -> Any:
+    try:
+        return data.__dlpack__(stream=stream, max_version=capsules.VERSION)
+    except TypeError:  # from before DLPack 1.0
+        return data.__dlpack__(stream=stream)
+
+
+def _found(
+    device: Device,
+    dtype: AnyDType,
+    address: int,
+    owner: Any,
+    strides: Sequence[int] | None,
+    sizes: Sequence[int] | None = None,
+) -> Foreign:
+    shape = tuple(map(int, owner.shape if sizes is None else sizes))
+    check_limits(shape)
+    dense = [stride * dtype.size_in_bytes for stride in row_major(shape).strides]
+    # A dim of size 1 may have any stride.
+    kept = zip(shape, dense if strides is None else strides, dense)
+    plain = tuple(int(given) if size > 1 else usual for size, given, usual in kept)
+    return Foreign(device, dtype, address, shape, plain, owner)
+
+
+def _gpu(index: int) -> Device:
+    return usable_device(f"cuda:{index}")
+
+
+def _gpu_at(address: int) -> Device:
+    from gputensor.backends.cuda.runtimes.exchange import index_of_gpu_at
+
+    return _gpu(index_of_gpu_at(address))
