@@ -75,8 +75,9 @@ class Converting(Sharing):
         return to_device(self, "cpu")
 
     def cuda(self, index: int | None = None) -> Self:
-        """`to_device` for a GPU: the numbered one, else the one it is on, else the first."""
-        return to_device(self, f"cuda:{(self.device.index or 0) if index is None else index}")
+        """`to_device` for a GPU: the numbered one, else the one it is on, else `"cuda"`."""
+        index = self.device.index if index is None else index
+        return to_device(self, "cuda" if index is None else f"cuda:{index}")
 
     @overload
     def to(self, target: DType[T], /) -> T: ...
