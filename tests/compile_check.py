@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 import triton
 
+from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
 from gputensor.backends.cuda.audit import audit
-from gputensor.backends.cuda.backend import make_plan
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import VECTOR_BYTES
-from gputensor.backends.cuda.plan import PLANNERS
+from gputensor.backends.cuda.plan import PLANNERS, make_plan
 from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.core.dispatch import observing
 

@@ -5,9 +5,10 @@ from functools import cache
 import numpy as np
 
 import gputensor.backends  # noqa: F401 (registers the devices)
+from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
 from gputensor.backends.cuda.audit import audit
-from gputensor.backends.cuda.backend import make_plan
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
+from gputensor.backends.cuda.plan import make_plan
 from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
 from gputensor.core.dispatch import dispatch
