@@ -1,4 +1,4 @@
-"""NumPy forms of the elementwise functions that NumPy lacks."""
+"""NumPy forms of the elementwise functions that NumPy lacks, or is slow at."""
 
 import math
 from functools import cache
@@ -16,6 +16,7 @@ _ATANH_OF_ERF = np.array(
 )  # fmt: skip
 _NODES_PER_UNIT = 128
 _ERF_IS_ONE = 6  # in f64
+_LONG = 2**13
 
 
 def erf(x: Array) -> Array:
@@ -53,6 +54,20 @@ def _erf_series() -> Array:
     hermite = np.polynomial.hermite.hermvander(points, 6).T
     terms = [(-1) ** n * h * slope / math.factorial(n + 1) for n, h in enumerate(hermite)]
     return np.array([[math.erf(point) for point in points], *terms])
+
+
+def sigmoid(x: Array) -> Array:
+    """Worked out in one array."""
+    y = np.asarray(-x)
+    np.exp(y, y)
+    y += 1
+    return np.reciprocal(y, y)
+
+
+def relu(x: Array) -> Array:
+    # NumPy's maximum is vectorized only between arrays.
+    positive: Array = np.maximum(x, np.zeros_like(x) if x.size > _LONG else 0)
+    return positive
 
 
 def power(base: Array, exponent: Array) -> Array:

@@ -39,7 +39,7 @@ rsqrt = Entry(
 )
 sigmoid: Entry = Entry(
     "sigmoid",
-    lambda x: 1 / (1 + np.exp(-x)),
+    special.sigmoid,
     "1.0 / (1.0 + libdevice.exp(-{0}))",
     derivative=lambda g, y, x: (g * y * (1 - y),),
 )
@@ -97,7 +97,7 @@ clamp_max = Entry(
 # It keeps its result for the gradient, which the next layer keeps anyway.
 relu = Entry(
     "relu",
-    lambda x: np.maximum(x, 0),
+    special.relu,
     _MAXIMUM.replace("{1}", "0.0"),
     derivative=lambda g, y, x: (pick(y <= 0, 0, g),),
 )

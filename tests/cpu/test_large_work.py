@@ -3,12 +3,14 @@
 import math
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as TF
 
 import gputensor as gt
+from gputensor.backends.cpu.arrays import widen
 from gputensor.nn import functional as F
 
 WIDE, TALL, DEEP = (1031, 601), (70001, 9), (3, 67, 3001)
@@ -128,6 +130,19 @@ def test_pick_keeps_every_bit():
     mask = normal(WIDE) > 0
     picked = gt.tensor(mask, device="cpu").pick(gt.tensor(values, device="cpu"), -np.inf)
     assert picked.numpy().tobytes() == np.where(mask, values, -np.inf).tobytes()
+
+
+def test_every_bf16_is_widened_exactly():
+    halves = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).reshape(256, 256).T
+    assert widen(halves).tobytes() == halves.astype(np.float32).tobytes()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 300])
+def test_products_of_halves_are_rounded_once(rows, three_threads):
+    a, b = (normal(shape).astype(ml_dtypes.bfloat16) for shape in [(rows, 500), (3001, 500)])
+    product = gt.tensor(a, device="cpu") @ gt.tensor(b, device="cpu").T
+    expected = a.astype(np.float64) @ b.astype(np.float64).T
+    np.testing.assert_allclose(product.cast(gt.f32).numpy(), expected, 2**-8, 1e-4)
 
 
 def test_int_reductions_are_exact(three_threads):

@@ -49,7 +49,13 @@ def is_float(array: Array) -> bool:
 
 def widen(array: Array) -> Array:
     """The array in the dtype that it is computed in: f32 for the halves."""
-    return array.astype(np.float32) if array.itemsize == 2 and is_float(array) else array
+    if array.itemsize != 2 or not is_float(array):
+        return array
+    if array.size < BLOCK or array.dtype == np.float16:
+        return array.astype(np.float32)
+    # bf16 is the top half of f32, and shifting it there takes half the time of ml_dtypes' cast.
+    bits: Array = np.left_shift(array.view(np.uint16), 16, dtype=np.uint32)
+    return bits.view(np.float32)
 
 
 def store(out: Array, values: Array) -> None:
