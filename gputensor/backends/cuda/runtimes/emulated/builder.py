@@ -6,6 +6,7 @@ Trailing arguments that differ between Triton's versions are cache hints and mem
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -226,8 +227,12 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             raise Violation(f"out-of-bounds index in tl.gather along a dim of size {size}")
         return Handle(np.take_along_axis(x.data, indices.data, axis), x.dtype)
 
-    def create_inline_asm(self, *_: Any) -> None:
-        raise Violation("inline assembly is not emulated, so this kernel runs only on a GPU")
+    def create_inline_asm(self, text: str, _constraints: str, operands: Any, *_: Any) -> Any:
+        if text != "ex2.approx.ftz.f32 $0, $1;":  # the one instruction that our own kernels write
+            raise Violation("inline assembly is not emulated, so this kernel runs only on a GPU")
+        power = arithmetic.in_f64(np.exp2)(operands[0].data)
+        flushed = handle_of(power * (power >= np.finfo(np.float32).tiny))
+        return SimpleNamespace(get_result=lambda _index: flushed)
 
     def create_assert(self, condition: Handle, message: str) -> None:
         if not condition.data.all():
