@@ -6,6 +6,7 @@ from tests import fake_driver
 INNER_TESTS = [
     "tests/runtimes/stand_in/check_graphs.py",
     "tests/runtimes/stand_in/check_compiled_step.py",
+    "tests/runtimes/stand_in/check_persistent_matmul.py",
     "tests/runtimes/test_prepared.py",
 ]
 

@@ -1,0 +1,26 @@
+"""The persistent matmul's descriptors get their scratch on the CuPy runtime, in graphs too."""
+
+import numpy as np
+
+import gputensor as gt
+from gputensor.backends.cuda.planners import matmul as planner
+from gputensor.backends.cuda.planners.matmul_choice import candidates
+
+
+def test_eagerly_and_in_a_graph(machine, monkeypatch):
+    monkeypatch.setattr(planner, "choose_config", lambda plan, p: candidates(plan.gpu, p)[-1])
+    rng = np.random.default_rng(0)
+    weight = rng.integers(-2, 3, (24, 16)).astype(np.float32)
+    w = gt.tensor(weight, dtype=gt.bf16, device="cuda")
+
+    def layers(x):
+        return ((x @ w.T).relu() @ w).sign() @ w.T
+
+    compiled, graphs = gt.compile(layers), machine.graphs.launch_count
+    for function in (layers, *[compiled] * 4):
+        values = rng.integers(-1, 2, (136, 16)).astype(np.float32)
+        got = function(x := gt.tensor(values, dtype=gt.bf16, device="cuda"))
+        expected = np.sign(np.maximum(values @ weight.T, 0) @ weight) @ weight.T
+        np.testing.assert_array_equal(got.cast(gt.f32).numpy(), expected)
+    assert machine.graphs.launch_count > graphs
+    assert compiled.explain(x).source.count("def matmul_persistent(") >= 1
