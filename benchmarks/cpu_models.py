@@ -1,15 +1,13 @@
 """Whole models on the CPU, in f32, beside transformers' on PyTorch.
 
 Each function builds a workload for both, checks that they agree, and gives back warm callables.
-As a command, it times them. OMP_NUM_THREADS sets the threads of both.
+OMP_NUM_THREADS sets the threads of both.
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +15,12 @@ import torch.nn.functional as torch_functional
 import transformers
 
 import gputensor as gt
+from benchmarks.timing import Workload
 from gputensor.cli import settings
 from gputensor.cli.trainer import Trainer, new_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = gt.Device("cpu")
-
-
-class Workload(NamedTuple):
-    ours: Callable[[], object]
-    theirs: Callable[[], object]
 
 
 def default_training(*, compiled: bool = True) -> Workload:
@@ -36,7 +30,7 @@ def default_training(*, compiled: bool = True) -> Workload:
 
 
 def smollm2_training(*, compiled: bool = True, name: str = SMOLLM2) -> Workload:
-    """A step of `gputensor train --model` on 4 x 128 tokens. Both sides together take 7 GB."""
+    """A step of `gputensor train --model` on 4 x 128 tokens. The two sides take about 6 GB."""
     chosen = settings.for_new_run(argparse.Namespace(model=name, batch=4, context=128), CPU)
     return _training(new_model(chosen, CPU), chosen, compiled)
 
@@ -78,16 +72,16 @@ def _training(model: Any, chosen: settings.Settings, compiled: bool) -> Workload
         trainer.compile_step()
     workload = Workload(lambda: trainer.take_step(0, windows).item(), theirs)
     # Each later loss shows the gradients and the update before it.
-    losses = [(workload.ours(), workload.theirs()) for _ in range(3)]
-    if not np.allclose(*np.transpose(losses), rtol=1e-3, atol=0):
-        raise ArithmeticError(f"our losses differ from PyTorch's: {losses}")
+    losses = np.array([(workload.ours(), workload.theirs()) for _ in range(3)])
+    if not np.allclose(losses[:, 0], losses[:, 1], rtol=1e-3, atol=0):
+        raise ArithmeticError(f"our losses differ from PyTorch's: {losses.tolist()}")
     return workload
 
 
 def _peer_step(peer: Any, chosen: settings.Settings, windows: Any) -> Callable[[], float]:
     """Eager, with PyTorch's fastest AdamW."""
     parameters = list(peer.parameters())
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p.ndim > 1]},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
@@ -99,7 +93,7 @@ def _peer_step(peer: Any, chosen: settings.Settings, windows: Any) -> Callable[[
         ids, targets = torch.tensor(windows[:, :-1]), torch.tensor(windows[:, 1:])
         logits = peer(ids, use_cache=False).logits
         loss = torch_functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-        loss.backward()
+        torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(parameters, chosen.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
@@ -113,26 +107,3 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "smollm2_training": smollm2_training,
     "smollm2_decoding": smollm2_decoding,
 }
-
-
-def median_seconds(workload: Workload, repeats: int = 5) -> list[float]:
-    """Ours and theirs, from interleaved repeats of at least half a second each."""
-
-    def seconds_per_call(work: Callable[[], object]) -> float:
-        start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < 0.5:
-            work()
-            calls += 1
-        return elapsed / calls
-
-    rounds = [[seconds_per_call(work) for work in workload] for _ in range(repeats)]
-    return [statistics.median(seconds) for seconds in zip(*rounds)]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS)
-    only = parser.parse_args().only
-    for title in [only] if only else WORKLOADS:
-        mine, peers = median_seconds(WORKLOADS[title]())
-        print(f"{title}: {mine * 1e3:.1f} ms, PyTorch {peers * 1e3:.1f} ms, {mine / peers:.2f}x")

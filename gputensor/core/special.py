@@ -31,7 +31,8 @@ def erf(x: Array) -> Array:
         total *= square
     total += _ATANH_OF_ERF[-1]
     total *= x
-    return np.tanh(total, total)
+    np.tanh(total, total)
+    return total
 
 
 def _erf_by_series(x: Array) -> Array:
@@ -61,7 +62,8 @@ def sigmoid(x: Array) -> Array:
     y = np.asarray(-x)
     np.exp(y, y)
     y += 1
-    return np.reciprocal(y, y)
+    np.reciprocal(y, y)
+    return y
 
 
 def relu(x: Array) -> Array:
