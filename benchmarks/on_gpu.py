@@ -34,10 +34,8 @@ def stages(out: Path) -> dict[str, list[list[str]]]:
             [*sanitizer, tool, *PYTHON, "benchmarks.short_pass"]
             for tool in ("memcheck", "racecheck")
         ],
-        "benchmarks": [
-            [*PYTHON, "benchmarks", "--device=cuda", f"--json={out / 'timings.json'}"],
-            [*PYTHON, "benchmarks.reference_step", "--measure"],
-        ],
+        "ops": [[*PYTHON, "benchmarks", "gpu-ops", f"--out={out / 'ops'}"]],
+        "models": [[*PYTHON, "benchmarks", "gpu-models", f"--out={out / 'models'}"]],
     }
 
 

@@ -22,6 +22,8 @@ def median_seconds(
     works: Sequence[Work], device: str = "cpu", *, repeats: int = 5, seconds: float = 0.5
 ) -> list[float]:
     """Each work's time for one call, from repeats of about that many `seconds`."""
+    for work in works:
+        work()
     calls = [1 + int(seconds / _seconds_per_call(work, 1, device)) for work in works]
     rounds = [
         [_seconds_per_call(work, count, device) for work, count in zip(works, calls)]

@@ -4,26 +4,48 @@ import json
 import subprocess
 import sys
 import time
-from functools import partial
+
+import pytest
 
 import gputensor as gt
-from benchmarks import on_gpu, reference_step, short_pass
+from benchmarks import growth, on_gpu, short_pass, single_ops
 
 
-def test_every_row_agrees_with_pytorch_on_the_emulator(tmp_path):
-    report = tmp_path / "report.json"
-    command = [sys.executable, "-m", "benchmarks", "--device=emulated", f"--json={report}"]
+def run_benchmarks(folder, *arguments):
+    command = [sys.executable, "-m", "benchmarks", *arguments, f"--out={folder}"]
     subprocess.run(command, cwd=on_gpu.ROOT, check=True)
-    rows = json.loads(report.read_text())["rows"]
-    assert len(rows) > 10 and all(list(row) == ["shapes"] for row in rows.values())
+    return json.loads((folder / "results.json").read_text())
 
 
-def test_the_reference_step_is_measured_and_counted(monkeypatch):
-    tiny = partial(gt.models.GPT2Config, vocab_size=32, n_embd=8, n_head=1)
-    for name, value in {"GPT2Config": tiny, "BATCH": 2, "CONTEXT": 4}.items():
-        monkeypatch.setattr(reference_step, name, value)
-    assert "tokens/s" in reference_step.measure(compiled=True, device="cpu")
-    assert "launches" in reference_step.count("h100", compiled=False)
+@pytest.mark.parametrize(("suite", "count"), [("gpu-ops", 39), ("gpu-models", 4)])
+def test_the_gpus_cases_agree_with_pytorch_on_the_emulator_and_give_no_times(
+    tmp_path, suite, count
+):
+    report = run_benchmarks(tmp_path, suite, "--smoke")
+    assert (len(report["checked_only"]), report["results"], report["errors"]) == (count, {}, {})
+
+
+def test_figures_are_written_with_their_machine_and_verdict(tmp_path):
+    report = run_benchmarks(tmp_path, "counts", "--match=eager")
+    assert {"cpu", "gpu", "commit", "numpy", "torch"} <= report["machine"].keys()
+    assert [row["met"] for row in report["results"]["counts"]] == [True, True]
+    assert "| 62.0 GB, the budget |" in (tmp_path / "results.md").read_text("utf-8")
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_is_never_timed():
+    wrong = single_ops.Op([(8,)], lambda x: x * 1.01, lambda x: x)
+    with pytest.raises(ArithmeticError, match=r"differ by 0\.01"):
+        single_ops._checked(wrong, "cpu")
+
+
+@pytest.mark.parametrize("name", growth.ALL)
+def test_memory_and_traffic_grow_no_faster_than_the_size(name):
+    scaled = growth.ALL[name]
+    small = max(scaled.usual // 16, 1)
+    sizes = small, 10 * small
+    few, many = (growth.counted(scaled, size) for size in sizes)
+    assert all(few[what] < many[what] <= 12.5 * few[what] for what in few), (few, many)
 
 
 def test_the_sanitizers_pass_is_clean_under_the_emulators_checks():

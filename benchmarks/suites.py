@@ -1,0 +1,129 @@
+"""Every benchmark, with its target."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import gputensor as gt
+from benchmarks import (
+    cpu_models,
+    gpu_models,
+    growth,
+    host_time,
+    reference_step,
+    resnet_step,
+    single_ops,
+)
+from benchmarks.results import Case, Result
+from benchmarks.timing import Workload, median_seconds
+
+GB = 10**9
+
+_BUDGETS = {
+    "compiled": {
+        "launches": 400,
+        "bytes moved": 48 * GB,
+        "arithmetic": 14.5e12,
+        "peak memory": 9 * GB,
+    },
+    "eager": {"bytes moved": 62 * GB, "peak memory": 12 * GB},
+}
+_UNITS = {"launches": "launches", "bytes moved": "B", "arithmetic": "FLOP", "peak memory": "B"}
+_GROWTH_LIMIT = 1.25  # the smaller size gains from the caches
+
+
+def counts(_device: str) -> dict[str, Case]:
+    def counted(mode: str) -> Iterator[Result]:
+        found = reference_step.counts(mode == "compiled")
+        for name, budget in _BUDGETS[mode].items():
+            title = f"{mode} reference step, {name}"
+            yield Result(title, found[name], budget, "the budget", 1, _UNITS[name], "a count")
+
+    def compiling() -> Iterator[Result]:
+        for cache, seconds, budget in zip(
+            ("cold", "warm"), reference_step.compile_seconds(), (60, 3)
+        ):
+            yield Result(f"tracing and compiling it, {cache}", seconds, budget, "the budget", 1)
+
+    return {mode: partial(counted, mode) for mode in _BUDGETS} | {"compiling": compiling}
+
+
+def host(_device: str) -> dict[str, Case]:
+    def results(
+        title: str, figures: Callable[[], host_time.Figures], peer: str, limit: float
+    ) -> Iterator[Result]:
+        for name, found in figures().items():
+            ours, theirs = found["gputensor_us"] / 1e6, found["pytorch_us"] / 1e6
+            yield Result(title.format(name), ours, theirs, peer, limit)
+
+    parts = {
+        "cpu, {}": (host_time.cpu_times, "PyTorch", 2.0),
+        "cuda with its driver stubbed, {}": (host_time.stubbed_times, "PyTorch's CPU add", 5.0),
+        "{}": (host_time.import_times, "PyTorch", 0.25),
+    }
+    return {title.format("each"): partial(results, title, *part) for title, part in parts.items()}
+
+
+def cpu(_device: str) -> dict[str, Case]:
+    resnet = partial(resnet_step.training, "cpu", batch=16, side=224)
+    models = {
+        "default model, training step": (cpu_models.default_training, "PyTorch", 1.3),
+        "SmolLM2-135M, training step": (cpu_models.smollm2_training, "PyTorch", 1.3),
+        "SmolLM2-135M, decoding": (cpu_models.smollm2_decoding, "transformers", 1.0),
+        "ResNet-18, training step": (resnet, "PyTorch", 2.0),
+    }
+    found = {name: partial(_whole, name, "cpu", *model) for name, model in models.items()}
+    return {**found, **single_ops.cases("cpu")}
+
+
+def tenfold(_device: str) -> dict[str, Case]:
+    def results(name: str, scaled: growth.Scaled) -> Iterator[Result]:
+        sizes, title = (scaled.usual, 10 * scaled.usual), f"{name}, {10 * scaled.usual:,}"
+        with gt.Device("cpu"):
+            works = [scaled.build(size) for size in sizes]
+            for work in works:  # a compiled step is warm at its third call
+                work()
+            usual, large = median_seconds(works, repeats=3)
+        del works, work
+        peer = f"{scaled.work} times the usual size's"
+        yield Result(f"{title}: time", large, scaled.work * usual, peer, _GROWTH_LIMIT)
+        peer = "10 times the usual size's"
+        usual, large = (growth.peak_bytes(scaled, size) for size in sizes)
+        yield Result(f"{title}: memory", large, 10 * usual, peer, _GROWTH_LIMIT, "B")
+        few, many = (growth.counted(scaled, size) for size in sizes)
+        for what in few:
+            figures = many[what], 10 * few[what]
+            yield Result(f"{title}: H100 {what}", *figures, peer, _GROWTH_LIMIT, "B", "a count")
+
+    return {name: partial(results, name, scaled) for name, scaled in growth.ALL.items()}
+
+
+def gpu_ops(device: str) -> dict[str, Case]:
+    return single_ops.cases(device)
+
+
+def gpu_training(device: str) -> dict[str, Case]:
+    tiny, tokens = device == "emulated", reference_step.BATCH * reference_step.CONTEXT
+    batch, side = (2, 16) if tiny else (128, 224)
+    reference = partial(gpu_models.reference_training, device)
+    resnet = partial(resnet_step.training, device, batch=batch, side=side, tiny=tiny)
+    decoding = partial(gpu_models.decoding, device)
+    models = {
+        "reference step, eager": (partial(reference, False), "PyTorch", 1 / 1.2, tokens),
+        "SmolLM2-135M, decoding": (decoding, "transformers", 1 / 5, gpu_models.NEW_TOKENS),
+        "ResNet-18, training step": (resnet, "PyTorch", 1 / 0.8, 0),
+        "reference step, compiled": (partial(reference, True), "torch.compile", 1 / 1.1, tokens),
+    }
+    return {name: partial(_whole, name, device, *model) for name, model in models.items()}
+
+
+def _whole(
+    name: str, device: str, build: Callable[[], Workload], peer: str, limit: float, tokens: int = 0
+) -> Iterator[Result]:
+    repeats, seconds = (1, 0.0) if device == "emulated" else (5, 0.5)
+    ours, theirs = median_seconds(build(), device, repeats=repeats, seconds=seconds)
+    rate = f"{tokens / ours:,.0f} tokens/s" if tokens else ""
+    yield Result(name, ours, theirs, peer, limit, note=rate)
+
+
+ANYWHERE = {"counts": counts, "host": host, "cpu": cpu, "tenfold": tenfold}
+ON_A_GPU = {"gpu-ops": gpu_ops, "gpu-models": gpu_training}
