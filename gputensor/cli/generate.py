@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = [tokenizer.bos_id]
     # NumPy has no half-precision arithmetic, so halves would be widened again for every token.
     dtype = arguments.dtype or ("f32" if device.type == "cpu" else None)
-    model = load(arguments.model, dtype, device)
+    model = load(arguments.model, dtype, device, expect=LanguageModel)
     if len(prompt) >= model.max_positions:
         raise UsageError(
             f"the prompt has {len(prompt)} tokens, which leaves none of the model's "

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from gputensor import nn, optim
+from gputensor import distributed, nn, optim
 from gputensor.autograd.grad_store import GradStore
 from gputensor.cli.batches import draw
+from gputensor.cli.errors import UsageError
 from gputensor.cli.settings import Settings
 from gputensor.compiler import compile
 from gputensor.core.backend import Array
+from gputensor.core.collectives import known_ranks
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f16, f32
 from gputensor.core.grad_mode import no_grad
@@ -26,7 +28,7 @@ def new_model(settings: Settings, device: Device) -> LanguageModel[Any]:
         model = Llama(_small_config(settings), settings.dtype, device)
     else:
         model = (from_scratch if settings.from_scratch else load)(
-            settings.model, settings.dtype, device
+            settings.model, settings.dtype, device, expect=LanguageModel
         )
     return with_adapters(model, settings)
 
@@ -54,10 +56,23 @@ def _small_config(settings: Settings) -> LlamaConfig:
 
 
 class Trainer:
-    """AdamW with a warm-up, a cosine decay and clipping. `parts` hold all the state it has."""
+    """AdamW with a warm-up, a cosine decay and clipping. `parts` hold all the state it has.
 
-    def __init__(self, model: LanguageModel[Any], settings: Settings) -> None:
+    Each rank takes its `own_rows` of a batch. Rank 0 has the most.
+    """
+
+    def __init__(self, model: LanguageModel[Any], settings: Settings, shard: bool = False) -> None:
         self.model, self.settings = model.train(), settings
+        ranks = known_ranks()
+        self.own_rows = slice(ranks.rank, None, ranks.size)
+        if settings.batch < ranks.size:
+            raise UsageError(
+                f"--batch {settings.batch} is the whole batch of a step, so it leaves some of "
+                f"{ranks.size} ranks nothing to do; use a larger one, or fewer ranks"
+            )
+        self._alone = ranks.size == 1
+        if not self._alone:
+            distributed.replicate(model)
         # Saved state is matched by position, so the order must not depend on a model's code.
         named = dict(model.named_parameters())
         self.trained = [named[name] for name in sorted(named) if named[name].requires_grad]
@@ -66,7 +81,7 @@ class Trainer:
             {"params": [p for p in self.trained if p.rank <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = optim.AdamW(
-            groups, settings.lr, settings.betas, weight_decay=settings.weight_decay
+            groups, settings.lr, settings.betas, weight_decay=settings.weight_decay, shard=shard
         )
         self._schedule = optim.CosineSchedule(
             self._optimizer,
@@ -85,13 +100,16 @@ class Trainer:
         self.step = compile(self.step)  # type: ignore[method-assign]
 
     def take_step(self, number: int, windows: Array) -> FloatTensor:
-        """Queue a step and give its loss. Its dropout depends on the seed and `number` alone."""
+        """Queue a step and give its loss. Only the seed, `number` and the rank decide dropout."""
         manual_seed(draw(self.settings.seed, "step", number))
         return self.step(*self._upload(windows))
 
     def step(self, ids: IntTensor, targets: IntTensor) -> FloatTensor:
         """One update from a (batch, context) pair. It never waits for the device."""
         loss, grads = self.gradients(ids, targets)
+        if not self._alone:
+            distributed.average_gradients(grads, weight=len(ids))
+            loss = distributed.all_reduce(loss * (len(ids) / self.settings.batch))
         grads.clip_grad_norm(self.settings.max_grad_norm)
         if self._scaler:
             self._scaler.step(self._optimizer, grads)
@@ -108,7 +126,7 @@ class Trainer:
         for part in zip(ids.chunk(parts, 0), targets.chunk(parts, 0)):
             loss = self.model.loss(*part)
             if parts > 1:
-                loss = loss / parts
+                loss = loss / (len(ids) / len(part[0]))  # a rank's parts may be unequal
             if self._scaler:
                 self._scaler.backward(loss, grads)
             else:
@@ -119,12 +137,18 @@ class Trainer:
     @no_grad()
     def evaluate(self, windows: Array) -> float:
         """The mean loss without dropout, in parts no larger than those of a step."""
-        rows = self.settings.batch // self.settings.accumulate
-        parts = [windows[start : start + rows] for start in range(0, len(windows), rows)]
+        ranks, own = known_ranks(), windows[self.own_rows]
+        rows = -(-self.settings.batch // (self.settings.accumulate * ranks.size))
+        parts = [own[start : start + rows] for start in range(0, len(own), rows)]
         self.model.eval()
         losses = [self.model.loss(*self._upload(part)) for part in parts]
         self.model.train()
-        return sum(loss.item() * len(part) for loss, part in zip(losses, parts)) / len(windows)
+        total = sum(loss.item() * len(part) for loss, part in zip(losses, parts))
+        return sum(ranks.share("validation", total)) / len(windows)
+
+    def help_to_save(self) -> None:
+        """What the other ranks do while rank 0 takes the `state_dict` of the parts."""
+        self._optimizer._whole_state(keep=False)
 
     def is_finite(self) -> bool:
         return all(parameter.detach().isfinite().all_all() for parameter in self.trained)

@@ -1,8 +1,20 @@
-"""Language models that load from, and save to, the layout of Hugging Face's transformers."""
+"""Models that load from, and save to, the layouts of Hugging Face's transformers and timm."""
 
 from gputensor.models.gpt2 import GPT2, GPT2Config
 from gputensor.models.language_model import LanguageModel
 from gputensor.models.llama import Llama, LlamaConfig
 from gputensor.models.loading import from_scratch, load
+from gputensor.models.resnet import ResNet
+from gputensor.models.resnet_config import ResNetConfig
 
-__all__ = ["GPT2", "GPT2Config", "LanguageModel", "Llama", "LlamaConfig", "from_scratch", "load"]
+__all__ = [
+    "GPT2",
+    "GPT2Config",
+    "LanguageModel",
+    "Llama",
+    "LlamaConfig",
+    "ResNet",
+    "ResNetConfig",
+    "from_scratch",
+    "load",
+]

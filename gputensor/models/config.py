@@ -38,6 +38,15 @@ def require_supported(name: str, value: Any, supported: tuple[Any, ...]) -> None
         raise FormatError(f"the config option {name}={value!r} is not supported, only {choices}")
 
 
+def check_options(config: Any) -> None:
+    """Apply the test that each field of a dataclass is annotated with."""
+    for option in fields(config):
+        if hasattr(option.type, "__metadata__"):
+            _, test, needed = get_args(option.type)
+            value = getattr(config, option.name)
+            require(option.name, value, test(value), needed)
+
+
 def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: value is None or test(value)
 
@@ -91,11 +100,7 @@ class Config:
 
     def __post_init__(self) -> None:
         token_ids("eos_token_id", self.eos_token_id)
-        for option in fields(self):
-            if hasattr(option.type, "__metadata__"):
-                _, test, needed = get_args(option.type)
-                value = getattr(self, option.name)
-                require(option.name, value, test(value), needed)
+        check_options(self)
 
     @classmethod
     def from_dict(cls, options: Mapping[str, Any]) -> Self:

@@ -1,58 +1,116 @@
 """Models from a folder or from the Hugging Face hub."""
 
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, overload
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import FormatError
+from gputensor.core.errors import FormatError, KindError
 from gputensor.models import weights
 from gputensor.models.config import require_supported, token_ids
+from gputensor.models.folders import is_from_timm
 from gputensor.models.gpt2 import GPT2
 from gputensor.models.language_model import LanguageModel
 from gputensor.models.llama import Llama
+from gputensor.models.resnet import ResNet
+from gputensor.models.resnet_config import ResNetConfig
 from gputensor.models.source import Name, Source, locate, read_json
+from gputensor.nn.module import Module
 from gputensor.nn.parameter import meta_parameters
+from gputensor.ops.checks import describe
+
+Model: TypeAlias = LanguageModel[Any] | ResNet
+M = TypeVar("M", bound=Module)
 
 _FAMILIES: dict[str, type[LanguageModel[Any]]] = {"llama": Llama, "gpt2": GPT2}
 
 
+@overload
 def load(
     name_or_folder: Name, dtype: DTypeLike | None = None, device: DeviceLike | None = None
-) -> LanguageModel[Any]:
+) -> LanguageModel[Any]: ...
+@overload
+def load(
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    expect: type[M],
+) -> M: ...
+def load(
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    expect: type[Module] | None = None,
+) -> Module:
     """A trained model in eval mode, from a folder or else by its name on Hugging Face.
 
-    It keeps the checkpoint's dtype unless one is given. Weights pass through the host one at a
-    time. Only a download needs the `hub` extra.
+    It keeps the checkpoint's dtype unless one is given. Only a download needs the `hub` extra.
+    A model that is not of the class `expect` is refused before its weights are read. Type checkers
+    give the result that class, and without it take the result for a `LanguageModel`.
     """
     device, source = usable_device(device), locate(name_or_folder)
     with meta_parameters():
-        model = _build(source, dtype, device)
-    weights.fill(model, source, dtype)
+        model = _build(source, dtype, device, expect or Module)
+    if isinstance(model, ResNet):
+        model._fill(source, dtype)
+    else:
+        weights.fill(model, source, dtype)
     return model.eval()
 
 
+@overload
 def from_scratch(
     name_or_folder: Name, dtype: DTypeLike | None = None, device: DeviceLike | None = None
-) -> LanguageModel[Any]:
+) -> LanguageModel[Any]: ...
+@overload
+def from_scratch(
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    expect: type[M],
+) -> M: ...
+def from_scratch(
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    expect: type[Module] | None = None,
+) -> Module:
     """That model's architecture with fresh weights, f32 by default, in training mode.
 
-    Only its configs are read or downloaded.
+    Only its configs are read or downloaded. `expect` is as in `load`.
     """
-    return _build(locate(name_or_folder), dtype, device)
+    return _build(locate(name_or_folder), dtype, device, expect or Module)
 
 
 def _build(
-    source: Source, dtype: DTypeLike | None, device: DeviceLike | None
-) -> LanguageModel[Any]:
+    source: Source, dtype: DTypeLike | None, device: DeviceLike | None, expect: type[Module]
+) -> Model:
+    if not isinstance(expect, type):
+        raise KindError(f"expect must be a class, such as gt.models.ResNet, not {describe(expect)}")
     options = read_json(source.get("config.json"))
-    generation = read_json(source.find("generation_config.json"))
     try:
+        if is_from_timm(options):
+            resnet = ResNetConfig.from_dict(options)
+            _check_expected(ResNet, expect)
+            return ResNet(resnet, dtype, device)
+        if options.get("model_type") == "resnet":
+            raise FormatError("this is a ResNet in transformers' form, and only timm's is read")
         require_supported("model_type", options.get("model_type"), tuple(_FAMILIES))
         family = _FAMILIES[options["model_type"]]
+        _check_expected(family, expect)
         config = family._config_class.from_dict(options)
+        generation = read_json(source.find("generation_config.json"))
         token_ids("eos_token_id", generation.get("eos_token_id"))
     except FormatError as error:
         raise FormatError(f"cannot load {source.name}: {error}") from None
     model = family(config, dtype, device)
     model._generation_config = generation
     return model
+
+
+def _check_expected(family: type[Model], expect: type[Module]) -> None:
+    if not issubclass(family, expect):
+        raise FormatError(f"it is a {family.__name__}, and a {expect.__name__} is needed")

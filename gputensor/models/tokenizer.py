@@ -11,6 +11,7 @@ from gputensor.core.errors import FormatError
 from gputensor.io.atomic import replacing
 from gputensor.models import chat
 from gputensor.models.config import token_ids
+from gputensor.models.folders import is_from_timm
 from gputensor.models.source import (
     Name,
     Source,
@@ -215,6 +216,8 @@ class PretrainedTokenizer(Tokenizer):
 def load_tokenizer(name_or_folder: Name) -> Tokenizer:
     """The tokenizer that goes with a model. One that `ByteTokenizer` saved needs no extra."""
     source = locate(name_or_folder)
+    if not source.find("tokenizer.json") and is_from_timm(read_json(source.find("config.json"))):
+        raise FormatError(f"{source.name} is an image model, and a language model is needed")
     if read_json(source.get("tokenizer.json")) == _byte_level_definition():
         return ByteTokenizer()
     return PretrainedTokenizer(source)

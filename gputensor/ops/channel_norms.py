@@ -34,11 +34,11 @@ class Statistics(NamedTuple):
 class _Groups(NamedTuple):
     """Sees a tensor as (batch, groups, channels of a group, pixels), or with the pixels second.
 
-    Without a `count` of groups, each channel is one, and it spans the batch.
+    Without a `number` of groups, each channel is one, and it spans the batch.
     """
 
     shape: Shape
-    count: int | None
+    number: int | None
     channels_last: bool
 
     def _arranged(self, batch: int, groups: int, members: int, pixels: int) -> Shape:
@@ -47,12 +47,12 @@ class _Groups(NamedTuple):
         return batch, groups, members, pixels
 
     def _shape_with(self, batch: int, pixels: int) -> Shape:
-        channels, count = self.shape[1], self.count
+        channels, count = self.shape[1], self.number
         return self._arranged(batch, count or channels, channels // count if count else 1, pixels)
 
     def dims(self, of_members: bool = True) -> Shape:
         """Those that a group's statistics are taken over, or a channel's share of them."""
-        reduced = self._arranged(not self.count, False, of_members, True)
+        reduced = self._arranged(not self.number, False, of_members, True)
         return tuple(dim for dim in range(4) if reduced[dim])
 
     def split(self, x: R) -> R:
@@ -211,7 +211,7 @@ def _fused_backward(
     total, product = alias(sums, kept), alias(sums, kept._replace(offset=prod(kept.shape)))
     known = total, product, residual, variance, eps, weight
     size = prod(x.shape[dim] for dim in groups.dims())
-    if groups.count is None:
+    if groups.number is None:
         grad_weight, *line = _constants(_batch_norm_terms, [compute] * 3, size, *known)
     else:
         grad_weight, *shares = _constants(_shares, [compute] * 3, *known)

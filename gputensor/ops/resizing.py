@@ -24,7 +24,7 @@ def _replaced(shape: Shape, first: int, count: int, sizes: Sequence[int]) -> Sha
 
 
 def adaptive_average(x: R, sizes: Shape) -> R:
-    """Of n results along a dim of size s, number i averages floor(i s / n) to ceil((i + 1) s / n)."""
+    """Of n results along a size s, number i averages floor(i s / n) to ceil((i + 1) s / n)."""
 
     def resize(x: R, first: int) -> R:
         pairs = list(zip(x.shape[first:], sizes))

@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 
 import gputensor as gt
-from gputensor.models import GPT2, GPT2Config, Llama, LlamaConfig, weights
+from gputensor.models import GPT2, GPT2Config, Llama, LlamaConfig, folders
 from tests.models import tiny
 from tests.models.tiny import IDS, assert_close
 
@@ -211,7 +211,7 @@ def test_a_save_replaces_shards_with_one_file_and_back(saved, tmp_path, monkeypa
     model = Llama(LlamaConfig(**tiny.LLAMA))
     model.save(tmp_path)
     assert set(contents(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors"}
-    monkeypatch.setattr(weights.files, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(folders.files, "SHARD_BYTES", 30_000)
     model.save(tmp_path)
     assert "model.safetensors" not in contents(tmp_path)
     assert_close(model(gt.tensor(IDS)), tiny.logits_of(tiny.read_back(tmp_path)))

@@ -35,8 +35,10 @@ INFERRED = {
         "floats.topk(1).values",
         "floats.backward()[floats]",
         "unknown.into_float()",
+        "gt.models.load('name', expect=gt.models.ResNet)(floats)",
     ],
     gt.IntTensor: [
+        "gt.models.load('name').generate(ints, 3)",
         "gt.zeros(3, dtype=gt.i32)",
         "gt.tensor([[1]])",
         "gt.scalar(1)",

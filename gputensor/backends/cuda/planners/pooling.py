@@ -22,7 +22,8 @@ _TILES = ((1, 256, 1), (16, 32, 16), (None, 16, 64))
 def plan_window_max(
     plan: Plan, primitive: WindowMax, x: Operand, out: Operand, choices: Operand | None = None
 ) -> None:
-    _launch(plan, kernels.window_fold, primitive, x, choices and writes(choices), out, MAXIMUM=True)
+    written = writes(choices) if choices else None
+    _launch(plan, kernels.window_fold, primitive, x, written, out, MAXIMUM=True)
 
 
 @plans(WindowSum)

@@ -1,0 +1,189 @@
+"""ResNet, with the layers, names and files of timm's.
+
+Activations are channels-last in memory. Elementwise ops and sums of gradients give row-major
+results, so they are done on `pixels`: the view whose last dim is the channels.
+"""
+
+from pathlib import Path
+
+from gputensor import nn
+from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, f32
+from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.layout import Shape
+from gputensor.models import folders
+from gputensor.models.resnet_config import Design, ResNetConfig
+from gputensor.models.source import Name, Source
+from gputensor.ops.channels import channels_to_end, channels_to_front
+from gputensor.ops.checks import check_tensor, describe, dtype_of_kind
+from gputensor.tensors import FloatTensor
+
+_STEM = 64
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+def _relu(x: FloatTensor) -> FloatTensor:
+    return channels_to_front(channels_to_end(x).relu())
+
+
+class Block(nn.Module):
+    """relu(residual(x) + x). The last norm's weight starts at 0, so a new block adds nothing."""
+
+    downsample: nn.Sequential | None = None
+
+    def _add_shortcut(self, inputs: int, last: nn.BatchNorm2d, stride: int) -> None:
+        assert last.weight is not None
+        nn.init.zeros_(last.weight)
+        if inputs != (outputs := last.num_features) or stride > 1:
+            self.downsample = nn.Sequential(
+                _conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)
+            )
+
+    def _residual(self, x: FloatTensor) -> FloatTensor:
+        raise NotImplementedError
+
+    def forward(self, x: FloatTensor) -> FloatTensor:
+        pixels = channels_to_end(x)
+        residual = channels_to_end(self._residual(channels_to_front(pixels)))
+        if self.downsample is not None:
+            pixels = channels_to_end(self.downsample(channels_to_front(pixels)))
+        return channels_to_front((residual + pixels).relu())
+
+
+class BasicBlock(Block):
+    def __init__(self, inputs: int, channels: int, stride: int) -> None:
+        self.conv1, self.bn1 = _conv(inputs, channels, 3, stride), nn.BatchNorm2d(channels)
+        self.conv2, self.bn2 = _conv(channels, channels, 3), nn.BatchNorm2d(channels)
+        self._add_shortcut(inputs, self.bn2, stride)
+
+    def _residual(self, x: FloatTensor) -> FloatTensor:
+        return self.bn2(self.conv2(_relu(self.bn1(self.conv1(x)))))
+
+
+class Bottleneck(Block):
+    def __init__(self, inputs: int, channels: int, stride: int, design: Design) -> None:
+        middle = channels * design.width // 64 * design.groups
+        self.conv1, self.bn1 = _conv(inputs, middle, 1), nn.BatchNorm2d(middle)
+        self.conv2 = _conv(middle, middle, 3, stride, design.groups)
+        self.bn2 = nn.BatchNorm2d(middle)
+        self.conv3, self.bn3 = _conv(middle, 4 * channels, 1), nn.BatchNorm2d(4 * channels)
+        self._add_shortcut(inputs, self.bn3, stride)
+
+    def _residual(self, x: FloatTensor) -> FloatTensor:
+        x = _relu(self.bn1(self.conv1(x)))
+        return self.bn3(self.conv3(_relu(self.bn2(self.conv2(x)))))
+
+
+def _stages(config: ResNetConfig) -> list[nn.Sequential]:
+    design, inputs, stages = config._design, _STEM, []
+    for count, channels, first_stride in zip(config.layers, config.channels, (1, 2, 2, 2)):
+        blocks: list[Block] = []
+        for stride in [first_stride] + [1] * (count - 1):
+            sizes = inputs, channels, stride
+            blocks.append(Bottleneck(*sizes, design) if design.bottleneck else BasicBlock(*sizes))
+            inputs = 4 * channels if design.bottleneck else channels
+        stages.append(nn.Sequential(*blocks))
+    return stages
+
+
+class ResNet(nn.Module):
+    """An image classifier with fresh weights, in training mode.
+
+    With a half-precision `dtype` the batch norms stay f32, whose running statistics need it.
+    """
+
+    fc: nn.Module
+
+    def __init__(
+        self, config: ResNetConfig, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    ) -> None:
+        if not isinstance(config, ResNetConfig):
+            raise KindError(f"ResNet: needs a ResNetConfig, not {describe(config)}")
+        self.config = config
+        with usable_device(device):
+            self.conv1, self.bn1 = _conv(config.in_chans, _STEM, 7, 2), nn.BatchNorm2d(_STEM)
+            self.maxpool = nn.MaxPool2d(3, 2, 1)
+            self.layer1, self.layer2, self.layer3, self.layer4 = _stages(config)
+        self.fc = self._new_classifier()
+        self._cast(dtype)
+
+    def _new_classifier(self) -> nn.Module:
+        if not (classes := self.config.num_classes):
+            return nn.Identity()
+        return nn.Linear(self.config.num_features, classes, device=self.device, dtype=self.dtype)
+
+    def _cast(self, dtype: DTypeLike | None) -> None:
+        chosen = dtype_of_kind("ResNet", f32 if dtype is None else dtype, Kind.FLOAT)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d):
+                layer.to(chosen._compute if isinstance(layer, nn.BatchNorm2d) else chosen)
+
+    @property
+    def device(self) -> Device:
+        """Where the weights are."""
+        return self.conv1.weight.device
+
+    @property
+    def dtype(self) -> AnyDType:
+        """The dtype of the convolutions' weights, which images must have."""
+        return self.conv1.weight.dtype
+
+    def forward(self, images: FloatTensor) -> FloatTensor:
+        """Logits (batch, classes) for normalized images (batch, channels, height, width)."""
+        logits: FloatTensor = self.fc(self.forward_features(images).mean((2, 3)))
+        return logits
+
+    def forward_features(self, images: FloatTensor) -> FloatTensor:
+        """The last stage's result: `config.num_features` channels, at 1/32 of each size."""
+        check_tensor("ResNet", images, Kind.FLOAT, "images")
+        if images.rank != 4 or images.shape[1] != self.conv1.in_channels:
+            raise ShapeError(
+                f"ResNet: images need shape (batch, {self.conv1.in_channels}, height, width), "
+                f"not {images.shape}"
+            )
+        x = self.bn1(self.conv1(channels_to_front(channels_to_end(images).contiguous())))
+        x = _relu(self.maxpool(x))  # the same as ReLU first, on a quarter of the values
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+        return x
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """Replace `fc` by a fresh layer for other classes. With 0 the model gives its features."""
+        self.config = self.config._with_new_classes(num_classes)
+        self.fc = self._new_classifier().train(self.training)
+
+    def save(self, folder: Name) -> None:
+        """Write the config and the weights, for `gt.models.load` and timm to read.
+
+        A model that is in the folder already is replaced, and stays intact if writing fails.
+        """
+        folder, config = Path(folder).expanduser(), self.config
+        folders.check_replaceable(folder)
+        state = folders.merged_state(self)
+        classes = len(state.get("fc.weight", ()))
+        if classes != config.num_classes:  # `fc` was assigned
+            config = config._with_new_classes(classes)
+        with nn.meta_parameters():
+            needed = ResNet(config, device="cpu")._shapes()
+        shapes = {name: tensor.shape for name, tensor in state.items()}
+        folders.check_fit(needed, shapes, f"cannot save to {folder}")
+        folders.write(folder, state, {"config.json": config.to_dict()})
+
+    def _shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.state_dict().items()}
+
+    def _fill(self, source: Source, dtype: DTypeLike | None) -> None:
+        """Give a meta model its weights, after checking every name and shape."""
+        with folders.open_weights(source) as reader:
+            needed, specs = self._shapes(), reader.specs
+            # Old checkpoints do not count their batches.
+            counts = {name: () for name in needed if name.endswith(".num_batches_tracked")}
+            shapes = counts | {name: spec.shape for name, spec in specs.items()}
+            folders.check_fit(needed, shapes, f"cannot load {reader.path}")
+            self._cast(specs["conv1.weight"].dtype if dtype is None else dtype)
+            self.load_state_dict({name: reader.read(name, "cpu") for name in specs}, strict=False)
