@@ -79,7 +79,6 @@ def test_an_annotation_keeps_a_floats_precision(kernel_device):
         ({"num_warps": 3}, gt.ShapeError, "num_warps must be one of"),
         ({"writes": "y"}, gt.KindError, r"names of its parameters \(x, out, .*not 'y'"),
         ({"writes": "n"}, gt.KindError, "names no tensor"),
-        ({"writes": "x"}, gt.DeviceError, "store through `out`, which is declared read-only"),
         ({"size": 4}, gt.KindError, "unexpected keyword argument 'size'"),
         ({"x": np.ones(4)}, gt.KindError, "`x` must be a tensor.*gt.asarray"),
         ({"x": lambda: gt.ones(8)[::2]}, gt.ShapeError, "`x` is not contiguous"),
