@@ -16,6 +16,7 @@ from benchmarks import torch_resnet
 from benchmarks.timing import Workload, median_seconds
 from gputensor.models import ResNet, ResNetConfig
 from gputensor.nn import functional as F
+from gputensor.tensors.dry_runs import DryRunReport
 
 CPU_BATCH, GPU_BATCH, SIZE = 16, 256, 224
 _SGD: dict[str, Any] = {"lr": 0.002, "momentum": 0.9, "weight_decay": 1e-4}
@@ -98,7 +99,7 @@ def training(
     return workload
 
 
-def count(gpu: str = "h100", *, batch: int = GPU_BATCH, compiled: bool = True) -> gt.DryRunReport:
+def count(gpu: str = "h100", *, batch: int = GPU_BATCH, compiled: bool = True) -> DryRunReport:
     """One warm bf16 step. The peak is that of a later step, too."""
     with gt.dry_run(gpu) as report:
         step = our_step(ResNet(ResNetConfig(), gt.bf16), compiled)
