@@ -8,6 +8,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
+from gputensor.core.collectives import check_averaged
 from gputensor.core.device import default_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
@@ -41,6 +42,8 @@ class GradStore:
 
     With `dtype=gt.f32`, those of half-precision tensors are kept and added up in f32.
     """
+
+    _averaged = False  # over the ranks, since the last backward
 
     def __init__(self, dtype: DTypeLike | None = None) -> None:
         if dtype is not None and as_dtype(dtype) is not f32:
@@ -94,6 +97,7 @@ class GradStore:
     def __deepcopy__(self, memo: dict[int, Any]) -> GradStore:
         """A snapshot under the same tensors, or under their copies if those were just made."""
         snapshot = GradStore(f32 if self._widens else None)
+        snapshot._averaged = self._averaged
         for tensor, grad in self.items():
             snapshot._put(memo.get(id(tensor), tensor), deepcopy(grad, memo))
         return snapshot
@@ -124,6 +128,7 @@ class GradStore:
         """Remove every gradient."""
         self._entries.clear()
         self._storages.clear()
+        self._averaged = False
 
     def global_norm(self) -> FloatTensor:
         """The 2-norm of all gradients as one vector: rank 0, and f32 unless some are f64."""
@@ -139,6 +144,7 @@ class GradStore:
         max_norm = as_scalar("clip_grad_norm", f64, max_norm)
         if not max_norm > 0:
             raise ShapeError(f"clip_grad_norm: max_norm must be above 0, not {max_norm}")
+        check_averaged("clip_grad_norm", self._entries, self._averaged)
         norm = self.global_norm()
         tensors = list(self)
         for tensor, grad in zip(tensors, clipped([self[t] for t in tensors], norm, max_norm)):
@@ -174,6 +180,7 @@ def backward(
             "and compute from it outside gt.no_grad()"
         )
     seed = seed_for(output, grad)
+    store._averaged = False
 
     def receive(node: Node, total: Any) -> None:
         leaf: Any = node._leaf

@@ -65,9 +65,9 @@ class Batches:
     def training_tokens(self) -> int:
         return self._trained * self._stripes
 
-    def training(self, step: int) -> Array:
-        """The global batch of a step. The first step is 1."""
-        rows = range((step - 1) * self._batch, step * self._batch)
+    def training(self, step: int, own: slice = slice(None)) -> Array:
+        """The global batch of a step, or one rank's `own` rows of it. The first step is 1."""
+        rows = range((step - 1) * self._batch, step * self._batch)[own]
         return self._windows(map(self._start_of, rows))
 
     def held_out(self, most: int) -> Array:

@@ -62,13 +62,13 @@ def write(folder: Path, manifest: Manifest, trainer: Trainer, tokenizer: Tokeniz
             files.save(folder / f"{name}{_SUFFIX}", part.state_dict())
 
 
-def read_trainer(folder: Path, settings: Settings, device: Device) -> Trainer:
+def read_trainer(folder: Path, settings: Settings, device: Device, shard: bool) -> Trainer:
     """Needs nothing outside the folder: neither the network nor the original model."""
     with meta_parameters():
         model = with_adapters(from_scratch(folder, settings.dtype, device), settings)
     # Through the host, as the device may have no room for a second copy.
     model.load_state_dict(files.load(folder / f"weights{_SUFFIX}", "cpu"))
-    trainer = Trainer(model, settings)
+    trainer = Trainer(model, settings, shard)
     for name, part in trainer.parts.items():
         part.load_state_dict(files.load(folder / f"{name}{_SUFFIX}", "cpu"))
     return trainer

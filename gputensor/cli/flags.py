@@ -28,6 +28,7 @@ def _number(kind: type[N], wanted: str, accepts: Callable[[N], bool]) -> Callabl
 count = _number(int, "a whole number above 0", lambda n: 0 < n < 2**63)
 width = _number(int, "a whole number from 2 to 65536", lambda n: 2 <= n <= 2**16)
 layers = _number(int, "a whole number from 1 to 1024", lambda n: 1 <= n <= 2**10)
+gpus = _number(int, "a whole number from 1 to 4096", lambda n: 1 <= n <= 2**12)
 seed = _number(int, "a whole number from 0 to 2**63 - 1", lambda n: 0 <= n < 2**63)
 positive = _number(float, "a number above 0", lambda x: 0 < x < math.inf)
 not_negative = _number(float, "a number that is 0 or more", lambda x: 0 <= x < math.inf)
@@ -57,6 +58,14 @@ def path(text: str) -> Path:
 
 def add_eager(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--eager", action="store_true", help="run op by op, without gt.compile")
+
+
+def add_shard_optimizer(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--shard-optimizer",
+        action="store_true",
+        help="divide the optimizer's state and master weights among the ranks",
+    )
 
 
 def add_device(parser: argparse._ActionsContainer) -> None:

@@ -12,6 +12,7 @@ from gputensor.cli.loss_log import LossLog
 from gputensor.cli.progress import Progress
 from gputensor.cli.signals import StopRequest
 from gputensor.cli.trainer import Trainer
+from gputensor.core.collectives import known_ranks
 from gputensor.tensors import FloatTensor
 
 # Reading a loss waits for the GPU, so the losses of this long a time are read together.
@@ -38,9 +39,12 @@ class Loop:
             while step < settings.steps:
                 step += 1
                 unread.append(self._take(step))
-                stopping = stop.signal is not None or step == settings.steps
-                saving = self.save and (stopping or step % settings.save_every == 0)
                 due = len(unread) == _MOST_UNREAD or time.monotonic() - read_at > _READ_SECONDS
+                # Each rank has a clock of its own, and a signal may reach only one.
+                signals, dues = zip(*known_ranks().share(f"step {step}", (stop.signal, due)))
+                stop.adopt(next(filter(None, signals), None))
+                stopping, due = any(signals) or step == settings.steps, any(dues)
+                saving = self.save and (stopping or step % settings.save_every == 0)
                 if stopping or saving or due:
                     losses = [loss.item() for loss in unread]
                     unread, read_at = [], time.monotonic()
@@ -63,7 +67,7 @@ class Loop:
 
     def _take(self, step: int) -> FloatTensor:
         try:
-            return self.trainer.take_step(step, self.batches.training(step))
+            return self.trainer.take_step(step, self.batches.training(step, self.trainer.own_rows))
         except MemoryError as error:
             raise CommandError(
                 f"step {step} ran out of memory ({error}); a larger --accumulate needs less"

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from gputensor.cli import doctor, generate, plan, train
 from gputensor.cli.errors import CommandError, UsageError
+from gputensor.core.collectives import known_ranks
 from gputensor.core.errors import Error
 from gputensor.version import __version__
 
@@ -78,5 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print("gputensor:", *message.splitlines(), file=sys.stderr)
+    ranks = known_ranks()
+    who = f"gputensor: rank {ranks.rank}:" if ranks.rank else "gputensor:"
+    ranks.fail(message, partial(print, who, *message.splitlines(), file=sys.stderr), status)
     return status

@@ -25,10 +25,12 @@ _UNCOUNTED_STEPS = 2  # a compiled step is traced twice
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """The fields are the keys of --json."""
+    """The fields are the keys of --json. Memory and work are those of one rank."""
 
     model: str | None
     gpu: str
+    gpus: int
+    shard_optimizer: bool
     dtype: str
     batch: int
     accumulate: int
@@ -46,6 +48,8 @@ class Forecast:
     graph_replays: int
     bytes_moved: int
     flops: int
+    collectives: int
+    bytes_exchanged: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpu", type=str.lower, choices=KNOWN_GPUS, default="h100", metavar="NAME",
         help=f"{', '.join(KNOWN_GPUS)} (default: h100)")  # fmt: skip
+    add("--gpus", type=flags.gpus, default=1, metavar="N", help="ranks that share the batch")
+    flags.add_shard_optimizer(parser)
     flags.add_eager(parser)
     add("--json", action="store_true", help="print one JSON object")
     add("--compile-kernels", action="store_true", help="put the step's kernels in Triton's cache")
@@ -69,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _forecast(arguments: argparse.Namespace) -> Forecast:
-    with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels) as report:
+    gpus, shard = arguments.gpus, arguments.shard_optimizer
+    with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels, gpus=gpus) as report:
         chosen = settings.for_new_run(arguments, default_device())
         model = _model_without_weights(chosen, default_device())
         if arguments.context and chosen.context > model.max_positions:
@@ -79,12 +86,12 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
             )
         chosen = replace(chosen, context=min(chosen.context, model.max_positions))
         weight_bytes = memory_stats().allocated_bytes
-        trainer = Trainer(model, chosen)
+        trainer = Trainer(model, chosen, shard)
         if not arguments.eager:
             trainer.compile_step()
         lasting_bytes = memory_stats().allocated_bytes
 
-        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)
+        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)[trainer.own_rows]
         for number in range(1, _UNCOUNTED_STEPS + 1):
             trainer.take_step(number, windows)
         earlier_peak = report.peak_bytes
@@ -94,6 +101,8 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
     return Forecast(
         model=chosen.model,
         gpu=arguments.gpu,
+        gpus=gpus,
+        shard_optimizer=shard,
         dtype=chosen.dtype,
         batch=chosen.batch,
         accumulate=chosen.accumulate,
@@ -111,6 +120,8 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         graph_replays=report.graph_replays,
         bytes_moved=report.bytes_moved,
         flops=report.flops,
+        collectives=report.collectives,
+        bytes_exchanged=report.bytes_exchanged,
     )
 
 
@@ -124,7 +135,15 @@ def _described(plan: Forecast) -> str:
     trained = plan.trained_parameters
     adapters = f", {trained:,} of them trained" if trained < plan.parameters else ""
     parts = f" in {plan.accumulate} parts" if plan.accumulate > 1 else ""
-    graph = ", nearly all in one CUDA graph" if plan.graph_replays else ""
+    graphs = f"{plan.graph_replays} CUDA graphs" if plan.graph_replays > 1 else "one CUDA graph"
+    graph = f", nearly all in {graphs}" if plan.graph_replays else ""
+    where, exchanges = plan.gpu, []
+    if plan.gpus > 1:
+        where = f"{plan.gpus} x {plan.gpu}; for each GPU:"
+        exchanges.append(
+            f"Each GPU sends and receives {_amount(plan.bytes_exchanged, 'B')} a step, in "
+            f"{plan.collectives} collectives."
+        )
     memory = {
         "weights": plan.weight_bytes,
         "optimizer state": plan.optimizer_bytes,
@@ -135,13 +154,14 @@ def _described(plan: Forecast) -> str:
         f"{plan.model or 'A byte-level Llama'} in {plan.dtype}: "
         f"{plan.parameters:,} parameters{adapters}",
         f"{'A compiled' if plan.compiled else 'An eager'} step of {plan.batch} x {plan.context} "
-        f"tokens{parts}, on {plan.gpu}",
+        f"tokens{parts}, on {where}",
         "",
         *(f"  {name:<26}{_amount(nbytes, 'B'):>10}" for name, nbytes in memory.items()),
         "",
         _verdict(plan),
         f"A step moves {_amount(plan.bytes_moved, 'B')} and does {_amount(plan.flops, 'FLOP')} in "
         f"{plan.launches:,} launches{graph}.",
+        *exchanges,
         "These are counts from a dry run, not measurements.",
     ]
     return "\n".join(lines)
@@ -152,8 +172,11 @@ def _verdict(plan: Forecast) -> str:
     if plan.fits:
         return f"It fits in {room}."
     lasting = plan.weight_bytes + plan.optimizer_bytes
-    if lasting + _HEADROOM_BYTES < plan.capacity_bytes:
-        fix = "--accumulate" if plan.accumulate < plan.batch else "a smaller --context"
+    may_shard = plan.gpus > 1 and not plan.shard_optimizer
+    if may_shard and 2 * plan.optimizer_bytes > plan.capacity_bytes:
+        fix = "--shard-optimizer"
+    elif lasting + _HEADROOM_BYTES < plan.capacity_bytes:
+        fix = "--accumulate" if plan.accumulate * plan.gpus < plan.batch else "a smaller --context"
     else:
         lora_may_help = plan.model and plan.trained_parameters == plan.parameters
         fix = "--lora" if lora_may_help else "a smaller model"

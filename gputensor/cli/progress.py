@@ -7,6 +7,8 @@ from typing import Self
 
 from tqdm import tqdm
 
+from gputensor.core.collectives import known_ranks
+
 
 class Progress:
     """Ctrl-C also ends a `tee` that reads the bar, and that must not keep the run from saving."""
@@ -14,7 +16,15 @@ class Progress:
     def __init__(self, done: int, steps: int, tokens_per_step: int) -> None:
         self._tokens_per_step, self._since = tokens_per_step, time.perf_counter()
         seconds = 0.1 if sys.stderr.isatty() else 10  # a file keeps every redrawing
-        self._bar = tqdm(initial=done, total=steps, unit="step", mininterval=seconds, miniters=1)
+        quiet = known_ranks().rank > 0
+        self._bar = tqdm(
+            initial=done,
+            total=steps,
+            unit="step",
+            mininterval=seconds,
+            miniters=1,
+            disable=quiet,
+        )
 
     def __enter__(self) -> Self:
         return self

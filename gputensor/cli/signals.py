@@ -1,5 +1,7 @@
 """Lets Ctrl-C and SIGTERM wait for the end of a step."""
 
+from __future__ import annotations
+
 import signal
 import time
 from types import FrameType
@@ -23,6 +25,11 @@ class StopRequest:
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+    def adopt(self, number: signal.Signals | None) -> None:
+        """Take a signal that another rank has had for this one's own."""
+        if number and self.signal is None:
+            self._note(number, None)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if self.signal is None:

@@ -16,7 +16,9 @@ from gputensor.cli.loss_log import LossLog
 from gputensor.cli.preparation import Run, new_run, resumed_run
 from gputensor.cli.run_folder import RunFolder
 from gputensor.cli.signals import StopRequest
+from gputensor.core.collectives import Ranks, known_ranks
 from gputensor.core.device import usable_device
+from gputensor.distributed.startup import join
 from gputensor.ops.generator import Generator
 
 _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
@@ -25,12 +27,14 @@ _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Train a small byte-level Llama, or fine-tune --model, on UTF-8 text. With no file, the "
-        "text is the language reference that ships with Python."
+        "text is the language reference that ships with Python. Under mpiexec or srun, the ranks "
+        "share each batch."
     )
     add = parser.add_argument
     add("files", nargs="*", type=flags.path, metavar="TEXT_FILE")
     flags.add_device(parser)
     flags.add_eager(parser)
+    flags.add_shard_optimizer(parser)
     add("--out", type=flags.path, metavar="DIR", help="a folder for checkpoints and the model")
     add("--resume", action="store_true", help="go on with the run in --out, if there is one")
     add("--log", type=flags.path, metavar="FILE", help="write each step's loss as JSON Lines")
@@ -38,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    ranks = _joined_ranks(arguments)
+    leads = ranks.rank == 0  # and so prints, logs and saves
     folder = RunFolder(arguments.out) if arguments.out else None
     check_readable(arguments.files)
     _check_outputs(arguments, folder)
@@ -45,36 +51,56 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.resume:
         settings.for_new_run(arguments, device)  # wrong flags must not leave files behind
     with ExitStack() as held:
-        if folder:
-            held.enter_context(folder.claim(arguments.resume))
-        log = held.enter_context(LossLog(arguments.log, folder.history if folder else None))
-        if folder and (newest := folder.newest_checkpoint()):
+        log, newest = LossLog(None, None), None
+        if leads:
+            if folder:
+                held.enter_context(folder.claim(arguments.resume))
+                newest = folder.newest_checkpoint()
+            log = held.enter_context(LossLog(arguments.log, folder.history if folder else None))
+        newest = ranks.share("train", newest)[0]
+        if folder and newest:
             ready = resumed_run(arguments, device, folder, newest)
         else:
             ready = new_run(arguments, device, folder)
-            if arguments.resume:
+            if arguments.resume and leads:
                 print(f"{arguments.out} held no run to resume, so this is a new one")
         if not arguments.eager:
             ready.trainer.compile_step()
-        log.start_after(ready.step)
+        if leads:
+            log.start_after(ready.step)
         loop = Loop(ready.trainer, ready.batches, log, ready.save if folder else None)
         with StopRequest() as stop:
-            _introduce(ready)
+            ranks.share("the first step", None)  # from here on, every rank can take a signal
+            if leads:
+                _introduce(ready, ranks.size)
             step = loop.run(ready.step, stop)
             if stop.signal and step < ready.trainer.settings.steps:
+                ranks.share("the stop", None)  # however long rank 0 takes to save
                 stopped = f"stopped by {stop.signal.name} after step {step}"
                 raise CommandError(f"{stopped}; {_way_on(arguments)}", 128 + stop.signal)
             # The model of a run that had already finished may have been edited since.
-            saving = folder and (step > ready.step or not folder.has_model())
+            saving = leads and folder and (step > ready.step or not folder.has_model())
             if folder and saving:
                 with folder.adding_model() as staging:
                     ready.trainer.model.save(staging)
                     ready.tokenizer.save(staging)
-        print(f"Validation loss: {loop.validation_loss:.4f}")
-        if folder:
-            print(f"{'Saved the model' if saving else 'The model is already'} in {folder.path}")
-        _show_sample(ready, compiled=not arguments.eager)
+            ranks.share("the end of training", None)
+        validation_loss = loop.validation_loss
+        if leads:
+            print(f"Validation loss: {validation_loss:.4f}")
+            if folder:
+                print(f"{'Saved the model' if saving else 'The model is already'} in {folder.path}")
+            _show_sample(ready, compiled=not arguments.eager)
     return 0
+
+
+def _joined_ranks(arguments: argparse.Namespace) -> Ranks:
+    join(arguments.device)
+    ranks = known_ranks()
+    own = ("run", "parser", "device")
+    given = [f"{name}={value}" for name, value in vars(arguments).items() if name not in own]
+    ranks.agree("train", "flags", given)
+    return ranks
 
 
 def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> None:
@@ -91,13 +117,14 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
             raise UsageError(f"--log {log} is a name that --out needs; choose another")
 
 
-def _introduce(ready: Run) -> None:
+def _introduce(ready: Run, ranks: int) -> None:
     model, chosen = ready.trainer.model, ready.trainer.settings
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in ready.trainer.trained)
     adapters = f", {trained:,} of them in LoRA adapters" if chosen.lora else ""
     name = chosen.model or "a byte-level Llama"
-    print(f"Training {name} on {model.device} in {chosen.dtype}: {total:,} parameters{adapters}")
+    where = f"{ranks} ranks of {model.device.type}" if ranks > 1 else model.device
+    print(f"Training {name} on {where} in {chosen.dtype}: {total:,} parameters{adapters}")
     source = ", ".join(ready.corpus.files[:3]) + (" and more" if ready.corpus.files[3:] else "")
     epochs = chosen.steps * chosen.batch * chosen.context / ready.batches.training_tokens
     text = source or "Python's own text"
@@ -117,6 +144,9 @@ def _way_on(arguments: argparse.Namespace) -> str:
         value: Path | str | None = getattr(arguments, flag)
         command += [f"--{flag}", str(value)] if value else []
     command += ["--eager"] if arguments.eager else []
+    command += ["--shard-optimizer"] if arguments.shard_optimizer else []
+    if (size := known_ranks().size) > 1:
+        command = ["mpiexec", "-n", str(size), *command]
     return f"saved; go on with: {shlex.join(command)}"
 
 

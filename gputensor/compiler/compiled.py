@@ -14,6 +14,7 @@ from gputensor.compiler.cache import Entry, Reach, TraceCache, key_for
 from gputensor.compiler.executable import Executable
 from gputensor.compiler.explain import Explanation, explained
 from gputensor.compiler.replay import Replay, window_places
+from gputensor.compiler.segments import is_collective
 from gputensor.compiler.simplify import without_dead_work
 from gputensor.compiler.trace import Trace
 from gputensor.compiler.watching import guards_for
@@ -161,12 +162,13 @@ class Compiled(Generic[P, T]):
             trace.recorder.abandon()
 
     def _discard(self, trace: Trace, arguments: Arguments) -> None:
-        """Compute only what the function has cached somewhere, if that changes nothing older."""
+        """Compute only what the function has cached somewhere, if nothing else is affected."""
         try:
             left = {b: s for b, s in trace.left_behind().items() if b not in trace.windows}
-            calls = without_dead_work(trace.forward_calls, left)
+            calls = without_dead_work(trace.forward_calls, left, others_wait=False)
             older = {*trace.recorder.older, *trace.windows}
-            if left and older.isdisjoint(ref.buffer for call in calls for ref in call.outputs):
+            harmless = older.isdisjoint(ref.buffer for call in calls for ref in call.outputs)
+            if left and harmless and not any(map(is_collective, calls)):
                 executable = Executable(trace.recorder, calls, trace.windows, left)
                 _Memory().run(executable, window_places(trace.windows, arguments), left)
         finally:

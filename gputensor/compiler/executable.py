@@ -6,6 +6,7 @@ from typing import Any
 from gputensor.compiler.arena import Arena, Lifetime, packed
 from gputensor.compiler.folding import folded
 from gputensor.compiler.fusion import fused
+from gputensor.compiler.segments import prepared
 from gputensor.compiler.simplify import without_dead_work, without_repeated_work
 from gputensor.compiler.stopwatch import Stopwatch
 from gputensor.compiler.tracer import Recorder
@@ -48,7 +49,7 @@ class Executable:
         self.device = devices[0] if devices else default_device()
         calls = fused(calls, visible, self.sizes, self.device._backend.supports)
         self.calls = folded(calls, visible)
-        self.prepared = self.device._backend.prepare(self.calls)
+        self.prepared = prepared(self.device._backend, self.calls)
 
         spans: dict[int, tuple[int, int]] = {}
         for number, call in enumerate(self.calls):

@@ -5,15 +5,18 @@ from collections.abc import Collection, Hashable, Sequence
 
 from gputensor.compiler.chains import as_call, as_fusible
 from gputensor.compiler.programs import trimmed
+from gputensor.compiler.segments import is_collective
 from gputensor.core.calls import Call, Ref
 
 
-def without_dead_work(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
-    """`visible` has the buffers that outlast the calls."""
+def without_dead_work(
+    calls: Sequence[Call], visible: Collection[int], others_wait: bool = True
+) -> list[Call]:
+    """`visible` has the buffers that outlast the calls. While `others_wait`, collectives stay."""
     live, kept = set(visible), []
     for call in reversed(calls):
         needed = [ref.buffer in live for ref in call.outputs]
-        if not any(needed):
+        if not any(needed) and not (others_wait and is_collective(call)):
             continue
         if not all(needed) and (fusible := as_fusible(call)):
             outputs = [ref for ref, need in zip(fusible.chain.outputs, needed) if need]
@@ -42,7 +45,7 @@ def without_repeated_work(
         if number in fresh_starts:
             earlier.clear()
         inputs = tuple(r._replace(buffer=renamed.get(r.buffer, r.buffer)) for r in call.inputs)
-        if all(ref.buffer in replaceable for ref in call.outputs):
+        if all(ref.buffer in replaceable for ref in call.outputs) and not is_collective(call):
             read = tuple((ref, versions[ref.buffer]) for ref in inputs)
             forms = tuple((ref.dtype, ref.layout) for ref in call.outputs)
             key = call.primitive, read, repr(call.scalars), forms

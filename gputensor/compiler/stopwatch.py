@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from gputensor.compiler.segments import prepared
 from gputensor.compiler.tracer import name_of_call
 from gputensor.core.backend import Backend, Reading
 from gputensor.core.calls import Call, Ref
@@ -57,7 +58,7 @@ class Stopwatch:
 
     def _describe(self, call: Call) -> Work:
         """This also compiles the kernels, before the clock starts."""
-        (launches,) = self.backend.prepare([call]).summaries()
+        (launches,) = prepared(self.backend, [call]).summaries()
         moved, flops = sum(n.bytes_moved for n in launches), sum(n.flops for n in launches)
         return Work(name_of_call(call), (*call.inputs, *call.outputs)[0].dtype, moved, flops)
 

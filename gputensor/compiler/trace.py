@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gputensor.autograd.engine import check_runnable, is_live_leaf, propagate, sorted_nodes
 from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.tracer import PENDING, Recorder, name_of_call
-from gputensor.compiler.trees import Structure, flatten, is_plain, plain_key
+from gputensor.compiler.trees import Structure, flatten, is_plain, outline, plain_key
 from gputensor.core.calls import Call, Ref
 from gputensor.core.errors import AutogradError, MetaTensorError, TraceError
 from gputensor.core.grad_mode import set_grad_enabled
@@ -226,8 +226,9 @@ def _check_unchanged(
 ) -> None:
     """The function got copies of its containers and stand-ins for its tensors."""
     after: list[Any] = []
-    structures = [flatten(value, after) for value in values]
-    if structures != arguments.structures or any(a is not b for a, b in zip(after, leaves)):
+    outlines = [outline(flatten(value, after)) for value in values]
+    before = list(map(outline, arguments.structures))
+    if outlines != before or any(a is not b for a, b in zip(after, leaves)):
         raise TraceError(
             "gt.compile: the function changed a list, dict, dataclass or GradStore that it was "
             "given, which a replay cannot do; return a new one, or write tensors in place"

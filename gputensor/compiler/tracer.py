@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from gputensor.core.backend import Bytes
 from gputensor.core.calls import Call, Ref
+from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import TraceError
@@ -121,6 +122,8 @@ def _users_line() -> str:
 def name_of_call(call: Call) -> str:
     """The primitive's name, with that of its elementwise program if it has one."""
     primitive = call.primitive
+    if isinstance(primitive, Collective):
+        return f"Collective({primitive.pattern})"
     program = getattr(getattr(primitive, "map", primitive), "program", None)
     detail = program.name if isinstance(program, Program) else getattr(primitive, "reduction", "")
     return f"{type(primitive).__name__}({detail})" if detail else type(primitive).__name__

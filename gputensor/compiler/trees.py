@@ -30,21 +30,30 @@ def plain_key(value: object) -> tuple[object, object]:
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
-    kind, extra = type(tree), None
+    kind = type(tree)
+    extra: Hashable = None
     items: Any
     if kind in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         items = tree
     elif kind in (dict, OrderedDict):
         items = chain.from_iterable(tree.items())
     elif kind is GradStore:
-        extra, items = tree._widens, chain.from_iterable(tree.items())
+        extra, items = (tree._widens, tree._averaged), chain.from_iterable(tree.items())
     elif hasattr(kind, "__dataclass_fields__"):
-        extra = tuple(getattr(tree, "__dict__", None) or (f.name for f in dataclasses.fields(tree)))
-        items = [getattr(tree, name) for name in extra]
+        names = tuple(getattr(tree, "__dict__", None) or (f.name for f in dataclasses.fields(tree)))
+        extra, items = names, [getattr(tree, name) for name in names]
     else:
         leaves.append(tree)
         return None
     return kind, extra, tuple([flatten(item, leaves) for item in items])
+
+
+def outline(structure: Structure) -> Structure:
+    """Without whether its GradStores are averaged, which an in-place average changes."""
+    if structure is None:
+        return None
+    kind, extra, children = structure
+    return kind, None if kind is GradStore else extra, tuple(map(outline, children))
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -57,12 +66,13 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return getattr(kind, "_make", kind)(items)
     if issubclass(kind, dict):
         return kind(zip(items[::2], items[1::2]))
+    assert isinstance(extra, tuple)
     if kind is GradStore:
-        store = GradStore("f32" if extra else None)
+        store = GradStore("f32" if extra[0] else None)
+        store._averaged = extra[1]
         for tensor, grad in zip(items[::2], items[1::2]):
             store._put(tensor, grad)
         return store
-    assert isinstance(extra, tuple)
     instance = object.__new__(kind)
     for name, item in zip(extra, items):
         object.__setattr__(instance, name, item)

@@ -36,7 +36,7 @@ MOST_ARRAY_BYTES = 2**20
 _MISSING = object()
 _ALWAYS_READ = "<state>"  # the name of what the library reads, not the user's code
 # These keep what changes on the device, or say what they depend on themselves.
-_OWN_LAYERS = ("autograd", "backends", "compiler", "core", "ops", "optim", "tensors")
+_OWN_LAYERS = ("autograd", "backends", "compiler", "core", "distributed", "ops", "optim", "tensors")
 # Methods that code runs without naming them.
 _IMPLICIT = {"forward", "__call__", "__enter__", "__getattr__", "__getitem__", "__iter__"}
 
@@ -173,7 +173,8 @@ class _Walk:
         is_class = isinstance(value, type)
         members = self._members_of(value if isinstance(value, type) else type(value))
         own = {} if is_class else getattr(value, "__dict__", {})
-        names = {name for name in (*own, *members) if name in used or name in called}
+        present = own.keys() | members.keys()
+        names = (present & used) | (present & called)
         for name in sorted(names - holder.watched):
             if name.startswith("__") and name not in _IMPLICIT:
                 continue

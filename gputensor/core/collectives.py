@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
@@ -19,7 +21,6 @@ from gputensor.core.tracing import tracing
 T = TypeVar("T")
 
 Pattern: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
-Combination: TypeAlias = Literal["sum", "max", "min"]
 
 # Queues a collective behind the device's other work, given its input's and its output's address.
 Carrier: TypeAlias = Callable[["Collective", int, int], None]
@@ -27,6 +28,8 @@ Carrier: TypeAlias = Callable[["Collective", int, int], None]
 # How many processes were started: by Open MPI, by MPICH and its kin, and by srun. The first that
 # is set counts, since mpiexec may itself use srun to reach each machine.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+_versions = itertools.count()
 
 
 class DistributedError(Error, RuntimeError):
@@ -37,8 +40,8 @@ class DistributedError(Error, RuntimeError):
 class Collective(Primitive):
     """x -> out, both contiguous, on every rank at once. x holds `count` elements of `dtype`.
 
-    A reduction takes f32, f64, or an Int of 1, 4 or 8 bytes, and its `max` and `min` may lose a
-    NaN. The others move bytes. `purpose` is text that must be the same on every rank.
+    A reduction is a sum of f32, f64 or i64, and the others move bytes. x may be out itself where
+    they have one size. `purpose` is text that must be the same on every rank.
 
     The other ranks wait for it, so it is never dropped, merged or moved past another. Nor is it
     captured in a CUDA graph: NCCL would need all ranks to capture at once, and one may be tracing.
@@ -49,8 +52,11 @@ class Collective(Primitive):
     count: int
     purpose: str
     carrier: Carrier
-    reduction: Combination | None = None
     root: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.size_in_bytes
 
     def launch(self, addresses: Sequence[int], _scalars: object) -> None:
         self.carrier(self, addresses[0], addresses[1])
@@ -59,16 +65,26 @@ class Collective(Primitive):
 class Ranks:
     """The processes of a job. This base is one process on its own."""
 
-    rank, size = 0, 1
+    rank, size, local_rank = 0, 1, 0
 
     def __init__(self) -> None:
-        # The tensors that every rank has a copy of, numbered alike on all.
+        self.version = next(_versions)  # a trace holds only while this stays
+        # The parameters that every rank has a copy of, and their models, numbered alike on all.
         self.replicas: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
-        self.numbers: dict[int, int] = {}  # by the tensor's id
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.numbers: dict[int, int] = {}  # by the parameter's id
+        self._models_so_far = itertools.count()
 
-    def carrier(self, op: str, device: Device) -> Carrier | None:
-        """What carries this device's tensors. None means that there is nobody to carry them to."""
-        return None
+    def add_replicas(self, model: object, parameters: Sequence[Record]) -> None:
+        for parameter in parameters:
+            self.replicas[self.numbers.setdefault(parameter._id, len(self.numbers))] = parameter
+        if not any(known is model for known in self.models.values()):
+            self.models[next(self._models_so_far)] = model
+        self.version = next(_versions)
+
+    def carrier(self, op: str, device: Device) -> Carrier:
+        """What carries this device's tensors. Only several ranks have one."""
+        raise DistributedError(f"{op}: there is no other rank to carry a tensor on {device} to")
 
     def share(self, purpose: str, value: T) -> list[T]:
         """Every rank's Python value. It waits for the other hosts, and for no GPU."""
@@ -85,18 +101,31 @@ class Ranks:
                         f"{other}"
                     )
 
-    def fail(self, message: str, status: int) -> bool:
-        """Say that this process is about to end in an error. Gives whether to print `message`."""
-        return True
+    def fail(self, cause: str, report: Callable[[], object], status: int) -> None:
+        """This process is about to end in an error. `report` prints it, once for the whole job."""
+        report()
 
 
 class _Job:
-    ranks = Ranks()
-    joined = False
-    changes = 0  # of `ranks` and its replicas
+    ranks: Ranks | None = None  # until they are joined
+    alone = Ranks()
 
 
-job = _Job()
+class _Pretence(threading.local):
+    ranks: Ranks | None = None
+
+
+job, _pretence = _Job(), _Pretence()
+
+
+@contextmanager
+def pretending(ranks: Ranks) -> Iterator[None]:
+    """In this thread, these take the place of the job's ranks."""
+    outer, _pretence.ranks = _pretence.ranks, ranks
+    try:
+        yield
+    finally:
+        _pretence.ranks = outer
 
 
 def launched_size() -> tuple[int, str]:
@@ -108,18 +137,36 @@ def launched_size() -> tuple[int, str]:
     return 1, ""
 
 
+def _ranks() -> Ranks:
+    return _pretence.ranks or job.ranks or job.alone
+
+
+def _version() -> int:
+    return _ranks().version
+
+
 def known_ranks() -> Ranks:
     """The ranks as far as they have been joined."""
     if tracing.tracer is not None:
-        tracing.tracer.depend_on_value("the ranks", partial(getattr, job, "changes"))
-    return job.ranks
+        tracing.tracer.depend_on_value("the ranks", _version)
+    return _ranks()
 
 
 def current_ranks(op: str) -> Ranks:
     """As `known_ranks`, but a process that is one of many never passes for the only one."""
-    if not job.joined and (size := launched_size()[0]) > 1:
+    if not (_pretence.ranks or job.ranks) and (size := launched_size()[0]) > 1:
         raise DistributedError(
             f"{op}: this process is one of {size}, and has not joined the others; call "
             "gt.distributed.init() first"
         )
     return known_ranks()
+
+
+def check_averaged(op: str, ids: Iterable[int], averaged: bool) -> None:
+    """Refuse one rank's own gradients for the parameters with these ids, if they are replicas."""
+    numbers = known_ranks().numbers
+    if numbers and not averaged and not numbers.keys().isdisjoint(ids):
+        raise DistributedError(
+            f"{op}: these gradients of a replicated model are this rank's own, so the ranks would "
+            "drift apart; call gt.distributed.average_gradients(grads) after the last backward"
+        )

@@ -31,8 +31,9 @@ DEVICE_TYPES: dict[str, DeviceType] = {}
 class Device:
     """A place for tensors: `"cpu"`, `"cuda"`, `"cuda:N"` or `"emulated"`.
 
-    It has a `type` and an `index` (None but for GPUs), and equals its name. `"cuda"` is `"cuda:0"`.
-    Inside `with gt.Device(name):` it is this thread's default.
+    It has a `type` and an `index` (None but for GPUs), and equals its name. `"cuda"` is `"cuda:0"`,
+    or after `gt.distributed.init()` the rank's own GPU. Inside `with gt.Device(name):` it is this
+    thread's default.
     """
 
     _instances: ClassVar[dict[str, Device]] = {}
@@ -73,8 +74,12 @@ class Device:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
-            return other == str(self) or (other == self.type and self.index == 0)
+            return other == str(self) or (other == self.type and self is self._plain())
         return self is other
+
+    def _plain(self) -> Device | None:
+        """The device that this one's type names without a number."""
+        return self._instances.get(self.type) or self._instances.get(f"{self.type}:0")
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -114,7 +119,8 @@ class StandIn(Device):
         return type_name == self.type
 
     def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) or (isinstance(other, str) and other == f"{self.type}:0")
+        names = (str(self), self.type, f"{self.type}:0")
+        return other in names if isinstance(other, str) else self is other
 
     __hash__ = Device.__hash__
 
@@ -160,6 +166,20 @@ def set_default_device(device: DeviceLike | None) -> None:
     chosen = None if device is None else usable_device(device)
     if not isinstance(chosen, StandIn):  # which is the default within its block, and never beyond
         _chosen = chosen
+
+
+def requested_device() -> DeviceLike | None:
+    """The default device if someone has chosen it. No GPU is looked for."""
+    if _scopes.devices:
+        return _scopes.devices[-1]
+    return _chosen or os.environ.get("GPUTENSOR_DEVICE", "").strip() or None
+
+
+def use_gpu(index: int) -> None:
+    """From now on, plain `"cuda"` means this GPU, and so does the automatic choice."""
+    Device._instances["cuda"] = Device(f"cuda:{index}")
+    DEVICE_TYPES["cuda"] = DEVICE_TYPES["cuda"]._replace(find=lambda: index)
+    _discover_default.cache_clear()
 
 
 @contextmanager

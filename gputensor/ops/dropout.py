@@ -3,6 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
+from gputensor.core.collectives import known_ranks
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f64, i32, i64, u16
 from gputensor.core.errors import ShapeError
@@ -13,7 +14,7 @@ from gputensor.core.primitives import Random
 from gputensor.core.record import Record, new_record
 from gputensor.ops.checks import R, as_scalar, check_tensor, result_of
 from gputensor.ops.elementwise import apply, copy
-from gputensor.ops.expression import Expr, ge, pick
+from gputensor.ops.expression import Expr, ge, pick, xor
 from gputensor.ops.fusion import has_fast_form
 from gputensor.ops.generator import Generator, as_generator
 from gputensor.ops.random import Draws
@@ -36,7 +37,9 @@ def as_rate(op: str, what: str, p: object) -> Rate:
 
 def draw_ticket(generator: Generator, like: Record) -> Record:
     ticket: Record = Draws(generator, (2,), like.device, like.is_meta).standard("bits", i64)
-    return ticket
+    # Ranks share a seed so that they shuffle alike, but each needs masks of its own.
+    rank = known_ranks().rank
+    return apply(xor, ticket, rank) if rank else ticket
 
 
 def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:

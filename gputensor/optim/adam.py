@@ -60,9 +60,11 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        shard: bool = False,
     ) -> None:
         super().__init__(
             params,
+            shard,
             lr=lr,
             betas=betas,
             eps=eps,
@@ -115,6 +117,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        shard: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -125,4 +128,5 @@ class AdamW(Adam):
             amsgrad,
             maximize=maximize,
             decoupled_weight_decay=True,
+            shard=shard,
         )

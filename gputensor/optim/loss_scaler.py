@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gputensor.autograd.grad_store import GradStore, backward
+from gputensor.core.collectives import known_ranks
 from gputensor.core.device import DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import Kind, bool_, f32, f64, i64
 from gputensor.core.errors import DeviceError, DTypeError, FormatError, KindError, ShapeError
@@ -10,6 +11,7 @@ from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.record import Record, alias, empty
 from gputensor.ops import functions
 from gputensor.ops.checks import as_count, check_tensor, describe
+from gputensor.ops.collectives import all_reduce
 from gputensor.ops.elementwise import copy, generate
 from gputensor.ops.expression import Expr, pick
 from gputensor.ops.host import to_numpy
@@ -100,6 +102,7 @@ class LossScaler:
         scaled = GradStore()
         backward(loss, seed, scaled, retain_graph=False, create_graph=False)
         self._note_overflow(op, scaled)
+        grads._averaged = False
         new = [leaf for leaf in scaled if leaf not in grads]
         old = [leaf for leaf in scaled if leaf in grads]
         for formula, leaves, rows in (
@@ -124,6 +127,10 @@ class LossScaler:
             self._check_device(op, each._counts)
         work = [each._gather(grads) for each in optimizers]
         self._note_overflow(op, grads)
+        if known_ranks().size > 1 and any(each._has_replicas() for each in optimizers):
+            # A backward pass may overflow on one rank and leave no trace in the average.
+            everywhere = all_reduce(self._finite, "min")
+            store(op, functions.copy, (self._finite,), everywhere, guarded=True)
         for each, gathered in zip(optimizers, work):
             each._step(gathered, self._finite)
         state = self._scale, self._streak, self._finite

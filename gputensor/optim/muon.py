@@ -65,8 +65,11 @@ class Muon(Optimizer):
 
     The running mean of the gradient is orthogonalized by `ns_steps` Newton-Schulz steps in bf16.
     The step along it is lr·√max(1, rows / columns), or with `adjust_lr_fn="match_rms_adamw"`
-    lr·0.2·√max(rows, columns). Weight decay is decoupled.
+    lr·0.2·√max(rows, columns). Weight decay is decoupled. With `shard`, each matrix belongs to one
+    rank, which alone orthogonalizes it.
     """
+
+    _steps_whole_tensors = True
 
     def __init__(
         self,
@@ -79,9 +82,12 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        *,
+        shard: bool = False,
     ) -> None:
         super().__init__(
             params,
+            shard,
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -116,7 +122,7 @@ class Muon(Optimizer):
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
         alike: dict[tuple[Shape, bool], list[int]] = {}
         for place, state in enumerate(batch.states):
-            if 0 not in state.shape:
+            if 0 not in state.own_shape:
                 alike.setdefault((state.shape, state.dtype is f64), []).append(place)
         for (shape, _), places in alike.items():
             height = max(1, _STACKED_ELEMENTS // math.prod(shape))

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, NoReturn
 
 from gputensor.autograd.grad_store import GradStore
+from gputensor.core.collectives import DistributedError, check_averaged, current_ranks, known_ranks
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import set_grad_enabled
@@ -15,14 +16,23 @@ from gputensor.core.record import Record, alias
 from gputensor.core.tracing import tracing
 from gputensor.ops import functions
 from gputensor.ops.checks import R, check_same_device, describe
-from gputensor.ops.elementwise import copy, generate
+from gputensor.ops.elementwise import contiguous, copy, generate
 from gputensor.ops.expression import Expr, pick
 from gputensor.ops.host import to_numpy
 from gputensor.ops.tensor_lists import store_each
 from gputensor.ops.writes import store
-from gputensor.optim.checks import LOAD, Form, as_setting, check_mapping, check_state, restore
+from gputensor.optim.checks import (
+    LOAD,
+    Form,
+    as_flag,
+    as_setting,
+    check_mapping,
+    check_state,
+    restore,
+)
 from gputensor.optim.groups import ParamGroup, Params, as_groups
 from gputensor.optim.parameter_state import ParameterState
+from gputensor.optim.shards import Shards
 from gputensor.optim.updates import Batch
 from gputensor.tensors import Tensor
 
@@ -38,15 +48,23 @@ class Optimizer(ABC):
 
     `params` is a list of tensors, or of groups: dicts with `"params"` and any settings that
     differ from the optimizer's. Half-precision parameters get f32 master weights and f32 state.
+    With `shard=True`, each rank of `gt.distributed` keeps those for its own part of the weights.
     """
 
-    def __init__(self, params: Params, **defaults: Any) -> None:
+    _steps_whole_tensors = False
+
+    def __init__(self, params: Params, shard: bool, **defaults: Any) -> None:
         name = type(self).__name__
         groups = as_groups(name, params, defaults)
         for settings in (defaults, *groups):
             settings["lr"] = as_setting(name, "lr", settings["lr"])
             self._check_settings(name, settings)
         parameters = [tensor for group in groups for tensor in group["params"]]
+        self._shards: Shards | None = None
+        if as_flag(name, "shard", shard) and (ranks := current_ranks(name)).size > 1:
+            forms = [f"{x.dtype} {x.shape} with strides {x._layout.strides}" for x in parameters]
+            ranks.agree(name, "parameters", forms)
+            self._shards = Shards(ranks, parameters, self._steps_whole_tensors)
         self._device = device = parameters[0].device
         self._counts = generate(functions.copy, (len(parameters),), i64, device, 0)
         self._lrs = generate(functions.copy, (len(groups),), f64, device, 0.0)
@@ -61,7 +79,7 @@ class Optimizer(ABC):
         for group in groups:
             moments = self._moments(group)
             states = [
-                ParameterState(index, tensor, _element(self._counts, index), moments)
+                ParameterState(index, tensor, _element(self._counts, index), moments, self._shards)
                 for index, tensor in enumerate(group["params"], len(self._states))
             ]
             self._states += states
@@ -136,6 +154,7 @@ class Optimizer(ABC):
                     state.check_has_values(op, grad)
                     work[-1][0].append(state)
                     work[-1][1].append(copy(alias(grad)) if grad._storage in written else grad)
+        self._check_replicas(op, [state for states, _ in work for state in states], grads)
         if not any(states for states, _ in work):
             warnings.warn(
                 f"{op}: none of its parameters has a gradient, so nothing is trained. Make the "
@@ -143,6 +162,21 @@ class Optimizer(ABC):
                 stacklevel=3,
             )
         return work
+
+    def _check_replicas(self, op: str, stepped: list[ParameterState], grads: GradStore) -> None:
+        if self._shards or self._has_replicas():
+            numbers = known_ranks().numbers
+            for state in stepped:
+                if state.parameter._id not in numbers:
+                    raise DistributedError(
+                        f"{op}: parameter {state.index} is not in a replicated model, so the ranks "
+                        "would drift apart; give its module to gt.distributed.replicate"
+                    )
+            check_averaged(op, [state.parameter._id for state in stepped], grads._averaged)
+
+    def _has_replicas(self) -> bool:
+        numbers = known_ranks().numbers
+        return bool(numbers) and any(state.parameter._id in numbers for state in self._states)
 
     def _step(self, work: _Work, allowed: Record | None) -> None:
         stepped = [state for states, _ in work for state in states]
@@ -152,6 +186,9 @@ class Optimizer(ABC):
             for group, (states, grads) in zip(self._groups, work):
                 if states:
                     self._update(group, Batch(states, grads, group._lr, self._lr_factor, allowed))
+            if self._shards:
+                op = f"{type(self).__name__}.step"
+                self._shards.share_weights(op, {state.index for state in stepped})
         self._advance_counts([state.index for state in stepped], allowed)
 
     def _advance_counts(self, indices: list[int], allowed: Record | None) -> None:
@@ -170,13 +207,20 @@ class Optimizer(ABC):
         """The state as a flat dict of tensors, which later steps go on changing.
 
         The keys are `lr` (one for each group), `step` (one for each parameter) and
-        `state.{i}.{name}`, where i counts the parameters through all groups.
+        `state.{i}.{name}`, where i counts the parameters through all groups. A sharded optimizer
+        gives a whole copy on the CPU, so every rank must call this.
         """
+        return self._whole_state(keep=True)
+
+    def _whole_state(self, keep: bool) -> dict[str, Tensor]:
+        """Without `keep`, a rank only helps another to gather the shards."""
         tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
         for state in self._states:
             state.check_unchanged("state_dict")
             for name, tensor in state.tensors.items():
-                tensors[state.key(name)] = alias(tensor)
+                whole = self._shards.gathered(state.index, tensor, keep) if self._shards else tensor
+                if whole is not None:
+                    tensors[state.key(name)] = alias(whole)
         return tensors
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -190,7 +234,7 @@ class Optimizer(ABC):
         for state in self._states:
             if state in saved:
                 for name, tensor in state.tensors.items():
-                    restore(tensor, state_dict[state.key(name)])
+                    restore(tensor, state.own(contiguous(alias(state_dict[state.key(name)]))))
             else:
                 state.reset()
         restore(self._counts, state_dict["step"])

@@ -11,6 +11,7 @@ from gputensor.ops import functions
 from gputensor.ops.elementwise import generate
 from gputensor.ops.expression import Entry, Expr, Formula, eq, pick
 from gputensor.ops.writes import store
+from gputensor.optim.shards import Shards
 
 MASTER = "master"
 
@@ -34,27 +35,39 @@ def followed(half: AnyDType) -> Formula:
 class ParameterState:
     """`tensors` holds the moments by name, after the f32 master copy if the parameter is a half.
 
-    It is empty until `allocate`, so a frozen parameter costs nothing.
+    It is empty until `allocate`, so a frozen parameter costs nothing. With `shards` they are for
+    this rank's part of the parameter.
     """
 
-    def __init__(self, index: int, parameter: Record, count: Record, moments: Sequence[str]):
+    def __init__(
+        self,
+        index: int,
+        parameter: Record,
+        count: Record,
+        moments: Sequence[str],
+        shards: Shards | None,
+    ) -> None:
         self.index, self.parameter, self.count = index, parameter, count
         self.shape, self.dtype, self.device = parameter.shape, parameter.dtype, parameter.device
         self.has_master = self.dtype._compute is not self.dtype
         self.names = (MASTER, *moments) if self.has_master else tuple(moments)
         self.tensors: dict[str, Record] = {}
+        self._part = shards and (shards.cuts[index], shards.ranks.rank)
+        self.own_shape = self.own(parameter).shape
+
+    def own(self, tensor: Record) -> Record:
+        """This rank's part of a tensor of the parameter's shape."""
+        return self._part[0].part(tensor, self._part[1]) if self._part else tensor
 
     def key(self, name: str) -> str:
         return f"state.{self.index}.{name}"
 
     def allocate(self) -> None:
         if not self.tensors:
-            self.tensors = {
-                name: generate(functions.copy, self.shape, self.dtype._compute, self.device, 0.0)
-                for name in self.names
-            }
+            form = self.own_shape, self.dtype._compute, self.device
+            self.tensors = {name: generate(functions.copy, *form, 0.0) for name in self.names}
             if self.has_master and not self.parameter.is_meta:
-                store("master", functions.copy, (self.tensors[MASTER],), self.parameter)
+                store("master", functions.copy, (self.tensors[MASTER],), self.own(self.parameter))
 
     def reset(self) -> None:
         for tensor in self.tensors.values():

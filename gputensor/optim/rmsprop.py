@@ -53,9 +53,11 @@ class RMSprop(Optimizer):
         centered: bool = False,
         *,
         maximize: bool = False,
+        shard: bool = False,
     ) -> None:
         super().__init__(
             params,
+            shard,
             lr=lr,
             alpha=alpha,
             eps=eps,

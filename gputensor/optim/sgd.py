@@ -47,9 +47,11 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        shard: bool = False,
     ) -> None:
         super().__init__(
             params,
+            shard,
             lr=lr,
             momentum=momentum,
             dampening=dampening,

@@ -42,7 +42,7 @@ def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
     numbers = {name: value for name, value in settings.items() if not isinstance(value, bool)}
     alike: dict[tuple[tuple[str, ...], AnyDType], list[Row]] = {}
     for state, grad in zip(batch.states, batch.grads):
-        row = (state.parameter, *state.tensors.values(), grad, state.count)
+        row = (state.own(state.parameter), *state.tensors.values(), state.own(grad), state.count)
         alike.setdefault((state.names, state.dtype), []).append(row)
     allowed = () if batch.allowed is None else (batch.allowed,)
     for (names, dtype), rows in alike.items():

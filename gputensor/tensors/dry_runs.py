@@ -7,19 +7,41 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
+from gputensor.core.collectives import Carrier, Collective, Ranks, pretending
 from gputensor.core.device import Device, StandIn, standing_in
 from gputensor.core.errors import DeviceError
+from gputensor.ops.checks import as_count
 from gputensor.ops.generator import default_generator
 
 if TYPE_CHECKING:
     from gputensor.backends.cuda.runtimes.dry import Counts, DryRuntime
 
 
+class _DryRanks(Ranks):
+    """This process as the first of several, which counts what it would send around a ring."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        super().__init__()
+        self.size, self._device = size, device
+        self.bytes_sent = self.collectives = 0
+
+    def carrier(self, op: str, device: Device) -> Carrier:
+        if device is not self._device:
+            raise DeviceError(f"{op}: a dry run has no other ranks for a tensor on {device}")
+        return self._count
+
+    def _count(self, collective: Collective, _source: int, _target: int) -> None:
+        size, others = self.size, self.size - 1
+        parts = {"all_reduce": 2 * others, "reduce_scatter": others, "all_gather": size * others}
+        self.bytes_sent += collective.nbytes * parts.get(collective.pattern, size) // size
+        self.collectives += 1
+
+
 class DryRunReport:
     """What a `dry_run` has counted since it began, or since `reset()`. Nothing is measured."""
 
-    def __init__(self, device: Device, runtime: DryRuntime) -> None:
-        self._ledger, self._runtime = device._ledger, runtime
+    def __init__(self, device: Device, runtime: DryRuntime, ranks: _DryRanks) -> None:
+        self._ledger, self._runtime, self._ranks = device._ledger, runtime, ranks
         self._final: Counts | None = None
 
     @property
@@ -48,6 +70,16 @@ class DryRunReport:
         return self._counts.flops
 
     @property
+    def collectives(self) -> int:
+        """The number of exchanges with other GPUs."""
+        return self._ranks.collectives
+
+    @property
+    def bytes_exchanged(self) -> int:
+        """What each GPU sends in those, and also receives, if they are joined in a ring."""
+        return self._ranks.bytes_sent
+
+    @property
     def peak_bytes(self) -> int:
         """The most memory that tensors and workspaces held at once."""
         return self._ledger.peak
@@ -62,6 +94,7 @@ class DryRunReport:
         counts = self._counts
         counts.launches.clear()
         counts.bytes_moved = counts.flops = counts.graph_replays = 0
+        self._ranks.bytes_sent = self._ranks.collectives = 0
         self._ledger.peak = self._ledger.held()
 
     @property
@@ -78,22 +111,24 @@ class DryRunReport:
 
 
 @contextmanager
-def dry_run(gpu: str, *, compile_kernels: bool = False) -> Iterator[DryRunReport]:
+def dry_run(gpu: str, *, compile_kernels: bool = False, gpus: int = 1) -> Iterator[DryRunReport]:
     """Run a block as on that GPU, such as `"h100"`, taking no memory and computing nothing.
 
     In the block and in this thread, a stand-in is the default device and is what `"cuda"` means.
     Its tensors have no values to read. `compile_kernels` also compiles each kernel that is
     launched into Triton's cache, where a real run finds it. A dry run needs Triton, but no GPU.
+    To `gt.distributed`, the block is rank 0 of `gpus` ranks.
     """
     from gputensor.backends.cuda.startup import start_dry
 
     if not isinstance(gpu, str) or gpu.lower() not in KNOWN_GPUS:
         raise DeviceError(f"dry_run: {gpu!r} is not a known GPU; use {', '.join(KNOWN_GPUS)}")
     device = StandIn("cuda", f"dry {gpu.lower()}")
+    ranks = _DryRanks(device, as_count("dry_run", "gpus", gpus, 1))
     runtime = start_dry(device, KNOWN_GPUS[gpu.lower()], compile_kernels)
-    report = DryRunReport(device, runtime)
+    report = DryRunReport(device, runtime, ranks)
     try:
-        with standing_in(device):
+        with standing_in(device), pretending(ranks):
             yield report
     finally:
         report._final = runtime.end()

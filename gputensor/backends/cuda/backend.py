@@ -16,6 +16,7 @@ from gputensor.backends.cuda.plan import PLANNERS, Plan
 from gputensor.backends.cuda.prepared import PreparedLaunches
 from gputensor.core.backend import Bytes, Reading
 from gputensor.core.calls import Call, PreparedCalls, Ref
+from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.errors import Error
@@ -92,6 +93,8 @@ class CudaBackend:
                 self._may_have_faulted = True
 
     def _prepare(self, primitive: Primitive, *signatures: Signature) -> _PreparedPlan:
+        if isinstance(primitive, Collective):
+            return _PreparedPlan([primitive.launch], [], False)
         plan = make_plan(self.runtime.gpu, primitive, signatures)
         launchers = [self.runtime.prepare(launch) for launch in plan.launches]
         return _PreparedPlan(launchers, plan.scratch_bytes, plan.may_fault)

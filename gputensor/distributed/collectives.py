@@ -1,0 +1,57 @@
+"""The public collectives. Every rank makes the same calls in the same order, on tensors alike."""
+
+from typing import Literal, TypeVar, overload
+
+from gputensor.core.collectives import current_ranks
+from gputensor.core.device_control import synchronize
+from gputensor.core.errors import TraceError
+from gputensor.core.tracing import tracing
+from gputensor.ops import collectives
+from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
+
+T = TypeVar("T", bound=Tensor)
+
+
+@overload
+def all_reduce(x: FloatTensor, op: Literal["sum", "mean"] = "sum") -> FloatTensor: ...
+@overload
+def all_reduce(x: IntTensor | BoolTensor, op: Literal["sum"] = "sum") -> IntTensor: ...
+@overload
+def all_reduce(x: T, op: Literal["max", "min"]) -> T: ...
+def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
+    """A new tensor: the `"sum"`, `"mean"`, `"max"` or `"min"` of all ranks' x, element by element.
+
+    Halves are added in f32 and rounded once. A sum of Ints or Bools is i64. `"max"` and `"min"`
+    pass on NaN, and for a moment hold every rank's x.
+    """
+    result: Tensor = collectives.all_reduce(x, op)
+    return result
+
+
+@overload
+def reduce_scatter(x: FloatTensor, op: Literal["sum", "mean"] = "sum") -> FloatTensor: ...
+@overload
+def reduce_scatter(x: IntTensor | BoolTensor, op: Literal["sum"] = "sum") -> IntTensor: ...
+def reduce_scatter(x: Tensor, op: str = "sum") -> Tensor:
+    """This rank's part of `all_reduce(x, op)`, cut into `world_size` equal parts along dim 0."""
+    result: Tensor = collectives.reduce_scatter(x, op)
+    return result
+
+
+def all_gather(x: T) -> T:
+    """All ranks' x in their order, joined along dim 0. Single numbers give a vector."""
+    return collectives.all_gather(x)
+
+
+def broadcast(x: T, root: int = 0) -> T:
+    """A new tensor with the values of rank `root`'s x. The others' x gives the shape and dtype."""
+    return collectives.broadcast(x, root)
+
+
+def barrier() -> None:
+    """Wait until every rank has come here and its devices have finished their work."""
+    if tracing.tracer is not None:
+        raise TraceError("gt.compile: a replay cannot wait at a barrier; call it outside")
+    ranks = current_ranks("barrier")
+    synchronize()
+    ranks.share("barrier", None)

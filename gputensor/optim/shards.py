@@ -1,0 +1,116 @@
+"""Divides parameters among the ranks, so that each keeps state for its own parts and steps them."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from gputensor.core import layout as layouts
+from gputensor.core.collectives import Ranks
+from gputensor.core.device import usable_device
+from gputensor.core.errors import ShapeError
+from gputensor.core.layout import Shape
+from gputensor.core.record import Record, alias, empty
+from gputensor.core.transfer import download, upload
+from gputensor.ops.buckets import ALIGNMENT, copy_each, in_buckets, room_for, slots_in
+from gputensor.ops.collectives import exchange
+
+
+class Cut(NamedTuple):
+    """Rank r has the rows from `bounds[r]` to `bounds[r + 1]` of a tensor seen in `shape`."""
+
+    shape: Shape
+    bounds: tuple[int, ...]
+
+    def part_shape(self, rank: int) -> Shape:
+        return self.bounds[rank + 1] - self.bounds[rank], *self.shape[1:]
+
+    def part(self, tensor: Record, rank: int) -> Record:
+        whole = layouts.reshape(tensor._layout, self.shape)
+        if whole is None:
+            raise ShapeError(
+                f"a parameter of shape {tensor.shape} has changed its strides since it was "
+                "sharded; make the optimizer after converting the model"
+            )
+        part: Record = alias(
+            tensor, layouts.narrow(whole, 0, self.bounds[rank], self.part_shape(rank)[0])
+        )
+        return part
+
+
+class Shards:
+    """Each bucket of parameters is cut into equal runs. With `whole`, only between parameters."""
+
+    def __init__(self, ranks: Ranks, parameters: Sequence[Record], whole: bool) -> None:
+        self.ranks, self._parameters = ranks, parameters
+        # Frozen ones have no state yet, so they must not count towards a rank's share.
+        self._buckets = in_buckets(
+            range(len(parameters)),
+            lambda index: (parameters[index].dtype, parameters[index]._requires_grad),
+            lambda index: prod(parameters[index].shape),
+            ranks.size if whole else 1,
+        )
+        self.cuts: dict[int, Cut] = {}
+        for bucket in self._buckets:
+            start, total = 0, sum(prod(parameters[index].shape) for index in bucket)
+            for index in bucket:
+                ends = [total * rank // ranks.size - start for rank in range(ranks.size + 1)]
+                self.cuts[index] = _cut(parameters[index], ends, whole)
+                start += prod(parameters[index].shape)
+
+    def share_weights(self, op: str, stepped: set[int]) -> None:
+        """Give every rank the parts of these parameters that the others have stepped."""
+        ranks = self.ranks
+        for bucket in self._buckets:
+            chosen = [(self.cuts[i], self._parameters[i]) for i in bucket if i in stepped]
+            parts = [
+                [cut.part(x, rank) for cut, x in chosen if 0 not in cut.part_shape(rank)]
+                for rank in range(ranks.size)
+            ]
+            if length := max(room_for(*each) for each in parts):
+                like = chosen[0][1]
+                own, every = (
+                    empty((n * length,), like.dtype, like.device) for n in (1, ranks.size)
+                )
+                copy_each(parts[ranks.rank], slots_in(own, parts[ranks.rank]))
+                exchange(ranks, "all_gather", op, own, every)
+                others = [rank for rank in range(ranks.size) if rank != ranks.rank]
+                copy_each(
+                    [slot for r in others for slot in slots_in(every, parts[r], r * length)],
+                    [part for r in others for part in parts[r]],
+                )
+
+    def gathered(self, index: int, own: Record, keep: bool) -> Record | None:
+        """A whole state tensor from each rank's part. It goes to the CPU: the GPU has no room."""
+        cut, pieces = self.cuts[index], []
+        for rank in range(self.ranks.size):
+            if 0 not in (shape := cut.part_shape(rank)):
+                piece = own if rank == self.ranks.rank else empty(shape, own.dtype, own.device)
+                purpose = f"state_dict of a sharded optimizer, from rank {rank}"
+                exchange(self.ranks, "broadcast", purpose, piece, piece, rank)
+                if keep:
+                    pieces.append(download(piece).reshape(-1))
+        if not keep:
+            return None
+        values = np.concatenate(pieces) if pieces else np.empty(0, own.dtype._numpy)
+        whole: Record = upload(values.reshape(self._parameters[index].shape), usable_device("cpu"))
+        return whole
+
+
+def _cut(parameter: Record, ends: Sequence[int], whole: bool) -> Cut:
+    """At the allowed places that are nearest to these numbers of elements."""
+    count = prod(parameter.shape)
+    if whole:
+        shape, unit = parameter.shape, parameter.shape[0]
+    elif layouts.is_contiguous(parameter._layout):
+        shape, unit = (count,), ALIGNMENT
+    else:
+        shape, unit = parameter.shape, 1
+
+    def bound(end: int) -> int:
+        if end <= 0 or end >= count:
+            return 0 if end <= 0 else shape[0]
+        return min(round(end / (unit * prod(shape[1:]))) * unit, shape[0])
+
+    return Cut(shape, tuple(map(bound, ends)))
