@@ -174,8 +174,9 @@ def test_math_however_it_is_imported(kernel_device):
         tl.store(out + 16 + at, exp(v) + tanh(v))
         tl.store(out + 24 + at, tl.softmax(v) + tl.cumsum(v) + tl.flip(v, 0) + tl.argmax(v, 0))
         tl.store(out + 32 + at, tl.sort(-v) + tl.clamp(v, 0.3, 0.6) + tl.fdiv(v, 2.0))
+        tl.store(out + 40 + at, libdevice.fast_expf(v) + libdevice.llrint(v * 12))
 
-    v, out = np.linspace(0.1, 0.8, 8), gt.empty((5, 8))
+    v, out = np.linspace(0.1, 0.8, 8), gt.empty((6, 8))
     gt.launch(functions, 1, gt.tensor(v, dtype=gt.f32), out, writes="out")
     expected = [
         2**v + v**-0.5 + 1 / (1 + np.exp(-v)) + np.log2(v),
@@ -183,6 +184,7 @@ def test_math_however_it_is_imported(kernel_device):
         np.exp(v) + np.tanh(v),
         np.exp(v) / np.exp(v).sum() + v.cumsum() + v[::-1] + 7,
         np.sort(-v) + v.clip(0.3, 0.6) + v / 2,
+        np.exp(v) + np.rint(v * 12),
     ]
     np.testing.assert_allclose(out.numpy(), expected, rtol=1e-4, atol=1e-5)
 

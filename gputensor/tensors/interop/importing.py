@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import ALL_DTYPES, AnyDType, DType, DTypeLike, as_dtype
+from gputensor.core.dtypes import AnyDType, DType, DTypeLike, as_dtype
 from gputensor.core.errors import AutogradError, KindError, TraceError
 from gputensor.core.graph import saving
 from gputensor.core.record import Record
@@ -109,11 +109,8 @@ def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> A
 
 
 def _is_plain(array: Any) -> bool:
-    return (
-        not np.ma.is_masked(array)
-        and array.dtype.isnative
-        and any(d == array.dtype for d in ALL_DTYPES)
-    )
+    """u64 is no dtype of ours, but `gt.tensor` can convert it to one."""
+    return not np.ma.is_masked(array) and array.dtype.isnative and array.dtype != np.uint64
 
 
 def _mismatch(x: Record | Foreign, dtype: AnyDType | None, device: Device | None) -> str | None:

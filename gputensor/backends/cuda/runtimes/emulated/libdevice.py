@@ -26,6 +26,8 @@ def _round_half_away(x: Array) -> Array:
 
 _ROUNDED: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{f"fast_{name}f": getattr(np, name) for name in ("exp", "log", "log2", "sin", "cos", "tan")},
+    "fast_dividef": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "exp10": lambda x: 10.0**x,
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
@@ -36,6 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": arithmetic.erf,
     "fma": arithmetic.fused_multiply_add,
     "nearbyint": np.rint,
+    "llrint": lambda x: arithmetic.convert(np.rint(x), np.dtype(np.int64)),
     "round": _round_half_away,
     "signbit": lambda x: np.signbit(x).astype(np.int32),
     "finitef": np.isfinite,
