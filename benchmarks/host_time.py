@@ -1,9 +1,12 @@
 """The host's time for warm small ops, and for the import, beside PyTorch's on the CPU."""
 
+import compileall
 import json
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
@@ -126,13 +129,18 @@ def launch_times(count_launches: Callable[[], int]) -> Figures:
 
 def import_times(repeats: int = 3) -> Figures:
     """A whole process that only imports, less one that does nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, as PyTorch does here. A checkout may not.
+        shutil.copytree(_CHECKOUT / "gputensor", Path(folder, "gputensor"))
+        compileall.compile_dir(folder, quiet=1)
 
-    def seconds(code: str) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], cwd=_CHECKOUT, check=True)
-        return time.perf_counter() - start
+        def seconds(code: str) -> float:
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+            return time.perf_counter() - start
 
-    runs = [[*map(seconds, ("import gputensor", "import torch", "pass"))] for _ in range(repeats)]
+        codes = "import gputensor", "import torch", "pass"
+        runs = [[*map(seconds, codes)] for _ in range(repeats)]
     ours, theirs, bare = (statistics.median(times) * 1e6 for times in zip(*runs))
     ours, theirs = ours - bare, theirs - bare
     return {"import": {"gputensor_us": ours, "pytorch_us": theirs, "time_ratio": ours / theirs}}

@@ -26,13 +26,10 @@ class Backend(Protocol):
     """Holds bytes and computes primitives. It sees only arguments that an op has checked."""
 
     def allocate(self, nbytes: int, form: Form | None) -> tuple[Any, int]:
-        """An uninitialized array, and the address that kernels know it by.
+        """What holds some uninitialized memory, and the address that kernels know it by.
 
-        It is of bytes, or perhaps of the `form`. Raises MemoryError when there is no room.
+        It is for a tensor of this `form`, if that is known. Raises MemoryError if there is no room.
         """
-
-    def as_bytes(self, array: Any) -> Any:
-        """The same memory as a 1-D uint8 array."""
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         """Fill the whole storage. The caller may reuse `data` at once."""

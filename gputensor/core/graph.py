@@ -153,7 +153,7 @@ class Saved:
         )
 
 
-def _save(tensor: Record, is_output: bool) -> Saved:
+def save(tensor: Record, is_output: bool) -> Saved:
     saved = Saved()
     saved.layout, saved.dtype, saved.is_output = tensor._layout, tensor._dtype, is_output
     saved.edge = None if is_output else tensor._node or edge_of(tensor)
@@ -197,11 +197,19 @@ def tracked(*inputs: Record) -> bool:
 
 def attach(name: str, output: Record, inputs: Sequence[Record], rule: Rule, *saved: Any) -> None:
     """Record that `output` came from `inputs`. The rule gets `saved` back, tensors or not."""
-    edges, kept = [], []
+    kept = []
+    for value in saved:
+        kept.append(save(value, value is output) if isinstance(value, Record) else value)
+    link(name, output, inputs, rule, kept)
+
+
+def link(
+    name: str, output: Record, inputs: Sequence[Record], rule: Rule, kept: Sequence[object]
+) -> None:
+    """`attach` for values that hold no tensor but through `save`."""
+    edges = []
     for tensor in inputs:
         edges.append(tensor._node or edge_of(tensor))
-    for value in saved:
-        kept.append(_save(value, value is output) if isinstance(value, Record) else value)
     output._node = _new_node(name, output, edges, rule, kept)
     output._requires_grad = True
 

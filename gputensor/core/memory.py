@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
 
+_MOST_UNREAD = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
@@ -31,7 +33,8 @@ class Ledger:
     def take(self, nbytes: int) -> Callable[[], None]:
         """Gives a finalizer that returns them. One written in Python could swallow a Ctrl-C."""
         self._held += nbytes
-        if self.held() > self.peak:
+        # Until `held` takes off what was freed, `_held` is an upper bound.
+        if (self._held > self.peak or len(self._freed) > _MOST_UNREAD) and self.held() > self.peak:
             self.peak = self._held
         return MethodType(self._note_freed, nbytes)
 

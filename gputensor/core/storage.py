@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+from gputensor.core.backend import Bytes
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import OutOfMemoryError
@@ -54,7 +55,7 @@ class Storage:
         self._form = form  # of the tensor that it was made for
         self._serial = next(storage_serials)
         self._version = 0  # raised by every write, so that a graph can tell that it happened
-        self._array: Any = None  # the backend's, which `_bytes` gives as bytes; None when meta
+        self._array: Any = None  # holds the memory: NumPy's array or CuPy's block; None when meta
         self._address = 0
         if not meta:
             self._allocate()
@@ -66,9 +67,10 @@ class Storage:
         storage._array, storage._address = array, address
         return storage
 
-    def _bytes(self) -> Any:
-        """The memory as a 1-D uint8 array, which keeps it alive: CuPy's on a GPU, else NumPy's."""
-        return self.device._backend.as_bytes(self._array)
+    def _bytes(self) -> Bytes:
+        """Host memory as a 1-D uint8 array, which keeps it alive."""
+        data: Bytes = self._array.reshape(-1).view("u1")
+        return data
 
     def _allocate(self) -> None:
         if tracing.tracer is not None:

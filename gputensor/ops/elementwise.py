@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, DType, Scalar
-from gputensor.core.graph import Rule, attach, tracked
+from gputensor.core.graph import Rule, attach, link, save, tracked
 from gputensor.core.layout import Shape, is_contiguous
 from gputensor.core.primitives import Map
 from gputensor.core.record import Record, empty
@@ -108,8 +108,9 @@ def record(
 ) -> None:
     saved = []
     for index in recipe.kept:
-        saved.append(out if index == RESULT else arguments[index - FIRST_ARGUMENT])
-    attach(op, out, tensors, recipe.rule, *saved)
+        value = out if index == RESULT else arguments[index - FIRST_ARGUMENT]
+        saved.append(save(value, index == RESULT) if isinstance(value, Record) else value)
+    link(op, out, tensors, recipe.rule, saved)
 
 
 @lru_cache(maxsize=8192)

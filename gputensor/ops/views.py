@@ -7,7 +7,7 @@ from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core.errors import IndexRangeError, ShapeError
-from gputensor.core.graph import Patch, Rule, attach, tracked
+from gputensor.core.graph import Patch, Rule, link, tracked
 from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.record import Record, new_record
 from gputensor.ops.checks import (
@@ -25,12 +25,12 @@ from gputensor.ops.elementwise import copy
 
 
 def view_as(op: str, x: R, layout: Layout, rule: Rule, setting: object) -> R:
-    """A view of x, whose gradient is `rule(grad, needed, setting)`."""
+    """A view of x, whose gradient is `rule(grad, needed, setting)`. The setting is no tensor."""
     view: R = new_record(x._storage, layout, x._dtype)
     view._base = x if x._base is None else x._base
     view._recorded_writes = x._recorded_writes
     if tracked(x):
-        attach(op, view, (x,), rule, setting)
+        link(op, view, (x,), rule, (setting,))
     return view
 
 

@@ -1,6 +1,5 @@
 """Errors for methods and operators that a tensor lacks, which point to what does work."""
 
-import difflib
 from typing import Any, NoReturn
 
 from gputensor.core.dtypes import Kind
@@ -93,28 +92,48 @@ class WrongKindError(KindError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
-class Refused:
-    """Stands where PyTorch code assigns, as in `w.grad = None`, to point to what works here."""
+class _Missing:
+    """Stands for an attribute that a tensor lacks, to say what works in its place."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __get__(self, x: Record | None, owner: type) -> NoReturn:
-        raise AttributeError(self.name)
+        if x is None:
+            raise AttributeError(f"type object {owner.__name__!r} has no attribute {self.name!r}")
+        if self.name in _HABITS:
+            raise AttributeError(f"a gputensor tensor has no {self.name!r}; {_HABITS[self.name]}")
+        raise _wrong_kind(x, self.name, self.name)
+
+
+class _Refused(_Missing):
+    """For what PyTorch code assigns to, as in `w.grad = None`."""
 
     def __set__(self, x: Record, value: object) -> NoReturn:
-        raise missing_attribute(x, self.name)
+        self.__get__(x, type(x))
 
 
-def missing_attribute(x: Record, name: str) -> AttributeError:
-    if name in _HABITS:
-        return AttributeError(f"a gputensor tensor has no {name!r}; {_HABITS[name]}")
-    if not name.startswith("_"):
-        if any(hasattr(cls, name) for cls in KIND_CLASSES.values()):
-            return _wrong_kind(x, name, name)
-        if close := difflib.get_close_matches(name, dir(x), 1, 0.8):
-            return AttributeError(f"a tensor has no {name!r}; did you mean {close[0]!r}?")
-    return AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
+class _Listed(type):
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if hasattr(cls, name)]
+
+
+class Hinted(Record, metaclass=_Listed):
+    """A tensor's last base class, which has a `_Missing` for each name that it is known to lack.
+
+    `__getattr__` would be simpler, but on Python 3.11 it makes every op a quarter slower.
+    """
+
+    __slots__ = ()
+
+    def __dir__(self) -> list[str]:
+        return [*dir(type(self)), *getattr(self, "__dict__", ())]
+
+
+def explain_missing_attributes() -> None:
+    names = {name for cls in KIND_CLASSES.values() for name in dir(cls) if name[0] != "_"}
+    for name in (names | _HABITS.keys()) - set(dir(Record)):
+        setattr(Hinted, name, _Refused(name) if name in ("grad", "data") else _Missing(name))
 
 
 def missing_function(name: str) -> AttributeError:
@@ -144,7 +163,7 @@ def _wrong_kind(
 
 
 def refuse_missing_operators() -> None:
-    """Python looks operators up on the class, so `__getattr__` never hears of those it lacks."""
+    """Python's own error would name neither the kind that has the operator, nor the fix."""
     for name, symbol in _OPERATORS.items():
         for method in (f"__{name}__", f"__r{name}__"):
             owners = [kind for kind, cls in KIND_CLASSES.items() if _defines(cls, method)]

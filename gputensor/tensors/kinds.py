@@ -1,6 +1,6 @@
 """The tensor classes. Their methods live in this package's other modules, by topic."""
 
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, Self
 
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import KindError
@@ -19,7 +19,7 @@ from gputensor.tensors.selecting import Selecting
 from gputensor.tensors.shaping import Shaping
 
 
-class Tensor(Shaping, Selecting, Equality, Converting, Narrowing):
+class Tensor(Shaping, Selecting, Equality, Converting, Narrowing, hints.Hinted):
     """What every kind of tensor has. Make tensors with `gt.tensor`, `gt.zeros` and the like.
 
     As an annotation, or under the name `DynTensor`, it is a tensor whose kind is known only at run
@@ -33,14 +33,6 @@ class Tensor(Shaping, Selecting, Equality, Converting, Narrowing):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         raise KindError(f"{cls.__name__} is a type; make a tensor with gt.tensor(data)")
-
-    if not TYPE_CHECKING:  # or type checkers would accept every name
-
-        def __getattr__(self, name: str) -> NoReturn:
-            raise hints.missing_attribute(self, name)
-
-        grad = hints.Refused("grad")
-        data = hints.Refused("data")
 
 
 class FloatTensor(
@@ -66,4 +58,5 @@ class BoolTensor(Logic, Tensor):
 DynTensor = Tensor
 
 KIND_CLASSES.update({Kind.FLOAT: FloatTensor, Kind.INT: IntTensor, Kind.BOOL: BoolTensor})
+hints.explain_missing_attributes()
 hints.refuse_missing_operators()

@@ -30,7 +30,7 @@ NOT_OPS = {
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.broadcast_shape""",
     "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like",
     "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack",
-    "only raise": "__new__ __getattr__ data grad",
+    "only raise, or list names": "__new__ __dir__",
 }
 FAMILIES_OF_NOT_OPS = re.compile(
     r"dims\d|(is|as|into)_(float|int|bool|tensor|b?[fiu]\d+)|gt\.from_vec_\w+"

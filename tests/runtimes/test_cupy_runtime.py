@@ -38,12 +38,12 @@ def runtime():
     return Device("cuda")._backend.runtime
 
 
-def test_storage_is_an_aligned_cupy_array_of_bytes(runtime):
+def test_storage_is_an_aligned_block_of_cupys_memory(runtime):
     import cupy
 
     array, address = runtime.allocate(1001)
-    assert isinstance(array, cupy.ndarray)
-    assert (array.dtype, array.shape, array.device.id) == (np.uint8, (1001,), 0)
+    assert isinstance(array.data, cupy.cuda.MemoryPointer)
+    assert (array.nbytes, array.data.device_id) == (1001, 0)
     assert address == array.data.ptr
     assert address % 16 == 0
 

@@ -1,5 +1,7 @@
 """Misuse gives the right class, and a message with the op, what it got and the fix."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -90,7 +92,6 @@ MISUSE = [
     ("x.grad", AttributeError, ["grads = loss.backward()", "grads[w]"]),
     ("x.grad = None", AttributeError, ["grads = loss.backward()"]),
     ("x.float()", AttributeError, ["cast_float"]),
-    ("x.sofmax(0)", AttributeError, ["softmax"]),
 ]
 
 
@@ -118,6 +119,18 @@ def test_each_error_is_also_the_builtin_that_python_code_would_catch():
 
 def test_hasattr_tells_the_kinds_apart():
     assert hasattr(gt.ones(1), "exp") and not hasattr(gt.arange(1), "exp")
+
+
+def test_the_traceback_of_a_misspelt_method_offers_the_right_one(capsys):
+    with pytest.raises(AttributeError) as caught:
+        gt.ones(1).sofmax(0)
+    sys.__excepthook__(caught.type, caught.value, caught.tb)
+    assert "Did you mean: 'softmax'?" in capsys.readouterr().err
+
+
+def test_what_a_kind_lacks_is_not_listed():
+    for ints in (gt.IntTensor, gt.arange(1)):
+        assert {"abs", "exp", "grad", "astype"} & set(dir(ints)) == {"abs"}
 
 
 def test_a_dtype_equals_its_names():

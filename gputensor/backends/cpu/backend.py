@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from gputensor.backends.cpu.arrays import ROUTINES, view
+from gputensor.backends.cpu.elementwise import routine_of
 from gputensor.backends.cpu.memory import LEAST_ALIGNED, aligned_bytes
 from gputensor.backends.cpu.prepared import PreparedRoutines
 from gputensor.core.backend import Array, Bytes, Reading
 from gputensor.core.calls import Call
 from gputensor.core.dtypes import Scalar
-from gputensor.core.primitives import Primitive
+from gputensor.core.primitives import Map, Primitive
 from gputensor.core.record import Record
 from gputensor.core.storage import Form, Storage
 
@@ -32,14 +33,11 @@ class CpuBackend:
         data = aligned_bytes(nbytes)
         return view(data, form.dtype, form.layout) if form else data, 0
 
-    def as_bytes(self, array: Array) -> Bytes:
-        return array.reshape(-1).view(np.uint8)
-
     def upload(self, storage: Storage, data: Bytes) -> None:
-        self.as_bytes(storage._array)[:] = data
+        storage._bytes()[:] = data
 
     def download(self, storage: Storage, start: int, nbytes: int) -> Bytes:
-        return self.as_bytes(storage._array)[start : start + nbytes].copy()
+        return storage._bytes()[start : start + nbytes].copy()
 
     def supports(self, primitive: Primitive) -> bool:
         return type(primitive) in ROUTINES
@@ -51,7 +49,10 @@ class CpuBackend:
         outputs: Sequence[Record],
         scalars: Sequence[Scalar],
     ) -> None:
-        call: list[Any] = [ROUTINES[type(primitive)], primitive]
+        is_map = type(primitive) is Map  # most are, and their routine only looks up this one
+        call: list[Any] = (
+            [routine_of(primitive)] if is_map else [ROUTINES[type(primitive)], primitive]
+        )
         for tensor in (*inputs, *outputs):
             storage, layout, dtype = tensor._storage, tensor._layout, tensor._dtype
             form = storage._form

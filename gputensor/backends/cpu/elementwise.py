@@ -1,12 +1,12 @@
 """Runs an elementwise program in the way that suits the size of its arrays."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import BLOCK, computes
+from gputensor.backends.cpu.arrays import computes
 from gputensor.backends.cpu.large_maps import run_large_map
 from gputensor.backends.cpu.small_maps import reader_of, writer_of
 from gputensor.core.backend import Array
@@ -16,11 +16,7 @@ from gputensor.core.program import Check, Load, Position, Program
 
 @computes(Map)
 def run_map(primitive: Map, *operands: Any) -> None:
-    write, input_count, blockwise = _prepare(primitive.program)
-    if operands[input_count].size > 2 * BLOCK and blockwise:
-        run_large_map(primitive.program, input_count, operands)
-    else:
-        write(*operands)
+    routine_of(primitive)(*operands)
 
 
 def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
@@ -29,8 +25,11 @@ def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[A
 
 
 @lru_cache(maxsize=4096)
-def _prepare(program: Program) -> tuple[Callable[..., None], int, bool]:
-    input_count = sum(isinstance(step, Load) for step in program.steps)
+def routine_of(primitive: Map) -> Callable[..., None]:
+    """Takes the inputs, the outputs, then the scalars."""
+    program = primitive.program
     # A check must fail before anything is written, and positions count over the whole output.
-    blockwise = not any(isinstance(step, Check | Position) for step in program.steps)
-    return writer_of(program), input_count, blockwise
+    if any(isinstance(step, Check | Position) for step in program.steps):
+        return writer_of(program)
+    input_count = sum(isinstance(step, Load) for step in program.steps)
+    return writer_of(program, partial(run_large_map, program, input_count))

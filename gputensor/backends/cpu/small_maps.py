@@ -3,13 +3,13 @@
 On small arrays, walking through the steps would take longer than computing them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import convert
+from gputensor.backends.cpu.arrays import BLOCK, convert
 from gputensor.core.backend import Array
 from gputensor.core.program import (
     Apply,
@@ -23,31 +23,41 @@ from gputensor.core.program import (
     Program,
 )
 
+_MOST_ELEMENTS = 2 * BLOCK
 
-def writer_of(program: Program) -> Callable[..., None]:
-    """Takes the inputs, the outputs, then the scalars."""
+
+def writer_of(
+    program: Program, if_large: Callable[[Sequence[Any]], None] | None = None
+) -> Callable[..., None]:
+    """Takes the inputs, the outputs, then the scalars. It hands large ones on to `if_large`."""
     lines, names = _steps(program)
     results, last = program.results, program.steps[-1]
+    parameters = _parameters(program, len(results))
+    if if_large:
+        names["if_large"] = if_large
+        lines.insert(0, f"if out0.size > {_MOST_ELEMENTS}: return if_large(({parameters}))")
     number = len(program.steps) - 1
     if results == (number,) and isinstance(last, Apply) and type(last.function.numpy) is np.ufunc:
         names["result_dtype"] = last.dtype._numpy
         direct = f"f{number}({_values(last.operands)}, out=out0)"
         lines.insert(-1, f"if out0.dtype is result_dtype: return {direct}")
     if len(results) > 1:  # a result that is just an input could be overwritten by an earlier one
-        lines += [f"v{n} = v{n}.copy()" for n in set(results) if _may_be_input(program, n)]
+        lines += [f"v{n} = v{n}.copy()" for n in set(results) if type(program.steps[n]) is Load]
     lines += [f"out{place}[...] = v{n}" for place, n in enumerate(results)]
-    return _function(program, len(results), lines, names)
+    return _function(program.name, parameters, lines, names)
 
 
 @lru_cache(maxsize=4096)
 def reader_of(program: Program) -> Callable[..., Any]:
     """Takes the inputs, then the scalars, and gives the one result. There is no Position."""
     lines, names = _steps(program)
-    return _function(program, 0, [*lines, f"return v{program.results[0]}"], names)
+    lines.append(f"return v{program.results[0]}")
+    return _function(program.name, _parameters(program, 0), lines, names)
 
 
-def _may_be_input(program: Program, number: int) -> bool:
-    return isinstance(program.steps[number], Load)
+def _parameters(program: Program, output_count: int) -> str:
+    inputs = [f"x{index}" for index in range(sum(type(step) is Load for step in program.steps))]
+    return ", ".join([*inputs, *(f"out{place}" for place in range(output_count)), "*scalars"])
 
 
 def _steps(program: Program) -> tuple[list[str], dict[str, Any]]:
@@ -84,13 +94,11 @@ def _values(numbers: tuple[int, ...]) -> str:
 
 
 def _function(
-    program: Program, output_count: int, lines: list[str], names: dict[str, Any]
+    op: str, parameters: str, lines: list[str], names: dict[str, Any]
 ) -> Callable[..., Any]:
     """Only numbers go into the source. Everything else is reached through `names`."""
-    inputs = [f"x{index}" for index in range(sum(type(step) is Load for step in program.steps))]
-    parameters = ", ".join([*inputs, *(f"out{n}" for n in range(output_count)), "*scalars"])
     source = "\n    ".join([f"def run({parameters}):", *lines])
-    exec(compile(source, f"<{program.name}>", "exec"), names)
+    exec(compile(source, f"<{op}>", "exec"), names)
     function: Callable[..., Any] = names.pop("run")  # left there, it would close a cycle
     return function
 

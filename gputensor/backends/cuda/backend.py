@@ -4,32 +4,29 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gputensor.backends.cuda import faults, planners  # noqa: F401 (planners register themselves)
-from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Operand, Runtime
-from gputensor.backends.cuda.plan import PLANNERS, Plan
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Runtime
+from gputensor.backends.cuda.plan import PLANNERS, Signature
 from gputensor.backends.cuda.prepared import PreparedLaunches
+from gputensor.backends.cuda.tuning import switch
+from gputensor.backends.cuda.tuning.tuner import Tuner
 from gputensor.core.backend import Bytes, Reading
 from gputensor.core.calls import Call, PreparedCalls, Ref
 from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
-from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import Error
-from gputensor.core.layout import Layout, Shape
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
 from gputensor.core.storage import Form, Storage
 
 _CACHED_PLANS = 4096
 _NO_FAULT = np.zeros(faults.RECORD_LENGTH, np.int64).view(np.uint8)
-
-# All that a plan depends on in a tensor: dtype, shape, strides and whether it starts aligned.
-Signature: TypeAlias = tuple[AnyDType, Shape, Shape, bool]
 
 
 class _PreparedPlan(NamedTuple):
@@ -42,19 +39,18 @@ class CudaBackend:
     def __init__(self, device: Device, runtime: Runtime, reads_faults: bool = True) -> None:
         self.device = device
         self.runtime = runtime
+        self.tuner = Tuner(runtime)
         self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
         self._fault_record, self._fault_address = runtime.allocate(_NO_FAULT.nbytes)
         runtime.upload(self._fault_record, _NO_FAULT)
         self._may_have_faulted = False
         self._reads_faults = reads_faults
+        switch.BACKENDS.add(self)
         if reads_faults:
             atexit.register(self._report_at_exit, os.getpid())
 
     def allocate(self, nbytes: int, form: Form | None) -> tuple[Any, int]:
         return self.runtime.allocate(nbytes)
-
-    def as_bytes(self, array: Any) -> Any:
-        return array
 
     def upload(self, storage: Storage, data: Bytes) -> None:
         self.runtime.upload(storage._array, data)
@@ -74,13 +70,18 @@ class CudaBackend:
         outputs: Sequence[Record],
         scalars: Sequence[Scalar],
     ) -> None:
-        addresses, signatures = [], []
+        addresses = []
+        key: list[Any] = [primitive]
         for tensor in (*inputs, *outputs):
-            dtype, (shape, strides, offset) = tensor._dtype, tensor._layout
-            address = tensor._storage._address + offset * dtype.size_in_bytes
+            storage, layout, dtype = tensor._storage, tensor._layout, tensor._dtype
+            address, form = storage._address, storage._form
+            if form is not None and form.dtype is dtype and form.layout is layout:
+                key.append(form)  # which is hashed by identity, and far sooner than a signature
+            else:
+                address += layout.offset * dtype.size_in_bytes
+                key.append((dtype, layout.shape, layout.strides, not address % VECTOR_BYTES))
             addresses.append(address)
-            signatures.append((dtype, shape, strides, not address % VECTOR_BYTES))
-        launchers, scratch_bytes, may_fault = self._prepared(primitive, *signatures)
+        launchers, scratch_bytes, may_fault = self._prepared(*key)
         addresses.append(self._fault_address)
         if scratch_bytes:
             scratch = [Storage(self.device, nbytes) for nbytes in scratch_bytes]
@@ -92,15 +93,23 @@ class CudaBackend:
             if may_fault:
                 self._may_have_faulted = True
 
-    def _prepare(self, primitive: Primitive, *signatures: Signature) -> _PreparedPlan:
+    def _prepare(self, primitive: Primitive, *tensors: Signature | Form) -> _PreparedPlan:
         if isinstance(primitive, Collective):
             return _PreparedPlan([primitive.launch], [], False)
-        plan = make_plan(self.runtime.gpu, primitive, signatures)
+        # A tensor with its storage's form starts where the runtime put that, so it is aligned.
+        signatures = [
+            (x.dtype, x.shape, x.layout.strides, True) if isinstance(x, Form) else x
+            for x in tensors
+        ]
+        plan = self.tuner.plan(primitive, signatures)
         launchers = [self.runtime.prepare(launch) for launch in plan.launches]
         return _PreparedPlan(launchers, plan.scratch_bytes, plan.may_fault)
 
+    def forget_plans(self) -> None:
+        self._prepared.cache_clear()
+
     def prepare(self, calls: Sequence[Call]) -> PreparedCalls:
-        plan_of = cache(partial(make_plan, self.runtime.gpu))
+        plan_of = cache(self.tuner.plan)
         plans = [
             plan_of(call.primitive, tuple(map(_signature, (*call.inputs, *call.outputs))))
             for call in calls
@@ -151,13 +160,3 @@ class CudaBackend:
 def _signature(ref: Ref) -> Signature:
     shape, strides, offset = ref.layout
     return ref.dtype, shape, strides, not offset * ref.dtype.size_in_bytes % VECTOR_BYTES
-
-
-def make_plan(gpu: Gpu, primitive: Primitive, signatures: Sequence[Signature]) -> Plan:
-    plan = Plan(gpu, len(signatures))
-    operands = [
-        Operand(slot, dtype, Layout(shape, strides, 0), aligned)
-        for slot, (dtype, shape, strides, aligned) in enumerate(signatures)
-    ]
-    PLANNERS[type(primitive)](plan, primitive, *operands)
-    return plan

@@ -28,6 +28,15 @@ _SHARED_MEMORY_WITHOUT_ASKING = 48 * 1024
 _PIECE_BYTES = 8 << 20
 
 
+class _Block:
+    """As much of a CuPy array of bytes as is used here. A whole one is slow to make."""
+
+    __slots__ = ("data", "nbytes")
+
+    data: Any  # CuPy's pointer, which gives the memory back to the pool when it dies
+    nbytes: int
+
+
 class CupyRuntime:
     """Every call names this runtime's own stream, so CuPy's current stream is never touched."""
 
@@ -48,8 +57,9 @@ class CupyRuntime:
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         # CuPy's OutOfMemoryError is a MemoryError, raised once it has emptied the pool in vain.
-        memory = self.context.call(self._pool.malloc, nbytes)
-        return cupy.ndarray((nbytes,), _BYTE, memory), memory.ptr
+        block = _Block()
+        block.data, block.nbytes = self.context.call(self._pool.malloc, nbytes), nbytes
+        return block, block.data.ptr
 
     def upload(self, array: Any, data: Bytes) -> None:
         if data.nbytes != array.nbytes:
