@@ -126,18 +126,26 @@ def test_output_padding_may_pass_the_stride_if_not_the_dilation(device):
 
 
 @pytest.mark.parametrize("channels", [1, 8])
-def test_huge_strides_and_padding_do_not_wrap(device, channels):
-    """Of the 3 x 3 windows, only the middle one meets the image, and only at its first tap."""
-    x, weight = (leaf((n, channels, 2, 2), gt.f32, device, seed=n) for n in (1, 4))
-    far = 2**31 - 1
-    out = F.conv2d(x, weight, stride=far, padding=far, dilation=1)
-    grads = out.backward()
-    assert out.shape == (1, 4, 3, 3)
-    expected = np.zeros(out.shape)
-    expected[0, :, 1, 1] = (fetch(x) * fetch(weight)).sum((1, 2, 3))
+@pytest.mark.parametrize("far", [2**14, 2**26, 2**31 - 1])
+def test_huge_steps_neither_wrap_nor_take_memory(device, channels, far):
+    x, weight = (leaf((n, channels, 3, 3), gt.f32, device, seed=n) for n in (1, 4))
+    values, factors = fetch(x)[0], fetch(weight)
+
+    # Of the 3 x 3 windows, only the middle one meets the image.
+    out = F.conv2d(x, weight, stride=far, padding=far)
+    grads, expected = out.backward(), np.zeros((1, 4, 3, 3))
+    expected[0, :, 1, 1] = (values * factors).sum((1, 2, 3))
     np.testing.assert_allclose(fetch(out), expected, atol=1e-5)
-    np.testing.assert_allclose(fetch(grads[x])[0], fetch(weight).sum(0), atol=1e-5)
-    np.testing.assert_allclose(fetch(grads[weight]), fetch(x).repeat(4, 0), atol=1e-5)
+    np.testing.assert_allclose(fetch(grads[x])[0], factors.sum(0), atol=1e-5)
+    np.testing.assert_allclose(fetch(grads[weight]), [values] * 4, atol=1e-5)
+
+    # Of the 3 x 3 taps, only the middle one does.
+    out = F.conv2d(x, weight, dilation=far, padding=far)
+    grads, middle, expected = out.backward(), factors[:, :, 1, 1], np.zeros(weight.shape)
+    expected[:, :, 1, 1] = values.sum((1, 2))
+    np.testing.assert_allclose(fetch(out)[0], np.tensordot(middle, values, 1), atol=1e-5)
+    np.testing.assert_allclose(fetch(grads[x])[0].T, [[middle.sum(0)] * 3] * 3, atol=1e-5)
+    np.testing.assert_allclose(fetch(grads[weight]), expected, atol=1e-5)
 
 
 def test_images_far_apart(device):

@@ -3,14 +3,19 @@
 Everything here is seen channels-last, so that a row of a window is one run of memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import product
 from math import gcd, prod
+from operator import iadd
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gputensor.backends.cpu.arrays import computes
+from gputensor.backends.cpu.blocking import cut
+from gputensor.backends.cpu.matmul import matmul
+from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.convolution import (
     Axis,
@@ -18,13 +23,16 @@ from gputensor.core.fused.convolution import (
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
-from gputensor.core.layout import Shape
+from gputensor.core.primitives import Matmul
 
 # A block's matrix fits the cache, unless it would then have too few rows to be worth BLAS's copy
 # of the weights.
 _BLOCK_ELEMENTS = 2**18
 _FEWEST_PIXELS = 512
 _MOST_ELEMENTS = 2**22
+
+# A weight's gradient is summed in this many parts at most, each on one thread.
+_MOST_PARTS = 32
 
 Block = tuple[slice, ...]  # of the images, their rows and their columns
 
@@ -60,17 +68,35 @@ def weight_gradient(
     axes, groups, _ = primitive.geometry
     image, features, out = _pixels(image), _pixels(features), _in_groups(weight, groups)
     _, outs, ins, *kernel = out.shape
-    total: Array | None = None
-    for block in _blocks(features, image.shape[3], kernel, axes):
+    blocks = _blocks(features, image.shape[3], kernel)
+    parts = cut(len(blocks), -(-len(blocks) // min(-(-_MOST_ELEMENTS // weight.size), _MOST_PARTS)))
+
+    def of_block(block: Block) -> Array:
         windows = _windows(image, block, kernel, axes)
         factors = np.ascontiguousarray(features[block], windows.dtype)
         if outs == ins == 1:
-            part = np.einsum("npqrsg,npqg->rsg", windows, factors).transpose(2, 0, 1)
-        else:
-            part = factors.reshape(-1, groups, outs).transpose(1, 2, 0) @ _unfolded(windows, groups)
-        total = part if total is None else np.add(total, part, out=total)
-    assert total is not None
+            lines = factors.reshape(*factors.shape[:2], -1)
+            by_column: Array = np.einsum("nprsx,npx->rsx", _whole_lines(windows), lines)
+            return np.moveaxis(by_column.reshape(*kernel, -1, groups).sum(2), 2, 0)
+        sums = np.empty((groups, outs, prod(kernel) * ins), windows.dtype)
+        by_group = factors.reshape(-1, groups, outs).transpose(1, 2, 0)
+        _multiply(by_group, _unfolded(windows, groups), sums, alone=len(parts) == 1)
+        return sums
+
+    total = _total(in_parallel(lambda part: _total(map(of_block, blocks[part])), parts))
     out[...] = total.reshape(groups, outs, *kernel, ins).transpose(0, 1, 4, 2, 3)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return reduce(iadd, terms)
+
+
+def _multiply(a: Array, b: Array, out: Array, alone: bool) -> None:
+    """A product that has no others beside it is cut into tiles for the threads."""
+    if alone:
+        matmul(Matmul(allow_tf32=False), a, b, out)
+    else:
+        np.matmul(a, b, out)
 
 
 def _pixels(x: Array) -> Array:
@@ -111,53 +137,77 @@ def _correlate(
         factors = factors.reshape(groups, outs, -1).swapaxes(1, 2)
     else:
         factors = np.ascontiguousarray(taps, compute).reshape(groups, -1, outs)
-    for block in _blocks(out, source.shape[3], kernel, axes):
+    blocks = _blocks(out, source.shape[3], kernel)
+
+    def fill(block: Block) -> None:
         windows, target = _windows(source, block, kernel, axes), out[block]
         in_place = target.flags.c_contiguous and target.dtype == compute
         sums = target if in_place else np.empty(target.shape, compute)
         if outs == ins == 1:
-            np.einsum("npqrsg,rsg->npqg", windows, factors, out=sums)
+            lines, repeated = sums.reshape(*sums.shape[:2], -1), np.tile(factors, sums.shape[2])
+            np.einsum("nprsx,rsx->npx", _whole_lines(windows), repeated, out=lines)
         else:
             by_group = sums.reshape(-1, groups, outs).swapaxes(0, 1)
-            np.matmul(_unfolded(windows, groups), factors, out=by_group)
+            _multiply(_unfolded(windows, groups), factors, by_group, alone=len(blocks) == 1)
         if bias:
             sums += bias[0].astype(compute, copy=False)
         if not in_place:
             target[...] = sums
 
+    in_parallel(fill, blocks)
 
-def _blocks(out: Array, ins: int, kernel: Sequence[int], axes: Sequence[Axis]) -> Iterator[Block]:
+
+def _blocks(out: Array, ins: int, kernel: Sequence[int]) -> list[Block]:
     """Blocks of about one size that cover `out`, which has a pixel for each window."""
     *sizes, outs = out.shape
-    per_pixel = max(ins * prod(kernel), ins * axes[0].stride * axes[1].stride, outs)
+    per_pixel = max(ins * prod(kernel), outs)
     room = max(_BLOCK_ELEMENTS, min(_FEWEST_PIXELS * per_pixel, _MOST_ELEMENTS)) // per_pixel
     cuts = []
     for size in reversed(sizes):
-        count = -(-size // max(room, 1))
-        cuts.append([slice(size * i // count, size * (i + 1) // count) for i in range(count)])
+        cuts.append(cut(size, max(room, 1)))
         room //= size
-    return product(*reversed(cuts))
+    return list(product(*reversed(cuts)))
 
 
 def _windows(source: Array, block: Block, kernel: Sequence[int], axes: Sequence[Axis]) -> Array:
-    """(images, rows, columns, tap rows, tap columns, channels), as a view of a padded copy."""
-    source = source[block[0]]
-    counts: Shape = tuple(cut.stop - cut.start for cut in block)
-    lengths, taken, placed = [], [], []
-    for cut, count, size, taps, axis in zip(block[1:], counts[1:], source.shape[1:], kernel, axes):
-        start = cut.start * axis.stride - axis.padding
-        length = (count - 1) * axis.stride + (taps - 1) * axis.dilation + 1
-        first = max(start, 0)
-        last = max(min(start + length, size), first)
-        lengths.append(length)
-        taken.append(slice(first, last))
-        placed.append(slice(first - start, last - start))
-    padded = np.zeros((counts[0], *lengths, source.shape[3]), _compute_type(source))
-    padded[:, placed[0], placed[1]] = source[:, taken[0], taken[1]]
+    """(images, rows, columns, tap rows, tap columns, channels), with zeros outside the image."""
+    source, dtype = source[block[0]], _compute_type(source)
+    images, *sizes, channels = source.shape
+    counts = [run.stop - run.start for run in block[1:]]
+    starts = [run.start * axis.stride - axis.padding for run, axis in zip(block[1:], axes)]
+    lengths = [
+        (count - 1) * axis.stride + (taps - 1) * axis.dilation + 1
+        for count, taps, axis in zip(counts, kernel, axes)
+    ]
+    shape = (images, *counts, *kernel, channels)
+    if prod(lengths) > prod(shape[1:5]):  # the windows skip most of the pixels that they span
+        windows = np.zeros(shape, dtype)
+        for tap in product(*map(range, kernel)):
+            firsts = [start + at * axis.dilation for start, at, axis in zip(starts, tap, axes)]
+            placed, taken = zip(*map(_inside, firsts, [a.stride for a in axes], counts, sizes))
+            windows[:, *placed, *tap] = source[:, *taken]
+        return windows
+    padded = np.zeros((images, *lengths, channels), dtype)
+    placed, taken = zip(*map(_inside, starts, (1, 1), lengths, sizes))
+    padded[:, *placed] = source[:, *taken]
     image, *steps, channel = padded.strides
     strides = [step * axis.stride for step, axis in zip(steps, axes)]
     strides += [step * axis.dilation for step, axis in zip(steps, axes)]
-    return as_strided(padded, (*counts, *kernel, source.shape[3]), (image, *strides, channel))
+    return as_strided(padded, shape, (image, *strides, channel))
+
+
+def _inside(start: int, step: int, count: int, size: int) -> tuple[slice, slice]:
+    """Which of `count` evenly spaced positions lie in `range(size)`, and where."""
+    first, stop = max(-(start // step), 0), min(-((start - size) // step), count)
+    if stop <= first:
+        return slice(0), slice(0)
+    return slice(first, stop), slice(start + first * step, start + stop * step, step)
+
+
+def _whole_lines(windows: Array) -> Array:
+    """With columns and channels as one last dim, since einsum is slow on short ones."""
+    lines = np.moveaxis(windows, 2, 4)
+    return lines.reshape(*lines.shape[:4], -1)
 
 
 def _unfolded(windows: Array, groups: int) -> Array:

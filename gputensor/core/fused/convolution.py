@@ -5,8 +5,9 @@ All three come from one sum over n, k, c, p, q, r and s, in which k and c are of
     features[n, k, p, q] * weight[k, c, r, s] * image[n, c, row(p, r), column(q, s)]
 
 The weight counts c within its group. Terms outside the image are zero, and no size need follow
-from the others. All tensors have elements and one Float dtype. An output is dense, and is either
-row-major or channels-last. Ops have no decomposition for these, so every backend has them.
+from the others. All tensors have elements and one Float dtype. An output is dense: row-major, or,
+unless it is a weight, channels-last. Ops have no decomposition for these, so all backends
+have them.
 """
 
 from dataclasses import dataclass
