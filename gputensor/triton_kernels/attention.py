@@ -26,6 +26,7 @@ from gputensor.triton_kernels.attention_tiles import (
     split_program,
     store_tile,
 )
+from gputensor.triton_kernels.common import quick_exp2
 
 
 @triton.jit
@@ -78,8 +79,8 @@ def attention(
             scores = masked_scores(scores, mask, place, query, key, shift, seen, scale, EDGE, FORM)
             risen = tl.maximum(peak, tl.max(scores, 1))
             level = _finite(risen)
-            weights = tl.exp2(exponent(scores, level[:, None], scale, FORM))
-            fading = tl.exp2(exponent(peak, level, scale, FORM))
+            weights = quick_exp2(exponent(scores, level[:, None], scale, FORM))
+            fading = quick_exp2(exponent(peak, level, scale, FORM))
             peak, total = risen, total * fading + tl.sum(weights, 1)
             if dropout is not None:
                 row = row_numbers(place, sizes, FORM)[0]
@@ -121,7 +122,7 @@ def merge_splits(
     parts = split.to(FORM.index) * batches * heads * queries + row
     split_peak = tl.load(split_peaks + parts, split < splits, -float("inf"))
     peak = _finite(tl.max(split_peak))
-    fading = tl.exp2(exponent(split_peak, peak, scale, FORM))
+    fading = quick_exp2(exponent(split_peak, peak, scale, FORM))
     total = _nonzero(tl.sum(tl.load(split_totals + parts, split < splits, 0) * fading))
 
     column = first_column + tl.arange(0, FORM.value_width)[None, :]

@@ -25,7 +25,7 @@ from gputensor.triton_kernels.attention_tiles import (
     split_program,
     store_tile,
 )
-from gputensor.triton_kernels.common import widen
+from gputensor.triton_kernels.common import quick_exp2, widen
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def attention_query_gradient(
     along = _along(grad, out, place, FORM)
     tl.store(alongs + row, along, inside & (column == 0))
     peak = tl.load(peaks + row, inside, 0)[:, None]
-    log_total = tl.load(log_totals + row, inside, float("inf"))[:, None]
+    log_total = tl.load(log_totals + row, inside, 0)[:, None]
 
     query = first + tl.arange(0, FORM.queries)[:, None]
     q_sums = tl.full((FORM.queries, FORM.key_width), 0, FORM.compute)
@@ -75,7 +75,7 @@ def attention_query_gradient(
             v_tile = load_tile(v, key_place, column, FORM.keys, FORM.value_width, EDGE)
             scores = row_products(q_tile, k_tile, q, place, k, key_place, FORM)
             scores = masked_scores(scores, mask, place, query, key, shift, seen, scale, EDGE, FORM)
-            weights = tl.exp2(exponent(scores, peak, scale, FORM) - log_total)
+            weights = quick_exp2(exponent(scores, peak, scale, FORM) - log_total)
             weights_grad = row_products(grad_tile, v_tile, grad, place, v, key_place, FORM)
             if dropout is not None:
                 kept = kept_weights(dropout, row, first_key, sizes, FORM)
@@ -139,28 +139,32 @@ def attention_key_gradients(
         low, high = start if EDGE else clear, tl.minimum(clear, queries) if EDGE else queries
         steps = tl.cdiv(tl.maximum(high - low, 0), FORM.queries)
         # One loop over the group's heads and their queries keeps the loads' pipeline full.
-        for step in range(group * steps):
-            first = low + step % steps * FORM.queries
-            place = batch, key_head * group + step // steps, first, queries
+        head, first = key_head * group, tl.full((), low, FORM.index)
+        for _ in range(group * steps):
+            place = batch, head, first, queries
             query = first + tl.arange(0, FORM.queries)[None, :]
             q_tile = load_tile(q, place, column, FORM.queries, FORM.key_width)
             grad_tile = load_tile(grad, place, column, FORM.queries, FORM.value_width)
+            # Past the last query `grad` is 0, so whatever weights those get add nothing.
             row, inside = row_numbers(place, sizes, FORM)
             peak = tl.load(peaks + row, inside, 0)[None, :]
-            log_total = tl.load(log_totals + row, inside, float("inf"))[None, :]
+            log_total = tl.load(log_totals + row, inside, 0)[None, :]
             along = tl.load(alongs + row, inside, 0)[None, :]
 
             scores = row_products(k_tile, q_tile, k, key_place, q, place, FORM)
             scores = masked_scores(scores, mask, place, query, key, shift, seen, scale, EDGE, FORM)
-            weights = tl.exp2(exponent(scores, peak, scale, FORM) - log_total)
-            weights_grad = row_products(v_tile, grad_tile, v, key_place, grad, place, FORM)
+            weights = quick_exp2(exponent(scores, peak, scale, FORM) - log_total)
             used = weights
             if dropout is not None:
                 kept = tl.trans(kept_weights(dropout, row, first_key, sizes, FORM))
                 used = tl.where(kept, weights, 0.0)
-                weights_grad = tl.where(kept, weights_grad * dropout[2], 0.0)
             v_sums = multiply_add(used, grad_tile, v_sums, FORM)
+            weights_grad = row_products(v_tile, grad_tile, v, key_place, grad, place, FORM)
+            if dropout is not None:
+                weights_grad = tl.where(kept, weights_grad * dropout[2], 0.0)
             k_sums = multiply_add(weights * (weights_grad - along), q_tile, k_sums, FORM)
+            more = first + FORM.queries < high
+            head, first = tl.where(more, head, head + 1), tl.where(more, first + FORM.queries, low)
 
     if dropout is not None:
         v_sums *= dropout[2]

@@ -4,16 +4,14 @@ A tensor is (pointer, its four strides, the size of its last dim). A `place` in 
 first row, number of rows). `sizes` is (batches, heads, heads in a group, queries, keys).
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from gputensor.triton_kernels.common import LOG2_E
 from gputensor.triton_kernels.dropout import kept_mask
-
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)

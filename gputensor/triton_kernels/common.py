@@ -1,7 +1,11 @@
 """Pieces that kernels of every family share."""
 
+import math
+
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -10,6 +14,23 @@ def widen(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float16 or x.dtype == tl.bfloat16:
         x = x.to(tl.float32)
     return x
+
+
+@triton.jit
+def quick_exp2(x: tl.tensor) -> tl.tensor:
+    """2**x, but 0 for an f32 denormal: one instruction, where `tl.exp2` takes four."""
+    if x.dtype == tl.float32:
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def quick_exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp`, for shares of a total that is at least 1."""
+    return quick_exp2(x * LOG2_E) if x.dtype == tl.float32 else tl.exp(x)
 
 
 @triton.jit

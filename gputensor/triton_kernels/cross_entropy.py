@@ -12,7 +12,7 @@ A tensor with a value for each row is (pointer, sizes, strides), in the order of
 import triton
 import triton.language as tl
 
-from gputensor.triton_kernels.common import strided_offset
+from gputensor.triton_kernels.common import quick_exp, strided_offset
 from gputensor.triton_kernels.rows import (
     add_exponentials,
     column_numbers,
@@ -105,7 +105,7 @@ def cross_entropy(
             tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
             for first in range(start, stop, COLUMNS):
                 again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
-                p = tl.exp(_load_logits(x, shape, row, again, classes) - peak) * scale
+                p = quick_exp(_load_logits(x, shape, row, again, classes) - peak) * scale
                 excess = _less_target(p, label, kept, weight, share, shape, again[0], classes)
                 store_step(grad_x, shape, row, again, tl.where(label < 0, 0, excess * grads))
 
@@ -133,7 +133,7 @@ def cross_entropy_backward(
     step = locate_step(x, shape, row, start, column_numbers(COLUMNS, AXIS, INDEX))
     label = _load_per_row(labels, shape, row, -1).to(INDEX)
     shifted = _load_logits(x, shape, row, step, classes) - _load_per_row(peaks, shape, row, 0)
-    p = tl.exp(shifted) * _load_per_row(scales, shape, row, 0)
+    p = quick_exp(shifted) * _load_per_row(scales, shape, row, 0)
     kept = _kept(weight, keep, label)
     excess = _less_target(p, label, kept, weight, share, shape, step[0], classes)
     grads = _load_per_row(grad, shape, row, 0)

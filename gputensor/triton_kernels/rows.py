@@ -11,7 +11,7 @@ of `steps` tiles each.
 import triton
 import triton.language as tl
 
-from gputensor.triton_kernels.common import strided_offset, widen
+from gputensor.triton_kernels.common import quick_exp, strided_offset, widen
 
 
 @triton.jit
@@ -206,4 +206,4 @@ def merge_exponentials(
 @triton.jit
 def _exp_below(values: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(values - peak), but 0 and not NaN for a stretch of only -inf: the row may go on."""
-    return tl.exp(values - tl.where(peak == float("-inf"), 0, peak))
+    return quick_exp(values - tl.where(peak == float("-inf"), 0, peak))

@@ -127,6 +127,18 @@ def test_decoding_splits_the_keys(device, offset):
     check_attention(*inputs, offset=gt.tensor(offset))
 
 
+@pytest.mark.parametrize("offset", [None, -1, 70])
+@pytest.mark.parametrize(("keys", "heads"), [(90, (6, 2)), (520, (3, 1)), (30, (40, 2))], ids=str)
+def test_decoding_with_grouped_heads(device, keys, heads, offset):
+    inputs = qkv(device, gt.f16, 1, keys, heads=heads, batch=2)
+    check_attention(*inputs, flags((2, heads[0], 1, keys), device), offset=offset, p=0.2)
+
+
+def test_heads_that_overflow_the_l2_cache_take_turns(monkeypatch):
+    monkeypatch.setattr("gputensor.backends.cuda.planners.attention.MB", 1200)
+    check_attention(*qkv(gt.Device("emulated"), gt.f16, 131, 131, heads=(5, 5)), offset=0)
+
+
 def test_split_keys_with_wide_heads_a_mask_and_dropout(device):
     inputs = qkv(device, gt.f16, 1, 513, heads=(1, 1), value_width=136)
     check_attention(*inputs, flags((513,), device), p=0.2)

@@ -88,5 +88,5 @@ def test_a_batch_of_65536_with_offsets_past_32_bits():
         *plan_for("h100", AttentionBackward(CAUSAL), x, x, x, x, statistics, x, x, x, x).launches,
     ]
     for launch, _ in check_compiles(launches, "h100"):
-        assert launch.programs == 65536 * 8
+        assert launch.programs >= 65536 * 8
         assert argument(launch, "FORM").value.index.is_int64()

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from gputensor.backends.cuda.gpus import MB
 from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Operand, Pointer
-from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
+from gputensor.backends.cuda.plan import Plan, plans, reads, size_class, triton_type, writes
 from gputensor.backends.cuda.planners.attention_configs import FEW_QUERIES, Config, candidates
 from gputensor.backends.cuda.planners.tiling import (
     ceil_div,
@@ -49,6 +49,8 @@ class _Problem:
         burdened = form.masked or form.drops or not wide_loads
         width = max(q.shape[3], v.shape[3])
         widest, self._candidates = candidates(plan.gpu, q.dtype, width, burdened)
+        self._kind = f"{q.dtype} {q.shape[3]}+{v.shape[3]} causal={form.causal} burdened={burdened}"
+        plan.typical_scalars = {0: q.shape[3] ** -0.5, 1: keys - (1 if packed else queries)}
         self.slices = ceil_div(width, widest)
         key_width, self.value_width = (
             widest if self.slices > 1 else max(next_power_of_2(x.shape[3]), _NARROWEST_TILE)
@@ -89,7 +91,8 @@ class _Problem:
     def choose(self, role: str) -> Config:
         """The blocks for one of the lists in `Candidates`."""
         configs: list[Config] = getattr(self._candidates, role)
-        return configs[0]
+        sizes = tuple(map(size_class, self.dimensions["sizes"]))
+        return self.plan.choose(f"attention {role} {self._kind} {sizes}", configs)
 
     def form(self, config: Config) -> Form:
         return Form(config.queries, config.keys, **self._form)

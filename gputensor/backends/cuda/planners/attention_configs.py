@@ -26,7 +26,8 @@ class Candidates(NamedTuple):
     @property
     def decoding(self) -> list[Config]:
         """For the forward kernel, where one small block holds all the queries."""
-        return list(dict.fromkeys(c._replace(queries=FEW_QUERIES, warps=4) for c in self.forward))
+        keys, stages = min(self.forward[0].keys, 64), self.forward[0].stages
+        return [Config(FEW_QUERIES, keys, warps, stages) for warps in (4, 2)]
 
 
 FEW_QUERIES = 16
@@ -39,21 +40,22 @@ def _only(*configs: Config) -> Candidates:
 _WIDEST_HALF = _only(Config(64, 32, 8, 2), Config(32, 32, 8, 2), Config(32, 32, 8, 2))
 
 # Each table is keyed by the widest tile of a head that a row serves. Wider heads are sliced.
+# With heads of 64, several programs share a multiprocessor, so that one's exponentials overlap
+# another's products. With heads of 128 the products dominate, and larger blocks feed them.
 _HOPPER_HALF = {
     64: Candidates(
         [
             Config(128, 64, 8, 3),
-            Config(128, 128, 4, 3),
             Config(128, 64, 4, 3),
             Config(64, 64, 4, 3),
             Config(64, 128, 4, 3),
             Config(128, 128, 8, 3),
         ],
-        [Config(128, 64, 8, 3), Config(128, 32, 4, 5), Config(64, 64, 4, 3)],
-        [Config(64, 128, 8, 3), Config(32, 128, 4, 5), Config(64, 64, 4, 3)],
+        [Config(64, 64, 4, 3), Config(128, 64, 8, 3), Config(128, 32, 4, 5)],
+        [Config(64, 64, 4, 3), Config(64, 128, 8, 3), Config(32, 128, 4, 5)],
     ),
     128: Candidates(
-        [Config(128, 64, 8, 3), Config(128, 128, 8, 3), Config(64, 64, 4, 3)],
+        [Config(128, 128, 8, 3), Config(128, 64, 8, 3), Config(64, 64, 4, 3)],
         [Config(128, 64, 8, 3), Config(64, 64, 4, 2)],
         [Config(32, 128, 8, 3), Config(64, 128, 8, 3), Config(32, 64, 4, 3)],
     ),
