@@ -26,6 +26,7 @@ from gputensor.backends.cuda.launch import (
 from gputensor.backends.cuda.runtimes.compile_notice import on_compiled
 from gputensor.backends.cuda.runtimes.parameters import declared_sizes, packed_sizes
 from gputensor.backends.cuda.runtimes.ptxas import Ptxas, choose_ptxas, using_ptxas
+from gputensor.backends.cuda.runtimes.stores import check_declared_writes
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 from gputensor.core.dtypes import AnyDType, Kind, bool_
 from gputensor.core.errors import DeviceError
@@ -58,6 +59,7 @@ class CompiledKernel(NamedTuple):
     shared_memory: int
     scratch_per_program: int
     ptxas: Ptxas
+    triton_ir: str
 
 
 _compiled: dict[tuple[Variant, int, Ptxas], CompiledKernel] = {}
@@ -104,6 +106,8 @@ def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) ->
             f"Triton {triton.__version__} gave {kernel.name} parameters of {declared} bytes, not "
             f"{packed}; `gputensor doctor` names the versions of Triton that work"
         )
+    if launch.by_user:
+        check_declared_writes(launch, kernel.triton_ir)
     return kernel
 
 
@@ -157,7 +161,7 @@ def _compile(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
     threads = WARP_SIZE * metadata.num_warps
     cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
     memory = metadata.shared, metadata.global_scratch_size
-    return CompiledKernel(metadata.name, cubin, ptx, threads, *memory, ptxas)
+    return CompiledKernel(metadata.name, cubin, ptx, threads, *memory, ptxas, compiled.asm["ttir"])
 
 
 def _through_disk_cache(variant: Variant, arch: int, ptxas: Ptxas) -> CompiledKernel:
