@@ -35,8 +35,9 @@ def with_serial_blas(work: Callable[..., Result], *arguments: Any) -> Result:
         with _lock:
             _callers.discard(caller)
             for counts in (own_counts,) if _callers else (own_counts, _shared_counts):
-                while counts:
-                    _set_count(*counts.popitem())
+                for library, count in counts.items():
+                    _set_count(library, count)
+                counts.clear()  # only now, so that after Ctrl-C the next call restores them
 
 
 def _counts_by_thread(library: Any) -> bool:
