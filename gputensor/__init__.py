@@ -13,6 +13,7 @@ from gputensor.autograd.custom import custom_op
 from gputensor.autograd.functional import grad, value_and_grad
 from gputensor.autograd.grad_store import GradStore
 from gputensor.autograd.gradcheck import gradcheck
+from gputensor.backends.cuda.tuning.switch import set_tuning
 from gputensor.compiler import compile
 from gputensor.compiler.profile import profile
 from gputensor.core.device import Device, default_device, set_default_device
@@ -230,6 +231,7 @@ __all__ = [
     "set_default_device",
     "set_grad_enabled",
     "set_matmul_precision",
+    "set_tuning",
     "sigmoid",
     "sign",
     "sin",

@@ -76,7 +76,7 @@ def device(kernel_device, persistent):
     gpu = device._backend.runtime.gpu
     if not 90 <= gpu.arch < 120:
         pytest.skip("these blocks are for sm_90 and sm_100")
-    device._backend._prepared.cache_clear()  # it remembers other tests' choices
+    device._backend.forget_plans()  # it remembers other tests' choices
     with collecting_launches(gpu) as launches:
         yield device
     assert PERSISTENT in [launch.kernel.__name__ for launch in launches]

@@ -58,6 +58,7 @@ _SPLITS_TO_TIME = 3  # for each config
 _SHORT_EPILOGUE_STEPS = 24
 _NARROWEST_SLICE = 32
 _MOST_STAGED_BYTES = 32 * KB
+_ROW_SUM_BYTES = 2 * KB  # the block of ones
 _PARTIAL_SUMS = Epilogue(stored=4)
 
 
@@ -146,6 +147,7 @@ def slice_width(gpu: Gpu, problem: Problem, choice: Choice) -> int:
     # The persistent kernel's stages stay in use meanwhile, and a slice passes through the rest.
     stages = config.stages * (config.m + config.n) * config.k * problem.dtype.size_in_bytes
     room = (gpu.shared_memory + KB) // config.resident - KB - stages  # the GPU keeps 1 KB of each
+    room -= _ROW_SUM_BYTES * problem.row_sums
     # The compiler moves extras and row sums between threads through as much as it sees fit.
     spare = _MOST_STAGED_BYTES if epilogue.has_extras or problem.row_sums else 0
     room = min(room, _MOST_STAGED_BYTES, gpu.shared_memory - KB - stages - spare)
