@@ -30,7 +30,7 @@ def test_each_device_has_one_blocking_stream_of_its_own(machine, first, second):
     results = [double(first), double(second)]
     busy = [(stream.device, stream.kind) for stream in machine.queue.streams if stream.waiting]
     assert sorted(busy) == [(0, "blocking"), (1, "blocking")]
-    assert [result.device.id for result in results] == [0, 1]
+    assert [result.data.device_id for result in results] == [0, 1]
     assert np.array_equal(fetch(second, results[1]), VALUES * 2)
     assert [stream.device for stream in machine.queue.streams if stream.waiting] == [0]
 
@@ -60,7 +60,7 @@ def test_a_new_thread_can_use_the_second_device(machine, second):
 
 
 def test_cupy_on_the_default_stream_sees_our_work(first):
-    assert np.array_equal(double(first).get().view("f4"), VALUES * 2)
+    assert np.array_equal(cupy.ndarray(100, "f4", double(first).data).get(), VALUES * 2)
 
 
 def test_pinned_buffers_are_reused_and_given_back(machine, first, second):
