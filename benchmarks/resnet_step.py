@@ -18,8 +18,9 @@ from gputensor.models import ResNet, ResNetConfig
 from gputensor.nn import functional as F
 from gputensor.tensors.dry_runs import DryRunReport
 
-CPU_BATCH, GPU_BATCH, SIZE = 16, 256, 224
+CPU_BATCH, GPU_BATCH, SIDE = 16, 256, 224
 _SGD: dict[str, Any] = {"lr": 0.002, "momentum": 0.9, "weight_decay": 1e-4}
+_TINY = ResNetConfig(num_classes=8, layers=(1, 1, 1, 1), channels=(8, 8, 8, 8))
 
 Step = Callable[[gt.FloatTensor, gt.IntTensor], gt.FloatTensor]
 
@@ -56,18 +57,17 @@ def training(
     device: str = "cpu",
     *,
     batch: int | None = None,
-    size: int = SIZE,
-    dtype: Any = None,
+    side: int = SIDE,
+    tiny: bool = False,
     compiled: bool = True,
-    config: ResNetConfig | None = None,
 ) -> Workload:
     """Warm steps that give their loss, after a check that three in a row agree.
 
     Both start from the same weights and channels-last images, which are on the device already.
-    On `emulated`, which needs a tiny `config` and `size`, the peer runs on the CPU.
+    On `emulated`, which needs the `tiny` net and a small `side`, the peer runs on the CPU.
     """
-    place, config = gt.Device(device), config or ResNetConfig()
-    dtype = dtype or (gt.f32 if device == "cpu" else gt.bf16)
+    place, config = gt.Device(device), _TINY if tiny else ResNetConfig()
+    dtype = gt.f32 if device == "cpu" else gt.bf16
     batch = batch or (CPU_BATCH if device == "cpu" else GPU_BATCH)
     gt.manual_seed(0)
     model = ResNet(config, dtype, "cpu")
@@ -79,7 +79,7 @@ def training(
     peer.load_state_dict({name: torch.tensor(t.cast(gt.f32).numpy()) for name, t in state})
 
     rng = np.random.default_rng(0)
-    pixels = rng.standard_normal((batch, size, size, 3), np.float32)
+    pixels = rng.standard_normal((batch, side, side, 3), np.float32)
     labels = rng.integers(config.num_classes, size=batch)
     images = gt.tensor(pixels, device=place).cast_float(dtype).permute(0, 3, 1, 2)
     step, our_labels = our_step(model.to(place), compiled), gt.tensor(labels, device=place)
@@ -103,7 +103,7 @@ def count(gpu: str = "h100", *, batch: int = GPU_BATCH, compiled: bool = True) -
     """One warm bf16 step. The peak is that of a later step, too."""
     with gt.dry_run(gpu) as report:
         step = our_step(ResNet(ResNetConfig(), gt.bf16), compiled)
-        images = gt.zeros((batch, SIZE, SIZE, 3), dtype=gt.bf16).permute(0, 3, 1, 2)
+        images = gt.zeros((batch, SIDE, SIDE, 3), dtype=gt.bf16).permute(0, 3, 1, 2)
         labels = gt.zeros(batch, dtype=gt.i64)
         for _ in range(3):
             report.reset()

@@ -78,10 +78,11 @@ def _scale(variance: Expr, eps: Expr, weight: Expr) -> Expr:
 
 
 def _scale_and_offset(
-    residual: Expr, variance: Expr, eps: Expr, weight: Expr, bias: Expr
-) -> tuple[Expr, Expr]:
+    center: Expr, residual: Expr, variance: Expr, eps: Expr, weight: Expr, bias: Expr
+) -> tuple[Expr, Expr, Expr]:
+    """Also the mean. The compiler joins a running mean's update to the launch that gives it."""
     scale = _scale(variance, eps, weight)
-    return scale, bias - residual * scale
+    return scale, bias - residual * scale, center + residual
 
 
 def _constants(formula: Formula, dtypes: Sequence[AnyDType], *arguments: Any) -> list[Record]:
@@ -111,8 +112,8 @@ def with_statistics(
 
 def standardized(
     op: str, x: R, count: int | None, weight: Record | None, bias: Record | None, eps: float
-) -> tuple[R, Statistics]:
-    """Group norm with `count` groups, or else batch norm. The arguments have been checked."""
+) -> tuple[R, Record, Record]:
+    """Group norm with `count` groups, or else batch norm; with the mean and variance it used."""
     groups = _Groups(x.shape, count, is_channels_last(x))
     values, dims, compute = groups.split(alias(x)), groups.dims(), x.dtype._compute
     if has_fast_form(Moments(dims), x):
@@ -121,17 +122,16 @@ def standardized(
         dispatch(Moments(dims), (values,), statistics)
     else:
         statistics = _decomposed_statistics(values, dims)[1]
-    center, residual, variance = statistics
     affine = [
         groups.per_channel(None if vector is None else alias(vector), otherwise)
         for vector, otherwise in ((weight, 1.0), (bias, 0.0))
     ]
-    scale, offset = _constants(_scale_and_offset, [compute] * 2, residual, variance, eps, *affine)
-    out: R = alias(groups.joined(apply(_applied, values, center, scale, offset)))
+    scale, offset, mean = _constants(_scale_and_offset, [compute] * 3, *statistics, eps, *affine)
+    out: R = alias(groups.joined(apply(_applied, values, statistics.center, scale, offset)))
     inputs = [tensor for tensor in (x, weight, bias) if tensor is not None]
     if tracked(*inputs):
         attach(op, out, inputs, _rule, groups, x, weight, eps, scale, *statistics)
-    return out, statistics
+    return out, mean, statistics.variance
 
 
 def _decomposed_statistics(x: Record, dims: Shape) -> tuple[Record, Statistics]:
@@ -165,11 +165,14 @@ def _shares(
     return along, total * weight, along * weight
 
 
-def _batch_norm_terms(size: Expr, *known: Expr) -> tuple[Expr, Expr, Expr]:
-    """Where a channel is a whole group, nothing is summed between those two formulas."""
+def _batch_norm_terms(size: Expr, *known: Expr) -> tuple[Expr, ...]:
+    """Where a channel is a whole group, nothing is summed between those two formulas.
+
+    The bias's gradient is among the results so that it has memory of its own, and is not copied.
+    """
     grad_weight, total, along = _shares(*known)
     residual, variance, eps = known[2:5]
-    return grad_weight, *_slope_and_level(total, along, residual, variance, eps, size)
+    return grad_weight, known[0], *_slope_and_level(total, along, residual, variance, eps, size)
 
 
 def _rule(
@@ -212,7 +215,7 @@ def _fused_backward(
     known = total, product, residual, variance, eps, weight
     size = prod(x.shape[dim] for dim in groups.dims())
     if groups.number is None:
-        grad_weight, *line = _constants(_batch_norm_terms, [compute] * 3, size, *known)
+        grad_weight, total, *line = _constants(_batch_norm_terms, [compute] * 4, size, *known)
     else:
         grad_weight, *shares = _constants(_shares, [compute] * 3, *known)
         totals = [reduce("sum", share, groups.dims(), keepdim=True) for share in shares]

@@ -66,7 +66,7 @@ def counted_batch_norm(
         )
     if momentum is not None or (batches is None and mean is not None):
         momentum = as_scalar(op, f64, momentum)
-    out, statistics = ops.standardized(op, x, None, weight, bias, eps)
+    out, *statistics = ops.standardized(op, x, None, weight, bias, eps)
     if batches is not None:
         update_tally(batches, lambda: store(op, add, (batches,), batches, 1))
     if mean is not None and variance is not None and size:
@@ -86,9 +86,9 @@ def _update(
 
 
 def _moved(mean: Expr, variance: Expr, rate: Expr, *batch: Expr) -> tuple[Expr, Expr]:
-    center, residual, biased, correction = batch
+    batch_mean, biased, correction = batch
     keep = 1 - rate
-    return keep * mean + rate * (center + residual), keep * variance + rate * biased * correction
+    return keep * mean + rate * batch_mean, keep * variance + rate * biased * correction
 
 
 def _averaged(mean: Expr, variance: Expr, batches: Expr, *batch: Expr) -> tuple[Expr, Expr]:
