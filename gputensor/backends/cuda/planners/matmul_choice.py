@@ -67,13 +67,14 @@ def sum_dtype(dtype: AnyDType) -> AnyDType:
 
 
 def choose_config(plan: Plan, problem: Problem) -> Choice:
-    return choose_among(plan, "matmul", problem, candidates(plan.gpu, problem))
+    choices = candidates(plan.gpu, problem)
+    return choose_among(plan, "matmul", problem, ranked(plan.gpu, problem, choices))
 
 
 def choose_among(plan: Plan, op: str, problem: Problem, choices: Iterable[Choice]) -> Choice:
-    """The one that should finish first, unless it was timed against the others' best splits."""
+    """The first, unless it was timed against the earliest few splits of each config, and lost."""
     offered, counts = [], Counter[Config]()
-    for choice in ranked(plan.gpu, problem, choices):
+    for choice in choices:
         counts[choice.config] += 1
         if counts[choice.config] <= _SPLITS_TO_TIME:
             offered.append(choice)
@@ -99,10 +100,6 @@ def with_splits(gpu: Gpu, problem: Problem, table: Iterable[Config]) -> list[Cho
         counts = {ceil_div(blocks, ceil_div(blocks, splits)) for splits in range(1, most + 1)}
         choices += [Choice(config, splits) for splits in sorted(counts)]
     return choices
-
-
-def fastest(gpu: Gpu, problem: Problem, choices: Iterable[Choice]) -> Choice:
-    return ranked(gpu, problem, choices)[0]
 
 
 def ranked(gpu: Gpu, problem: Problem, choices: Iterable[Choice]) -> list[Choice]:
