@@ -71,7 +71,7 @@ def correlate_thin(
     CHANNELS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One entry of some filters' gradients, over `steps` tiles. `out` has a weight for each split."""
+    """One entry of some filters' gradients, over `steps` tiles. `out` has a weight per split."""
     number, blocks = tl.program_id(0).to(INDEX), tl.cdiv(channels, CHANNELS)
     channel = number % blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     line, depth = number // blocks, walks[0][3].to(INDEX) * walks[1][3] * _ins(widths)

@@ -19,6 +19,7 @@ from gputensor.backends.cuda.planners.convolution_windows import (
     Windows,
     channel_count,
     image_argument,
+    windows_of,
 )
 from gputensor.backends.cuda.planners.matmul_choice import Problem, tile_count
 from gputensor.backends.cuda.planners.matmul_configs import Config
@@ -29,7 +30,7 @@ from gputensor.core.fused.convolution import (
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
-from gputensor.core.layout import is_contiguous
+from gputensor.core.layout import is_contiguous, narrow
 from gputensor.triton_kernels import convolution as kernels
 from gputensor.triton_kernels import convolution_thin
 
@@ -38,6 +39,7 @@ from gputensor.triton_kernels import convolution_thin
 _THIN_PAIRS = 16
 _THIN_TILE_ELEMENTS = 2048
 _THIN_WIDTHS = (4, 16, 64)
+_WIDEST_TILE = 256
 
 # Takes a weight in groups to (groups, filters, tap rows, tap columns, channels that they read).
 _FILTERS = (0, 1, 3, 4, 2)
@@ -60,50 +62,33 @@ def plan_convolution(
     thin = _is_thin(weight)
     multiple = 1 if thin else vector_of(source)
     source, out = packed(plan, as_pixels(source, groups), multiple), as_pixels(rest[-1], groups)
-    windows = Windows(axes, weight.shape[2:4], source, room_for(plan, out, multiple), transposed)
+    windows = windows_of(axes, weight.shape[2:4], source, room_for(plan, out, multiple), transposed)
+    copy = packed(plan, permuted(weight, *_ACROSS_GROUPS) if thin else weight, multiple)
     bias = rest[0] if len(rest) == 2 else None
-    shared = {
-        "source": image_argument(reads(source)),
-        "bias": bias and (reads(bias), bias.strides[0]),
-        "out": image_argument(writes(windows.result)),
-        "phasings": windows.phasings,
-    }
-    beyond = (bias.shape[0] + 256) * bias.strides[0] if bias else 0
-    if thin:
-        _launch_thin(plan, windows, weight, beyond, **shared)
-    else:
-        _launch_product(plan, windows, weight, beyond, tf32, **shared)
+    bias_reach = (bias.shape[0] + _WIDEST_TILE) * bias.strides[0] if bias else 0
+    for piece in windows.pieces():
+        if thin:
+            tile, blocks = _thin_tile(weight)
+            kernel = convolution_thin.convolve_thin
+            programs = ceil_div(piece.pixels, tile.columns) * piece.phases * blocks
+            arguments = _thin_arguments(piece, tile, weight, copy, bias_reach)
+        else:
+            depth = ceil_div(piece.taps, piece.phases) * source.shape[-1]
+            sizes = groups * piece.phases, piece.pixels, piece.result.shape[-1], depth
+            problem = Problem(weight.dtype, *sizes, tf32, (False, True))
+            config, _ = choose_config(plan.gpu, problem)
+            kernel, programs = kernels.convolve, tile_count(problem, config)
+            arguments = _product_arguments(piece, problem, config, weight, copy, bias_reach)
+        plan.launch(
+            kernel,
+            programs,
+            weight=reads(copy),
+            bias=bias and (reads(bias), bias.strides[0]),
+            out=image_argument(writes(piece.result)),
+            phasings=piece.phasings,
+            **arguments,
+        )
     unpack(plan, windows.result, out)
-
-
-def _launch_product(
-    plan: Plan, windows: Windows, weight: Operand, beyond: int, tf32: bool, **shared: Any
-) -> None:
-    copy = packed(plan, weight, vector_of(weight))
-    groups, filters, *_, ins = copy.shape
-    depth = ceil_div(windows.taps, windows.phases) * ins
-    batches, outs = groups * windows.phases, windows.result.shape[-1]
-    problem = Problem(weight.dtype, batches, windows.pixels, outs, depth, tf32, (False, True))
-    config, _ = choose_config(plan.gpu, problem)
-    plan.launch(
-        kernels.convolve,
-        tile_count(problem, config),
-        weight=reads(copy),
-        **_product_arguments(windows, problem, config, weight, copy, beyond),
-        **shared,
-    )
-
-
-def _launch_thin(plan: Plan, windows: Windows, weight: Operand, beyond: int, **shared: Any) -> None:
-    copy = packed(plan, permuted(weight, *_ACROSS_GROUPS), 1)
-    tile, blocks = _thin_tile(weight)
-    plan.launch(
-        convolution_thin.convolve_thin,
-        ceil_div(windows.pixels, tile.columns) * windows.phases * blocks,
-        weight=reads(copy),
-        **_thin_arguments(windows, tile, weight, copy, beyond),
-        **shared,
-    )
 
 
 @plans(ConvolutionWeightGradient)
@@ -119,50 +104,56 @@ def plan_weight_gradient(
     thin = _is_thin(weight)
     multiple = 1 if thin else vector_of(image)
     image, features = (packed(plan, as_pixels(x, groups), multiple) for x in (image, features))
-    windows = Windows(axes, weight.shape[2:4], image, features)
-    shared = {"source": image_argument(reads(image)), "features": image_argument(reads(features))}
+    pieces = windows_of(axes, weight.shape[2:4], image, features, transposed=False).pieces()
     if thin:
-        _launch_thin_gradient(plan, windows, weight, **shared)
+        _plan_thin_gradient(plan, pieces, weight)
     else:
-        _launch_gradient(plan, windows, weight, tf32, **shared)
+        _plan_gradient(plan, pieces, weight, tf32)
 
 
-def _launch_gradient(
-    plan: Plan, windows: Windows, weight: Operand, tf32: bool, **shared: Any
-) -> None:
-    shape = (*weight.shape[:-1], windows.source.shape[-1])
-    sizes = (*shape[:2], windows.taps * shape[-1], windows.pixels)
+def _plan_gradient(plan: Plan, pieces: list[Windows], weight: Operand, tf32: bool) -> None:
+    longest = pieces[0]
+    shape = (*weight.shape[:-1], longest.source.shape[-1])
+    sizes = (*shape[:2], longest.taps * shape[-1], longest.pixels)
     problem = Problem(weight.dtype, *sizes, tf32, (True, False))
     config, splits = choose_config(plan.gpu, problem)
-    direct = splits == 1 and shape == weight.shape and is_contiguous(weight.layout)
-    parts = weight if direct else plan.scratch((splits, *shape), problem.compute)
-    plan.launch(
-        kernels.correlate,
-        splits * tile_count(problem, config),
-        out=writes(parts),
-        steps=ceil_div(windows.pixels, splits * config.k),
-        **_product_arguments(windows, problem, config, weight, parts),
-        **shared,
-    )
+    count = len(pieces) * splits
+    direct = count == 1 and shape == weight.shape and is_contiguous(weight.layout)
+    parts = weight if direct else plan.scratch((count, *shape), problem.compute)
+    for piece, share in zip(pieces, _shares(parts, len(pieces))):
+        plan.launch(
+            kernels.correlate,
+            splits * tile_count(problem, config),
+            features=image_argument(reads(piece.result)),
+            out=writes(share),
+            steps=ceil_div(piece.pixels, splits * config.k),
+            **_product_arguments(piece, problem, config, weight, share),
+        )
     if not direct:
         plan_sum_of_parts(plan, without_padding(parts, weight.shape), weight)
 
 
-def _launch_thin_gradient(plan: Plan, windows: Windows, weight: Operand, **shared: Any) -> None:
+def _plan_thin_gradient(plan: Plan, pieces: list[Windows], weight: Operand) -> None:
     tile, blocks = _thin_tile(weight)
-    blocks *= windows.taps * weight.shape[-1]
-    splits, steps = split_rows(plan.gpu, tile, blocks, windows.pixels)
+    blocks *= pieces[0].taps * weight.shape[-1]
+    splits, steps = split_rows(plan.gpu, tile, blocks, pieces[0].pixels)
     out = permuted(weight, *_ACROSS_GROUPS)
-    parts = plan.scratch((splits, *out.shape), weight.dtype._compute)
-    plan.launch(
-        convolution_thin.correlate_thin,
-        splits * blocks,
-        out=writes(parts),
-        steps=steps,
-        **_thin_arguments(windows, tile, weight, parts),
-        **shared,
-    )
+    parts = plan.scratch((len(pieces) * splits, *out.shape), weight.dtype._compute)
+    for piece, share in zip(pieces, _shares(parts, len(pieces))):
+        plan.launch(
+            convolution_thin.correlate_thin,
+            splits * blocks,
+            features=image_argument(reads(piece.result)),
+            out=writes(share),
+            steps=steps,
+            **_thin_arguments(piece, tile, weight, share),
+        )
     plan_sum_of_parts(plan, parts, out)
+
+
+def _shares(parts: Operand, count: int) -> list[Operand]:
+    length = parts.shape[0] // count
+    return [parts.viewed(narrow(parts.layout, 0, i * length, length)) for i in range(count)]
 
 
 def _product_arguments(

@@ -6,7 +6,12 @@ pixels, and the first operand is `transposed`.
 """
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.planners.matmul_choice import Choice, Problem, fastest, with_splits
+from gputensor.backends.cuda.planners.matmul_choice import (
+    Choice,
+    Problem,
+    estimated_clocks,
+    with_splits,
+)
 from gputensor.backends.cuda.planners.matmul_configs import Config
 from gputensor.core.dtypes import f64
 
@@ -40,7 +45,8 @@ _HOPPER_WEIGHTS = (
     Config(16, 64, 64, 4, 4, 170),
 )
 _TF32 = (Config(128, 128, 32, 8, 3, 360), Config(64, 64, 32, 4, 3, 220))
-_F32 = (Config(128, 128, 16, 8, 3, 55), Config(64, 64, 16, 8, 3, 40))
+_F32 = (Config(128, 64, 16, 8, 3, 48), Config(64, 64, 16, 8, 3, 40))
+_F32_WEIGHTS = (Config(128, 128, 16, 8, 3, 55), _F32[1])
 _F64 = (Config(64, 64, 16, 8, 3, 30),)
 _TURING = (Config(64, 64, 16, 8, 2, 30),)
 
@@ -54,7 +60,7 @@ _HALVES = {
 
 def choose_config(gpu: Gpu, problem: Problem) -> Choice:
     """The one place where the choice is made. Any of the candidates gives a right result."""
-    return fastest(gpu, problem, candidates(gpu, problem))
+    return min(candidates(gpu, problem), key=lambda choice: _clocks(gpu, problem, choice))
 
 
 def candidates(gpu: Gpu, problem: Problem) -> list[Choice]:
@@ -70,6 +76,15 @@ def configs(gpu: Gpu, problem: Problem) -> tuple[Config, ...]:
     if gpu.arch < 80:
         return _TURING
     if problem.dtype.size_in_bytes == 4:
-        return _TF32 if problem.tf32 else _F32
+        return _TF32 if problem.tf32 else (_F32, _F32_WEIGHTS)[problem.transposed[0]]
     tables = next(tables for arch, tables in reversed(_HALVES.items()) if arch <= gpu.arch)
     return tables[problem.transposed[0]]
+
+
+def _clocks(gpu: Gpu, problem: Problem, choice: Choice) -> int:
+    """Programs of four warps reach their rate in pairs: one finds windows, the other multiplies."""
+    config, splits = choice
+    if config.warps == 4:
+        gpu = gpu._replace(multiprocessors=2 * gpu.multiprocessors)
+        config = config._replace(rate=config.rate // 2)
+    return estimated_clocks(gpu, problem, Choice(config, splits))

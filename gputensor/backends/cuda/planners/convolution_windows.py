@@ -4,12 +4,14 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
+from gputensor.backends.cuda.plan import reads
 from gputensor.backends.cuda.planners.convolution_operands import vector_of
 from gputensor.backends.cuda.planners.tiling import ceil_div, tile_index_type
 from gputensor.core.fused.convolution import Axis
-from gputensor.core.layout import Shape
+from gputensor.core.layout import Shape, narrow
 
 _NARROW_BITS = 30  # of a pixel's number, wherever indices are i32
+_PIECE_ELEMENTS = 2**29
 
 
 class Walk(NamedTuple):
@@ -49,33 +51,45 @@ class Walk(NamedTuple):
         return self.size * self.stride + window + self.spread**2
 
 
-class Windows:
+class Windows(NamedTuple):
     """Those of `source` for each pixel of `result`. Both are packed, as from `as_pixels`."""
 
-    def __init__(
-        self,
-        axes: tuple[Axis, ...],
-        kernel: Shape,
-        source: Operand,
-        result: Operand,
-        transposed: bool = False,
-    ) -> None:
-        self.source, self.result = source, result
-        self.walks = [
-            Walk(1, -dilation, padding, taps, stride, size)
-            if transposed
-            else Walk(stride, dilation, -padding, taps, 1, size)
-            for (stride, dilation, padding), taps, size in zip(axes, kernel, result.shape[1:])
-        ]
-        self.taps = prod(kernel)
-        self.phases = prod(walk.phases for walk in self.walks)
-        self.pixels = result.shape[0] * prod(walk.length for walk in self.walks)  # of a phase
-        self.pairs = result.shape[0] * prod(walk.pairs for walk in self.walks)
+    source: Operand
+    result: Operand
+    walks: tuple[Walk, ...]
+
+    @property
+    def taps(self) -> int:
+        return prod(walk.taps for walk in self.walks)
+
+    @property
+    def phases(self) -> int:
+        return prod(walk.phases for walk in self.walks)
+
+    @property
+    def pixels(self) -> int:
+        """Of the largest phase."""
+        return self.result.shape[0] * prod(walk.length for walk in self.walks)
+
+    @property
+    def pairs(self) -> int:
+        return self.result.shape[0] * prod(walk.pairs for walk in self.walks)
 
     @property
     def phasings(self) -> tuple[Shape, ...] | None:
         is_spread = any(walk.spread > 1 for walk in self.walks)
         return tuple(walk.phasing for walk in self.walks) if is_spread else None
+
+    def pieces(self) -> list["Windows"]:
+        """A huge batch in runs of images, for i32 indices: i64 ones are slow, and spill."""
+        batch, images = self.result.shape[0], (self.source, self.result)
+        most = max(_PIECE_ELEMENTS // max(prod(x.shape[1:]) for x in images), 1)
+        length, pieces = ceil_div(batch, ceil_div(batch, most)), []
+        for first in range(0, batch, length):
+            count = min(length, batch - first)
+            source, result = (x.viewed(narrow(x.layout, 0, first, count)) for x in images)
+            pieces.append(Windows(source, result, self.walks))
+        return pieces
 
     def arguments(self, tile: Shape, weight: Operand, beyond: int) -> dict[str, Any]:
         """A tile has at most so many (pixels or channels, taps). Other offsets reach `beyond`."""
@@ -87,10 +101,23 @@ class Windows:
             lines = images * height + down.reach(taps)
             beyond = max(beyond, (lines * width + across.reach(0) + block) * prod(channels))
         return {
-            "grid": (self.pixels, _divisor(down.length), _divisor(across.length)),
+            "source": image_argument(reads(self.source)),
+            "grid": (self.pixels, divisor_of(down.length), divisor_of(across.length)),
             "walks": tuple(walk[:4] for walk in self.walks),
             "INDEX": tile_index_type(max(beyond, self.pixels), self.source, self.result, weight),
         }
+
+
+def windows_of(
+    axes: tuple[Axis, ...], kernel: Shape, source: Operand, result: Operand, transposed: bool
+) -> Windows:
+    walks = tuple(
+        Walk(1, -dilation, padding, taps, stride, size)
+        if transposed
+        else Walk(stride, dilation, -padding, taps, 1, size)
+        for (stride, dilation, padding), taps, size in zip(axes, kernel, result.shape[1:])
+    )
+    return Windows(source, result, walks)
 
 
 def image_argument(pointer: Pointer) -> Argument:
@@ -102,7 +129,7 @@ def channel_count(x: Operand, count: int) -> Int:
     return Int(count, 1 if count % vector_of(x) else vector_of(x))
 
 
-def _divisor(value: int) -> Shape:
+def divisor_of(value: int) -> Shape:
     """Rounding the reciprocal up adds less than 1 / value to any narrow quotient."""
     shift = _NARROW_BITS + (value - 1).bit_length()
     return value, ceil_div(2**shift, value), shift
