@@ -37,7 +37,7 @@ def main(seed: int = 0) -> None:
         nn.Linear(64, 10),
     )
     optimizer = gt.optim.AdamW(model.parameters(), lr=1e-2)
-    schedule = gt.optim.CosineSchedule(optimizer, batches, EPOCHS * batches)
+    schedule = gt.optim.CosineSchedule(optimizer, EPOCHS * batches, warmup_steps=batches)
 
     @gt.compile
     def step(rows: gt.IntTensor) -> gt.FloatTensor:
