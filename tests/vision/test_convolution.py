@@ -109,12 +109,12 @@ def test_a_lone_sample(device, name):
     sizes = (5,) if name == "conv1d" else (5, 4)
     x, weight = (
         leaf((2, *sizes), gt.f32, device),
-        leaf((2, 2, 3, 2)[: x_rank(name)], gt.f32, device),
+        leaf((2, 2, 3, 2)[: rank_of(name)], gt.f32, device),
     )
     check(name, x, weight, leaf((2,), gt.f32, device), stride=2)
 
 
-def x_rank(name):
+def rank_of(name):
     return 3 if name == "conv1d" else 4
 
 
@@ -197,7 +197,7 @@ def test_empty_sums_are_zero(device, x_shape, weight_shape):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("channels", [1, 4])
 def test_the_result_and_the_inputs_gradient_keep_the_inputs_order(name, batch, channels):
-    rank, cpu = x_rank(name), gt.Device("cpu")
+    rank, cpu = rank_of(name), gt.Device("cpu")
     weight = leaf((channels, channels, 3, 3)[:rank], gt.f32, cpu, "channels last")
     for layout in "contiguous", "channels last":
         x = leaf((batch, channels, 5, 6)[:rank], gt.f32, cpu, layout)

@@ -26,8 +26,11 @@ def test_blocks_that_cut_rows_and_images(monkeypatch, name, elements):
 
 @pytest.mark.parametrize(
     ("x_shape", "weight_shape", "groups"),
-    [((4, 16, 48, 48), (24, 16, 3, 3), 1), ((1, 200, 9, 9), (300, 200, 3, 3), 1)]
-    + [((4, 32, 48, 48), (32, 1, 3, 3), 32)],
+    [
+        ((4, 16, 48, 48), (24, 16, 3, 3), 1),
+        ((1, 200, 9, 9), (300, 200, 3, 3), 1),
+        ((4, 32, 48, 48), (32, 1, 3, 3), 32),
+    ],
 )
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, x_shape, weight_shape, groups):
     x, weight = leaf(x_shape, gt.f32, CPU), leaf(weight_shape, gt.f32, CPU, seed=1)

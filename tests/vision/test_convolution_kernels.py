@@ -55,10 +55,10 @@ def force(monkeypatch):
     """Take the block of this number in each table, and the most splits."""
 
     def use(number):
-        def choose(gpu, problem):
-            table = configs(gpu, problem)
+        def choose(plan, problem):
+            table, choices = configs(plan.gpu, problem), candidates(plan.gpu, problem)
             config = table[min(number, len(table) - 1)]
-            return [choice for choice in candidates(gpu, problem) if choice.config == config][-1]
+            return [choice for choice in choices if choice.config == config][-1]
 
         monkeypatch.setattr(planner, "choose_config", choose)
 
@@ -77,7 +77,7 @@ def force(monkeypatch):
 def test_sizes_past_each_block(kernel_device, force, gpu, dtype, number):
     force(number)
     device = shrunk(kernel_device, gpu, 3)
-    size = 264 if number < 2 else 72  # the tables start with their largest blocks
+    size = (264, 136, 72)[min(number + (dtype is gt.f32), 2)]  # the largest blocks come first
     # Plans are cached by shape, so each block has a width of its own.
     x = leaf((2, size, 3, 45 + number), dtype, device, "channels last")
     weight, bias = leaf((size, size, 1, 2), dtype, device, seed=1), leaf((size,), dtype, device)

@@ -88,7 +88,8 @@ def weight_gradient(
 
 
 def _total(terms: Iterable[Array]) -> Array:
-    return reduce(iadd, terms)
+    total: Array = reduce(iadd, terms)
+    return total
 
 
 def _multiply(a: Array, b: Array, out: Array, alone: bool) -> None:
@@ -107,7 +108,7 @@ def _in_groups(weight: Array, groups: int) -> Array:
     return weight.reshape(groups, -1, *weight.shape[1:])
 
 
-def _compute_type(x: Array) -> type:
+def _compute_type(x: Array) -> type[np.floating]:
     return np.float64 if x.itemsize == 8 else np.float32
 
 

@@ -76,7 +76,7 @@ def plan_convolution(
             depth = ceil_div(piece.taps, piece.phases) * source.shape[-1]
             sizes = groups * piece.phases, piece.pixels, piece.result.shape[-1], depth
             problem = Problem(weight.dtype, *sizes, tf32, (False, True))
-            config, _ = choose_config(plan.gpu, problem)
+            config, _ = choose_config(plan, problem)
             kernel, programs = kernels.convolve, tile_count(problem, config)
             arguments = _product_arguments(piece, problem, config, weight, copy, bias_reach)
         plan.launch(
@@ -114,9 +114,9 @@ def plan_weight_gradient(
 def _plan_gradient(plan: Plan, pieces: list[Windows], weight: Operand, tf32: bool) -> None:
     longest = pieces[0]
     shape = (*weight.shape[:-1], longest.source.shape[-1])
-    sizes = (*shape[:2], longest.taps * shape[-1], longest.pixels)
+    sizes = shape[0], shape[1], longest.taps * shape[-1], longest.pixels
     problem = Problem(weight.dtype, *sizes, tf32, (True, False))
-    config, splits = choose_config(plan.gpu, problem)
+    config, splits = choose_config(plan, problem)
     count = len(pieces) * splits
     direct = count == 1 and shape == weight.shape and is_contiguous(weight.layout)
     parts = weight if direct else plan.scratch((count, *shape), problem.compute)

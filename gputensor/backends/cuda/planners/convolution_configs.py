@@ -5,10 +5,14 @@ columns filters, except in a weight's gradient: there the rows are filters, the 
 pixels, and the first operand is `transposed`.
 """
 
+from functools import partial
+
 from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.plan import Plan
 from gputensor.backends.cuda.planners.matmul_choice import (
     Choice,
     Problem,
+    choose_among,
     estimated_clocks,
     with_splits,
 )
@@ -58,9 +62,10 @@ _HALVES = {
 }
 
 
-def choose_config(gpu: Gpu, problem: Problem) -> Choice:
+def choose_config(plan: Plan, problem: Problem) -> Choice:
     """The one place where the choice is made. Any of the candidates gives a right result."""
-    return min(candidates(gpu, problem), key=lambda choice: _clocks(gpu, problem, choice))
+    choices = sorted(candidates(plan.gpu, problem), key=partial(_clocks, plan.gpu, problem))
+    return choose_among(plan, "convolution", problem, choices)
 
 
 def candidates(gpu: Gpu, problem: Problem) -> list[Choice]:
