@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gputensor.backends.cuda.tuning.switch import is_tuning
 from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.guards import Guards
 from gputensor.compiler.replay import Replay
@@ -30,6 +31,7 @@ def key_for(arguments: Arguments) -> Key:
         "grad mode": mode.enabled,
         "the default device": default_device(),
         "the matmul precision": tf32_allowed(),
+        "tuning": is_tuning(),
     }
     return (*arguments.key, *((f" {name}", value) for name, value in settings.items()))
 

@@ -14,6 +14,7 @@ from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import TraceError
+from gputensor.core.fused.user_kernel import UserKernel
 from gputensor.core.primitives import Primitive
 from gputensor.core.program import Program
 from gputensor.core.record import Record, new_record
@@ -124,6 +125,8 @@ def name_of_call(call: Call) -> str:
     primitive = call.primitive
     if isinstance(primitive, Collective):
         return f"Collective({primitive.pattern})"
+    if isinstance(primitive, UserKernel):
+        return f"UserKernel({primitive.kernel.__name__})"
     program = getattr(getattr(primitive, "map", primitive), "program", None)
     detail = program.name if isinstance(program, Program) else getattr(primitive, "reduction", "")
     return f"{type(primitive).__name__}({detail})" if detail else type(primitive).__name__
