@@ -70,7 +70,7 @@ def test_layouts(kernel_device, a_layout, b_layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 1), (1, 1, 300), (1, 130, 20), (36, 1, 132), (5, 4, 1)]
+    ("m", "n", "k"), [(1, 1, 1), (1, 1, 300), (1, 5, 576), (1, 130, 20), (36, 1, 132), (5, 4, 1)]
 )
 def test_vectors(kernel_device, m, n, k, layout):
     check(kernel_device, m, n, k, layouts=(layout, layout))
@@ -166,6 +166,13 @@ def test_64_mb_times_a_few_vectors_fill_the_gpu(m, n, layout):
     assert plan.launches[0].programs >= 0.95 * plan.gpu.multiprocessors
 
 
+@pytest.mark.parametrize(("n", "k"), [(576, 576), (1536, 576), (576, 1536), (2304, 768)])
+def test_decoding_loads_a_small_weight_in_one_step_on_every_multiprocessor(n, k):
+    (launch,) = plan_for("h100", *case(1, n, k, layouts=("contiguous", "transposed"))).launches
+    assert (launch.kernel.__name__, argument(launch, "steps").value) == ("matvec", 1)
+    assert launch.programs >= 132
+
+
 def test_a_batch_of_65536_is_one_launch():
     (launch,) = plan_for("h100", *case(4, 4, 4, batch=(65536,))).launches
     assert launch.programs == 65536
@@ -230,6 +237,7 @@ def test_compiled_blocks(force, gpu, dtype, tf32, config, transposes):
     ("problem", "widest_load"),
     [
         (case(1, 4096, 4096), 16),
+        (case(1, 576, 576, layouts=TRANSPOSES["nt"]), 16),
         (case(1, 49152, 576, layouts=TRANSPOSES["nt"]), 16),
         (case(768, 768, 16384, layouts=TRANSPOSES["tn"]), 16),
         (case(16384, 50257, 768, layouts=TRANSPOSES["nt"]), 16),

@@ -3,6 +3,8 @@
 from math import prod
 from typing import Any
 
+from triton import next_power_of_2
+
 from gputensor.backends.cuda.launch import Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.matmul_choice import (
@@ -33,7 +35,7 @@ from gputensor.backends.cuda.planners.matmul_operands import (
 )
 from gputensor.backends.cuda.planners.reductions import plan_reduce, reduction_tile
 from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.tiling import ceil_div, split_rows, tile_index_type
+from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows, tile_index_type
 from gputensor.core.dtypes import AnyDType, bf16, f16, f32
 from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
 from gputensor.core.layout import row_major
@@ -45,6 +47,8 @@ from gputensor.triton_kernels import matmul_persistent
 # in a product that takes much longer than a launch.
 _PADDING_REUSE = 256
 _PADDING_MULTIPLY_ADDS = 2**30
+
+_SMALL_WEIGHT = 2**22  # elements: about what a GPU can have on the way at once
 
 
 @plans(Matmul)
@@ -227,7 +231,7 @@ def _epilogue(out: Result) -> Epilogue:
 def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> None:
     *batch_sizes, m, k = matrix.shape
     batches, compute, lengths = prod(batch_sizes), sum_dtype(matrix.dtype), hints(matrix)
-    tile = reduction_tile(m, k, is_transposed(matrix), compute)
+    tile = _matvec_tile(matrix, compute)
     row_blocks = batches * ceil_div(m, tile.rows)
     splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
     target = _target(plan, out, splits, compute)
@@ -254,6 +258,16 @@ def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> N
     )
     if splits > 1:
         plan_finish(plan, _parts(target, splits), out)
+
+
+def _matvec_tile(matrix: Operand, compute: AnyDType) -> Tile:
+    """A small weight's time is the memory's latency once for each step, so it takes only one."""
+    m, k = matrix.shape[-2:]
+    tile = reduction_tile(m, k, is_transposed(matrix), compute)
+    elements, width = tile.rows * tile.columns, next_power_of_2(k)
+    if tile.axis == 1 and tile.columns < width <= elements and prod(matrix.shape) <= _SMALL_WEIGHT:
+        return tile._replace(rows=elements // width, columns=width)
+    return tile
 
 
 def _target(plan: Plan, out: Result, splits: int, compute: AnyDType) -> Result:
