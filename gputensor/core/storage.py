@@ -88,5 +88,9 @@ class Storage:
             ) from None
         self.__del__ = device._ledger.take(self.nbytes)
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A copy must not give the original's bytes back to the ledger."""
+        return None, {name: getattr(self, name) for name in Storage.__slots__ if name[:2] != "__"}
+
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"

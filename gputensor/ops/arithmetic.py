@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from gputensor.core.dtypes import Kind, bool_, f32
@@ -21,7 +22,7 @@ from gputensor.ops.checks import (
 )
 from gputensor.ops.elementwise import apply, apply_to, filled
 from gputensor.ops.expression import Entry, Formula, name_of
-from gputensor.ops.writes import update
+from gputensor.ops.writes import update_with
 
 if TYPE_CHECKING:
     from gputensor.tensors import BoolTensor, FloatTensor
@@ -82,9 +83,14 @@ def compute_reflected(formula: Formula, x: R, left: Any) -> R:
 
 
 def compute_in_place(formula: Formula, x: R, *others: Any) -> R:
-    op = f"{name_of(formula)}_"
+    op = _name_in_place(formula)
     formula, arguments = _checked(formula, x, others)
-    return update(op, formula, x, *arguments[1:])
+    return update_with(op, formula, x, arguments)
+
+
+@lru_cache(maxsize=256)
+def _name_in_place(formula: Formula) -> str:
+    return f"{name_of(formula)}_"
 
 
 def true_divide(a: Any, b: Any) -> FloatTensor:

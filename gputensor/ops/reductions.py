@@ -139,9 +139,14 @@ def _products_of_others(x: Record, dims: tuple[int, ...]) -> Record:
 
 def sum_to(x: R, shape: Shape) -> R:
     """Undo a broadcast from `shape`."""
-    added = len(x.shape) - len(shape)
-    dims = [d for d, size in enumerate(x.shape) if d < added or size != shape[d - added]]
-    return views.reshape(reduce("sum", x, dims, wide=True), shape)
+    total = reduce("sum", x, _broadcast_dims(x._layout.shape, shape), wide=True)
+    return total if total._layout.shape == shape else views.reshape(total, shape)
+
+
+@lru_cache(maxsize=4096)
+def _broadcast_dims(whole: Shape, shape: Shape) -> tuple[int, ...]:
+    added = len(whole) - len(shape)
+    return tuple([d for d, size in enumerate(whole) if d < added or size != shape[d - added]])
 
 
 def truth(op: str, mask: R, dim: Dims, keepdim: bool) -> R:

@@ -70,7 +70,7 @@ def begin_write(
 
 
 def _is_disturbed(source: Layout, target: Layout, elementwise: bool) -> bool:
-    if elementwise and (source == target or broadcast(source, target.shape) == target):
+    if elementwise and (source is target or broadcast(source, target.shape) == target):
         return False
     return may_overlap(source, target)
 
@@ -109,8 +109,8 @@ def write_is_recorded(op: str, x: Record, sources: Sequence[Any]) -> bool:
         )
     recorded = base._requires_grad
     for source in sources:
-        if isinstance(source, Record) and tracked(source):
-            recorded = True
+        if isinstance(source, Record) and (source._requires_grad or source._base is not None):
+            recorded = tracked(source) or recorded
     if recorded and overlaps_itself(base._layout):
         raise AutogradError(f"{op}: cannot record a write to a broadcast tensor; use a copy()")
     return recorded
@@ -118,12 +118,16 @@ def write_is_recorded(op: str, x: Record, sources: Sequence[Any]) -> bool:
 
 def update(op: str, formula: Formula, x: R, *others: Record | Scalar) -> R:
     """In place, x = formula(x, *others)."""
-    arguments = (x, *others)
+    return update_with(op, formula, x, (x, *others))
+
+
+def update_with(op: str, formula: Formula, x: R, arguments: Sequence[Any]) -> R:
+    """In place, x = formula(*arguments), of which x is the first."""
     recorded = write_is_recorded(op, x, arguments)
     shape = x._layout.shape
-    for other in others:
-        if isinstance(other, Record) and other._layout.shape != shape:
-            check_broadcasts_to(op, other._layout.shape, shape)
+    for argument in arguments:
+        if isinstance(argument, Record) and argument._layout.shape != shape:
+            check_broadcasts_to(op, argument._layout.shape, shape)
     recipe, tensors, scalars = prepare(formula, arguments, x._dtype, x._dtype)
     if not recorded:
         dispatch(recipe.primitive, begin_write(op, (x,), tensors, True), (x,), scalars)

@@ -1,5 +1,6 @@
 """An op remembers what it worked out. A later call must not be taken for an earlier one."""
 
+import copy
 import gc
 import math
 import operator
@@ -153,6 +154,14 @@ def test_a_tensor_in_a_cycle_is_counted_until_it_is_collected():
     assert gt.memory_stats().allocated_bytes == before + 400
     del cycle
     gc.collect()
+    assert gt.memory_stats().allocated_bytes == before
+
+
+def test_copies_of_a_storage_leave_the_count_alone():
+    x = gt.ones(100)
+    gc.collect()
+    before = gt.memory_stats().allocated_bytes
+    assert [clone(x.storage()).nbytes for clone in (copy.copy, copy.deepcopy)] == [400, 400]
     assert gt.memory_stats().allocated_bytes == before
 
 

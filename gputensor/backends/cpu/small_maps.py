@@ -39,7 +39,9 @@ def writer_of(
     number = len(program.steps) - 1
     if results == (number,) and isinstance(last, Apply) and type(last.function.numpy) is np.ufunc:
         names["result_dtype"] = last.dtype._numpy
-        direct = f"f{number}({_values(last.operands)}, out=out0)"
+        # A keyword costs time, but NumPy deprecates doing without it for these two.
+        out = "out=out0" if last.function.numpy in (np.maximum, np.minimum) else "out0"
+        direct = f"f{number}({_values(last.operands)}, {out})"
         lines.insert(-1, f"if out0.dtype is result_dtype: return {direct}")
     if len(results) > 1:  # a result that is just an input could be overwritten by an earlier one
         lines += [f"v{n} = v{n}.copy()" for n in set(results) if type(program.steps[n]) is Load]
