@@ -5,5 +5,5 @@
 PyTorch follows each program in float64, with the same strides and aliases. After each step its
 values are compared and then set to ours, so that rounding never builds up and a comparison or a
 sort cannot part the two. At the end the gradients are compared, and the program runs again under
-`gt.compile`.
+`gt.compile`: every one on the GPU's kernels, and one in four on the CPU.
 """

@@ -26,12 +26,14 @@ def check_program(seed):
         chosen = [pair for pair in s.pool if s.rng.random() < 0.3] + s.pool[-1:]
         ends = [pair for pair in chosen if pair.ours.requires_grad]
         ends = ends if _gradients_agree(s, ends) else []
-        s.attempt = "compile"
-        _compiled_agrees(s, chosen, ends)
+        # On the CPU, tracing takes several times as long as all the rest.
+        if compiled := seed % 4 == 0 or gt.default_device() != "cpu":
+            s.attempt = "compile"
+            _compiled_agrees(s, chosen, ends)
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}, at {s.attempt}, after:", *s.log]))
         raise
-    return Counter(programs=1, steps=len(s.steps), gradients=bool(ends))
+    return Counter(programs=1, steps=len(s.steps), gradients=int(bool(ends)), compiled=int(compiled))
 
 
 def _coarsest(s):
