@@ -1,6 +1,6 @@
 """Divides parameters among the ranks, so that each keeps state for its own parts and steps them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -40,24 +40,25 @@ class Cut(NamedTuple):
 
 
 class Shards:
-    """Each bucket of parameters is cut into equal runs. With `whole`, only between parameters."""
+    """Cuts each bucket of parameters into equal runs, or deals the parameters out `whole`."""
 
     def __init__(self, ranks: Ranks, parameters: Sequence[Record], whole: bool) -> None:
         self.ranks, self._parameters = ranks, parameters
-        # Frozen ones have no state yet, so they must not count towards a rank's share.
+        sizes = [prod(parameter.shape) for parameter in parameters]
         self._buckets = in_buckets(
-            range(len(parameters)),
+            sorted(range(len(sizes)), key=lambda index: -sizes[index]),
+            # Frozen ones have no state yet, so they must not count towards a rank's share.
             lambda index: (parameters[index].dtype, parameters[index]._requires_grad),
-            lambda index: prod(parameters[index].shape),
+            sizes.__getitem__,
             ranks.size if whole else 1,
         )
         self.cuts: dict[int, Cut] = {}
+        loads = {trained: [0] * ranks.size for trained in (False, True)}
         for bucket in self._buckets:
-            start, total = 0, sum(prod(parameters[index].shape) for index in bucket)
-            for index in bucket:
-                ends = [total * rank // ranks.size - start for rank in range(ranks.size + 1)]
-                self.cuts[index] = _cut(parameters[index], ends, whole)
-                start += prod(parameters[index].shape)
+            chosen = [parameters[index] for index in bucket]
+            load = loads[chosen[0]._requires_grad]
+            cuts = _dealt(chosen, load) if whole else _cut_evenly(chosen, ranks.size)
+            self.cuts |= zip(bucket, cuts)
 
     def share_weights(self, op: str, stepped: set[int]) -> None:
         """Give every rank the parts of these parameters that the others have stepped."""
@@ -98,19 +99,22 @@ class Shards:
         return whole
 
 
-def _cut(parameter: Record, ends: Sequence[int], whole: bool) -> Cut:
-    """At the allowed places that are nearest to these numbers of elements."""
-    count = prod(parameter.shape)
-    if whole:
-        shape, unit = parameter.shape, parameter.shape[0]
-    elif layouts.is_contiguous(parameter._layout):
-        shape, unit = (count,), ALIGNMENT
-    else:
-        shape, unit = parameter.shape, 1
+def _dealt(parameters: Sequence[Record], load: list[int]) -> Iterator[Cut]:
+    """Each goes to the rank whose `load` of elements is least so far."""
+    for parameter in parameters:
+        owner, rows = load.index(min(load)), parameter.shape[0]
+        load[owner] += prod(parameter.shape)
+        yield Cut(parameter.shape, tuple(rows * (rank > owner) for rank in range(len(load) + 1)))
 
-    def bound(end: int) -> int:
-        if end <= 0 or end >= count:
-            return 0 if end <= 0 else shape[0]
-        return min(round(end / (unit * prod(shape[1:]))) * unit, shape[0])
 
-    return Cut(shape, tuple(map(bound, ends)))
+def _cut_evenly(parameters: Sequence[Record], size: int) -> Iterator[Cut]:
+    """One that is not contiguous has no flat view, and is cut between its rows."""
+    start, total = 0, sum(prod(parameter.shape) for parameter in parameters)
+    for parameter in parameters:
+        count, flat = prod(parameter.shape), layouts.is_contiguous(parameter._layout)
+        shape, unit = ((count,), ALIGNMENT) if flat else (parameter.shape, 1)
+        step = unit * prod(shape[1:])
+        ends = [max(total * rank // size - start, 0) for rank in range(size + 1)]
+        bounds = [shape[0] if end >= count else round(end / step) * unit for end in ends]
+        yield Cut(shape, tuple(min(bound, shape[0]) for bound in bounds))
+        start += count

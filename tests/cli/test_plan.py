@@ -68,6 +68,7 @@ def test_a_run_that_does_not_fit_is_told_what_to_try(capsys):
         ("--model gpt2 --context 2048", "more than the 1024 positions"),
         ("--batch 6 --accumulate 4", "must divide"),
         ("--lora", "needs --model"),
+        ("--batch 4 --gpus 8", "some of 8 ranks nothing to do"),
     ],
 )
 def test_wrong_flags_get_one_line(capsys, flags, message):
@@ -81,3 +82,17 @@ def test_without_triton_it_gives_the_install_command():
     [line] = result.stderr.splitlines()
     assert result.returncode == 1
     assert 'pip install "triton>=' in line
+
+
+def test_several_gpus_divide_the_batch_and_with_shards_the_optimizer(plan, config_only):
+    one, four, sharded = (
+        plan("--model", config_only, "--batch", 64, *flags)
+        for flags in ([], ["--gpus", 4], ["--gpus", 4, "--shard-optimizer"])
+    )
+    count = one["parameters"]
+    assert four["flops"] == pytest.approx(one["flops"] / 4, rel=0.1)
+    assert four["optimizer_bytes"] == one["optimizer_bytes"]
+    assert sharded["optimizer_bytes"] == pytest.approx(12 * count / 4, rel=0.01)
+    assert one["bytes_exchanged"] == 0
+    assert four["bytes_exchanged"] == pytest.approx(2 * 3 / 4 * 4 * count, rel=0.01)
+    assert sharded["bytes_exchanged"] == pytest.approx(3 / 4 * (2 * 4 + 2) * count, rel=0.01)
