@@ -41,7 +41,7 @@ def scatter(primitive: Scatter, rows: Array, source: Array, target: Array) -> No
 
 def _checked(op: str, rows: Array, size: int) -> Array:
     rows = rows.astype(np.int64, copy=False)
-    least, most = int(rows.min()), int(rows.max())
+    least, most = (rows.item(),) * 2 if rows.size == 1 else (int(rows.min()), int(rows.max()))
     if least < -size or most >= size:
         raise bad_index(op, most if most >= size else least, size)
     return np.where(rows < 0, rows + size, rows) if least < 0 else rows

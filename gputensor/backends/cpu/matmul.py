@@ -24,6 +24,8 @@ _PER_ELEMENT_READ = 12  # what a product with few rows pays for fetching its oth
 _LEAST_AREAS = ((64, 2**22), (16, 2**19), (2, 2**17), (1, 2**13))
 
 _SLAB = 32
+_LONG_DOT = 256
+_MOST_UNDER_GIL = 500  # for a result this short, matmul and vecdot keep the GIL, and dot does not
 
 
 @computes(Matmul)
@@ -60,7 +62,9 @@ def _multiply(a: Array, b: Array, out: Array) -> None:
 def _multiply_few_rows(a: Array, b: Array, out: Array) -> None:
     """A linear layer in decoding, whose time goes on reading the weight."""
     if len(a) == 1:
-        out[0] = np.dot(a[0], b)  # matmul would keep the GIL for a short result
+        # Dot products read memory as one stream, in two thirds of the time that gemv's four take.
+        streams = len(b) >= _LONG_DOT and b.shape[1] > _MOST_UNDER_GIL
+        out[0] = np.vecdot(np.ascontiguousarray(a), b.T) if streams else np.dot(a[0], b)
         return
     # BLAS reads small matrices in place. Packing the whole weight takes up to three times as long.
     whole = b.shape[1] // _SLAB * _SLAB
