@@ -30,8 +30,10 @@ def test_each_gpu_counts_a_product_and_reports_what_does_not_fit(gpu):
     with gt.dry_run(gpu) as report:
         x = gt.ones((n, n), dtype=gt.f16)
         assert counted(report, lambda: x @ x.T) == (1, 2 * 2 * n * n, 2 * n**3)
-    assert report.peak_bytes == 2 * 2 * n * n > report.capacity_bytes > 2**33
-    assert report.kernels == {"matmul": 1}
+    described = KNOWN_GPUS[gpu].arch in (90, 100)
+    descriptors = 3 * 128 * KNOWN_GPUS[gpu].multiprocessors * described
+    assert report.peak_bytes == 2 * 2 * n * n + descriptors > report.capacity_bytes > 2**33
+    assert report.kernels == {"matmul_persistent" if described else "matmul": 1}
     assert "EXCEEDS" in repr(report)
 
 
