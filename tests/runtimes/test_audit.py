@@ -1,12 +1,20 @@
+import re
+from dataclasses import replace
+
 import pytest
 import triton
 import triton.language as tl
 
-from gputensor.backends.cuda.audit import audit
+from gputensor.backends.cuda.audit import audit, serializes_products
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const, Int, Launch
-from gputensor.backends.cuda.plan import hinted, reads, updates, writes
+from gputensor.backends.cuda.plan import Plan, hinted, reads, updates, writes
+from gputensor.backends.cuda.runtimes.compiler import compile_launch
 from gputensor.core.dtypes import bool_, f16, f32, f64, i32
+from gputensor.core.errors import DeviceError
+from gputensor.core.fused.chains import MatmulWithRowSums
+from gputensor.core.primitives import Matmul
+from tests.kernels.harness import plan_for, signature
 from tests.runtimes.kernels import accumulate, matmul_launch, scale_launch, vector
 
 H100 = KNOWN_GPUS["h100"]
@@ -66,6 +74,54 @@ def test_matmul_shows_its_tensor_cores(gpu, instruction):
     assert (found.matrix_instruction, found.widest_load) == (instruction, 16)
     assert found.uses_cp_async
     assert found.shared_memory >= 64 * 1024
+
+
+@triton.jit
+def through_descriptors(x, LOADS: tl.constexpr, STORES: tl.constexpr):
+    blocks, at = tl.make_tensor_descriptor(x, [256], [1], [128]), tl.arange(0, 128)
+    values = blocks.load([0]) if LOADS else tl.load(x + 127 - at)
+    if STORES:
+        blocks.store([0], values)
+    else:
+        tl.store(x + 128 + at, values)
+
+
+def descriptor_launch(loads, stores, descriptors=1):
+    plan, x = Plan(H100, 1), updates(vector(0, 256))
+    plan.launch(through_descriptors, 1, descriptors=descriptors, x=x, LOADS=loads, STORES=stores)
+    return plan.launches[0]
+
+
+@pytest.mark.parametrize(("loads", "stores"), [(True, False), (False, True)])
+def test_the_tma_is_seen_in_each_direction_where_there_is_one(loads, stores):
+    found = audit(descriptor_launch(loads, stores), H100)
+    assert (found.tma_loads, found.tma_stores, found.loads_asynchronously) == (loads, stores, loads)
+    assert (found.widest_load, found.widest_store) == ((16, 4) if loads else (4, 16))
+    older = audit(descriptor_launch(loads, stores), KNOWN_GPUS["a100"])
+    assert not (older.tma_loads or older.tma_stores)
+
+
+def test_descriptors_without_scratch_are_refused():
+    with pytest.raises(DeviceError, match="needs 128 bytes of scratch"):
+        audit(descriptor_launch(True, True, descriptors=0), H100)
+
+
+def test_a_descriptor_stores_only_once_every_thread_has_loaded():
+    """An epilogue whose output is also its input relies on this, as the emulator does."""
+    ptx = compile_launch(descriptor_launch(False, True), H100).ptx
+    between = ptx[ptx.rindex("ld.global") : ptx.index("cp.async.bulk.tensor")]
+    assert re.search(r"\bst\S*\.shared.*\bbar(rier)?\.", between, re.DOTALL)
+
+
+def test_products_that_wait_for_each_other_are_found():
+    """The persistent matmul does not join its loops where it has row sums, and this is why."""
+    x = signature((4096, 4096), f16)
+    plan = plan_for("h100", MatmulWithRowSums(Matmul(False)), x, x, x, signature((4096,), f32))
+    (launch,) = plan.launches
+    joined = triton.jit(launch.kernel.fn)
+    joined._unsafe_update_src(joined.src.replace("flatten=JOINED", "flatten=True"))
+    assert not serializes_products(launch, H100)
+    assert serializes_products(replace(launch, kernel=joined), H100)
 
 
 @pytest.mark.parametrize(("dtype", "found"), [(f32, True), (f16, True), (f64, True), (i32, False)])
