@@ -148,6 +148,22 @@ def test_huge_steps_neither_wrap_nor_take_memory(device, channels, far):
     np.testing.assert_allclose(fetch(grads[weight]), expected, atol=1e-5)
 
 
+def test_phases_that_meet_no_tap_do_not_wrap(device):
+    """Only the middle tap meets the image, whose pixels 0 and 100 give the result."""
+    x, weight = gt.ones((1, 1, 101), requires_grad=True), gt.tensor([[[2.0, 3.0, 4.0]]])
+    out = F.conv1d(x, weight, stride=100, dilation=50_000_001, padding=50_000_001)
+    assert out.tolist() == [[[3, 3]]]
+    assert out.backward()[x].tolist() == [[[3, *[0] * 99, 3]]]
+
+
+def test_a_changed_input_is_refused_in_backward():
+    x, weight = gt.ones((1, 1, 3)), gt.ones((1, 1, 2), requires_grad=True)
+    out = F.conv1d(x, weight)
+    x.add_scalar_(1)
+    with pytest.raises(gt.Error, match="conv1d"):
+        out.backward()
+
+
 def test_images_far_apart(device):
     far = Layout((2, 3, 2, 2), (2**24 + 2**20, 1, 6, 3), 0)
     check("conv2d", leaf(far.shape, gt.f16, device, far), leaf((8, 3, 1, 1), gt.f16, device))

@@ -195,6 +195,19 @@ def test_resnets_kernels_pass_the_audit(gpu):
     assert not any(found.spill_bytes for _, found in check_compiles(launches, gpu))
 
 
+def test_f32_takes_tensor_cores_only_when_allowed():
+    def instructions():
+        launches = products(launches_of("a100", RESNET_18[1], 1, gt.f32))
+        return {found.matrix_instruction for _, found in check_compiles(launches, "a100")}
+
+    assert instructions() == {None}
+    gt.set_matmul_precision("tf32")
+    try:
+        assert instructions() == {"mma.sync"}
+    finally:
+        gt.set_matmul_precision("f32")
+
+
 @pytest.mark.parametrize("gpu", ["t4", "a10", "b200", "rtx5090"])
 def test_other_gpus_compile(gpu):
     assert len(check_compiles(products(launches_of(gpu, RESNET_18[5], bias=True)), gpu)) == 3

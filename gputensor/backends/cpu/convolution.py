@@ -76,8 +76,9 @@ def weight_gradient(
         factors = np.ascontiguousarray(features[block], windows.dtype)
         if outs == ins == 1:
             lines = factors.reshape(*factors.shape[:2], -1)
-            by_column: Array = np.einsum("nprsx,npx->rsx", _whole_lines(windows), lines)
-            return np.moveaxis(by_column.reshape(*kernel, -1, groups).sum(2), 2, 0)
+            by_column = np.einsum("nprsx,npx->rsx", _whole_lines(windows), lines)
+            by_tap: Array = by_column.reshape(*kernel, -1, groups).sum(2)
+            return by_tap.transpose(2, 0, 1)
         sums = np.empty((groups, outs, prod(kernel) * ins), windows.dtype)
         by_group = factors.reshape(-1, groups, outs).transpose(1, 2, 0)
         _multiply(by_group, _unfolded(windows, groups), sums, alone=len(parts) == 1)

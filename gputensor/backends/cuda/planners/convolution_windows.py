@@ -47,8 +47,9 @@ class Walk(NamedTuple):
 
     def reach(self, taps_beyond: int) -> int:
         """A bound on the positions that a kernel computes, masked ones included."""
-        window = (self.taps + taps_beyond) * (abs(self.dilation) + self.spread) + abs(self.shift)
-        return self.size * self.stride + window + self.spread**2
+        taps = self.taps + taps_beyond + self.spread  # a phase's first may be past the last
+        window = taps * (abs(self.dilation) + self.spread)
+        return self.size * self.stride + window + abs(self.shift)
 
 
 class Windows(NamedTuple):
