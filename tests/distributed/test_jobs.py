@@ -4,6 +4,7 @@ import pytest
 
 from gputensor.backends.cuda.discovery import find_driver
 from tests.distributed import jobs
+from tests.fake_driver import machine
 
 PRELUDE = """
 import os, signal, sys, time
@@ -27,8 +28,8 @@ def test_two_ranks_on_stand_ins_for_the_driver_and_nccl():
 
 @pytest.mark.gpu
 def test_two_gpus():
-    if find_driver().gpu_count < 2:
-        pytest.skip("needs two GPUs")
+    if machine.current() or find_driver().gpu_count < 2:
+        pytest.skip("needs two real GPUs")
     jobs.check(2, "--device", "cuda", device="cuda")
 
 
