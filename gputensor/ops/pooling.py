@@ -25,6 +25,7 @@ class Pooling(NamedTuple):
     down: Slide
     across: Slide
     ceil_mode: bool
+    divisor: int = 1
 
     def pooled_shape(self, planes: Record) -> Shape:
         outer, height, width, inner = planes.shape
@@ -56,7 +57,7 @@ def _as_images(planes: R, like: Record) -> R:
 
 
 def max_pool(x: R, pooling: Pooling) -> R:
-    op, down, across, _ = pooling
+    op, down, across = pooling[:3]
     planes = _as_planes(x)
     out: R = result_of(op, pooling.pooled_shape(planes), x.dtype, x)
     if tracked(x):
@@ -79,7 +80,8 @@ def _linear(
 ) -> R:
     """One of two linear maps, each of which is the other's gradient."""
     out: R = result_of(pooling.op, shape, dtype, x)
-    dispatch(kind(pooling.down, pooling.across, bool(choices)), (x, *choices), (out,))
+    windows = kind(pooling.down, pooling.across, bool(choices), pooling.divisor)
+    dispatch(windows, (x, *choices), (out,))
     if tracked(x):
         other = WindowSpread if kind is WindowSum else WindowSum
         attach(pooling.op, out, (x,), partial(_rule, pooling, other, x.shape, x.dtype), *choices)
@@ -110,7 +112,6 @@ def _average(total: Expr, rows: Expr, columns: Expr) -> Expr:
 def average_pool(x: R, pooling: Pooling, counts_padding: bool, divisor: int | None = None) -> R:
     planes = _as_planes(x)
     shape = pooling.pooled_shape(planes)
-    totals = _linear(pooling, WindowSum, shape, x.dtype._compute, planes)
 
     def counts(slide: Slide, dim: int) -> Record | int:
         taps, stride, padding, _ = slide
@@ -121,6 +122,10 @@ def average_pool(x: R, pooling: Pooling, counts_padding: bool, divisor: int | No
         along = (shape[dim], 1, 1)[: 4 - dim]
         return generate(_taps_within, along, i32, x.device, taps, stride, padding, -margin, high)
 
-    divisors = (divisor, 1) if divisor else (counts(pooling.down, 1), counts(pooling.across, 2))
-    out: R = apply(_average, totals, *divisors, dtype=x.dtype)  # type: ignore[assignment]
+    rows, columns = (divisor, 1) if divisor else map(counts, (pooling.down, pooling.across), (1, 2))
+    if isinstance(rows, int) and isinstance(columns, int):
+        pooling = pooling._replace(divisor=rows * columns)
+        return _as_images(_linear(pooling, WindowSum, shape, x.dtype, planes), x)
+    totals = _linear(pooling, WindowSum, shape, x.dtype._compute, planes)
+    out: R = apply(_average, totals, rows, columns, dtype=x.dtype)  # type: ignore[assignment]
     return _as_images(out, x)

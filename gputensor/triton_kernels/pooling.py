@@ -5,7 +5,8 @@ last. Each element gathers what it needs, in the gradient too, so there are no a
 overlap find their shared elements in the cache.
 
 `x` is (pointer, four strides, height, width). `shape` is the output's (pixels, height, width,
-inner). A slide is (taps, stride, padding, dilation). `choices` is contiguous, or None.
+inner). A slide is (taps, stride, padding, dilation). `choices` is contiguous. It and
+`divisor` may be None.
 """
 
 import triton
@@ -22,6 +23,7 @@ def window_fold(
     shape: tl.tuple,
     down: tl.tuple,
     across: tl.tuple,
+    divisor: tl.tensor,
     MAXIMUM: tl.constexpr,
     COMPUTE: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -49,7 +51,7 @@ def window_fold(
                 result += values
             else:
                 result += tl.where(chosen == tap, values, 0)
-    tl.store(out + offsets, result, wanted)
+    tl.store(out + offsets, _averaged(result, divisor), wanted)
     if choices is not None and MAXIMUM:
         tl.store(choices + offsets, chosen, wanted)
 
@@ -62,6 +64,7 @@ def window_spread(
     shape: tl.tuple,
     down: tl.tuple,
     across: tl.tuple,
+    divisor: tl.tensor,
     COMPUTE: tl.constexpr,
     PIXELS: tl.constexpr,
     INNER: tl.constexpr,
@@ -80,7 +83,7 @@ def window_spread(
                 chosen = tl.load(choices + window * shape[3] + inner, inside, 0)
                 values = tl.where(chosen == tap_down * across[0] + tap_across, values, 0)
             result += values
-    tl.store(out + offsets, result, wanted)
+    tl.store(out + offsets, _averaged(result, divisor), wanted)
 
 
 @triton.jit
@@ -109,6 +112,14 @@ def _load(
     inside = wanted & ((row >= 0) & (row < height) & (column >= 0) & (column < width))
     starts = pointer + (outer * strides[0] + row * strides[1] + column * strides[2])
     return widen(tl.load(starts + inner * strides[3], inside, 0)), inside
+
+
+@triton.jit
+def _averaged(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    if divisor is not None:
+        count = divisor.to(total.dtype)  # in f32, `/` is not rounded correctly
+        total = tl.div_rn(total, count) if total.dtype == tl.float32 else total / count
+    return total
 
 
 @triton.jit

@@ -68,6 +68,7 @@ def pooling_and_channel_norms():
     images = leaf(4, 8, 64, 64)
     for x in (images, images.permute(0, 3, 1, 2)):
         F.max_pool2d(F.batch_norm(x, None, None, training=True), 3, 2, 1).sum().backward()
+    F.avg_pool2d(images, 3).sum().backward()
 
 
 def convolutions():

@@ -82,6 +82,12 @@ def test_an_empty_batch_changes_no_statistics(device, layer):
     assert_same(*twins(*layer), gt.zeros((0, 4, 2, 2)))
 
 
+def test_a_meta_input_gives_a_shape_and_is_not_counted():
+    layer = nn.BatchNorm2d(4)
+    assert layer(gt.phantom((2, 4, 3, 3))).shape == (2, 4, 3, 3)
+    assert layer.num_batches_tracked.item() == 0
+
+
 def test_a_nan_stays_in_its_channel(device):
     values = normal(5, 3)
     values[2, 1] = np.nan

@@ -66,6 +66,10 @@ def test_a_window_may_have_more_taps_than_a_byte_counts(device):
     assert_same(*twins("MaxPool2d", (15, 20)), x)
 
 
+def test_a_stride_may_pass_far_beyond_the_image(device):
+    assert_same(*twins("MaxPool2d", 2, 2**28, 1), placed(np.arange(24.0).reshape(1, 2, 3, 4)))
+
+
 def test_a_half_precision_average_is_rounded_once(device):
     x = gt.full((1, 1, 8, 8), 60000.0, dtype=gt.f16)
     assert F.avg_pool2d(x, 8).item() == F.adaptive_avg_pool2d(x, 1).item() == 60000
@@ -110,6 +114,7 @@ def test_modules_print_as_pytorchs_do(name, args):
         (lambda x: F.max_pool2d(x, 2, padding=2), gt.ShapeError, "more than half"),
         (lambda x: F.max_pool2d(x, (2, 2, 2)), gt.ShapeError, "kernel_size must be one number"),
         (lambda x: F.avg_pool2d(x, 2, 0), gt.ShapeError, "avg_pool2d: stride"),
+        (lambda x: F.max_pool2d(x, 2**40, 1, 2**39), gt.ShapeError, "at most 268435456 elements"),
         (lambda x: F.avg_pool1d(x, 2), gt.ShapeError, r"\[batch,\] channels, length"),
         (lambda x: F.max_pool2d(x.cast(gt.i32), 2), gt.KindError, "max_pool2d"),
         (lambda x: F.adaptive_avg_pool2d(x, 0), gt.ShapeError, "output_size"),

@@ -18,7 +18,8 @@ Tap: TypeAlias = tuple[int, tuple[slice, ...], tuple[slice, ...]]
 
 
 def _along(slide: Slide, size: int, windows: int) -> Iterator[tuple[int, slice, slice]]:
-    for tap in range(slide.taps):
+    lowest = (slide.padding - (windows - 1) * slide.stride) // slide.dilation
+    for tap in range(max(lowest, 0), min(slide.taps, size + slide.padding)):
         shift = tap * slide.dilation - slide.padding
         first = max(-(shift // slide.stride), 0)
         last = min((size - 1 - shift) // slide.stride, windows - 1)
@@ -83,7 +84,7 @@ def window_sum(primitive: WindowSum, x: Array, *rest: Array) -> None:
             values = x[places]
             chosen = values if choices is None else _where_chosen(values, choices[windows], tap)
             total[windows] += chosen
-        out[...] = total
+        out[...] = total if primitive.divisor == 1 else total / primitive.divisor
 
     _in_blocks(work, x, *rest[::-1])
 
@@ -99,6 +100,6 @@ def window_spread(primitive: WindowSpread, x: Array, *rest: Array) -> None:
             values = x[windows]
             chosen = values if choices is None else _where_chosen(values, choices[windows], tap)
             total[places] += chosen
-        out[...] = total
+        out[...] = total if primitive.divisor == 1 else total / primitive.divisor
 
     _in_blocks(work, x, *rest[::-1])

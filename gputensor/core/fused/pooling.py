@@ -25,11 +25,15 @@ class Slide(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows(Primitive):
-    """`choices`, if `chooses`, is an Int tensor with the number of a tap for each window."""
+    """`choices`, if `chooses`, is an Int tensor with the number of a tap for each window.
+
+    A sum is divided by `divisor` before it is rounded.
+    """
 
     down: Slide
     across: Slide
     chooses: bool
+    divisor: int = 1
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ def counted_batch_norm(
     if momentum is not None or (batches is None and mean is not None):
         momentum = as_scalar(op, f64, momentum)
     out, *statistics = ops.standardized(op, x, None, weight, bias, eps)
+    if out.is_meta:
+        return out
     if batches is not None:
         update_tally(batches, lambda: store(op, add, (batches,), batches, 1))
     if mean is not None and variance is not None and size:

@@ -14,6 +14,8 @@ from gputensor.ops import resizing
 from gputensor.ops.checks import as_count, as_scalar, check_tensor
 from gputensor.tensors import FloatTensor
 
+_LARGEST = 2**28  # kernels count taps and padding in i32
+
 
 def max_pool1d(
     input: FloatTensor,
@@ -158,6 +160,8 @@ def _pooling(
     *_, down, across = Slide(1, 1, 0, 1), *map(Slide, *options)
     if any(slide.padding > slide.taps // 2 for slide in (down, across)):
         raise ShapeError(f"{op}: padding {padding} is more than half of kernel_size {kernel_size}")
+    if max(down.span * across.span, down.stride, across.stride) > _LARGEST:
+        raise ShapeError(f"{op}: a window may span, and a stride pass, at most {_LARGEST} elements")
     return ops.Pooling(op, down, across, bool(ceil_mode))
 
 

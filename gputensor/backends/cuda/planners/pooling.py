@@ -67,6 +67,7 @@ def _launch(
         shape=(pixels, *out.shape[1:3], Int(depth, length)),
         down=tuple(windows.down),
         across=tuple(windows.across),
+        divisor=windows.divisor if windows.divisor > 1 else None,
         COMPUTE=triton_type(x.dtype._compute),
         PIXELS=tile_pixels,
         INNER=tile_inner,
