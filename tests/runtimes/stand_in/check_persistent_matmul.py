@@ -5,6 +5,9 @@ import numpy as np
 import gputensor as gt
 from gputensor.backends.cuda.planners import matmul as planner
 from gputensor.backends.cuda.planners.matmul_choice import candidates
+from gputensor.backends.cuda.tuning import bench, tuner
+from tests.kernels.harness import plan_for
+from tests.kernels.test_matmul import case
 
 
 def test_eagerly_and_in_a_graph(machine, monkeypatch):
@@ -24,3 +27,18 @@ def test_eagerly_and_in_a_graph(machine, monkeypatch):
         np.testing.assert_array_equal(got.cast(gt.f32).numpy(), expected)
     assert machine.graphs.launch_count > graphs
     assert compiled.explain(x).source.count("def matmul_persistent(") >= 1
+
+
+def test_a_tuned_rival_is_checked_and_used(machine, monkeypatch):
+    monkeypatch.setattr(tuner, "_WORTHWHILE", 2)  # the stand-in's clock finds them all alike
+    monkeypatch.setattr(bench, "ROUNDS", 1)
+    x = gt.ones((24, 24), dtype=gt.bf16, device="cuda")
+    tuning = x.device._backend.tuner
+    monkeypatch.setattr(tuning, "uses_cache", False)
+    gt.set_tuning(True)
+    try:
+        assert (x @ x).cast(gt.f32).tolist() == [[24.0] * 24] * 24
+    finally:
+        gt.set_tuning(False)
+    [decision] = plan_for("h100", *case(24, 24, 24)).decisions
+    assert tuning.chosen[decision.problem] in decision.candidates[1:]

@@ -49,7 +49,7 @@ class Bench:
         self._addresses = []
         for slot, (dtype, shape, strides, aligned) in enumerate(signatures):
             start = 0 if aligned else 1
-            count = start + span(Layout(shape, strides, 0))
+            count = start + max(span(Layout(shape, strides, 0)), 1)
             address = self._add_buffer(count * dtype.size_in_bytes)
             self._addresses.append(address + start * dtype.size_in_bytes)
             if slot not in written:
