@@ -101,13 +101,11 @@ def cross_entropy(
             _store_per_row(peaks, shape, row, peak)
             _store_per_row(scales, shape, row, scale)
         else:
-            grads = _load_per_row(grad, shape, row, 0)
+            each_row = peak, scale, _load_per_row(grad, shape, row, 0), label, kept
             tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
             for first in range(start, stop, COLUMNS):
                 again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
-                p = quick_exp(_load_logits(x, shape, row, again, classes) - peak) * scale
-                excess = _less_target(p, label, kept, weight, share, shape, again[0], classes)
-                store_step(grad_x, shape, row, again, tl.where(label < 0, 0, excess * grads))
+                _store_gradient(x, grad_x, shape, row, again, each_row, weight, share, classes)
 
 
 @triton.jit
@@ -132,12 +130,9 @@ def cross_entropy_backward(
     row, _, start, _ = locate_split(shape[1], shape[2], 1, ROWS, COLUMNS, AXIS, INDEX)
     step = locate_step(x, shape, row, start, column_numbers(COLUMNS, AXIS, INDEX))
     label = _load_per_row(labels, shape, row, -1).to(INDEX)
-    shifted = _load_logits(x, shape, row, step, classes) - _load_per_row(peaks, shape, row, 0)
-    p = quick_exp(shifted) * _load_per_row(scales, shape, row, 0)
-    kept = _kept(weight, keep, label)
-    excess = _less_target(p, label, kept, weight, share, shape, step[0], classes)
-    grads = _load_per_row(grad, shape, row, 0)
-    store_step(grad_x, shape, row, step, tl.where(label < 0, 0, excess * grads))
+    peak, scale = _load_per_row(peaks, shape, row, 0), _load_per_row(scales, shape, row, 0)
+    each_row = peak, scale, _load_per_row(grad, shape, row, 0), label, _kept(weight, keep, label)
+    _store_gradient(x, grad_x, shape, row, step, each_row, weight, share, classes)
 
 
 @triton.jit
@@ -146,7 +141,7 @@ def _load_logits(
 ) -> tl.tensor:
     """Padding is loaded and then dropped: in the load's mask, an odd count would narrow it."""
     values = load_step(x, shape, row, step, float("-inf"))
-    if classes is not None:
+    if classes is not None and step[1] + step[2].numel > classes:
         values = tl.where(step[0] < classes, values, float("-inf"))
     return values
 
@@ -172,20 +167,35 @@ def _shares(
 
 
 @triton.jit
-def _less_target(
-    p: tl.tensor,
-    label: tl.tensor,
-    kept: tl.tensor,
+def _store_gradient(
+    x: tl.tuple,
+    grad_x: tl.tuple,
+    shape: tl.tuple,
+    row: tl.tensor,
+    step: tl.tuple,
+    each_row: tl.tuple,
     weight: tl.tuple,
     share: tl.tensor,
-    shape: tl.tuple,
-    column: tl.tensor,
     classes: tl.tensor,
-) -> tl.tensor:
-    p -= tl.where(column == label, kept, 0)
-    if share is not None:
-        p -= _shares(weight, share, shape, column, classes)
-    return p
+) -> None:
+    """Most tiles of a long row hold no label and no padding, and need half the instructions."""
+    peak, scale, grads, label, kept = each_row
+    if share is None and label.numel == 1 and _is_plain(step, tl.max(label), shape, classes):
+        p = quick_exp(load_step(x, shape, row, step, 0) - peak) * scale
+        store_step(grad_x, shape, row, step, p * grads)
+    else:
+        p = quick_exp(_load_logits(x, shape, row, step, classes) - peak) * scale
+        p -= tl.where(step[0] == label, kept, 0)
+        if share is not None:
+            p -= _shares(weight, share, shape, step[0], classes)
+        store_step(grad_x, shape, row, step, tl.where(label < 0, 0, p * grads))
+
+
+@triton.jit
+def _is_plain(step: tl.tuple, label: tl.tensor, shape: tl.tuple, classes: tl.tensor) -> tl.tensor:
+    first, end = step[1], step[1] + step[2].numel
+    elsewhere = (label >= 0) & ((label < first) | (label >= end))
+    return elsewhere & (end <= (shape[2] if classes is None else classes))
 
 
 @triton.jit
