@@ -89,7 +89,9 @@ class Trainer:
             warmup_steps=int(settings.steps * settings.warmup_share),
             final_factor=settings.final_lr_share,
         )
-        self._scaler = optim.LossScaler(device=model.device) if model.dtype is f16 else None
+        # A rank's loss is a mean over fewer tokens, so each token's gradient is that much larger.
+        scale = 2.0**16 / ranks.size
+        self._scaler = optim.LossScaler(scale, device=model.device) if model.dtype is f16 else None
         self.parts: dict[str, optim.AdamW | optim.CosineSchedule | optim.LossScaler] = {
             "optimizer": self._optimizer,
             "schedule": self._schedule,

@@ -17,7 +17,7 @@ from gputensor.nn import Module
 from gputensor.ops import collectives, functions
 from gputensor.ops.buckets import copy_each, in_buckets, room_for, slots_in
 from gputensor.ops.checks import check_same_device, describe
-from gputensor.ops.elementwise import apply, filled, generate
+from gputensor.ops.elementwise import apply, cast, filled, generate
 from gputensor.ops.expression import Expr, checked, eq, pick, position
 from gputensor.ops.reductions import reduce
 from gputensor.ops.tensor_lists import store_each
@@ -164,13 +164,18 @@ def _weighted(grad: Expr, share: Expr) -> Expr:
 
 def _add_up(ranks: Ranks, grads: Sequence[Record], share: Record) -> None:
     occupied = [grad for grad in grads if prod(grad.shape)]
-    for bucket in in_buckets(occupied, lambda grad: grad.dtype._compute, room_for):
-        wide = bucket[0].dtype._compute
-        flat = empty((room_for(*bucket),), wide, share.device)
-        slots = slots_in(flat, bucket)
-        store_each(_weighted, list(zip(bucket, slots)), share, working=wide, written=1)
-        collectives.exchange(ranks, "all_reduce", _AVERAGE, flat, flat)
-        copy_each(slots, bucket)
+    for bucket in in_buckets(occupied, lambda grad: grad.dtype, room_for):
+        dtype, each = bucket[0].dtype, -(-room_for(*bucket) // ranks.size)
+        flat = empty((each * ranks.size,), dtype._compute, share.device)
+        rows = list(zip(bucket, slots_in(flat, bucket)))
+        store_each(_weighted, rows, share, working=flat.dtype, written=1)
+        if dtype is flat.dtype:
+            collectives.exchange(ranks, "all_reduce", _AVERAGE, flat, flat)
+        else:  # halves are added in f32, but their rounded sums come back in half the bytes
+            own = empty((each,), flat.dtype, flat.device)
+            collectives.exchange(ranks, "reduce_scatter", _AVERAGE, flat, own)
+            flat = collectives.all_gather(cast(own, dtype), _AVERAGE)
+        copy_each(slots_in(flat, bucket), bucket)
 
 
 def _buffers(models: Sequence[Module], trained: set[int]) -> list[Record]:

@@ -105,6 +105,7 @@ class MpiRanks(Ranks):
                 stream.flush()
         time.sleep(0.2)  # for the launcher to pass on what was printed
         MPI.COMM_WORLD.Abort(status)
+        os._exit(status)  # MPICH only asks its launcher, and returns
 
     def _meet(self, purpose: str) -> None:
         if os.getpid() != self._process:

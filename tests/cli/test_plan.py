@@ -94,5 +94,5 @@ def test_several_gpus_divide_the_batch_and_with_shards_the_optimizer(plan, confi
     assert four["optimizer_bytes"] == one["optimizer_bytes"]
     assert sharded["optimizer_bytes"] == pytest.approx(12 * count / 4, rel=0.01)
     assert one["bytes_exchanged"] == 0
-    assert four["bytes_exchanged"] == pytest.approx(2 * 3 / 4 * 4 * count, rel=0.01)
-    assert sharded["bytes_exchanged"] == pytest.approx(3 / 4 * (2 * 4 + 2) * count, rel=0.01)
+    assert four["bytes_exchanged"] == pytest.approx(3 / 4 * (4 + 2) * count, rel=0.01)
+    assert sharded["bytes_exchanged"] == pytest.approx(3 / 4 * (4 + 2 + 2) * count, rel=0.01)

@@ -19,7 +19,7 @@ def test_two_ranks_on_the_cpu_and_the_emulator():
 
 
 def test_four_ranks_on_the_cpu_and_a_few_steps_on_the_emulator():
-    jobs.check(4, "-m", "not gpu", "-k", "not emulated or training_on_kernels")
+    jobs.check(4, "-m", "not gpu", "-k", "matches_one_process or shards or half or bf16")
 
 
 def test_two_ranks_on_stand_ins_for_the_driver_and_nccl():

@@ -40,10 +40,11 @@ def test_a_step_is_a_few_flat_collectives_between_graphs(machine):
     count = 2 * (16 * 16 + 16)
     assert machine.nccl.calls == [
         ("AllGather", 8, "uint8"),
-        ("AllReduce", count, "float32"),
+        ("ReduceScatter", count // dist.world_size, "float32"),
+        ("AllGather", 2 * count // dist.world_size, "uint8"),
         ("AllGather", 2 * count // dist.world_size, "uint8"),
     ]
-    assert machine.graphs.launch_count - graphs == 4
+    assert machine.graphs.launch_count - graphs == 5
 
 
 def test_the_stand_in_refuses_what_nccl_would(machine):

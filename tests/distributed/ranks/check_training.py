@@ -118,10 +118,14 @@ def test_accumulated_gradients_may_be_averaged_in_a_compiled_update():
     close(model.state_dict(), alone.state_dict())
 
 
-def test_half_gradients_are_added_in_f32():
-    model = dist.replicate(nn.Linear(1, 1, bias=False).to(gt.f16))
-    grads = model(gt.full((1, 1), 60000.0, dtype=gt.f16)).sum().backward()
-    assert dist.average_gradients(grads)[model.weight].item() == 60000
+@pytest.mark.parametrize("dtype", [gt.f16, gt.bf16], ids=str)
+def test_half_gradients_are_added_in_f32_and_rounded_once(device, dtype):
+    model = dist.replicate(nn.Linear(37, 1).to(dtype))
+    each = np.random.default_rng(0).uniform(4e4, 6e4, (dist.world_size, 1, 37)).astype(dtype._numpy)
+    grads = dist.average_gradients(model(gt.tensor(each[dist.rank])).sum().backward())
+    wanted = each.astype(np.float64).mean(0).astype(dtype._numpy)
+    np.testing.assert_array_equal(grads[model.weight].numpy(), wanted)
+    assert grads[model.bias].item() == 1
 
 
 @pytest.mark.parametrize("dtype", [gt.f32, gt.bf16], ids=str)
