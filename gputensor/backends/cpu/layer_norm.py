@@ -13,7 +13,8 @@ from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
 
 
 def _row_mean(x: Array) -> Array:
-    return row_sums(x) / x.shape[-1]
+    means: Array = row_sums(x) / x.shape[-1]
+    return means
 
 
 def _normalized(x: Array, eps: float, out: Array) -> tuple[Array, Array]:

@@ -24,7 +24,7 @@ _LEAST_SHRINKING = 64
 def reduce(primitive: Reduce, x: Array, out: Array) -> None:
     reduction, dims = primitive.reduction, primitive.dims
     if reduction == "sum" and x.size <= SHORT_SUM and x.dtype.char in "fd":
-        np.add.reduce(x, dims, x.dtype, out, True)
+        np.add.reduce(x, dims, x.dtype, out, keepdims=True)
         return
     if x.size > SINGLE_PASS_SHARE and reduction in _FOLDS:
         reduce_in_blocks(primitive, lambda parts: widen(parts[0]), [x], out, SINGLE_PASS_SHARE)

@@ -33,7 +33,7 @@ def softmax(primitive: Softmax, x: Array, out: Array) -> None:
 
 def _shifted(x: Array, out: Array) -> Array:
     x = dense(x)
-    shifted: Array = np.subtract(x, np.maximum.reduce(x, -1, None, None, True), workspace(out))
+    shifted: Array = np.subtract(x, np.maximum.reduce(x, -1, keepdims=True), workspace(out))
     return shifted
 
 

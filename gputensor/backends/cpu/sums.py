@@ -21,7 +21,7 @@ _FEW = 2048  # elements, whose sum takes less time than choosing a way
 def sum_over(x: Array, dims: tuple[int, ...]) -> Array:
     """Over ascending dims, which are kept. Ints give i64, and f32 may give f64."""
     if not is_float(x):
-        return np.add.reduce(x, dims, np.int64, keepdims=True)  # type: ignore[no-any-return]
+        return np.add.reduce(x, dims, np.int64, keepdims=True)
     count, dense = prod([x.shape[dim] for dim in dims]), x.flags.c_contiguous
     pairwise = dense and (not dims or dims[0] == x.ndim - len(dims))
     if dense and dims and x.size > _FEW:
@@ -41,7 +41,7 @@ def row_sums(x: Array) -> Array:
     if x.size > _FEW and x.shape[-1] <= _LONGEST_EINSUM:
         sums = np.einsum("...i->...", x)[..., None]
     else:
-        sums = np.add.reduce(x, -1, None, None, True)
+        sums = np.add.reduce(x, -1, keepdims=True)
     return sums
 
 
