@@ -27,7 +27,8 @@ NOT_OPS = {
         backward_into sorted_nodes gt.grad gt.value_and_grad gt.gradcheck gt.checkpoint
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
-        gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape""",
+        gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape
+        gt.profile""",
     "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like",
     "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack",
     "only raise, or list names": "__new__ __dir__",
