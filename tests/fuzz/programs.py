@@ -33,7 +33,9 @@ def check_program(seed):
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}, at {s.attempt}, after:", *s.log]))
         raise
-    return Counter(programs=1, steps=len(s.steps), gradients=int(bool(ends)), compiled=int(compiled))
+    return Counter(
+        programs=1, steps=len(s.steps), gradients=int(bool(ends)), compiled=int(compiled)
+    )
 
 
 def _coarsest(s):

@@ -127,7 +127,8 @@ class Shadow:
         result = self._run(name, ours, operands)
         expected = (theirs or ours)(*(pair.theirs.clone() for pair in operands))
         if any(result.storage() is pair.ours.storage() for pair in operands):
-            ours, result = (lambda *tensors, call=ours: call(*tensors).copy()), result.copy()
+            ours = lambda *tensors, call=ours: call(*tensors).copy()  # noqa: E731
+            result = self._run(name, ours, operands)
         got = wide(result)
         if result.dtype in FLOATS and not (expected.abs() < _LARGEST).all():
             raise UnsuitableError

@@ -21,7 +21,8 @@ def run_map(primitive: Map, *operands: Any) -> None:
 
 def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
     """The one result of a program with no Position, on inputs of one shape. It may be an input."""
-    return np.asarray(reader_of(program)(*inputs, *scalars))
+    result, shape = np.asarray(reader_of(program)(*inputs, *scalars)), inputs[0].shape
+    return result if result.shape == shape else np.broadcast_to(result, shape)  # if it uses none
 
 
 @lru_cache(maxsize=4096)
