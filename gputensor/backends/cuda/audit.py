@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.gpus import KB, Gpu
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Launch
 from gputensor.backends.cuda.runtimes.compiler import compile_launch
 from gputensor.backends.cuda.runtimes.resources import assembler_log, registers_and_spills
@@ -58,6 +58,20 @@ def audit(launch: Launch, gpu: Gpu) -> Audit:
         tma_loads=tma_loads,
         tma_stores=tma_stores,
     )
+
+
+def most_warps(gpu: Gpu) -> int:
+    return {75: 32, 80: 64, 90: 64, 100: 64}.get(gpu.arch, 48)
+
+
+def resident_warps(found: Audit, warps: int, gpu: Gpu) -> int:
+    """How many warps of such programs fit a multiprocessor's registers and shared memory."""
+    # Each quarter of a multiprocessor has 512 registers for a lane, and hands them out in eights.
+    by_registers = 4 * (64 // -(-found.registers // 8))
+    reserved = KB if gpu.arch >= 80 else 0  # for each program
+    by_memory = (gpu.shared_memory + reserved) // max(found.shared_memory + reserved, 1)
+    most_programs = most_warps(gpu) // (3 if gpu.arch == 86 else 2)
+    return warps * min(min(by_registers, most_warps(gpu)) // warps, by_memory, most_programs)
 
 
 def serializes_products(launch: Launch, gpu: Gpu) -> bool:
