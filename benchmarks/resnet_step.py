@@ -44,11 +44,11 @@ def _peer_step(peer: Any, images: Any, labels: Any, halves: bool) -> Callable[[]
 
     def step() -> float:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=halves):
-            loss = torch.nn.functional.cross_entropy(peer(images), labels)
+            loss: Any = torch.nn.functional.cross_entropy(peer(images), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return float(loss.item())
 
     return step
 
@@ -82,7 +82,10 @@ def training(
     pixels = rng.standard_normal((batch, side, side, 3), np.float32)
     labels = rng.integers(config.num_classes, size=batch)
     images = gt.tensor(pixels, device=place).cast_float(dtype).permute(0, 3, 1, 2)
-    step, our_labels = our_step(model.to(place), compiled), gt.tensor(labels, device=place)
+    step, our_labels = (
+        our_step(model.to(place), compiled),
+        gt.tensor(labels, dtype=gt.i64, device=place),
+    )
     halves, theirs = dtype is gt.bf16, "cpu" if device == "emulated" else device
     their_images = torch.tensor(pixels, device=theirs, dtype=torch.bfloat16 if halves else None)
     workload = Workload(
@@ -93,7 +96,7 @@ def training(
     )
     # Each later loss shows the gradients and the update before it.
     losses = np.array([(workload.ours(), workload.theirs()) for _ in range(3)])
-    agree = np.allclose(*losses.T, rtol=3e-2 if halves else 1e-3, atol=0)
+    agree = np.allclose(losses[:, 0], losses[:, 1], rtol=3e-2 if halves else 1e-3, atol=0)
     if not agree or not losses[-1, 0] < losses[0, 0]:
         raise ArithmeticError(f"our losses must fall as PyTorch's do: {losses.tolist()}")
     return workload

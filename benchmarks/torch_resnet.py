@@ -31,7 +31,8 @@ class Block(nn.Module):
         for conv, norm in self.steps[:-1]:
             y = norm(conv(y)).relu_()
         conv, norm = self.steps[-1]
-        return norm(conv(y)).add_(self.downsample(x)).relu_()
+        y = norm(conv(y))
+        return y.add_(self.downsample(x)).relu_()
 
 
 class ResNet(nn.Module):
@@ -63,4 +64,5 @@ class ResNet(nn.Module):
         x = nn.functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
         for stage in self.stages:
             x = stage(x)
-        return self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
+        logits: Tensor = self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
+        return logits

@@ -4,7 +4,7 @@ A program writes a tile of the contiguous output: PIXELS of its first three dims
 last. Each element gathers what it needs, in the gradient too, so there are no atomics. Windows that
 overlap find their shared elements in the cache.
 
-`x` is (pointer, four strides, height, width). `shape` is the output's (pixels, height, width,
+`x` is (pointer, height, width, four strides). `shape` is the output's (pixels, height, width,
 inner). A slide is (taps, stride, padding, dilation). `choices` is contiguous. It and
 `divisor` may be None.
 """
@@ -79,7 +79,7 @@ def window_spread(
             at, tap_across, holds_column = _window(column, across, back_across)
             values, inside = _load(x, outer, y, at, inner, wanted & holds_row & holds_column)
             if choices is not None:
-                window = (outer * x[2] + y) * x[3] + at
+                window = (outer * x[1] + y) * x[2] + at
                 chosen = tl.load(choices + window * shape[3] + inner, inside, 0)
                 values = tl.where(chosen == tap_down * across[0] + tap_across, values, 0)
             result += values
@@ -108,10 +108,10 @@ def _load(
     inner: tl.tensor,
     wanted: tl.tensor,
 ) -> tl.tuple:
-    pointer, strides, height, width = x
+    pointer, height, width, outer_step, row_step, column_step, inner_step = x
     inside = wanted & ((row >= 0) & (row < height) & (column >= 0) & (column < width))
-    starts = pointer + (outer * strides[0] + row * strides[1] + column * strides[2])
-    return widen(tl.load(starts + inner * strides[3], inside, 0)), inside
+    starts = pointer + (outer * outer_step + row * row_step + column * column_step)
+    return widen(tl.load(starts + inner * inner_step, inside, 0)), inside
 
 
 @triton.jit

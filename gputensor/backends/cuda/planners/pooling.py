@@ -61,7 +61,7 @@ def _launch(
         kernel,
         ceil_div(pixels, tile_pixels) * ceil_div(depth, tile_inner),
         stages=1,
-        x=(reads(x), strides, *x.shape[1:3]),
+        x=(reads(x), *x.shape[1:3], *strides),  # flat: Triton 3.6 loses a nested constant
         choices=choices,
         out=writes(out),
         shape=(pixels, *out.shape[1:3], Int(depth, length)),
