@@ -16,6 +16,7 @@ one, and then `out` is its operands.
 import triton
 import triton.language as tl
 
+from gputensor.triton_kernels import tiles
 from gputensor.triton_kernels.common import strided_offset
 from gputensor.triton_kernels.results import store_sums
 from gputensor.triton_kernels.rows import row_numbers, row_sum
@@ -126,7 +127,10 @@ def in_slices(
         row = top + tl.arange(0, HEIGHT)[:, None]
         column = first + tl.arange(0, WIDTH)[None, :]
         place = (matrix * m + row, (n,), row < m, column, (n,), column < n, corner)
-        EPILOGUE(operands, place, total)
+        if EPILOGUE is None:
+            tiles.store(operands[0], place, total)
+        else:
+            EPILOGUE(operands, place, total)
 
 
 @triton.jit

@@ -14,7 +14,6 @@ one matrix shares it with every batch.
 import triton
 import triton.language as tl
 
-from gputensor.triton_kernels import tiles
 from gputensor.triton_kernels.matmul import ONES, add_rows, in_slices, locate_tile, store_row_sums
 
 
@@ -76,12 +75,6 @@ def matmul_persistent(
             store_row_sums(row_sums + result * m + row, sums, (row < m) & (across == 0))
         corner = (result, down * BLOCK_M, across * BLOCK_N)
         in_slices(extras + described + scalars, corner, m, n, total, EPILOGUE, SLICE)
-
-
-@triton.jit
-def plain_tile(operands: tl.tuple, place: tl.tuple, total: tl.tensor) -> None:
-    """The epilogue of a product that is only stored."""
-    tiles.store(operands[0], place, total)
 
 
 @triton.jit

@@ -41,7 +41,7 @@ from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
 from gputensor.core.layout import row_major
 from gputensor.core.primitives import Matmul, Reduce
 from gputensor.triton_kernels import matmul as kernels
-from gputensor.triton_kernels import matmul_persistent
+from gputensor.triton_kernels.matmul_persistent import matmul_persistent
 
 # An operand is copied for the sake of wide loads if each of its elements is used so many times,
 # in a product that takes much longer than a launch.
@@ -173,7 +173,7 @@ def _launch_persistent(
     arguments = out.arguments()
     operands = arguments["out"] if out.program else ()
     plan.launch(
-        matmul_persistent.matmul_persistent,
+        matmul_persistent,
         min(tiles, config.resident * plan.gpu.multiprocessors),
         descriptors=2 + len(out.outputs),
         a=stack_argument(reads(a)),
@@ -185,7 +185,7 @@ def _launch_persistent(
         m=problem.m,
         n=out.width,
         k=problem.k,
-        EPILOGUE=arguments["EPILOGUE"] or matmul_persistent.plain_tile,
+        EPILOGUE=arguments["EPILOGUE"],
         A_TRANSPOSED=problem.transposed[0],
         B_TRANSPOSED=problem.transposed[1],
         INDEX=tile_index_type(out.overhang(config.m, config.n), *out.tensors),
