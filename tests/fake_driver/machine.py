@@ -84,6 +84,7 @@ class Machine:
         return self._objects[handle]
 
     def destroy(self, handle):
+        self.runtime_device()
         del self._objects[handle]
 
     def create_context(self, device):

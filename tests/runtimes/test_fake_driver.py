@@ -39,6 +39,16 @@ def test_an_old_gpu_is_passed_over_and_gets_no_context():
     assert result.returncode == 0
 
 
+def test_a_gpu_is_selected_while_python_shuts_down():
+    code = """
+        import atexit, gputensor as gt
+        from tests.fake_driver.machine import current
+        atexit.register(lambda: print(current().thread.context, current().contexts))
+        gt.empty(1, device="cuda:1")
+    """
+    assert fake_driver.run("-c", textwrap.dedent(code)).stdout == "1 {1}\n"
+
+
 def test_a_new_gpu_on_a_cuda_12_driver():
     result = fake_driver.run("-c", textwrap.dedent(DOUBLE), arch=100, driver="12.8")
     if "cupy-cuda13x" in cupy_packages():

@@ -59,6 +59,16 @@ def test_a_new_thread_can_use_the_second_device(machine, second):
     assert context is None
 
 
+def test_a_reading_that_is_dropped_does_not_open_the_first_device(machine, second):
+    def work():
+        for _ in range(2):
+            second.timed(lambda: double(second))()
+        return machine.thread.context
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() is None
+
+
 def test_cupy_on_the_default_stream_sees_our_work(first):
     assert np.array_equal(cupy.ndarray(100, "f4", double(first).data).get(), VALUES * 2)
 
@@ -84,6 +94,26 @@ def test_the_cache_is_emptied_to_make_room(machine, first, monkeypatch):
     del held
     first.prepare(scale_launch(100, block=2048))
     assert first.cached_bytes() < 1 << 20
+
+
+def test_a_small_tensor_does_not_hold_on_to_a_large_free_block(machine, first, monkeypatch):
+    first.empty_cache()
+    monkeypatch.setattr(machine.memory, "capacity", machine.memory.used[0] + (9 << 20))
+    first.allocate(6 << 20)
+    small = [first.allocate(1 << 19) for _ in range(2)]
+    assert first.allocate(8 << 20)[0].nbytes == 8 << 20
+    small += [first.allocate(1 << 19) for _ in range(16)]
+    assert first.cached_bytes() < 1 << 19
+
+
+def test_uploads_that_outrun_the_gpu_do_not_pin_their_whole_size(machine, first, monkeypatch):
+    monkeypatch.setattr(cupy_runtime, "_PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr(cupy_runtime, "_MOST_QUEUED_PIECES", 2)
+    first.empty_cache()
+    before, values = machine.memory.used[PINNED], np.arange(2 << 20, dtype=np.float32)
+    array, _ = put(first, values)
+    assert machine.memory.used[PINNED] == before + (2 << 20)
+    assert np.array_equal(fetch(first, array), values)
 
 
 def test_a_kernel_is_loaded_once_for_all_sizes(first, monkeypatch):

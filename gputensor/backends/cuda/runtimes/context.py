@@ -1,5 +1,6 @@
 """Runs CUDA calls on one GPU, whichever GPU the calling thread has selected."""
 
+import atexit
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ class Context:
         self._libcuda = libcuda
         self._index = index
         self._handle = libcuda.primary_context(index)
+        atexit.register(self._select_for_good)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function` with this GPU selected, and raise CUDA's errors as ours."""
@@ -44,6 +46,11 @@ class Context:
                     driver.ctxSetCurrent(previous)
         except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
             raise self._translated(error) from error
+
+    def _select_for_good(self) -> None:
+        """Python's shutdown frees CuPy's objects, which with no GPU selected would open GPU 0."""
+        if not self._libcuda.forked and not driver.ctxGetCurrent():
+            driver.ctxSetCurrent(self._handle)
 
     def _translated(self, error: Any) -> Error:
         message = f"cuda:{self._index}: {error}"

@@ -26,6 +26,11 @@ _SHARED_MEMORY_WITHOUT_ASKING = 48 * 1024
 
 # Uploads go in pieces, so that a large one reuses a few pinned buffers instead of pinning its size.
 _PIECE_BYTES = 8 << 20
+_MOST_QUEUED_PIECES = 32
+
+# A pool cuts up its free blocks, and gives one back only when it is whole again. Small tensors have
+# their own, or a loss that is kept could hold on to the gigabytes that the logits left.
+_LARGE_BYTES = 1 << 20
 
 
 class _Block:
@@ -45,20 +50,23 @@ class CupyRuntime:
         self._driver_major = libcuda.version.major
         self.context = Context(libcuda, index)
         self.stream = self.context.call(cupy.cuda.Stream)
-        # A pool of our own: its blocks are used only on our stream, so a freed one can be handed
+        # Pools of our own: their blocks are used only on our stream, so a freed one can be handed
         # out while work on it is still queued.
-        self._pool = self.context.call(cupy.cuda.memory.SingleDeviceMemoryPool)
+        self._pools = [self.context.call(cupy.cuda.memory.SingleDeviceMemoryPool) for _ in range(2)]
         self._pinned_pool = cupy.cuda.PinnedMemoryPool()
         self._uploads: deque[tuple[Any, Any]] = deque()  # each one's event and pinned buffer
         self._uploads_lock = threading.RLock()
         self._functions: dict[CompiledKernel, int] = {}
-        # A graph outlives its replay, so that it is destroyed with this GPU selected.
-        self._graphs: dict[weakref.ref[Any], Any] = {}
+        self._unused: list[object] = []  # graphs and events, to destroy with this GPU selected
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
-        # CuPy's OutOfMemoryError is a MemoryError, raised once it has emptied the pool in vain.
-        block = _Block()
-        block.data, block.nbytes = self.context.call(self._pool.malloc, nbytes), nbytes
+        block, malloc = _Block(), self._pools[nbytes >= _LARGE_BYTES].malloc
+        try:
+            block.data = self.context.call(malloc, nbytes)
+        except MemoryError:  # CuPy has emptied this pool in vain, and knows nothing of the other
+            self.empty_cache()
+            block.data = self.context.call(malloc, nbytes)
+        block.nbytes = nbytes
         return block, block.data.ptr
 
     def upload(self, array: Any, data: Bytes) -> None:
@@ -84,13 +92,12 @@ class CupyRuntime:
         return self._launcher(launch, self.stream)
 
     def capture(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
-        self.context.call(self._release_unused_graphs)
+        self.context.call(self._unused.clear)  # CUDA keeps a graph until its launches are done
         graph = self._making_room(record_graph, launches, self._launcher)
-        replay = partial(self.context.call, graph.launch, self.stream)
-        self._graphs[weakref.ref(replay)] = graph
-        return replay
+        return self._holding(graph, partial(self.context.call, graph.launch, self.stream))
 
     def timed(self, work: Callable[[], object]) -> Reading:
+        self.context.call(self._unused.clear)
         start, end = (self.context.call(cupy.cuda.Event) for _ in range(2))
         self.context.call(self.stream.record, start)
         work()
@@ -100,7 +107,7 @@ class CupyRuntime:
             end.synchronize()
             return float(runtime.eventElapsedTime(start.ptr, end.ptr)) / 1000
 
-        return partial(self.context.call, seconds)
+        return self._holding((start, end), partial(self.context.call, seconds))
 
     def synchronize(self) -> None:
         self.context.call(runtime.streamSynchronize, self.stream.ptr)
@@ -114,14 +121,14 @@ class CupyRuntime:
         self.context.call(self._release_finished_uploads)
 
     def cached_bytes(self) -> int:
-        return int(self._pool.free_bytes())
+        return sum(pool.free_bytes() for pool in self._pools)
 
     def empty_cache(self) -> None:
         self.synchronize()
         self.context.call(self._release_finished_uploads)
-        self.context.call(self._release_unused_graphs)
-        self.context.call(self._pinned_pool.free_all_blocks)
-        self.context.call(self._pool.free_all_blocks)
+        self.context.call(self._unused.clear)
+        for pool in (self._pinned_pool, *self._pools):
+            self.context.call(pool.free_all_blocks)
 
     def _launcher(self, launch: Launch, stream: Any) -> Launcher:
         kernel = compile_launch(launch, self.gpu, self._driver_major)
@@ -137,14 +144,15 @@ class CupyRuntime:
             self.empty_cache()
             return self.context.call(function, *arguments)
 
-    def _release_unused_graphs(self) -> None:
-        """CUDA keeps a destroyed graph until its queued launches are done."""
-        for replay in list(self._graphs):
-            if replay() is None:
-                self._graphs.pop(replay, None)
+    def _holding(self, resource: object, user: T) -> T:
+        """Destroying anything on a thread that has no GPU selected would open GPU 0."""
+        weakref.finalize(user, self._unused.append, resource).atexit = False
+        return user
 
     def _upload_piece(self, address: int, piece: Bytes) -> None:
         self._release_finished_uploads()
+        if piece.nbytes >= _LARGE_BYTES and len(self._uploads) >= _MOST_QUEUED_PIECES:
+            self.synchronize()  # or a host that outruns the bus would pin a whole model
         pinned = self._pinned_pool.malloc(piece.nbytes)
         np.frombuffer(pinned, _BYTE, piece.nbytes)[:] = piece
         event, kind = cupy.cuda.Event(disable_timing=True), runtime.memcpyHostToDevice
