@@ -10,7 +10,7 @@ import numpy as np
 
 from gputensor.core.backend import Array, Bytes
 from gputensor.core.device import Device
-from gputensor.core.dtypes import as_dtype
+from gputensor.core.dtypes import as_dtype, bool_
 from gputensor.core.record import Record, empty
 from gputensor.core.tracing import tracing
 
@@ -39,6 +39,8 @@ def upload(array: Array, device: Device) -> Any:
     record = empty(array.shape, dtype, device)
     if array.size:
         data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
+        if dtype is bool_:  # kernels count on a true byte being 1, and Pillow's is 255
+            data = (data != 0).view(np.uint8)
         for watcher in _watchers.active:
             watcher(record, data)
         if tracing.tracer is None:

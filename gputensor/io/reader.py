@@ -6,11 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from gputensor.core.backend import Array
 from gputensor.core.device import DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, bool_
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import FormatError, ShapeError
 from gputensor.core.layout import Shape
 from gputensor.core.transfer import upload
@@ -56,8 +54,6 @@ class Reader(ABC):
         if name not in self.specs:
             raise self._bad(f"it has no tensor {name!r}")
         array = self._array(self.ties.get(name, name))
-        if self.specs[name].dtype is bool_:  # kernels count on a true byte being 1
-            array = np.asarray(array.view(np.uint8) != 0)
         tensor: Tensor = upload(array, usable_device(device))
         return tensor
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gputensor.core.backend import Array
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, bool_, f32, f64, i64
+from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, f32, f64, i64
 from gputensor.core.errors import FormatError, IntRangeError, KindError, ShapeError
 from gputensor.core.layout import MAX_RANK
 from gputensor.core.record import Record, alias
@@ -129,5 +129,5 @@ def decode_bytes(data: Buffer, dtype: AnyDType, sizes: ShapeLike, device: Device
         raise FormatError(
             f"from_bytes: shape {shape} of {dtype} takes {prod(shape) * size} bytes, not {raw.size}"
         )
-    native = raw != 0 if dtype is bool_ else raw.view(f"<u{size}").astype(f"u{size}", copy=False)
+    native = raw.view(f"<u{size}").astype(f"u{size}", copy=False)
     return upload(native.view(dtype._numpy).reshape(shape), usable_device(device))
