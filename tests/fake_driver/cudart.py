@@ -56,6 +56,7 @@ class Runtime:
         return self._memory.allocate(nbytes, self._machine.runtime_device())
 
     def free(self, address):
+        self._machine.runtime_device()
         block = self._memory.allocations.find(address)
         if block is None or block.freed:
             raise Misuse("cudaFree of what is not allocated")
@@ -75,7 +76,9 @@ class Runtime:
         block = self._memory.allocations.find(address)
         if block is None or block.freed or block.device == PINNED:
             return runtime.PointerAttributes(-2, 0, address, runtime.memoryTypeUnregistered)
-        return runtime.PointerAttributes(block.device, address, 0, runtime.memoryTypeDevice)
+        # This is where the selected GPU would find the memory, and it cannot reach another's.
+        alias = address if block.device == self.getDevice() else 0
+        return runtime.PointerAttributes(block.device, alias, 0, runtime.memoryTypeDevice)
 
     def hostAlloc(self, nbytes, _flags):
         self._machine.graphs.forbid_on_this_thread("an allocation")
@@ -83,6 +86,7 @@ class Runtime:
         return self._memory.allocate(nbytes, PINNED)
 
     def freeHost(self, address):
+        self._machine.runtime_device()
         self._memory.free(self._memory.check(address, address + 1, PINNED))
 
     def memcpyAsync(self, target, source, nbytes, kind, stream):

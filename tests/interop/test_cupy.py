@@ -117,6 +117,24 @@ def test_the_producer_cannot_reuse_memory_that_queued_work_needs(cupy, convert):
     assert owner() is None
 
 
+@pytest.mark.parametrize("wrap", [lambda array: array, only_dlpack, only_interface])
+@pytest.mark.parametrize("reason", [{"copy": True}, {"dtype": gt.f64}], ids=str)
+def test_the_producer_may_refill_an_array_that_was_copied(cupy, wrap, reason):
+    zeros = pinned(cupy, VALUES * 0)
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        array = uploaded(cupy, VALUES)
+        copied = gt.asarray(wrap(array), **reason)
+        array.set(zeros, side)
+        side.synchronize()
+    assert copied.tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("stream", [-2, 1.0, "default"])
+def test_what_is_no_stream_never_reaches_cuda(cupy, stream):
+    with pytest.raises(BufferError, match="stream must be"):
+        gt.ones(2).__dlpack__(stream=stream)
+
+
 @each_export
 def test_an_export_keeps_the_storage(cupy, export):
     x = gt.ones(4)

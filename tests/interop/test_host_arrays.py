@@ -1,5 +1,6 @@
 """Sharing the CPU's memory with NumPy and PyTorch."""
 
+import ctypes
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ import torch
 
 import gputensor as gt
 from gputensor.core.dtypes import ALL_DTYPES
+from gputensor.tensors.interop.capsules import look_inside
 
 VIEWS = {
     "whole": lambda a: a,
@@ -208,3 +210,17 @@ def test_a_dry_run_has_no_memory_to_share():
         assert not hasattr(x, "__cuda_array_interface__")
         with pytest.raises(BufferError, match="no GPU memory"):
             x.cupy()
+
+
+def test_any_byte_but_zero_counts_as_one_true(device):
+    mask = np.array([0, 2, 255, 1], np.uint8).view(bool)  # as in Pillow's 1-bit images
+    for x in (gt.tensor(mask), gt.asarray(mask, device=device), gt.asarray(mask).to_device(device)):
+        assert x.true_count() == 3
+        assert gt.arange(4)[x].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(None, 0), (True, 2)])
+def test_a_capsule_says_whether_it_holds_a_copy(copy, flags):
+    capsule = gt.ones(2, device="cpu").__dlpack__(max_version=(1, 0), copy=copy)
+    description = ctypes.addressof(look_inside(capsule)[0])
+    assert ctypes.c_uint64.from_address(description - 8).value == flags  # as dlpack.h has it

@@ -68,6 +68,7 @@ def gpu_copy(found: Foreign) -> Any:
     x = _placed(source, storage, storage._address)
     backwards = [dim for dim, stride in enumerate(found.strides) if stride < 0]
     copied = contiguous(flip(x, backwards))
+    exchange_with(found.device).hold_up(found.stream)  # its library may refill the array at once
     return new_record(copied._storage, row_major(shape), dtype)
 
 

@@ -10,7 +10,7 @@ VERSION = (1, 0)
 
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6}
 _DTYPES = {(_TYPE_CODES[d.name.rstrip("0123456789")], 8 * d.size_in_bytes): d for d in ALL_DTYPES}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -67,3 +67,9 @@ def look_inside(capsule: Any) -> tuple[Description, bool]:
     if whole.major != VERSION[0]:
         raise BufferError(f"__dlpack__ gave DLPack {whole.major}, and {VERSION[0]} was asked for")
     return whole.description, bool(whole.flags & _READ_ONLY)
+
+
+def mark_as_copied(capsule: Any) -> None:
+    """So that its consumer need not copy again. Only a versioned capsule has room to say it."""
+    if _is_named(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_address_in(capsule, b"dltensor_versioned")).flags |= _IS_COPIED

@@ -30,7 +30,8 @@ def to_shared_numpy(op: str, x: Record) -> Array:
 
 def to_cupy(x: Record) -> Any:
     array = _unordered_cupy("cupy", x)
-    exchange_with(x.device).hold_up_cupy()
+    exchange = exchange_with(x.device)
+    exchange.hold_up(exchange.cupys_stream())
     return array
 
 
@@ -61,9 +62,15 @@ def to_dlpack(
         capsule = bits.__dlpack__(max_version=max_version)
         if x.dtype is bf16:
             capsules.look_inside(capsule)[0].mark_as_bf16()
-        return capsule
-    array = _unordered_cupy(op, copy_of(alias(x)) if copy else x)
-    return exchange_with(x.device).to_dlpack(array, stream, max_version)
+    else:
+        if stream is not None and not (isinstance(stream, int) and stream >= -1):
+            raise SharingError(f"{op}: stream must be None, -1 or a CUDA stream, not {stream!r}")
+        is_copied = bool(copy)
+        array = _unordered_cupy(op, copy_of(alias(x)) if copy else x)
+        capsule = exchange_with(x.device).to_dlpack(array, stream, max_version)
+    if is_copied:
+        capsules.mark_as_copied(capsule)
+    return capsule
 
 
 def can_lend_on_a_gpu(x: Record) -> bool:

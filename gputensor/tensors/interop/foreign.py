@@ -27,6 +27,7 @@ class Foreign(NamedTuple):
     owner: object
     is_read_only: bool = False
     surroundings: range = range(0)  # the addresses of the array that this is a view of
+    stream: int | None = None  # the one that its library is using, where that can be known
 
     @property
     def addresses(self) -> range:
@@ -53,7 +54,8 @@ def locate(op: str, data: Any) -> Foreign:
     if torch and isinstance(data, torch.Tensor):
         whole = data.untyped_storage()
         start = whole.data_ptr()
-        return found._replace(surroundings=range(start, start + whole.nbytes()))
+        stream = torch.cuda.current_stream(data.device).cuda_stream if data.is_cuda else None
+        return found._replace(surroundings=range(start, start + whole.nbytes()), stream=stream)
     return found
 
 
@@ -81,11 +83,12 @@ def _in_numpy(array: Array) -> Foreign:
 def _in_cupy(array: Any) -> Foreign:
     """Not by DLPack, which would round a stride that is no whole number of elements."""
     device, dtype = _gpu(array.data.device_id), as_dtype(array.dtype)
-    exchange_with(device).wait_for_cupy()
+    exchange = exchange_with(device)
+    exchange.wait_for(stream := exchange.cupys_stream())
     found = _found(device, dtype, array.data.ptr, array, array.strides)
     whole = array.base if getattr(array.base, "dtype", None) == array.dtype else array
     around = _found(device, dtype, whole.data.ptr, whole, whole.strides)
-    return found._replace(surroundings=around.addresses)
+    return found._replace(surroundings=around.addresses, stream=stream)
 
 
 def _behind_cuda_interface(data: Any) -> Foreign:
@@ -94,11 +97,11 @@ def _behind_cuda_interface(data: Any) -> Foreign:
     if interface.get("mask") is not None or not element.isnative:
         raise DTypeError("asarray: a GPU array must have no mask, and little-endian elements")
     is_bf16 = element.kind == "V" and str(getattr(data, "dtype", "")) == "bfloat16"
-    device = _gpu(0) if not address else _gpu_at(address)
-    exchange_with(device).wait_for(interface.get("stream"))
+    device = usable_device("cuda") if not address else _gpu_at(address)
+    exchange_with(device).wait_for(stream := interface.get("stream"))
     dtype, shape = bf16 if is_bf16 else as_dtype(element), interface["shape"]
     found = _found(device, dtype, address, data, interface.get("strides"), shape)
-    return found._replace(is_read_only=is_read_only)
+    return found._replace(is_read_only=is_read_only, stream=stream)
 
 
 def _behind_dlpack(op: str, data: Any) -> Foreign:

@@ -1,4 +1,4 @@
-"""Passes GPU memory between our stream and other libraries' streams. The host never waits."""
+"""Passes GPU memory between our stream and other libraries' streams."""
 
 import contextlib
 import weakref
@@ -43,15 +43,19 @@ class Exchange:
         if stream is not None:
             self._call(_order, stream, self.stream)
 
-    def wait_for_cupy(self) -> None:
-        self.wait_for(self._cupys_stream())
+    def hold_up(self, stream: int | None) -> None:
+        """Start its later work after ours. If the stream is not known, the host must wait."""
+        if stream is None:
+            self._runtime.synchronize()
+        else:
+            self._call(_order, self.stream, stream)
 
-    def hold_up_cupy(self) -> None:
-        self._call(_order, self.stream, self._cupys_stream())
+    def cupys_stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self._device.index).ptr)
 
     def to_dlpack(self, array: Any, stream: int | None, max_version: Any) -> Any:
         if stream != _NO_ORDER_WANTED:
-            self._call(_order, self.stream, runtime.streamLegacy if stream is None else stream)
+            self.hold_up(runtime.streamLegacy if stream is None else stream)
         return self._call(
             partial(array.__dlpack__, stream=_NO_ORDER_WANTED, max_version=max_version)
         )
@@ -75,15 +79,12 @@ class Exchange:
         memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self._device.index)
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    def _cupys_stream(self) -> int:
-        return int(cupy.cuda.get_current_stream(self._device.index).ptr)
-
 
 def index_of_gpu_at(address: int) -> int:
-    attributes = runtime.pointerGetAttributes(address)
-    if not attributes.devicePointer:
+    index: int = cupy.cuda.UnownedMemory(address, 1, None).device_id
+    if index < 0:
         raise DeviceError(f"asarray: the array's memory, at {address:#x}, is on no GPU")
-    return int(attributes.device)
+    return index
 
 
 def _order(first: int, then: int) -> None:
