@@ -31,8 +31,8 @@ class Block(nn.Module):
         for conv, norm in self.steps[:-1]:
             y = norm(conv(y)).relu_()
         conv, norm = self.steps[-1]
-        y = norm(conv(y))
-        return y.add_(self.downsample(x)).relu_()
+        residual: Tensor = norm(conv(y))
+        return residual.add_(self.downsample(x)).relu_()
 
 
 class ResNet(nn.Module):
