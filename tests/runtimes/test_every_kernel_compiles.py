@@ -35,6 +35,12 @@ def across(columns):
     return leaf(3, columns, 20).transpose(1, 2)
 
 
+def odd_rows():
+    x = leaf(600, 20001)
+    F.cross_entropy(x, gt.zeros(600, dtype=gt.i64)).backward()
+    x.softmax(-1).backward(x.detach())
+
+
 def sums():
     x = across(40000).detach()
     x.max(-1), x.argmax(-1), x.cumsum(-1), x.T @ x.T.transpose(1, 2)
@@ -81,6 +87,7 @@ PATHS = {
     "pooling and channel norms": pooling_and_channel_norms,
     "whole rows": lambda: row_ops(across(30)),
     "split rows": lambda: row_ops(across(40000)),
+    "odd rows": odd_rows,
     **{work.__name__: work for work in (sums, large_products, indexing, decoding, training)},
 }
 
@@ -105,6 +112,12 @@ def test_the_paths_reach_every_kernel():
     used = set(re.findall(r"(?<!def )\b(\w+)\(", source))
     launched = {each.kernel.__name__ for work in PATHS.values() for each in launches_of(work)}
     assert {"softmax_wide", "merge_runs"} <= defined - used <= launched
+
+
+def test_a_transposing_copy_is_wide_on_both_sides():
+    launches = launches_of(lambda: gt.zeros((3, 256, 256)).transpose(1, 2).contiguous())
+    [(_, found)] = check_compiles(launches[-1:], "h100")
+    assert (found.widest_load, found.widest_store) == (16, 16)
 
 
 def ptx_of(formula, dtypes):

@@ -120,7 +120,8 @@ class _Backward:
         shares = wanted = {name: out for name, out in outputs.items() if out}
         if groups > 1:
             shares = {name: plan.scratch((groups, rows.columns), rows.compute) for name in wanted}
-        pointers = {name: writes(shares[name]) if out else None for name, out in outputs.items()}
+        pointers: dict[str, Any] = dict.fromkeys(outputs)
+        pointers |= {name: writes(share) for name, share in shares.items()}
         plan.launch(
             kernel,
             groups * ceil_div(rows.columns, tile.columns),
