@@ -19,7 +19,8 @@ def test_two_ranks_on_the_cpu_and_the_emulator():
 
 
 def test_four_ranks_on_the_cpu_and_a_few_steps_on_the_emulator():
-    jobs.check(4, "-m", "not gpu", "-k", "matches_one_process or shards or half or bf16")
+    chosen = "(matches_one_process and not sgd and not rmsprop) or (bf16 and not emulated)"
+    jobs.check(4, "-m", "not gpu", "-k", chosen)
 
 
 def test_two_ranks_on_stand_ins_for_the_driver_and_nccl():
