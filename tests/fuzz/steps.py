@@ -320,7 +320,7 @@ def assignment(s):
         value, mask = True if x.dtype is gt.bool else 1, s.shaped(x.shape, gt.bool)
         s.write(name, lambda x, mask: x.__setitem__(mask, value) or x, None, x, mask)
     else:
-        values = s.shaped(x.ours[..., ::2].shape, x.dtype, broadcast=True)
+        values = s.shaped(tuple(x.theirs[..., ::2].shape), x.dtype, broadcast=True)
         s.write(name, assigning(lambda _: (..., slice(None, None, 2))), None, x, values)
 
 
