@@ -87,6 +87,12 @@ class _Repository(Source):
         except errors.LocalEntryNotFoundError as error:
             if not self._offline:
                 self._note_failure(error)
+                if self._offline and self._commit:  # a tokenizer's settings, say, may be left out
+                    warnings.warn(
+                        f"{self._failure}, so {filename} and any other file of {self.name} that "
+                        "is not in the cache is taken not to exist; load it again to be sure",
+                        stacklevel=1,
+                    )
             return None
         except errors.EntryNotFoundError:
             return None

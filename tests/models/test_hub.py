@@ -25,6 +25,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         status, code = {
             "tiny": (200, "") if path.is_file() else (404, "EntryNotFound"),
             "mirrored": (200, "") if path.is_file() else (403, ""),
+            "faltering": (400, "") if filename == "generation_config.json" else (200, ""),
             "gated": (401, "GatedRepo"),
             "blocked": (403, ""),
         }.get(name, (404, "RepoNotFound"))
@@ -133,6 +134,12 @@ def test_a_mirror_may_refuse_the_files_that_it_lacks(hub, saved, tmp_path):
     reference = saved("llama")
     (tmp_path / "generation_config.json").unlink()
     assert_loads_as("team/mirrored", reference)
+
+
+def test_an_optional_file_that_could_not_be_fetched_is_not_left_out_silently(hub, saved):
+    saved("llama")
+    with pytest.warns(UserWarning, match="status 400, so generation_config.json and any other"):
+        gt.models.from_scratch("team/faltering")
 
 
 def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):
