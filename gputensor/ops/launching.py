@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import ALL_DTYPES, AnyDType, Kind, Scalar, f32, f64, i32, i64
+from gputensor.core.dtypes import ALL_DTYPES, AnyDType, Kind, Scalar, bool_, f32, f64, i32, i64
 from gputensor.core.errors import AutogradError, DeviceError, KindError, MetaTensorError, ShapeError
 from gputensor.core.fused.user_kernel import (
     AlignedArgument,
@@ -35,7 +35,8 @@ _GRID_LIMITS = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 _WARP_COUNTS = (1, 2, 4, 8, 16, 32)
 _ALIGNED = 16
 # By Triton's name for each type that a scalar parameter may be annotated with.
-_ANNOTATED = {"fp32": f32, "fp64": f64} | {d.name: d for d in ALL_DTYPES if d.kind is Kind.INT}
+_ANNOTATED: dict[str, AnyDType] = {"fp32": f32, "fp64": f64, "u1": bool_}
+_ANNOTATED |= {d.name: d for d in ALL_DTYPES if d.kind is Kind.INT}
 
 
 def launch(
@@ -174,6 +175,8 @@ class _Arguments:
 
 
 def _default_dtype(number: Scalar) -> AnyDType:
+    if isinstance(number, bool):
+        return bool_
     if isinstance(number, float):
         return f32
     return i32 if number in i32._int_range else i64

@@ -47,7 +47,8 @@ def test_the_example_and_users_kernels_on_the_stand_in_driver():
     result = fake_driver.run("examples/custom_kernel.py")
     assert result.returncode == 0, result.stderr
     check_example_output(result.stdout)
-    result = fake_driver.run("-m", "pytest", "-q", "--device=cuda", "tests/custom", "-k", "grid")
+    chosen = "grid or run_time_value"
+    result = fake_driver.run("-m", "pytest", "-q", "--device=cuda", "tests/custom", "-k", chosen)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -8,6 +8,7 @@ from triton.language import exp
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.language.extra.libdevice import tanh
+from triton.runtime import interpreter
 
 import gputensor as gt
 
@@ -215,6 +216,33 @@ def test_bool_tensors_are_masks_as_in_triton(kernel_device):
     gt.launch(choose, 1, keep, gt.arange(4.0), out, dropped, writes=("out", "dropped"))
     assert out.tolist() == [0, -1, -1, 3]
     assert dropped.to_bytes() == bytes([0, 1, 1, 0])
+
+
+@pytest.mark.parametrize("flag", [False, True, np.True_], ids=repr)
+def test_a_bool_is_a_run_time_value_as_in_triton(kernel_device, flag):
+    @triton.jit
+    def put(out, plain, annotated: tl.int1):
+        tl.store(out, plain.to(tl.float32))
+        tl.store(out + 1, 5.0, mask=~annotated)
+
+    out = gt.zeros(2)
+    gt.launch(put, 1, out, flag, flag, writes="out")
+    assert out.tolist() == ([1, 0] if flag else [0, 5])
+
+
+@pytest.mark.skipif(not hasattr(interpreter, "BlockPointerHandle"), reason="Triton dropped them")
+@pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
+def test_block_pointers(kernel_device):
+    @triton.jit
+    def shift(x, out):
+        source = tl.make_block_ptr(x, (3, 5), (5, 1), (0, 0), (4, 8), (1, 0))
+        target = tl.make_block_ptr(out, (3, 5), (5, 1), (0, 0), (4, 8), (1, 0))
+        block = tl.load(tl.advance(source, (1, 2)), boundary_check=(0, 1), padding_option="zero")
+        tl.store(target, block, boundary_check=(0, 1))
+
+    x, out = values(3, 5), gt.empty((3, 5))
+    gt.launch(shift, 1, gt.tensor(x), out, writes="out")
+    assert np.array_equal(out.numpy(), np.pad(x[1:, 2:], ((0, 1), (0, 2))))
 
 
 def test_printing_and_asserting_on_the_emulator(capfd):

@@ -91,7 +91,7 @@ class Int:
 
 @dataclass(frozen=True)
 class CallScalar:
-    """One of the scalars given with each call, as f32, f64 or an Int dtype."""
+    """One of the scalars given with each call, as f32, f64, an Int dtype or Triton's i1."""
 
     index: int
     dtype: AnyDType
@@ -158,7 +158,7 @@ class Runtime(Protocol):
         """
 
     def upload(self, array: Any, data: Bytes) -> None:
-        """Queue a copy over the whole array, without waiting. `data` may be reused at once."""
+        """Queue a copy over the whole array. Only a large one may wait. `data` is free at once."""
 
     def download(self, array: Any, start: int, nbytes: int) -> Bytes:
         """Wait for the queue, then copy some bytes. `nbytes` may be 0."""

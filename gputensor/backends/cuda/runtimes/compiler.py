@@ -192,7 +192,7 @@ def _type_name(argument: Argument) -> Any:
         return "i64"
     if isinstance(argument, Int):
         return "i64" if argument.wide else "i32"
-    return _element_name(argument.dtype)
+    return "u1" if argument.dtype is bool_ else _element_name(argument.dtype)
 
 
 def _element_name(dtype: AnyDType) -> str:

@@ -72,7 +72,7 @@ def as_constant(value: Any) -> Any:
 
 
 def is_always_constant(value: object) -> bool:
-    return value is None or isinstance(value, bool | str | tl.constexpr | tl.dtype | JITFunction)
+    return value is None or isinstance(value, str | tl.constexpr | tl.dtype | JITFunction)
 
 
 def current(function: Any) -> Any:

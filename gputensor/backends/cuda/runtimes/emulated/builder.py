@@ -51,8 +51,9 @@ def _binary(op: Callable[[Array, Array], Array]) -> Callable[..., Handle]:
     return lambda builder, a, b: builder.binary_op(a, b, op)
 
 
-def _flat(handle: Handle) -> Array:
-    return handle.data.ravel()
+def _flat(handle: Handle | Array) -> Array:
+    """Triton gives a block pointer's mask as a bare array."""
+    return (handle if isinstance(handle, np.ndarray) else handle.data).ravel()
 
 
 class Builder(InterpreterBuilder):  # type: ignore[misc]
