@@ -36,6 +36,7 @@ def stages(out: Path) -> dict[str, list[list[str]]]:
         ],
         "ops": [[*PYTHON, "benchmarks", "gpu-ops", f"--out={out / 'ops'}"]],
         "models": [[*PYTHON, "benchmarks", "gpu-models", f"--out={out / 'models'}"]],
+        "tune": [[*PYTHON, "benchmarks.tune", f"--out={out / 'tables'}"]],
     }
 
 

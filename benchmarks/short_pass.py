@@ -25,11 +25,24 @@ def launch_everything(dtype: gt.DType[gt.FloatTensor]) -> float:
     hidden = mixed.transpose(1, 2).reshape(37, 80)
     logits = hidden @ weight.T
     rest = logits.softmax(0).max(1).sum() + logits.sort(0).values.cumsum(1).mean()
+    rest += vision_layers(hidden, weight) + odd_tiles(dtype)
     loss = F.linear_cross_entropy(hidden, weight, ids) + F.cross_entropy(logits, ids)
     grads = (loss + rest.cast_float()).backward()
     norm = grads.clip_grad_norm(1.0)
     optimizer.step(grads)
     return float(norm)
+
+
+def vision_layers(hidden: gt.FloatTensor, weight: gt.FloatTensor) -> gt.FloatTensor:
+    images = hidden[:35].reshape(5, 5, 7, 16).permute(0, 3, 1, 2)
+    filters, thin = weight[:72, :48].reshape(24, 16, 3, 3), weight[:24, :9].reshape(24, 1, 3, 3)
+    maps = F.batch_norm(F.conv2d(images, filters, stride=2, padding=1), None, None, training=True)
+    return F.avg_pool2d(F.max_pool2d(F.conv2d(maps, thin, padding=1, groups=24), 2, 1), 2).mean()
+
+
+def odd_tiles(dtype: gt.DType[gt.FloatTensor]) -> gt.FloatTensor:
+    """Large enough for the kernel that loads by TMA."""
+    return (gt.randn((2064, 144), dtype=dtype) @ gt.randn((144, 2064), dtype=dtype)).mean()
 
 
 def allocate_exactly(device: gt.Device) -> None:

@@ -64,7 +64,7 @@ def host(_device: str) -> dict[str, Case]:
 
 
 def cpu(_device: str) -> dict[str, Case]:
-    resnet = partial(resnet_step.training, "cpu", batch=16, side=224)
+    resnet = partial(resnet_step.training, "cpu")
     models = {
         "default model, training step": (cpu_models.default_training, "PyTorch", 1.3),
         "SmolLM2-135M, training step": (cpu_models.smollm2_training, "PyTorch", 1.3),
@@ -103,7 +103,7 @@ def gpu_ops(device: str) -> dict[str, Case]:
 
 def gpu_training(device: str) -> dict[str, Case]:
     tiny, tokens = device == "emulated", reference_step.BATCH * reference_step.CONTEXT
-    batch, side = (2, 16) if tiny else (128, 224)
+    batch, side = (2, 16) if tiny else (resnet_step.GPU_BATCH, resnet_step.SIDE)
     reference = partial(gpu_models.reference_training, device)
     resnet = partial(resnet_step.training, device, batch=batch, side=side, tiny=tiny)
     decoding = partial(gpu_models.decoding, device)

@@ -9,6 +9,7 @@ from typing import Any
 
 import gputensor as gt
 from gputensor.compiler import Compiled, Explanation
+from gputensor.compiler.profile import Profile, ProfileRow
 from gputensor.core.graph import Node
 from gputensor.core.layout import Layout
 from gputensor.core.memory import MemoryStats
@@ -30,7 +31,10 @@ NEVER_CALLED = {
     *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel),
     *(gt.symbolic.Tensor, gt.symbolic.Builder, gt.symbolic.Hook),
 }
-RETURNED = (Compiled, Explanation, DryRunReport, MemoryStats, Node, Storage, Layout, Ranked)
+RETURNED = (
+    *(Compiled, Explanation, DryRunReport, Profile, ProfileRow),
+    *(MemoryStats, Node, Storage, Layout, Ranked),
+)
 
 
 def public_modules(module: ModuleType = gt) -> Iterator[ModuleType]:

@@ -75,3 +75,9 @@ def test_the_gpu_script_carries_on_after_a_failure_and_stops_a_stage_that_hangs(
     with (tmp_path / "hangs.log").open("w") as log:
         sleep = [*python, "import time; time.sleep(600)"]
         assert on_gpu.run(sleep, log, deadline=time.monotonic()) == "ran out of time"
+
+
+def test_the_sanitizers_pass_reaches_the_large_kernels():
+    with gt.dry_run("h100") as report, pytest.raises(gt.MetaTensorError):
+        short_pass.launch_everything(gt.bf16)
+    assert {"matmul", "matmul_persistent", "attention"} <= report.kernels.keys()
