@@ -4,16 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, NoReturn, ParamSpec, TypeGuard, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
-from gputensor.core.dtypes import Kind
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import attach, attach_many, edge_of, tracked
 from gputensor.core.record import Record, alias, empty
 from gputensor.core.storage import storage_serials
 from gputensor.core.tracing import tracing
-from gputensor.ops.checks import check_same_device, describe
+from gputensor.ops.checks import check_same_device, describe, is_float_tensor
 from gputensor.ops.elementwise import contiguous, copy, filled
 
 P = ParamSpec("P")
@@ -59,7 +58,7 @@ class _CustomOp(Generic[P, T]):
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = [*bound.args, *bound.kwargs.values()]
-        places = [place for place, value in enumerate(given) if _is_float(value)]
+        places = [place for place, value in enumerate(given) if is_float_tensor(value)]
         inputs = [given[place] for place in places]
         recording = tracked(*inputs)
         if tracked(*(x for value in given for x in _tensors_within(value))):
@@ -69,7 +68,9 @@ class _CustomOp(Generic[P, T]):
             )
 
         # Forward gets constants, so whatever still requires grad did not come from an argument.
-        seen = [alias(x) if recording and _is_float(x) and x._requires_grad else x for x in given]
+        seen = [
+            alias(x) if recording and is_float_tensor(x) and x._requires_grad else x for x in given
+        ]
         originals = {id(constant): x for constant, x in zip(seen, given)}
         versions = [x._storage._version for x in inputs]
         first_serial, count = next(storage_serials), len(bound.args)
@@ -91,7 +92,7 @@ class _CustomOp(Generic[P, T]):
                 "write to a copy() or a new tensor"
             )
         outputs = _unshared(results, first_serial)
-        floats = list(filter(_is_float, outputs))
+        floats = list(filter(is_float_tensor, outputs))
         if recording and floats:
             if len(floats) == 1:
                 originals = dict(zip(map(id, results), outputs)) | originals
@@ -104,7 +105,7 @@ class _CustomOp(Generic[P, T]):
 
     def _kept(self, value: Any, originals: dict[int, Any], inputs: Sequence[Record]) -> Any:
         """A saved value, with the history that a second derivative would follow."""
-        if not _is_float(value):
+        if not is_float_tensor(value):
             return value
         if id(value) in originals:
             return originals[id(value)]
@@ -132,7 +133,7 @@ class _Call:
         name, is_tuple = self._name, isinstance(self._result, tuple)
         reached, rest = [grad for grad in grads if grad is not None], iter(grads)
         seeds = [
-            _seed(next(rest), form, reached[0]) if _is_float(form) else None
+            _seed(next(rest), form, reached[0]) if is_float_tensor(form) else None
             for form in (self._result if is_tuple else (self._result,))
         ]
         is_opaque = mode.enabled and not self._op.higher_order
@@ -188,10 +189,6 @@ class _Call:
                 raise DTypeError(f"{what} is {grad.dtype}, not the argument's {x.dtype}; cast it")
             check_same_device(what, x, grad)
         return [grads[place] for place in self._places]
-
-
-def _is_float(value: object) -> TypeGuard[Record]:
-    return isinstance(value, Record) and value.dtype.kind is Kind.FLOAT
 
 
 def _parts(name: str, returned: Any) -> tuple[Any, tuple[Any, ...]]:

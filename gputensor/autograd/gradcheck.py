@@ -7,12 +7,12 @@ import numpy as np
 
 from gputensor.autograd.functional import grad, map_leaves
 from gputensor.core.backend import Array
-from gputensor.core.dtypes import Kind, f32, f64
+from gputensor.core.dtypes import f32, f64
 from gputensor.core.errors import AutogradError, DTypeError
 from gputensor.core.grad_mode import no_grad
-from gputensor.core.record import Record
 from gputensor.core.transfer import upload
 from gputensor.ops import views
+from gputensor.ops.checks import is_float_tensor
 from gputensor.ops.elementwise import apply, cast
 from gputensor.ops.expression import mul
 from gputensor.ops.host import to_numpy
@@ -20,10 +20,6 @@ from gputensor.ops.joining import cat
 
 # The step and the tolerance that suit each dtype's rounding.
 _SETTINGS: dict[Any, tuple[float, float]] = {f64: (1e-6, 1e-5), f32: (1e-3, 1e-2)}
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Record) and value.dtype.kind is Kind.FLOAT
 
 
 def gradcheck(
@@ -35,7 +31,7 @@ def gradcheck(
     or, if none does, all Float tensors; f64 makes the sharpest test. f runs twice for each element.
     For second derivatives, check `gt.grad(f)`.
     """
-    floats = [number for number, arg in enumerate(args) if _is_float(arg)]
+    floats = [number for number, arg in enumerate(args) if is_float_tensor(arg)]
     numbers = [number for number in floats if args[number]._requires_grad] or floats
     if not numbers:
         raise AutogradError("gradcheck: none of the arguments is a Float tensor")
@@ -44,7 +40,7 @@ def gradcheck(
         """Under random weights, errors in different outputs cannot cancel."""
         results: list[Any] = []
         map_leaves(results.append, f(*arguments))
-        parts = [views.flatten(cast(result, f64)) for result in results if _is_float(result)]
+        parts = [views.flatten(cast(result, f64)) for result in results if is_float_tensor(result)]
         if not parts:
             raise AutogradError("gradcheck: the function gives no Float tensor")
         joined = cat(parts)

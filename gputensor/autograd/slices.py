@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from gputensor.core.graph import Patch
-from gputensor.core.layout import Layout, Shape, coalesce, narrow, permute, reshape, row_major
+from gputensor.core.layout import (
+    Layout,
+    Shape,
+    coalesce,
+    dense_in_order,
+    narrow,
+    reshape,
+    row_major,
+)
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
 from gputensor.ops.checks import result_of
@@ -54,6 +62,6 @@ def _laid_out_like(pieces: Sequence[Record], shape: Shape) -> Record:
     ordered = [d for d in dims if first.shape[d] > 1 and strides[d]]
     outermost = iter(sorted(ordered, key=lambda d: -strides[d]))
     order = [next(outermost) if d in ordered else d for d in dims]
-    dense: Record = result_of("backward", tuple(shape[d] for d in order), first.dtype, *pieces)
-    whole: Record = alias(dense, permute(dense._layout, [order.index(d) for d in dims]))
+    dense = result_of("backward", shape, first.dtype, *pieces)
+    whole: Record = alias(dense, dense_in_order(shape, order))
     return whole

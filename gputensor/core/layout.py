@@ -79,6 +79,12 @@ def permute(layout: Layout, dims: Sequence[int]) -> Layout:
     return Layout(tuple([shape[d] for d in dims]), tuple([strides[d] for d in dims]), offset)
 
 
+def dense_in_order(shape: Shape, order: Sequence[int]) -> Layout:
+    """A layout without gaps, whose dims lie in memory in this order, from the outermost."""
+    in_memory = row_major(tuple([shape[dim] for dim in order]))
+    return permute(in_memory, [order.index(dim) for dim in range(len(shape))])
+
+
 def narrow(layout: Layout, dim: int, start: int, length: int, step: int = 1) -> Layout:
     shape, strides, offset = layout
     return Layout(

@@ -7,7 +7,7 @@ from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, Scalar, f32, f64
+from gputensor.core.dtypes import Kind, Scalar, f64
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
 from gputensor.core.graph import attach, tracked
@@ -28,7 +28,7 @@ from gputensor.ops.elementwise import apply, copy
 from gputensor.ops.expression import mul
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.generator import Generator, as_generator
-from gputensor.ops.matmul import tf32_allowed
+from gputensor.ops.matmul import matmul_for
 from gputensor.ops.plain_attention import Problem
 
 _OP = "scaled_dot_product_attention"
@@ -97,7 +97,7 @@ def _form(problem: Problem) -> AttentionForm:
         offset_on_device=isinstance(problem.offset, Record),
         drops=problem.ticket is not None,
         causal=problem.offset is not None,
-        allow_tf32=problem.query.dtype is f32 and tf32_allowed(),
+        allow_tf32=matmul_for(problem.query.dtype).allow_tf32,
     )
 
 

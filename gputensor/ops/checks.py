@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,10 @@ def describe(value: object) -> str:
     if kind.__name__ == "Tensor":  # PyTorch's or a symbolic one, which must not read as ours
         return f"a value of type {kind.__module__.removesuffix('.tensor')}.Tensor"
     return f"a value of type {kind.__name__}"
+
+
+def is_float_tensor(value: object) -> TypeGuard[Record]:
+    return isinstance(value, Record) and value._dtype._is_float
 
 
 def has_dims(value: object) -> bool:

@@ -11,7 +11,7 @@ from gputensor.core.fused.convolution import (
     TransposedConvolution,
 )
 from gputensor.core.graph import attach, tracked
-from gputensor.core.layout import Layout, Shape, permute, row_major
+from gputensor.core.layout import Layout, Shape, dense_in_order, row_major
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
 from gputensor.ops.checks import R, result_of
@@ -35,9 +35,7 @@ def is_channels_last(x: Record) -> bool:
 
 
 def dense_layout(shape: Shape, channels_last: bool) -> Layout:
-    if not channels_last:
-        return row_major(shape)
-    return permute(row_major((shape[0], *shape[2:], shape[1])), (0, 3, 1, 2))
+    return dense_in_order(shape, (0, 2, 3, 1)) if channels_last else row_major(shape)
 
 
 def third_factor(problem: Problem, wanted: int, first: R, second: R, *bias: R) -> R:

@@ -17,7 +17,7 @@ from gputensor.ops.convolution import (
     third_factor,
 )
 from gputensor.ops.matmul import matmul_for
-from gputensor.ops.views import reshape
+from gputensor.ops.views import in_shape
 
 
 def convolution(
@@ -160,7 +160,7 @@ def _run(
 ) -> R:
     """A lone sample becomes a batch, and a signal an image of one row."""
     shape = (*x.shape[: -len(sample_shape)], *sample_shape)
-    x, weight = (_shaped(t, _as_images(t.shape, len(axes))) for t in (x, weight))
+    x, weight = (in_shape(t, _as_images(t.shape, len(axes))) for t in (x, weight))
     shapes = [x.shape, x.shape]
     shapes[wanted] = _as_images(shape, len(axes))
     layouts = [dense_layout(sizes, is_channels_last(x)) for sizes in shapes]
@@ -172,7 +172,7 @@ def _run(
         matmul_for(x.dtype).allow_tf32,
     )
     biases = () if bias is None else (bias,)
-    return _shaped(third_factor(Problem(op, geometry, layouts), wanted, x, weight, *biases), shape)
+    return in_shape(third_factor(Problem(op, geometry, layouts), wanted, x, weight, *biases), shape)
 
 
 def _simplest(axis: Axis, features: int, taps: int) -> Axis:
@@ -183,7 +183,3 @@ def _simplest(axis: Axis, features: int, taps: int) -> Axis:
 
 def _as_images(shape: Shape, dims: int) -> Shape:
     return (1, *shape[:-dims])[-2:] + (1, *shape[-dims:])[-2:]
-
-
-def _shaped(x: R, shape: Shape) -> R:
-    return x if x.shape == shape else reshape(x, shape)

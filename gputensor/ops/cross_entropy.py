@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.fused.cross_entropy import CrossEntropy, CrossEntropyBackward
 from gputensor.core.graph import attach, tracked
+from gputensor.core.layout import dense_in_order
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
 from gputensor.ops.checks import R, as_int, as_scalar, check_same_device, check_tensor, result_of
@@ -18,9 +18,9 @@ from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.gathering import gather
 from gputensor.ops.labels import Labels, label_weights, labels_of, mean_over
 from gputensor.ops.losses import check_companion, check_reduction, reduced, times_or_zero
+from gputensor.ops.patterns import positions
 from gputensor.ops.reductions import reduce
 from gputensor.ops.softmax import softmax
-from gputensor.ops.take_put import positions
 
 _OP = "cross_entropy"
 
@@ -153,8 +153,7 @@ def _rule(
     inputs = (grad, x, indices, *statistics, *weights)
     # In x's order of dims, so that one walk suits both, and undoing the permute needs no copy.
     order = sorted(range(len(x.shape)), key=lambda dim: -x._layout.strides[dim])
-    dense = result_of(_OP, tuple([x.shape[dim] for dim in order]), x.dtype, *inputs)
-    out = alias(dense, layouts.permute(dense._layout, [order.index(d) for d in range(len(order))]))
+    out = alias(result_of(_OP, x.shape, x.dtype, *inputs), dense_in_order(x.shape, order))
     dispatch(primitive, inputs, (out,), keep_and_share(smoothing, x.shape[-1]))
     return (out,)
 

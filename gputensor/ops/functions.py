@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from gputensor.core import special
 from gputensor.core.errors import zero_divisor
+from gputensor.ops import numpy_forms
 from gputensor.ops.expression import Entry, Expr, checked, eq, ne, pick
 
 exp: Entry = Entry("exp", np.exp, "libdevice.exp({0})", derivative=lambda g, y, x: (g * y,))
@@ -17,7 +17,7 @@ cos: Entry = Entry("cos", np.cos, "libdevice.cos({0})", derivative=lambda g, y, 
 tanh = Entry("tanh", np.tanh, "libdevice.tanh({0})", derivative=lambda g, y, x: (g * (1 - y * y),))
 erf = Entry(
     "erf",
-    special.erf,
+    numpy_forms.erf,
     "libdevice.erf({0})",
     derivative=lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),),
 )
@@ -39,7 +39,7 @@ rsqrt = Entry(
 )
 sigmoid: Entry = Entry(
     "sigmoid",
-    special.sigmoid,
+    numpy_forms.sigmoid,
     "1.0 / (1.0 + libdevice.exp(-{0}))",
     derivative=lambda g, y, x: (g * y * (1 - y),),
 )
@@ -97,7 +97,7 @@ clamp_max = Entry(
 # It keeps its result for the gradient, which the next layer keeps anyway.
 relu = Entry(
     "relu",
-    special.relu,
+    numpy_forms.relu,
     _MAXIMUM.replace("{1}", "0.0"),
     derivative=lambda g, y, x: (pick(y <= 0, 0, g),),
 )
@@ -112,7 +112,7 @@ def _power_derivative(g: Expr, y: Expr, x: Expr, e: Expr) -> tuple[Expr, Expr]:
 
 power: Entry = Entry(
     "pow",
-    special.power,
+    numpy_forms.power,
     "libdevice.pow({0}, {1})",
     "scalar_math.power_int({0}, {1})",
     _power_derivative,

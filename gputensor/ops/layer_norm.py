@@ -28,7 +28,7 @@ def layer_norm(x: R, sizes: ShapeLike, weight: Record | None, bias: Record | Non
     shape = _normalized_shape(_OP, x, sizes)
     weight = _parameter(_OP, x, shape, weight, "the weight")
     bias = _parameter(_OP, x, shape, bias, "the bias")
-    return _shaped(_of_rows(_as_rows(x, shape), weight, bias, _as_eps(_OP, eps)), x.shape)
+    return views.in_shape(_of_rows(_as_rows(x, shape), weight, bias, _as_eps(_OP, eps)), x.shape)
 
 
 def rms_norm_over(x: R, sizes: ShapeLike, weight: Record | None, eps: float | None) -> R:
@@ -38,7 +38,7 @@ def rms_norm_over(x: R, sizes: ShapeLike, weight: Record | None, eps: float | No
     eps = float(np.finfo(x.dtype._compute._numpy).eps) if eps is None else _as_eps(op, eps)
     if weight is None:
         weight = filled(x, 1, (prod(shape),))
-    return _shaped(rms_norm(_as_rows(x, shape), weight, eps), x.shape)
+    return views.in_shape(rms_norm(_as_rows(x, shape), weight, eps), x.shape)
 
 
 def _normalized_shape(op: str, x: Record, sizes: ShapeLike) -> Shape:
@@ -69,11 +69,7 @@ def _as_eps(op: str, eps: float) -> float:
 
 
 def _as_rows(x: R, normalized: Shape) -> R:
-    return _shaped(x, (*x.shape[: -len(normalized)], prod(normalized)))
-
-
-def _shaped(x: R, shape: Shape) -> R:
-    return x if x.shape == shape else views.reshape(x, shape)
+    return views.in_shape(x, (*x.shape[: -len(normalized)], prod(normalized)))
 
 
 def _of_rows(x: R, weight: Record | None, bias: Record | None, eps: float) -> R:

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, f16, f32
+from gputensor.core.dtypes import Kind, f16
 from gputensor.core.errors import ShapeError
 from gputensor.core.fused.cross_entropy import CrossEntropy, CrossEntropyWithGradient
 from gputensor.core.graph import attach, tracked
-from gputensor.core.primitives import Matmul
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions, views
 from gputensor.ops.checks import R, check_same_device, check_same_dtype, check_tensor, result_of
@@ -25,7 +24,7 @@ from gputensor.ops.expression import Expr, add
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.labels import Labels, labels_of, mean_over
 from gputensor.ops.losses import check_companion, check_reduction
-from gputensor.ops.matmul import product, tf32_allowed
+from gputensor.ops.matmul import matmul_for, product
 from gputensor.ops.reductions import reduce
 from gputensor.ops.writes import store
 
@@ -180,7 +179,7 @@ def _in_chunks(
     bias = None if layer.bias is None else _padded(layer.bias, columns)
     compute, mix = x.dtype._compute, keep_and_share(smoothing, classes)
     settings = False, smoothing > 0, columns - classes
-    matmul = Matmul(allow_tf32=x.dtype is f32 and tf32_allowed())
+    matmul = matmul_for(x.dtype)
 
     length = _chunk_length(x, columns)
     buffer = result_of(_OP, (length, columns), x.dtype, *sources)

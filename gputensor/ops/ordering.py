@@ -21,7 +21,8 @@ from gputensor.ops.elementwise import apply, copy, filled
 from gputensor.ops.expression import Expr, pick, position
 from gputensor.ops.gathering import flip, gather
 from gputensor.ops.host import to_numpy
-from gputensor.ops.take_put import Axis, positions, put
+from gputensor.ops.patterns import positions
+from gputensor.ops.take_put import Axis, put
 
 if TYPE_CHECKING:
     from gputensor.tensors import IntTensor

@@ -6,13 +6,22 @@ from typing import Any
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Kind, bool_, f64, i64
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.layout import Layout
+from gputensor.core.layout import Layout, Shape
 from gputensor.core.record import Record
 from gputensor.ops import functions
 from gputensor.ops.checks import R, as_count, as_int, as_scalar, as_shape, out_of_range
 from gputensor.ops.elementwise import apply, generate
 from gputensor.ops.expression import Expr, pick, position
 from gputensor.ops.writes import spread
+
+
+def _position() -> Expr:
+    return position
+
+
+def positions(shape: Shape, like: Record) -> Record:
+    """Each element's row-major number, on the device of `like`."""
+    return generate(_position, shape, i64, like.device, meta=like.is_meta)
 
 
 def _arange(start: Expr, step: Expr) -> Expr:

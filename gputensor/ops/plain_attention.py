@@ -3,15 +3,16 @@
 import math
 from typing import NamedTuple
 
-from gputensor.core.dtypes import bool_, i64
+from gputensor.core.dtypes import bool_
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
 from gputensor.ops.dropout import Rate, dropped, kept_mask
-from gputensor.ops.elementwise import apply, cast, generate, widened
-from gputensor.ops.expression import Expr, add, eq, mul, pick, position
+from gputensor.ops.elementwise import apply, cast, widened
+from gputensor.ops.expression import Expr, add, eq, mul, pick
 from gputensor.ops.matmul import product
+from gputensor.ops.patterns import positions
 from gputensor.ops.reductions import reduce
 from gputensor.ops.views import narrow, reshape, transpose
 
@@ -70,7 +71,7 @@ def _operands(problem: Problem) -> tuple[Record, Record, Record]:
     query, key, value = map(widened, problem[:3])
     if problem.offset is not None:
         # A cache may hold NaN past the offset, which a weight of 0 would not hide.
-        places = _positions(key, (key.shape[2], 1))
+        places = positions((key.shape[2], 1), key)
         filled = apply(_is_seen, places, query.shape[2] - 1, problem.offset)
         key, value = apply(pick, filled, key, 0), apply(pick, filled, value, 0)
     return _by_group(problem, query), key, value
@@ -84,7 +85,7 @@ def _weights(problem: Problem, query: Record, key: Record) -> Record:
     elif problem.mask is not None:
         scores = apply(add, scores, problem.mask)
     if problem.offset is not None:
-        places = _positions(key, (keys,)), _positions(key, (queries, 1))
+        places = positions((keys,), key), positions((queries, 1), key)
         scores = apply(pick, apply(_is_seen, *places, problem.offset), scores, -math.inf)
     if keys:
         powers = apply(_power, scores, reduce("max", alias(scores), -1, keepdim=True))
@@ -98,14 +99,6 @@ def _drop(problem: Problem, weights: Record) -> Record:
     *rows, keys = weights.shape
     kept = kept_mask(problem.ticket, (*rows, keys + -keys % WORDS_PER_BLOCK), problem.rate)
     return apply(dropped, weights, narrow(kept, -1, 0, keys), problem.rate.gain)
-
-
-def _positions(like: Record, shape: Shape) -> Record:
-    return generate(_position, shape, i64, like.device, meta=like.is_meta)
-
-
-def _position() -> Expr:
-    return position
 
 
 def _is_seen(key: Expr, query: Expr, offset: Expr) -> Expr:

@@ -79,8 +79,7 @@ def _dense(shape: Shape, strides: Shape) -> Layout:
     """A layout without gaps whose leading dims lie in memory in the order of these strides."""
     last = len(shape) - 1
     order = [*sorted(range(last), key=lambda dim: -strides[dim]), last]
-    in_memory = layouts.row_major(tuple(shape[dim] for dim in order))
-    return layouts.permute(in_memory, [order.index(dim) for dim in range(len(shape))])
+    return layouts.dense_in_order(shape, order)
 
 
 def _sum_of_products(a: Expr, b: Expr, c: Expr, d: Expr, sign: Expr) -> Expr:

@@ -18,8 +18,9 @@ from gputensor.core.primitives import Gather, Scatter
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
 from gputensor.ops.checks import R, check_same_device, result_of
-from gputensor.ops.elementwise import apply, copy_for, filled, generate
-from gputensor.ops.expression import Expr, checked, eq, pick, position
+from gputensor.ops.elementwise import apply, copy_for, filled
+from gputensor.ops.expression import Expr, checked, eq, pick
+from gputensor.ops.patterns import positions
 from gputensor.ops.writes import begin_write
 
 # Stands for a row whose index has been reported as bad. It is out of range of every tensor.
@@ -106,15 +107,6 @@ def _is_last_write(axis: Axis, shape: Shape, rows: Record) -> Record:
     flat, order = Axis(axis.op, 0), positions(rows.shape, rows)
     writers = _put_into(flat, filled(order, 0, (axis.size(shape),)), rows, order, accumulate=False)
     return apply(eq, take(flat, writers, rows), order)
-
-
-def _position() -> Expr:
-    return position
-
-
-def positions(shape: Shape, like: Record) -> Record:
-    """Each element's row-major number, on the device of `like`."""
-    return generate(_position, shape, i64, like.device, meta=like.is_meta)
 
 
 def checked_row(index: Expr, size: Expr, row_of: Callable[[Expr], Expr]) -> Expr:

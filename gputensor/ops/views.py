@@ -57,6 +57,11 @@ def reshape(x: R, sizes: ShapeLike, op: str = "reshape", may_copy: bool = True) 
     return view_as(op, x, layout, _reshape_back, before.shape)
 
 
+def in_shape(x: R, shape: Shape) -> R:
+    """`reshape` that gives x itself, and adds no node, if it has that shape."""
+    return x if x._layout.shape == shape else reshape(x, shape)
+
+
 @lru_cache(maxsize=4096)
 def _reshaped(op: str, layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
     count, known = prod(layout.shape), prod([size for size in shape if size != -1])

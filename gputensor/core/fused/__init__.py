@@ -1,4 +1,5 @@
-"""Primitives that a backend may leave out, because ops can compose each from the plain ones.
+"""The primitives of fused ops. Unless its module says otherwise, a backend may leave one out.
 
-The assumptions of `gputensor.core.primitives` hold here too. Rows lie along the last dim.
+Its op then composes it from the plain ones. The assumptions of `gputensor.core.primitives` hold
+here too. Rows lie along the last dim.
 """
