@@ -45,7 +45,7 @@ class MpiRanks(Ranks):
         machine.Free()
         self.gpu_link: NcclLink | None = None
         self._process = os.getpid()
-        self._unfinished: Any = None  # a meeting that was interrupted, with its buffers
+        self._unfinished: Any = None  # an exchange that was interrupted, with its buffers
         self._over: str | None = None  # why there can be no more meetings
         self._reports_over = False
 
@@ -95,8 +95,12 @@ class MpiRanks(Ranks):
         finally:
             if self._unfinished is not None:
                 self.abort(1)
-        if self.gpu_link:
-            self.gpu_link.close(orderly)
+        try:
+            if self.gpu_link:
+                self.gpu_link.close(orderly)
+        except DeviceError as error:  # the other GPUs would wait for this one for ever
+            print(f"gputensor: rank {self.rank}: {error}", file=sys.stderr)
+            self.abort(1)
 
     def abort(self, status: int) -> NoReturn:
         """End every rank at once."""
@@ -154,7 +158,9 @@ class MpiRanks(Ranks):
     def _carry_gpu_memory(self, collective: Collective, source: int, target: int) -> None:
         assert self.gpu_link
         self._meet(collective.purpose)
+        self._unfinished = collective  # the others have queued theirs, which cannot be taken back
         self.gpu_link.carry(collective, source, target)
+        self._unfinished = None
 
     def _carry_host_memory(self, collective: Collective, source: int, target: int) -> None:
         self._meet(collective.purpose)

@@ -56,10 +56,31 @@ def test_more_ranks_than_gpus_are_refused():
     assert status == 1 and err.count("ranks 0 and 1 would share a GPU") == 1, err
 
 
-def test_a_failure_of_the_network_ends_the_job():
-    code = """
+@pytest.mark.parametrize(
+    "failure", ["current().queue.crashed = True; raise ValueError", "link.carry = None; reduce()"]
+)
+def test_a_rank_that_leaves_the_other_gpus_waiting_ends_the_job(failure):
+    code = f"""
+from tests.fake_driver.machine import current
+link, x = gt.core.collectives.job.ranks.gpu_link, gt.empty(2)
+reduce = lambda: dist.all_reduce(x)
+if dist.rank:
+    {failure}
+link.carry = lambda *_: None
+try:
+    reduce(), reduce()
+finally:
+    time.sleep(1e4)  # as any read does, behind a collective that cannot finish
+"""
+    status, _, err = jobs.run(2, *jobs.ON_STAND_IN, "-c", PRELUDE + code, device="")
+    assert status != 0 and "gputensor: on rank 1 of 2" in err, err
+
+
+@pytest.mark.parametrize("status", ["REMOTE_ERROR", "TIMEOUT"])
+def test_a_failure_of_the_network_ends_the_job(status):
+    code = f"""
 from tests.fake_driver import machine, nccl
-machine.current().nccl.async_status = nccl.REMOTE_ERROR if dist.rank else 0
+machine.current().nccl.async_status = nccl.{status} if dist.rank else 0
 time.sleep(1e4)
 """
     status, _, err = jobs.run(2, *jobs.ON_STAND_IN, "-c", PRELUDE + code, device="")

@@ -27,7 +27,7 @@ from tests.fake_driver.streams import Touch
 # ncclDataType_t, ncclRedOp_t and ncclResult_t, as nccl.h numbers them.
 _DTYPES = dict(enumerate(["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
 _SUM = 0
-_INVALID_USAGE, REMOTE_ERROR = 5, 6
+_INVALID_USAGE, REMOTE_ERROR, TIMEOUT = 5, 6, 8
 _ID_BYTES = 128
 
 _WORDS = ", ".join(f"long {name}" for name in "abcdefg")

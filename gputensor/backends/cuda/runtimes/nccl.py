@@ -70,9 +70,8 @@ class NcclLink:
         _call(self._runtime, send, source, target, *what, self._runtime.stream.ptr)
 
     def close(self, orderly: bool) -> None:
-        """Unless all ranks have ended in order, what is queued may never finish."""
-        if orderly:
-            self._runtime.synchronize()
+        """Waits for what is queued even after a failure, as the other GPUs wait for it too."""
+        self._runtime.synchronize()
         self._closing.set()
         self._watcher.join()
         _call(self._runtime, self._comm.destroy if orderly else self._comm.abort)
@@ -82,9 +81,14 @@ class NcclLink:
         while not self._closing.wait(_WATCH_SECONDS):
             try:
                 self._comm.check_async_error()
-            except load_nccl().NcclError as error:
+            except _errors() as error:
                 on_failure(f"NCCL failed on {self.device} ({error}); {_ADVICE}")
                 return
+
+
+def _errors() -> tuple[type[Exception], ...]:
+    """A status that is newer than CuPy, such as NCCL's timeout, is missing from its table."""
+    return load_nccl().NcclError, KeyError
 
 
 def _runtime_of(device: Device) -> Any:
@@ -95,5 +99,5 @@ def _runtime_of(device: Device) -> Any:
 def _call(runtime: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return runtime.context.call(function, *arguments)
-    except load_nccl().NcclError as error:
+    except _errors() as error:
         raise DistributedError(f"NCCL failed ({error}); {_ADVICE}") from None
