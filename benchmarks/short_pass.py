@@ -56,7 +56,7 @@ def allocate_exactly(device: gt.Device) -> None:
         return cupy.cuda.MemoryPointer(never_freed[-1], 0)
 
     backend: Any = device._backend
-    backend.runtime._pool = SimpleNamespace(malloc=malloc)
+    backend.runtime._pools = [SimpleNamespace(malloc=malloc)] * 2
 
 
 if __name__ == "__main__":
