@@ -14,6 +14,7 @@ from gputensor.io.atomic import replacing
 from gputensor.io.reader import Reader
 from gputensor.io.ties import split_ties
 from gputensor.models.source import Source, json_text, read_json
+from gputensor.ops.checks import first_few
 from gputensor.tensors import Tensor
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -33,8 +34,7 @@ def check_fit(needed: Mapping[str, Shape], shapes: Mapping[str, Shape], failure:
         ("unexpected", [name for name in shapes if name not in needed]),
     ):
         if names:
-            more = f" and {len(names) - _LISTED} more" if names[_LISTED:] else ""
-            faults.append(f"{what} keys {', '.join(names[:_LISTED])}{more}")
+            faults.append(f"{what} keys {first_few(names, _LISTED)}")
     if faults:
         raise FormatError(f"{failure}: the weights do not fit the config: {'; '.join(faults)}")
     for name, shape in needed.items():

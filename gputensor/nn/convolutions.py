@@ -8,12 +8,11 @@ from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import ShapeError
 from gputensor.nn import functional as F
 from gputensor.nn import init
-from gputensor.nn.choices import check_choice
 from gputensor.nn.functional.channel_norms import as_groups
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
 from gputensor.nn.spatial import Sizes, as_sizes
-from gputensor.ops.checks import as_count
+from gputensor.ops.checks import as_count, check_choice
 from gputensor.tensors import FloatTensor
 
 

@@ -9,8 +9,7 @@ from typing import Literal
 
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import ShapeError
-from gputensor.nn.choices import check_choice
-from gputensor.ops.checks import check_tensor
+from gputensor.ops.checks import check_choice, check_tensor
 from gputensor.ops.generator import Generator
 from gputensor.tensors import FloatTensor
 

@@ -1,13 +1,13 @@
 """Copies a state dict into a module's tensors, after checking all of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import DTypeError, FormatError, KindError, MetaTensorError, ShapeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.layout import overlaps_itself
-from gputensor.ops.checks import check_tensor, describe
+from gputensor.ops.checks import check_tensor, describe, first_few
 from gputensor.tensors import Tensor
 
 _LISTED = 6
@@ -38,25 +38,20 @@ def load_into(
     )
     if strict and any(result):
         faults = zip(("missing", "unexpected"), result)
-        listed = "; ".join(f"{what} keys {_some(keys)}" for what, keys in faults if keys)
-        raise FormatError(f"{op}: {listed}; to load the rest, pass strict=False")
+        listed = (f"{what} keys {first_few(keys, _LISTED)}" for what, keys in faults if keys)
+        raise FormatError(f"{op}: {'; '.join(listed)}; to load the rest, pass strict=False")
     _check_values(op, targets, given)
     if left := [
         name for name, tensor in unsaved.items() if tensor.is_meta and tensor not in filled
     ]:
         raise MetaTensorError(
-            f"{op}: the non-persistent buffers {_some(left)} are meta, and no checkpoint holds "
-            "them; compute them without meta tensors, or assign their values first"
+            f"{op}: the non-persistent buffers {first_few(left, _LISTED)} are meta, and no "
+            "checkpoint holds them; compute them without meta tensors, or assign their values first"
         )
     with no_grad():
         for target, source in _sources(op, targets, given).items():
             target.copy_(source.to(target.device, target.dtype))
     return result
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(map(str, items[:_LISTED])) + more
 
 
 def _check_values(op: str, targets: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
@@ -77,7 +72,7 @@ def _check_values(op: str, targets: Mapping[str, Tensor], given: Mapping[str, Te
         if source.shape != target.shape:
             misshapen.append(f"{name} has shape {source.shape} but needs {target.shape}")
     if misshapen:
-        raise ShapeError(f"{op}: {_some(misshapen)}")
+        raise ShapeError(f"{op}: {first_few(misshapen, _LISTED)}")
 
 
 def _sources(

@@ -13,22 +13,14 @@ from gputensor.core.fused.moments import CenteredSums, Moments
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Shape, row_major
 from gputensor.core.record import Record, alias
-from gputensor.ops import functions, views
+from gputensor.ops import functions, plain_norms, views
 from gputensor.ops.channels import channels_to_end, channels_to_front, is_channels_last
 from gputensor.ops.checks import R, result_of
-from gputensor.ops.elementwise import apply, copy, widened
-from gputensor.ops.expression import Expr, Formula, mul, sub
+from gputensor.ops.elementwise import apply, copy
+from gputensor.ops.expression import Expr, Formula
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.reductions import reduce, sum_to
 from gputensor.ops.writes import store
-
-
-class Statistics(NamedTuple):
-    """The mean is `center + residual`, which keeps its accuracy far from zero."""
-
-    center: Record
-    residual: Record
-    variance: Record
 
 
 class _Groups(NamedTuple):
@@ -118,10 +110,10 @@ def standardized(
     values, dims, compute = groups.split(alias(x)), groups.dims(), x.dtype._compute
     if has_fast_form(Moments(dims), x):
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(values.shape))
-        statistics = Statistics(*(result_of(op, kept, compute, x) for _ in range(3)))
+        statistics = plain_norms.Statistics(*(result_of(op, kept, compute, x) for _ in range(3)))
         dispatch(Moments(dims), (values,), statistics)
     else:
-        statistics = _decomposed_statistics(values, dims)[1]
+        statistics = plain_norms.centered(values, dims)[1]
     affine = [
         groups.per_channel(None if vector is None else alias(vector), otherwise)
         for vector, otherwise in ((weight, 1.0), (bias, 0.0))
@@ -132,17 +124,6 @@ def standardized(
     if tracked(*inputs):
         attach(op, out, inputs, _rule, groups, x, weight, eps, scale, *statistics)
     return out, mean, statistics.variance
-
-
-def _decomposed_statistics(x: Record, dims: Shape) -> tuple[Record, Statistics]:
-    """Also gives x less its mean."""
-    wide = widened(x)
-    center = reduce("mean", alias(wide), dims, keepdim=True)
-    near = apply(sub, wide, center)
-    residual = reduce("mean", near, dims, keepdim=True)
-    centered = apply(sub, near, residual)
-    variance = reduce("mean", apply(functions.sqr, centered), dims, keepdim=True)
-    return centered, Statistics(center, residual, variance)
 
 
 def _input_gradient(grad: Expr, x: Expr, center: Expr, scale: Expr, a: Expr, b: Expr) -> Expr:
@@ -188,7 +169,7 @@ def _rule(
     if has_fast_gradient(CenteredSums(groups.dims()), x):
         grad_x, *shares = _fused_backward(grad, needed[0], groups, x, factor, eps, *saved)
     else:
-        grad_x, *shares = _decomposed_backward(grad, groups.dims(), x, factor, eps)
+        grad_x, *shares = plain_norms.gradients(grad, x, groups.dims(), factor, eps)
     grads = [None if grad_x is None else groups.joined(grad_x)]
     shape = groups._shape_with(1, 1)
     for share, need in zip(shares[weight is None :], needed[1:]):
@@ -222,18 +203,3 @@ def _fused_backward(
         line = _constants(_slope_and_level, [compute] * 2, *totals, residual, variance, eps, size)
     grad_x = apply(_input_gradient, grad, x, center, scale, *line) if wants_input else None
     return grad_x, grad_weight, total
-
-
-def _norm_backward(weighted: Expr, mean: Expr, normed: Expr, along: Expr, scale: Expr) -> Expr:
-    return (weighted - mean - normed * along) * scale
-
-
-def _decomposed_backward(
-    grad: Record, dims: Shape, x: Record, weight: Record | float, eps: float
-) -> tuple[Any, Record, Record]:
-    centered, statistics = _decomposed_statistics(x, dims)
-    grad, scale = widened(grad), apply(_scale, statistics.variance, eps, 1.0)
-    normed, weighted = apply(mul, centered, scale), apply(mul, grad, weight)
-    mean, along = (reduce("mean", t, dims, True) for t in (weighted, apply(mul, weighted, normed)))
-    grad_x = apply(_norm_backward, weighted, mean, normed, along, scale)
-    return grad_x, apply(mul, grad, normed), grad

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
-from gputensor.core.dtypes import AnyDType, Kind, Scalar, as_dtype, bool_, f32, i64
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, as_dtype, bool_, f32, f64, i64
 from gputensor.core.errors import (
     DeviceError,
     DTypeError,
@@ -37,6 +37,11 @@ def describe(value: object) -> str:
     if kind.__name__ == "Tensor":  # PyTorch's or a symbolic one, which must not read as ours
         return f"a value of type {kind.__module__.removesuffix('.tensor')}.Tensor"
     return f"a value of type {kind.__name__}"
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def is_float_tensor(value: object) -> TypeGuard[Record]:
@@ -73,6 +78,13 @@ def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
     return count
 
 
+def as_eps(op: str, eps: object) -> float:
+    eps = as_scalar(op, f64, eps)
+    if not eps >= 0:
+        raise ShapeError(f"{op}: eps must be at least 0, not {eps}")
+    return eps
+
+
 def as_shape(op: str, shape: Any) -> Shape:
     sizes = as_ints(op, "a size", shape)
     if sizes and min(sizes) < 0:
@@ -102,6 +114,12 @@ def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
     if len(set(chosen)) != len(chosen):
         raise ShapeError(f"{op}: dims {dims} name a dim of shape {x.shape} twice")
     return tuple(chosen) if rank else ()
+
+
+def check_choice(op: str, what: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ShapeError(f"{op}: {what} must be one of {listed}, not {value!r}")
 
 
 def check_tensor(op: str, value: object, kind: Kind | None = None, what: str = "the input") -> None:
@@ -146,6 +164,14 @@ def check_same_device(op: str, a: Record, b: Record) -> None:
             f"{op}: one tensor is on {a.device} and another on {b.device}, and tensors never "
             f"move silently; move one with to_device({str(a.device)!r})"
         )
+
+
+def check_companion(op: str, x: Record, other: Record, what: str) -> None:
+    """A Float on x's device, with x's dtype or the one that x is computed in."""
+    check_tensor(op, other, Kind.FLOAT, what)
+    if other.dtype is not x.dtype._compute:
+        check_same_dtype(op, x, other)
+    check_same_device(op, x, other)
 
 
 def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:

@@ -13,7 +13,7 @@ from gputensor.core.errors import IndexRangeError, KindError, MetaTensorError, S
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias, empty
-from gputensor.ops.checks import R, as_int, check_tensor
+from gputensor.ops.checks import R, as_int, check_choice, check_tensor
 from gputensor.ops.elementwise import apply, cast, contiguous, copy, filled
 from gputensor.ops.expression import div
 from gputensor.ops.reductions import reduce
@@ -57,14 +57,9 @@ def _summed(pattern: Pattern, x: Record, how: str, shape: Shape) -> Any:
     return cast(total, x.dtype) if is_float else total
 
 
-def _check_how(op: str, how: object, *known: str) -> None:
-    if how not in known:
-        raise ShapeError(f"{op}: op must be one of {', '.join(map(repr, known))}, not {how!r}")
-
-
 def all_reduce(x: Record, how: str) -> Any:
     check_tensor("all_reduce", x)
-    _check_how("all_reduce", how, "sum", "mean", "max", "min")
+    check_choice("all_reduce", "op", how, ("sum", "mean", "max", "min"))
     if how in ("max", "min"):  # neither MPI's nor NCCL's own promise to pass on NaN
         each = all_gather(unsqueeze(x, 0), f"all_reduce {how!r}")
         return reduce("max" if how == "max" else "min", each, 0)
@@ -87,7 +82,7 @@ def all_gather(x: R, purpose: str = "all_gather") -> R:
 def reduce_scatter(x: Record, how: str) -> Any:
     op = "reduce_scatter"
     check_tensor(op, x)
-    _check_how(op, how, "sum", "mean")
+    check_choice(op, "op", how, ("sum", "mean"))
     size = current_ranks(op).size
     if not x.shape or x.shape[0] % size:
         raise ShapeError(f"{op}: needs a dim 0 that the {size} ranks divide, not shape {x.shape}")

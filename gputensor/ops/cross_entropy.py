@@ -11,13 +11,21 @@ from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import dense_in_order
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
-from gputensor.ops.checks import R, as_int, as_scalar, check_same_device, check_tensor, result_of
+from gputensor.ops.checks import (
+    R,
+    as_int,
+    as_scalar,
+    check_companion,
+    check_same_device,
+    check_tensor,
+    result_of,
+)
 from gputensor.ops.elementwise import apply, widened
 from gputensor.ops.expression import Expr, eq, mul, pick
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.gathering import gather
 from gputensor.ops.labels import Labels, label_weights, labels_of, mean_over
-from gputensor.ops.losses import check_companion, check_reduction, reduced, times_or_zero
+from gputensor.ops.losses import check_reduction, reduced, times_or_zero
 from gputensor.ops.patterns import positions
 from gputensor.ops.reductions import reduce
 from gputensor.ops.softmax import softmax

@@ -17,13 +17,20 @@ from gputensor.core.fused.cross_entropy import CrossEntropy, CrossEntropyWithGra
 from gputensor.core.graph import attach, tracked
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions, views
-from gputensor.ops.checks import R, check_same_device, check_same_dtype, check_tensor, result_of
+from gputensor.ops.checks import (
+    R,
+    check_companion,
+    check_same_device,
+    check_same_dtype,
+    check_tensor,
+    result_of,
+)
 from gputensor.ops.cross_entropy import as_smoothing, keep_and_share, logits_gradient, row_losses
 from gputensor.ops.elementwise import apply, cast, filled
 from gputensor.ops.expression import Expr, add
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
 from gputensor.ops.labels import Labels, labels_of, mean_over
-from gputensor.ops.losses import check_companion, check_reduction
+from gputensor.ops.losses import check_reduction
 from gputensor.ops.matmul import matmul_for, product
 from gputensor.ops.reductions import reduce
 from gputensor.ops.writes import store

@@ -12,8 +12,8 @@ from gputensor.ops.checks import (
     R,
     as_scalar,
     check_broadcasts_to,
-    check_same_device,
-    check_same_dtype,
+    check_choice,
+    check_companion,
     check_same_shape,
     check_tensor,
 )
@@ -21,20 +21,9 @@ from gputensor.ops.elementwise import apply
 from gputensor.ops.expression import Entry, Expr, Formula, div, eq, pick
 from gputensor.ops.reductions import reduce
 
-REDUCTIONS = ("mean", "sum", "none")
 
-
-def check_reduction(op: str, reduction: object, choices: tuple[str, ...] = REDUCTIONS) -> None:
-    if not isinstance(reduction, str) or reduction not in choices:
-        raise ShapeError(f"{op}: reduction must be one of {choices}, not {reduction!r}")
-
-
-def check_companion(op: str, x: Record, other: Record, what: str) -> None:
-    """A Float on x's device, with x's dtype or the one that x is computed in."""
-    check_tensor(op, other, Kind.FLOAT, what)
-    if other.dtype is not x.dtype._compute:
-        check_same_dtype(op, x, other)
-    check_same_device(op, x, other)
+def check_reduction(op: str, reduction: object, *others: str) -> None:
+    check_choice(op, "reduction", reduction, ("mean", "sum", "none", *others))
 
 
 def reduced(losses: R, reduction: str) -> R:
@@ -167,7 +156,7 @@ def _kl_div_of_logs(x: Expr, target: Expr) -> Expr:
 
 def kl_div(x: R, target: Record, reduction: str, log_target: bool) -> R:
     _check_pair("kl_div", x, target)
-    check_reduction("kl_div", reduction, (*REDUCTIONS, "batchmean"))
+    check_reduction("kl_div", reduction, "batchmean")
     formula = _kl_div_of_logs if log_target else _kl_div
     if reduction != "batchmean":
         return _loss("kl_div", formula, reduction, x, target)

@@ -3,32 +3,27 @@
 from collections.abc import Sequence
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, f64
+from gputensor.core.dtypes import f64
 from gputensor.core.errors import ShapeError
 from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
 from gputensor.core.graph import attach, tracked
 from gputensor.core.record import Record
 from gputensor.ops import functions
-from gputensor.ops.checks import R, as_scalar, check_same_dtype, check_tensor, result_of
+from gputensor.ops.checks import R, as_scalar, check_companion, result_of
 from gputensor.ops.elementwise import apply, widened
 from gputensor.ops.expression import Expr, mul
 from gputensor.ops.fusion import has_fast_form, has_fast_gradient
+from gputensor.ops.plain_norms import inverse_root
 from gputensor.ops.reductions import reduce
 
 
-def check_row_weight(op: str, x: Record, weight: Record, what: str = "the weight") -> None:
-    """A norm's weight has the last dim's size, and x's dtype or the one x is computed in."""
-    check_tensor(op, weight, Kind.FLOAT, what)
-    if weight.dtype is not x.dtype._compute:
-        check_same_dtype(op, x, weight)
+def rms_norm(x: R, weight: Record, eps: float) -> R:
+    check_companion("rms_norm", x, weight, "the weight")
     if not x.shape or weight.shape != x.shape[-1:]:
         raise ShapeError(
-            f"{op}: {what} has shape {weight.shape}, and must match the last dim of {x.shape}"
+            f"rms_norm: the weight has shape {weight.shape}, and must match the last dim of "
+            f"{x.shape}"
         )
-
-
-def rms_norm(x: R, weight: Record, eps: float) -> R:
-    check_row_weight("rms_norm", x, weight)
     eps = as_scalar("rms_norm", f64, eps)
     out: R
     if not has_fast_form(RmsNorm(), x):
@@ -56,12 +51,8 @@ def _rule(
     return apply(_rms_norm_backward, weighted, normed, along, scale), apply(mul, grad, normed)
 
 
-def _shifted_rsqrt(mean_square: Expr, eps: Expr) -> Expr:
-    return functions.rsqrt(mean_square + eps)
-
-
 def _inverse_rms(x: Record, eps: float) -> Record:
-    return apply(_shifted_rsqrt, reduce("mean", apply(functions.sqr, x), -1, keepdim=True), eps)
+    return apply(inverse_root, reduce("mean", apply(functions.sqr, x), -1, keepdim=True), eps)
 
 
 def _scaled(x: Expr, scale: Expr, weight: Expr) -> Expr:

@@ -12,7 +12,7 @@ from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Layout, Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
-from gputensor.ops.checks import R, check_same_dtype, check_tensor, result_of
+from gputensor.ops.checks import R, check_companion, check_tensor, result_of
 from gputensor.ops.elementwise import apply, cast, widened
 from gputensor.ops.expression import Expr
 from gputensor.ops.fusion import has_fast_form
@@ -25,9 +25,7 @@ def rope(x: R, cos: Record, sin: Record) -> R:
         raise ShapeError(f"rope: the last dim of shape {x.shape} must have an even size")
     pairs = _pairs(x)
     for name, table in ("cos", cos), ("sin", sin):
-        check_tensor("rope", table, Kind.FLOAT, name)
-        if table.dtype is not x.dtype._compute:
-            check_same_dtype("rope", x, table)
+        check_companion("rope", x, table, name)
         if layouts.common_shape(table.shape, pairs) != pairs:
             raise ShapeError(
                 f"rope: {name} has shape {table.shape}, and must broadcast to {pairs}: one angle "

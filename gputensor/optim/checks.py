@@ -9,7 +9,7 @@ from gputensor.core.errors import DTypeError, FormatError, KindError, MetaTensor
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
 from gputensor.ops import functions
-from gputensor.ops.checks import as_scalar, check_tensor, describe
+from gputensor.ops.checks import as_scalar, check_tensor, describe, first_few
 from gputensor.ops.host import to_device
 from gputensor.ops.writes import store
 
@@ -53,8 +53,7 @@ def check_state(owner: object, state: Mapping[str, Any], forms: Mapping[str, For
     missing = [key for key in forms if key not in state]
     unknown = [key for key in state if key not in forms]
     problems = [
-        f"{what} {', '.join(map(repr, keys[:3]))}"
-        + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+        f"{what} {first_few(list(map(repr, keys)), 3)}"
         for what, keys in (("lacks", missing), ("has the unknown", unknown))
         if keys
     ]

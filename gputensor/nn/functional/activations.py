@@ -3,9 +3,8 @@
 from typing import Literal
 
 from gputensor.core.dtypes import Kind
-from gputensor.nn.choices import check_choice
 from gputensor.ops import functions
-from gputensor.ops.checks import as_scalar, check_tensor
+from gputensor.ops.checks import as_scalar, check_choice, check_tensor
 from gputensor.ops.elementwise import apply
 from gputensor.ops.expression import Expr, Formula, pick
 from gputensor.tensors import FloatTensor

@@ -10,9 +10,8 @@ from gputensor.core.errors import AutogradError, KindError, ShapeError
 from gputensor.core.layout import row_major
 from gputensor.core.record import Record, alias
 from gputensor.ops import channel_norms as ops
-from gputensor.ops.checks import as_count, as_scalar, check_tensor
+from gputensor.ops.checks import as_count, as_eps, as_scalar, check_companion, check_tensor
 from gputensor.ops.expression import Expr, add
-from gputensor.ops.losses import check_companion
 from gputensor.ops.writes import store
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -134,7 +133,4 @@ def _checked(op: str, x: FloatTensor, eps: float, **vectors: FloatTensor | None)
                     f"{op}: {name} has shape {vector.shape}, but an input of shape {x.shape} has "
                     f"{x.shape[1]} channels"
                 )
-    eps = as_scalar(op, f64, eps)
-    if not eps >= 0:
-        raise ShapeError(f"{op}: eps must be at least 0, not {eps}")
-    return eps
+    return as_eps(op, eps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gputensor.ops import layer_norm as ops
+from gputensor.ops import norms as ops
 from gputensor.tensors import FloatTensor
 
 
@@ -19,7 +19,7 @@ def layer_norm(
     `weight` and `bias` have shape `normalized_shape`, and may be f32 beside a half-precision input.
     The result has the input's shape and dtype. Values far from zero lose no accuracy.
     """
-    return ops.layer_norm(input, normalized_shape, weight, bias, eps)
+    return ops.layer_norm_over(input, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(

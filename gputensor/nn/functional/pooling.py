@@ -7,11 +7,10 @@ from functools import partial
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ShapeError
 from gputensor.core.fused.pooling import Slide
-from gputensor.nn.choices import check_choice
 from gputensor.nn.spatial import Sizes, as_sizes, for_each_dim
 from gputensor.ops import pooling as ops
 from gputensor.ops import resizing
-from gputensor.ops.checks import as_count, as_scalar, check_tensor
+from gputensor.ops.checks import as_count, as_scalar, check_choice, check_tensor
 from gputensor.tensors import FloatTensor
 
 _LARGEST = 2**28  # kernels count taps and padding in i32
