@@ -120,7 +120,8 @@ def average_pool(x: R, pooling: Pooling, counts_padding: bool, divisor: int | No
         if margin == padding and (shape[dim] - 1) * stride - padding + taps <= high:
             return taps
         along = (shape[dim], 1, 1)[: 4 - dim]
-        return generate(_taps_within, along, i32, x.device, taps, stride, padding, -margin, high)
+        scalars = taps, stride, padding, -margin, high
+        return generate(_taps_within, along, i32, x.device, *scalars, meta=x.is_meta)
 
     rows, columns = (divisor, 1) if divisor else map(counts, (pooling.down, pooling.across), (1, 2))
     if isinstance(rows, int) and isinstance(columns, int):

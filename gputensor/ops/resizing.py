@@ -1,6 +1,7 @@
 """Giving the spatial dims of (batch, channels, *spatial) new sizes: by averages, or by repeats."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 
 from gputensor.core.dtypes import f32, i64
@@ -11,6 +12,7 @@ from gputensor.ops.checks import R
 from gputensor.ops.elementwise import apply, cast, contiguous, copy, generate, widened
 from gputensor.ops.expression import Expr, pick, position
 from gputensor.ops.gathering import index_select
+from gputensor.ops.patterns import positions
 from gputensor.ops.reductions import reduce
 
 
@@ -56,10 +58,6 @@ def _window_element(size: Expr, count: Expr, longest: Expr) -> Expr:
     return functions.minimum(start + functions.mod(position, longest), end - 1)
 
 
-def _position() -> Expr:
-    return position
-
-
 def _share_of_average(value: Expr, tap: Expr, length: Expr) -> Expr:
     return pick(tap < length, value / length, 0)
 
@@ -68,11 +66,12 @@ def _uneven_average(x: R, dim: int, count: int) -> R:
     """Gathers every window at the longest's length, and leaves out the surplus."""
     size, ones = x.shape[dim], (1,) * (len(x.shape) - dim - 1)
     longest = -(-size // (count or 1)) + 1
-    elements = generate(_window_element, (count * longest,), i64, x.device, size, count, longest)
+    table = partial(generate, meta=x.is_meta)
+    elements = table(_window_element, (count * longest,), i64, x.device, size, count, longest)
     gathered = index_select(x, elements, dim)
     windows = views.reshape(gathered, _replaced(x.shape, dim, 1, (count, longest)))
-    taps = generate(_position, (longest, *ones), i64, x.device)
-    lengths = generate(_window_length, (count, 1, *ones), i64, x.device, size, count)
+    taps = positions((longest, *ones), x)
+    lengths = table(_window_length, (count, 1, *ones), i64, x.device, size, count)
     shares: R = apply(_share_of_average, windows, taps, lengths)  # type: ignore[assignment]
     return reduce("sum", shares, dim + 1)
 
@@ -98,7 +97,14 @@ def nearest(x: R, sizes: Shape, steps: Sequence[float]) -> R:
         wide = widened(x) if x._requires_grad else x  # so that its gradient is rounded once
         for dim, (size, wanted, step, _) in enumerate(each, first):
             sources = generate(
-                _nearest_source, (wanted,), i64, x.device, step, size - 1, working=f32
+                _nearest_source,
+                (wanted,),
+                i64,
+                x.device,
+                step,
+                size - 1,
+                working=f32,
+                meta=x.is_meta,
             )
             wide = index_select(wide, sources, dim)
         out: R = contiguous(cast(wide, x.dtype))

@@ -96,6 +96,7 @@ def test_one_hot(device):
     for label in (-1, 3):
         with pytest.raises(gt.IndexRangeError, match=f"class {label} "):
             F.one_hot(gt.tensor([0, label]), 3).tolist()
+    assert F.one_hot(gt.phantom((2,), dtype=gt.i64, device="cuda:99"), 3).shape == (2, 3)
 
 
 def test_dropout_follows_the_mode():

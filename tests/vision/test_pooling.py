@@ -96,7 +96,7 @@ def test_an_empty_batch_and_a_meta_input_give_shapes(device, resize):
     shape = resize(gt.zeros((1, 2, 4, 5), device="cpu")).shape[1:]
     x = gt.zeros((0, 2, 4, 5), requires_grad=True)
     assert resize(x).shape == (0, *shape) and resize(x).sum().backward()[x].shape == x.shape
-    assert resize(gt.phantom((1, 2, 4, 5))).shape == (1, *shape)
+    assert resize(gt.phantom((1, 2, 4, 5), device="cuda:99")).shape == (1, *shape)  # never started
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """The affine map, and its input for classes."""
 
+from typing import Any
+
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import Error, IndexRangeError, ShapeError
 from gputensor.ops.checks import as_count, check_same_device, check_same_dtype, check_tensor
 from gputensor.ops.elementwise import apply
 from gputensor.ops.expression import Expr, checked, eq, pick
 from gputensor.ops.linear import linear as biased_linear
+from gputensor.ops.patterns import positions
 from gputensor.tensors import FloatTensor, IntTensor
-from gputensor.tensors.ranges import arange
 
 
 def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = None) -> FloatTensor:
@@ -46,6 +48,5 @@ def one_hot(tensor: IntTensor, num_classes: int = -1) -> IntTensor:
     if num_classes == -1:
         num_classes = max(int(tensor.max()), 0) + 1
     count = as_count("one_hot", "num_classes", num_classes, 1)
-    return apply(
-        _one_hot, tensor.unsqueeze(-1), arange(count, device=tensor.device), count, working=i64
-    )
+    columns: Any = positions((count,), tensor)
+    return apply(_one_hot, tensor.unsqueeze(-1), columns, count, working=i64)
