@@ -3,13 +3,18 @@
 import re
 from typing import NamedTuple
 
+import triton
+
 from gputensor.backends.cuda.audit import Audit
 from gputensor.backends.cuda.gpus import Gpu
 
 _MATRIX_INSTRUCTIONS = {80: "mma.sync", 90: "wgmma"}
 
+_ON_3_9 = triton.__version__.startswith("3.9")
+
 # Bytes a thread. Under Triton 3.9, ptxas spills these to stop at 48 registers.
-_SPILL_BUDGETS = {"linear_cross_entropy_kernel": 8, "sgd_each_kernel": 8}
+_SQUEEZED = "cross_entropy_kernel", "linear_cross_entropy_kernel", "sgd_each_kernel"
+_SPILL_BUDGETS = dict.fromkeys(_SQUEEZED, 8 if _ON_3_9 else 0)
 
 
 class Target(NamedTuple):
@@ -23,13 +28,15 @@ class Target(NamedTuple):
 _TARGETS = {
     r"attention\w*|convolve|correlate|matmul(_persistent)?": Target(8, tensor_cores=True),
     r"(layer|rms)_norm_backward|add_runs": Target(16),
-    r"layer_norm|rms_norm|softmax(_backward)?|cross_entropy_backward": Target(32),
+    r"layer_norm|rms_norm|softmax(_backward)?": Target(32),
+    r"cross_entropy_backward": Target(24),
     r"gather_rows|rope|scan_segments|window_\w+": Target(32),
     # These leave a few numbers for each row that they read.
-    r"cross_entropy|sum_squares": Target(32, store=4),
+    r"cross_entropy": Target(16 if _ON_3_9 else 32, store=4),  # there GPT-2's takes 89 registers
+    r"sum_squares": Target(32, store=4),
     r"softmax\w*_wide|arg_reduce|moments|centered_sums": Target(24, store=4),
     r"matvec|finish_splits": Target(32, store=2),
-    r"reduce": Target(24, load=4, store=2),  # the stem's partial sums have an odd width
+    r"reduce": Target(20, load=4, store=2),  # some partial sums have an odd width
     # These bring tensors of odd widths into line.
     r"pad_rows|copy_kernel": Target(48, load=2),
     r"\w+_each_kernel": Target(16),
