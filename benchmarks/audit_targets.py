@@ -36,7 +36,7 @@ _TARGETS = {
     r"sum_squares": Target(32, store=4),
     r"softmax\w*_wide|arg_reduce|moments|centered_sums": Target(24, store=4),
     r"matvec|finish_splits": Target(32, store=2),
-    r"reduce": Target(20, load=4, store=2),  # some partial sums have an odd width
+    r"reduce": Target(16, load=4, store=2),  # some partial sums have an odd width
     # These bring tensors of odd widths into line.
     r"pad_rows|copy_kernel": Target(48, load=2),
     r"\w+_each_kernel": Target(16),
