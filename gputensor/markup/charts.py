@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gputensor.markup.elements import FAINT, tag
-from gputensor.markup.units import number_text
+from gputensor.markup.units import distinct_texts, number_text
 
 BLUE, ORANGE, MAGENTA = "#3b8fd9", "#e8832a", "#e0309a"
 _LINE_COLOURS = (BLUE, ORANGE, "#2ea06b", "#a071d6", "#c9a227")
@@ -27,10 +27,8 @@ def histogram(counts: Sequence[int], low: float, high: float) -> Element:
             place = {"x": f"{index * pitch:.1f}", "y": f"{top:.1f}"}
             size = {"width": f"{pitch - 1:.1f}", "height": f"{height - top:.1f}"}
             bars.append(tag("rect", tag("title", f"{count:,}"), fill=BLUE, **place, **size))
-    ends = [
-        _label(number_text(value), x, height + 14, anchor)
-        for value, x, anchor in ((low, 0, "start"), (high, width, "end"))
-    ]
+    least, most = distinct_texts([low, high])
+    ends = _label(least, 0, height + 14, "start"), _label(most, width, height + 14, "end")
     return _picture("histogram", width, height + 18, *bars, *ends)
 
 
@@ -57,25 +55,29 @@ def heat_map(values: Values) -> Element:
 
 def line_chart(series: Mapping[str, tuple[Values, Values]]) -> Element:
     """Each series has ascending x and its y. A y that is not finite is a mark along the top."""
-    left, top, width, height = 68, 10, 480, 180
+    top, width, height = 10, 480, 180
     xs, ys = (np.concatenate(axis) for axis in zip(*series.values()))
     ys = ys[np.isfinite(ys)]
     first, last = int(xs.min()), int(xs.max())
     low, high = (float(ys.min()), float(ys.max())) if ys.size else (0.0, 1.0)
+    shares = np.linspace(0, 1, 5).tolist() if high > low else [0.0]
+    ticks = distinct_texts([low * (1 - share) + high * share for share in shares])
+    left = max(68, 12 + 7 * max(map(len, ticks)))
 
     parts = [
         _label(number_text(first), left, top + height + 16, "start"),
         _label(number_text(last), left + width, top + height + 16, "end"),
     ]
-    for share in np.linspace(0, 1, 5) if high > low else [0.0]:
+    for share, tick in zip(shares, ticks):
         level = top + height * (1 - share)
         parts.append(tag("path", d=f"M{left} {level}h{width}", stroke="rgba(128,128,128,.25)"))
-        parts.append(_label(f"{low + share * (high - low):.3g}", left - 6, level + 4, "end"))
+        parts.append(_label(tick, left - 6, level + 4, "end"))
     legend = []
     for (name, (x, y)), colour in zip(series.items(), cycle(_LINE_COLOURS)):
         columns = left + np.rint((x - first) / (last - first or 1) * width).astype(int)
         finite = np.isfinite(y)
-        levels = top + height * (1 - (y[finite] - low) / (high - low or 1))
+        # In halves, as the range of a run that diverges can overflow.
+        levels = top + height * (1 - (y[finite] / 2 - low / 2) / (high / 2 - low / 2 or 1))
         points = "L".join(_outline(columns[finite], levels))
         line = {"fill": "none", "stroke_linejoin": "round", "stroke_linecap": "round"}
         if points:

@@ -1,5 +1,7 @@
 """Quantities in the unit that suits their size."""
 
+from collections.abc import Sequence
+
 
 def size_text(nbytes: int) -> str:
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
@@ -17,3 +19,12 @@ def time_text(seconds: float) -> str:
 
 def number_text(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def distinct_texts(values: Sequence[float]) -> list[str]:
+    """As `number_text`, with more digits where different values would read the same."""
+    texts, digits = list(map(number_text, values)), 4
+    while len(set(texts)) < len(set(values)) and digits < 17:
+        digits += 1
+        texts = [f"{value:.{digits}g}" for value in values]
+    return texts

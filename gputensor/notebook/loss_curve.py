@@ -3,11 +3,12 @@
 import importlib
 import time
 from numbers import Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from gputensor.core.errors import KindError, ShapeError, TraceError
+from gputensor.core.errors import KindError, MetaTensorError, ShapeError, TraceError
 from gputensor.core.tracing import tracing
 from gputensor.markup.charts import line_chart
 from gputensor.markup.elements import card
@@ -15,6 +16,7 @@ from gputensor.markup.units import number_text
 from gputensor.notebook.shell import running_shell
 from gputensor.ops.checks import as_int, describe
 from gputensor.tensors import FloatTensor
+from gputensor.tensors.display import has_values
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -33,7 +35,7 @@ class LossCurve:
     ) -> None:
         """Add a point to the line `name`. It waits for the GPU at most twice a second.
 
-        Without `step`, the first line counts 1, 2, 3, and the others are at its latest step.
+        Without `step` it is at the latest step of any line, or the next if this line is there.
         """
         if not isinstance(name, str):
             raise KindError(f"LossCurve.add: the name must be text, not {describe(name)}")
@@ -54,9 +56,9 @@ class LossCurve:
     def _step_for(self, name: str, step: int | None) -> int:
         if step is not None:
             return as_int("LossCurve.add", "step", step)
-        for first, points in self._points.items():
-            return points[-1][0] + (name == first)
-        return 1
+        ends = {line: points[-1][0] for line, points in self._points.items()}
+        latest = max(ends.values(), default=1)
+        return latest + (ends.get(name) == latest)
 
     def _read(self) -> None:
         for name, index in self._unread:
@@ -80,7 +82,10 @@ class LossCurve:
 
     def _repr_html_(self) -> str | None:
         self._read()
-        lines = {name: np.array(sorted(points)).T for name, points in self._points.items()}
+        lines = {
+            name: np.array(sorted(points, key=itemgetter(0)), float).T
+            for name, points in self._points.items()
+        }
         return card(line_chart({name: (x, y) for name, (x, y) in lines.items()})) if lines else None
 
     def __repr__(self) -> str:
@@ -100,4 +105,6 @@ def _kept(value: object) -> FloatTensor | float:
         raise KindError(f"LossCurve.add: needs a Float tensor or a number, not {describe(value)}")
     if value.numel() != 1:
         raise ShapeError(f"LossCurve.add: needs one element, not shape {value.shape}; use mean()")
+    if not has_values(value):
+        raise MetaTensorError("LossCurve.add: a meta tensor, or a dry run's, has no value to draw")
     return value.detach().copy()

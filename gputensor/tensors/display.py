@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from gputensor.core.backend import Array
+from gputensor.core.device import StandIn
 from gputensor.core.dtypes import bf16
 from gputensor.core.record import Record, alias
 from gputensor.core.transfer import upload
@@ -24,6 +25,10 @@ def show(x: Record) -> str:
     if x.is_meta or abridged or not count:
         details.insert(0, f"shape={x.shape}")
     return f"{_OPENING}{_values(x, abridged)}, {', '.join(details + grad_state(x))})"
+
+
+def has_values(x: Record) -> bool:
+    return not x.is_meta and not isinstance(x.device, StandIn)
 
 
 def grad_state(x: Record) -> list[str]:

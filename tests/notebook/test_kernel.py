@@ -28,14 +28,24 @@ def wrapped(hidden):
     except IndexError as error:
         raise ValueError("no such token") from error
 
+def interrupted_backward():
+    op = gt.custom_op(lambda x: (x + 1, ()), interrupt)
+    op((w * w).tanh()).exp().sum().backward()
+
+def with_a_closure(hidden):
+    return (lambda: hidden[[99]].sum().item())()
+
 step(lambda hidden: hidden[[0]].sum())
 held = gt.memory_stats().allocated_bytes
 """
 FAILURES = {
-    "OutOfMemoryError": "step(lambda hidden: gt.zeros(2**46))",
-    "IndexRangeError": "step(lambda hidden: hidden[[99]].sum())",
-    "KeyboardInterrupt": "step(interrupt)",
-    "ValueError": "step(wrapped)",
+    "step(lambda hidden: gt.zeros(2**46))": "OutOfMemoryError",
+    "step(lambda hidden: hidden[[99]].sum())": "IndexRangeError",
+    "step(with_a_closure)": "IndexRangeError",
+    "step(interrupt)": "KeyboardInterrupt",
+    "interrupted_backward()": "KeyboardInterrupt",
+    "%run -i script.py": "KeyboardInterrupt",
+    "step(wrapped)": "ValueError",
 }
 AFTERWARDS = "print(gt.memory_stats().allocated_bytes - held, step(lambda hidden: 0) > 0)"
 
@@ -48,14 +58,16 @@ def outputs_of(*cells):
     return [cell.outputs for cell in notebook.cells]
 
 
-def test_a_failed_step_is_freed_and_the_next_one_runs(device):
-    cells = [cell for failure in FAILURES.values() for cell in (failure, AFTERWARDS)]
+def test_a_failed_step_is_freed_and_the_next_one_runs(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text("step(interrupt)")
+    cells = [cell for failure in FAILURES for cell in (failure, AFTERWARDS)]
     debugging = "import sys; print(sorted(sys.last_traceback.tb_next.tb_next.tb_frame.f_locals))"
     setup, *outputs, _, variables = outputs_of(
         SETUP.format(device=device), *cells, "step(lambda hidden: hidden.T.dims3())", debugging
     )
     assert "error" not in [output.output_type for output in setup], setup
-    assert [output[-1].ename for output in outputs[::2]] == list(FAILURES)
+    assert [output[-1].ename for output in outputs[::2]] == list(FAILURES.values())
     assert [output[-1].text for output in outputs[1::2]] == ["0 True\n"] * len(FAILURES)
     message = outputs[0][-1].evalue
     assert all(part in message for part in (f"{2**48:,}", "held by tensors", "smaller batch"))

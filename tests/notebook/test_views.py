@@ -51,7 +51,7 @@ def test_statistics_match_numpy_piece_by_piece(device, dtype, monkeypatch):
         ([0.0, 2.0**-1060], gt.f64, (0.0, 2.0**-1060, 2.0**-1061, 2.0**-1061)),
         ([1e9, 1e9 + 2], gt.f64, (1e9, 1e9 + 2, 1e9 + 1, 1.0)),
         ([7.0, 7.0], gt.f16, (7.0, 7.0, 7.0, 0.0)),
-        ([2**62 + 1, 2**62 + 3], gt.i64, (2**62 + 1, 2**62 + 3, 2.0**62, 0.0)),
+        ([2**62 + 1, 2**62 + 3], gt.i64, (2**62 + 1, 2**62 + 3, 2.0**62, 1.0)),
         ([-128, 127], gt.i8, (-128, 127, -0.5, 127.5)),
     ],
 )
@@ -72,6 +72,34 @@ def test_a_heat_map_keeps_outliers_and_nans(device):
     expected = np.zeros((25, 44))
     expected[24, 43], expected[1, 1], expected[12, 0] = -9, 2, np.nan
     np.testing.assert_array_equal(block_extremes(gt.tensor(values)), expected)
+
+
+def test_a_broadcast_view_is_read_once_however_large_it_is():
+    row = gt.tensor([1.0, 3.0, gt.inf])
+    assert statistics(row.broadcast_as((7, 3))) == statistics(row.broadcast_as((7, 3)).copy())
+    for matrix in (row.broadcast_as((100, 3)), row.broadcast_as((100, 3)).T):
+        np.testing.assert_array_equal(block_extremes(matrix), block_extremes(matrix.copy()))
+    assert f"1 3 2 1 0 {10**12:,}" in Page(row.broadcast_as((10**12, 3)))
+    assert f"{2 * 10**12:,} {10**12:,}" in Page((row > 2).broadcast_as((10**12, 3)))
+
+
+def test_values_that_differ_do_not_read_the_same():
+    assert "1 1.00001" in Page(gt.tensor([1.0, 1.00001]))
+    curve = gt.LossCurve()
+    curve.add(2.3)
+    curve.add(2.3004)
+    assert "2.3 2.3001 2.3002 2.3003 2.3004" in Page(curve)
+
+
+def test_a_tensor_without_values_has_no_view_and_spoils_no_curve():
+    curve = gt.LossCurve()
+    with gt.dry_run("h100"):
+        counted = gt.ones((3, 3))
+        for loss in (counted.sum(), gt.phantom((), device="cpu")):
+            with pytest.raises(gt.MetaTensorError, match="no value to draw"):
+                curve.add(loss)
+    curve.add(1.0)
+    assert counted._repr_html_() is None and curve.points() == [(1, 1.0)]
 
 
 def test_little_leaves_the_device_and_little_memory_is_taken(monkeypatch):
@@ -137,6 +165,21 @@ def test_a_curve_keeps_values_as_they_were_and_no_graph(device):
     curve.add(3)
     assert curve.points() == [(1, 5.0), (2, 1.0), (3, 2.0), (10, gt.inf), (11, 3.0)]
     assert repr(curve) == "LossCurve(loss 3 at step 11, validation 0.5 at step 3)"
+
+
+def test_a_curve_counts_steps_whichever_line_comes_first():
+    curve = gt.LossCurve()
+    for name in ("validation", "loss", "loss", "loss", "validation", "loss"):
+        curve.add(0.0, name)
+    assert [step for step, _ in curve.points()] == [1, 2, 3, 4]
+    assert [step for step, _ in curve.points("validation")] == [1, 3]
+
+
+def test_a_curve_draws_any_range_and_names_its_latest_value():
+    curve = gt.LossCurve()
+    for step, value in ((-5, 1e308), (10**30, -1e308), (10**30, -1.5e308)):
+        curve.add(value, step=step)
+    assert "loss -1.5e+308" in Page(curve) and "nan" not in curve._repr_html_()
 
 
 def test_a_long_curve_stays_small_and_keeps_its_spike():
