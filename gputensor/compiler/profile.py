@@ -8,7 +8,7 @@ from typing import Any
 from gputensor.compiler.roofline import least_seconds
 from gputensor.compiler.stopwatch import Stopwatch, Work
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.errors import DeviceError, TraceError
+from gputensor.core.errors import DeviceError, OutOfMemoryError, TraceError
 from gputensor.core.tracing import tracing
 from gputensor.markup.elements import card, heading, table
 from gputensor.markup.units import size_text, time_text
@@ -22,6 +22,7 @@ class ProfileRow:
 
     `roofline_share` is the time that the device's memory or arithmetic would need at its best,
     over `seconds`. Both are None on `emulated` and in a dry run, which cannot tell a GPU's time.
+    The share is None too while the device has no room to measure its best.
     """
 
     op: str
@@ -59,13 +60,17 @@ class Profile:
             calls * least_seconds(self._device, work.dtype, work.bytes_moved, work.flops)
             for work, calls, _ in parts
         )
+        try:
+            share = seconds and sum(least) / seconds
+        except OutOfMemoryError:
+            share = None
         return ProfileRow(
             op=op,
             calls=sum(calls for _, calls, _ in parts),
             seconds=seconds,
             bytes_moved=sum(calls * work.bytes_moved for work, calls, _ in parts),
             flops=sum(calls * work.flops for work, calls, _ in parts),
-            roofline_share=seconds and sum(least) / seconds,
+            roofline_share=share,
         )
 
     def _shown(self) -> tuple[str, list[list[str]]]:

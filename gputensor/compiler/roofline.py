@@ -6,7 +6,9 @@ from functools import cache
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Kind, f32
 from gputensor.core.grad_mode import no_grad
+from gputensor.core.primitives import Matmul
 from gputensor.ops.generator import Generator
+from gputensor.ops.matmul import matmul_for
 from gputensor.tensors.sampling import rand
 
 # Both lie far outside the caches.
@@ -16,9 +18,9 @@ _MATRIX_SIDE = {"cuda": 4096, "cpu": 1024}
 
 def least_seconds(device: Device, dtype: AnyDType, bytes_moved: int, flops: int) -> float:
     """How long that work would take at the device's best."""
-    computing = (
-        flops / _flops_per_second(device, dtype) if flops and dtype.kind is Kind.FLOAT else 0
-    )
+    computing = 0.0
+    if flops and dtype.kind is Kind.FLOAT:
+        computing = flops / _flops_per_second(device, dtype, matmul_for(dtype))
     return max(bytes_moved / _bytes_per_second(device), computing)
 
 
@@ -31,7 +33,7 @@ def _bytes_per_second(device: Device) -> float:
 
 
 @cache
-def _flops_per_second(device: Device, dtype: AnyDType) -> float:
+def _flops_per_second(device: Device, dtype: AnyDType, _precision: Matmul) -> float:
     side = _MATRIX_SIDE[device.type]
     matrix = rand((side, side), device=device, generator=Generator(0)).cast_float(dtype)
     return 2 * side**3 / _best_seconds(device, lambda: matrix @ matrix)

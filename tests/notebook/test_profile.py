@@ -1,11 +1,20 @@
 import textwrap
+from functools import cache
 
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 
 import gputensor as gt
 from gputensor.compiler import roofline
+from gputensor.nn import functional as F
 from tests import fake_driver
+
+
+@triton.jit
+def doubling(x_ptr, out_ptr):
+    tl.store(out_ptr, 2 * tl.load(x_ptr))
 
 
 def by_op(profile):
@@ -32,13 +41,68 @@ def test_ops_are_counted_and_only_a_real_device_is_timed(device):
 def test_the_share_is_of_whichever_limit_binds(monkeypatch):
     cpu = gt.Device("cpu")
     monkeypatch.setattr(roofline, "_bytes_per_second", lambda device: 1e6)
-    monkeypatch.setattr(roofline, "_flops_per_second", lambda device, dtype: 1e6)
+    monkeypatch.setattr(roofline, "_flops_per_second", lambda *_: 1e6)
     monkeypatch.setattr(type(cpu._backend), "timed", lambda self, work: work() or (lambda: 2.0))
     x = gt.ones((100, 100))
     with gt.profile() as profile:
         x @ x, x.exp(), x.exp()
     rows = [(row.op, row.seconds, row.roofline_share) for row in profile.rows]
     assert rows == [("Map(exp)", 4.0, 0.04), ("Matmul", 2.0, 1.0)]
+
+
+def test_a_full_device_still_gives_its_times(monkeypatch):
+    monkeypatch.setitem(roofline._COPIED_BYTES, "cpu", 2**48)
+    roofline._bytes_per_second.cache_clear()
+    with gt.profile("cpu") as profile:
+        gt.ones(3, device="cpu")
+    (row,) = profile.rows
+    assert row.seconds > 0 and row.roofline_share is None
+
+
+def test_each_matmul_precision_has_its_own_roofline(monkeypatch):
+    monkeypatch.setitem(roofline._MATRIX_SIDE, "cpu", 2)
+    monkeypatch.setattr(roofline, "_bytes_per_second", lambda device: 1.0)
+    monkeypatch.setattr(roofline, "_best_seconds", lambda *_, times=[1.0, 8.0]: times.pop())
+    monkeypatch.setattr(
+        roofline, "_flops_per_second", cache(roofline._flops_per_second.__wrapped__)
+    )
+    seconds = []
+    for precision in ("f32", "tf32", "f32"):
+        gt.set_matmul_precision(precision)
+        seconds.append(roofline.least_seconds(gt.Device("cpu"), gt.f32, 0, 16))
+    assert seconds == [8.0, 1.0, 8.0]
+
+
+def test_the_cpu_counts_the_arithmetic_of_convolutions_and_attention():
+    with gt.Device("cpu"):
+        x, w, q = (
+            gt.ones(s, requires_grad=True) for s in ((2, 4, 9, 9), (6, 2, 3, 3), (1, 2, 5, 8))
+        )
+        with gt.profile() as profile:
+            F.conv2d(x, w, stride=2, groups=2).backward()
+            F.scaled_dot_product_attention(q, q, q, is_causal=True).backward()
+    convolving, attending = 2 * (2 * 6 * 4 * 4) * (2 * 3 * 3), 2 * (2 * 15) * 8
+    assert {row.op: row.flops for row in profile.rows if row.flops} == {
+        "Convolution": convolving,
+        "TransposedConvolution": convolving,
+        "ConvolutionWeightGradient": convolving,
+        "Attention": 2 * attending,
+        "AttentionBackward": 5 * attending,
+    }
+
+
+def test_a_users_kernel_is_named():
+    def double(x):
+        out = gt.empty_like(x)
+        gt.launch(doubling, 1, x, out, writes="out_ptr")
+        return out
+
+    with gt.dry_run("h100"):
+        x = gt.ones(1)
+        with gt.profile() as profile:
+            double(x)
+        assert "UserKernel(doubling)" in by_op(profile)
+        assert "UserKernel(doubling)" in str(gt.compile(double).explain(x))
 
 
 def test_a_compiled_step_keeps_its_fusion_and_its_results(device):

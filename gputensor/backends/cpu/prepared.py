@@ -10,7 +10,13 @@ from gputensor.backends.cpu.arrays import ROUTINES, view
 from gputensor.backends.cpu.blas import with_serial_blas
 from gputensor.core.backend import Array
 from gputensor.core.calls import Call, LaunchSummary, Place, Ref
+from gputensor.core.fused.attention import Attention, AttentionBackward
 from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
+from gputensor.core.fused.convolution import (
+    Convolution,
+    ConvolutionWeightGradient,
+    TransposedConvolution,
+)
 from gputensor.core.primitives import Matmul
 
 
@@ -48,7 +54,26 @@ def _summary(call: Call) -> LaunchSummary:
         dtype.size_in_bytes * prod(size for size, stride in zip(*layout[:2]) if stride)
         for _, dtype, layout in call.inputs + call.outputs
     )
-    flops = 0
-    if isinstance(call.primitive, Matmul | MatmulThenMap | MatmulWithRowSums):
-        flops = 2 * prod(call.inputs[0].layout.shape) * call.inputs[1].layout.shape[-1]
-    return LaunchSummary(type(call.primitive).__name__, moved, flops, "")
+    return LaunchSummary(type(call.primitive).__name__, moved, 2 * _multiply_adds(call), "")
+
+
+def _multiply_adds(call: Call) -> int:
+    inputs, outputs = ([ref.layout.shape for ref in refs] for refs in (call.inputs, call.outputs))
+    match call.primitive:
+        case Matmul() | MatmulThenMap() | MatmulWithRowSums():
+            return prod(inputs[0]) * inputs[1][-1]
+        case Convolution():
+            return prod(outputs[0]) * prod(inputs[1][1:])
+        case TransposedConvolution():
+            return prod(inputs[0]) * prod(inputs[1][1:])
+        case ConvolutionWeightGradient():
+            return prod(inputs[1]) * prod(outputs[0][1:])
+        case Attention(form) | AttentionBackward(form):
+            (*heads, queries, width), (*_, keys, value_width) = inputs[0], inputs[2]
+            scores = queries * keys
+            if form.causal and not form.offset_on_device:
+                first = 1 + int(call.scalars[1])
+                scores = int(np.clip(np.arange(first, first + queries), 0, keys).sum())
+            of_keys, of_values = (1, 1) if isinstance(call.primitive, Attention) else (3, 2)
+            return prod(heads) * scores * (of_keys * width + of_values * value_width)
+    return 0
