@@ -13,6 +13,7 @@ from gputensor.cli.progress import Progress
 from gputensor.cli.signals import StopRequest
 from gputensor.cli.trainer import Trainer
 from gputensor.core.collectives import known_ranks
+from gputensor.core.rounding import ceil_div
 from gputensor.tensors import FloatTensor
 
 # Reading a loss waits for the GPU, so the losses of this long a time are read together.
@@ -62,7 +63,7 @@ class Loop:
         """For the end of the run. A short run gets a short validation."""
         settings = self.trainer.settings
         return self.trainer.evaluate(
-            self.batches.held_out(-(-settings.steps * settings.batch // 4))
+            self.batches.held_out(ceil_div(settings.steps * settings.batch, 4))
         )
 
     def _take(self, step: int) -> FloatTensor:

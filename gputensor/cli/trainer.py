@@ -13,6 +13,7 @@ from gputensor.core.collectives import known_ranks
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f16, f32
 from gputensor.core.grad_mode import no_grad
+from gputensor.core.rounding import ceil_div
 from gputensor.models import LanguageModel, Llama, LlamaConfig, from_scratch, load
 from gputensor.models.tokenizer import ByteTokenizer
 from gputensor.ops.generator import manual_seed
@@ -140,7 +141,7 @@ class Trainer:
     def evaluate(self, windows: Array) -> float:
         """The mean loss without dropout, in parts no larger than those of a step."""
         ranks, own = known_ranks(), windows[self.own_rows]
-        rows = -(-self.settings.batch // (self.settings.accumulate * ranks.size))
+        rows = ceil_div(self.settings.batch, self.settings.accumulate * ranks.size)
         parts = [own[start : start + rows] for start in range(0, len(own), rows)]
         self.model.eval()
         losses = [self.model.loss(*self._upload(part)) for part in parts]

@@ -12,6 +12,7 @@ from gputensor.core.dtypes import f64
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
 from gputensor.core.layout import Layout
 from gputensor.core.record import Record, alias, empty
+from gputensor.core.rounding import ceil_div
 from gputensor.core.tracing import tracing
 from gputensor.nn import Module
 from gputensor.ops import collectives, functions
@@ -165,7 +166,7 @@ def _weighted(grad: Expr, share: Expr) -> Expr:
 def _add_up(ranks: Ranks, grads: Sequence[Record], share: Record) -> None:
     occupied = [grad for grad in grads if prod(grad.shape)]
     for bucket in in_buckets(occupied, lambda grad: grad.dtype, room_for):
-        dtype, each = bucket[0].dtype, -(-room_for(*bucket) // ranks.size)
+        dtype, each = bucket[0].dtype, ceil_div(room_for(*bucket), ranks.size)
         flat = empty((each * ranks.size,), dtype._compute, share.device)
         rows = list(zip(bucket, slots_in(flat, bucket)))
         store_each(_weighted, rows, share, working=flat.dtype, written=1)

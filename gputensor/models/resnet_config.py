@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 from gputensor.core.errors import FormatError
+from gputensor.core.rounding import ceil_div
 from gputensor.models.config import Count, check_options, is_count, require, require_supported
 
 
@@ -72,7 +73,7 @@ class ResNetConfig:
             if isinstance(value, list | tuple):
                 object.__setattr__(self, name, tuple(value) or default)
         check_options(self)
-        least = -(-64 // self._design.width)
+        least = ceil_div(64, self._design.width)
         require("channels", self.channels, min(self.channels) >= least, f"at least {least} each")
 
     @property

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from gputensor.core.layout import row_major
 from gputensor.core.record import Record, alias
+from gputensor.core.rounding import rounded_up
 from gputensor.ops import functions
 from gputensor.ops.tensor_lists import store_each
 
@@ -34,7 +35,7 @@ def in_buckets(
 
 
 def room_for(*tensors: Record) -> int:
-    return sum(-(-prod(tensor.shape) // ALIGNMENT) * ALIGNMENT for tensor in tensors)
+    return sum(rounded_up(prod(tensor.shape), ALIGNMENT) for tensor in tensors)
 
 
 def slots_in(flat: Record, tensors: Sequence[Record], start: int = 0) -> list[Record]:

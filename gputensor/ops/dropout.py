@@ -12,6 +12,7 @@ from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Shape, row_major
 from gputensor.core.primitives import Random
 from gputensor.core.record import Record, new_record
+from gputensor.core.rounding import ceil_div
 from gputensor.ops.checks import R, as_scalar, check_tensor, result_of
 from gputensor.ops.elementwise import apply, copy
 from gputensor.ops.expression import Expr, ge, pick, xor
@@ -64,7 +65,7 @@ def _drop(x: R, ticket: Record, rate: Rate) -> R:
 
 def kept_mask(ticket: Record, shape: Shape, rate: Rate) -> Record:
     """The mask as a Bool tensor, from plain primitives."""
-    bits = result_of("dropout", (-(-prod(shape) // 4),), i64, ticket)
+    bits = result_of("dropout", (ceil_div(prod(shape), 4),), i64, ticket)
     # A checkpoint writes to the states that were drawn from, and the ticket may be saved.
     dispatch(Random("bits"), (copy(ticket),), (bits,))
     words: Record = new_record(bits._storage, row_major(shape), u16)

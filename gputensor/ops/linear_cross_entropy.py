@@ -16,6 +16,7 @@ from gputensor.core.errors import ShapeError
 from gputensor.core.fused.cross_entropy import CrossEntropy, CrossEntropyWithGradient
 from gputensor.core.graph import attach, tracked
 from gputensor.core.record import Record, alias
+from gputensor.core.rounding import ceil_div, rounded_up
 from gputensor.ops import functions, views
 from gputensor.ops.checks import (
     R,
@@ -223,19 +224,15 @@ def _chunk_length(x: Record, columns: int) -> int:
     # A second chunk needs room for its share of the weight's gradient, so it must save that much.
     least_bytes = max(columns * width * x.dtype._compute.size_in_bytes, _LEAST_CHUNK_BYTES)
     usual = min(logits_bytes // least_bytes, _USUAL_CHUNKS)
-    chunks = max(usual, -(-logits_bytes // _MOST_CHUNK_BYTES))
-    return min(_rounded_up(-(-rows // chunks), _ROW_MULTIPLE), rows)
+    chunks = max(usual, ceil_div(logits_bytes, _MOST_CHUNK_BYTES))
+    return min(rounded_up(ceil_div(rows, chunks), _ROW_MULTIPLE), rows)
 
 
 def _padded_classes(x: Record, classes: int) -> int:
     size = x.dtype.size_in_bytes
     if x.device == "cpu" or classes * size % _VECTOR_BYTES == 0:
         return classes
-    return _rounded_up(classes, _LINE_BYTES // size)
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return rounded_up(classes, _LINE_BYTES // size)
 
 
 def _padded(x: Record, rows: int) -> Record:

@@ -7,6 +7,7 @@ from gputensor.core.dtypes import bool_
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK
 from gputensor.core.layout import Shape
 from gputensor.core.record import Record, alias
+from gputensor.core.rounding import rounded_up
 from gputensor.ops import functions
 from gputensor.ops.dropout import Rate, dropped, kept_mask
 from gputensor.ops.elementwise import apply, cast, widened
@@ -97,7 +98,7 @@ def _drop(problem: Problem, weights: Record) -> Record:
     if problem.ticket is None:
         return weights
     *rows, keys = weights.shape
-    kept = kept_mask(problem.ticket, (*rows, keys + -keys % WORDS_PER_BLOCK), problem.rate)
+    kept = kept_mask(problem.ticket, (*rows, rounded_up(keys, WORDS_PER_BLOCK)), problem.rate)
     return apply(dropped, weights, narrow(kept, -1, 0, keys), problem.rate.gain)
 
 

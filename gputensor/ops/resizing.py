@@ -6,6 +6,7 @@ from itertools import chain
 
 from gputensor.core.dtypes import f32, i64
 from gputensor.core.layout import Shape
+from gputensor.core.rounding import ceil_div
 from gputensor.ops import functions, views
 from gputensor.ops.channels import channels_to_end, channels_to_front, is_channels_last
 from gputensor.ops.checks import R
@@ -65,7 +66,7 @@ def _share_of_average(value: Expr, tap: Expr, length: Expr) -> Expr:
 def _uneven_average(x: R, dim: int, count: int) -> R:
     """Gathers every window at the longest's length, and leaves out the surplus."""
     size, ones = x.shape[dim], (1,) * (len(x.shape) - dim - 1)
-    longest = -(-size // (count or 1)) + 1
+    longest = ceil_div(size, count or 1) + 1
     table = partial(generate, meta=x.is_meta)
     elements = table(_window_element, (count * longest,), i64, x.device, size, count, longest)
     gathered = index_select(x, elements, dim)

@@ -10,6 +10,7 @@ from gputensor.core.errors import IndexRangeError, ShapeError
 from gputensor.core.graph import Patch, Rule, link, tracked
 from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.record import Record, new_record
+from gputensor.core.rounding import ceil_div
 from gputensor.ops.checks import (
     R,
     ShapeLike,
@@ -187,7 +188,7 @@ def split(x: R, sizes: int | Sequence[int], dim: int, op: str = "split") -> tupl
 
 def chunk(x: R, chunks: int, dim: int) -> tuple[R, ...]:
     total = x.shape[as_dim("chunk", x, dim)]
-    return split(x, -(-total // as_count("chunk", "chunks", chunks, 1)) or 1, dim, "chunk")
+    return split(x, ceil_div(total, as_count("chunk", "chunks", chunks, 1)) or 1, dim, "chunk")
 
 
 def slices(op: str, x: R, dim: int) -> tuple[R, ...]:

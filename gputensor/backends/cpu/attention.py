@@ -17,6 +17,7 @@ from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK
+from gputensor.core.rounding import rounded_up
 
 _MOST_QUERIES = 128  # enough for BLAS, and few enough to skip most of a causal mask's hidden half
 _NARROW_HEAD = 32  # BLAS takes up to three times as long over such short rows as over columns
@@ -90,7 +91,7 @@ class _Problem:
         assert self.ticket is not None
         _, key_heads, group, queries, _ = self.q.shape
         batch, head, _, query = block.queries
-        padded = self.keys + -self.keys % WORDS_PER_BLOCK
+        padded = rounded_up(self.keys, WORDS_PER_BLOCK)
         first = (batch.start * key_heads + head.start) * group * queries + query.start
         *heads, rows, keys = weights.shape
         # Whole heads follow each other in the stream. Parts of heads have gaps between them.

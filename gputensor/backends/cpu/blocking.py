@@ -8,6 +8,7 @@ from gputensor.backends.cpu.arrays import BLOCK
 from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.layout import Shape
+from gputensor.core.rounding import ceil_div
 
 Index: TypeAlias = tuple[int | slice, ...]
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ SINGLE_PASS_SHARE = 4 * SHARE
 
 def cut(size: int, most: int) -> list[slice]:
     """The fewest slices of up to `most`, of about one length."""
-    length = -(-size // -(-size // most)) if size else 1
+    length = ceil_div(size, ceil_div(size, most)) if size else 1
     return [slice(start, min(start + length, size)) for start in range(0, size, length)]
 
 

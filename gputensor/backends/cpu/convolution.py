@@ -24,6 +24,7 @@ from gputensor.core.fused.convolution import (
     TransposedConvolution,
 )
 from gputensor.core.primitives import Matmul
+from gputensor.core.rounding import ceil_div
 
 # A block's matrix fits the cache, unless it would then have too few rows to be worth BLAS's copy
 # of the weights.
@@ -69,7 +70,8 @@ def weight_gradient(
     image, features, out = _pixels(image), _pixels(features), _in_groups(weight, groups)
     _, outs, ins, *kernel = out.shape
     blocks = _blocks(features, image.shape[3], kernel)
-    parts = cut(len(blocks), -(-len(blocks) // min(-(-_MOST_ELEMENTS // weight.size), _MOST_PARTS)))
+    most_parts = min(ceil_div(_MOST_ELEMENTS, weight.size), _MOST_PARTS)
+    parts = cut(len(blocks), ceil_div(len(blocks), most_parts))
 
     def of_block(block: Block) -> Array:
         windows = _windows(image, block, kernel, axes)

@@ -7,13 +7,14 @@ from gputensor.backends.cpu.blocking import SHARE
 from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.fused.dropout import WORDS_PER_BLOCK, Dropout
+from gputensor.core.rounding import ceil_div
 
 
 def kept_mask(ticket: Array, first: int, count: int, threshold: int) -> Array:
     """Whether each of `count` elements is kept, from one that starts a Philox block."""
     seed, call = ticket.view(np.uint64).tolist()
     stream = np.random.Philox(counter=(call << 64) + first // WORDS_PER_BLOCK, key=seed)
-    kept: Array = stream.random_raw(-(-count // 4)).view(np.uint16)[:count] >= threshold
+    kept: Array = stream.random_raw(ceil_div(count, 4)).view(np.uint16)[:count] >= threshold
     return kept
 
 

@@ -13,6 +13,7 @@ from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Matmul
+from gputensor.core.rounding import ceil_div
 
 # In multiply-adds:
 _NEVER_THREADED = 2**13  # by BLAS
@@ -87,7 +88,7 @@ def _tiles(shape: Shape, depth: int) -> list[tuple[slice, ...]]:
         has_room = dim >= 0 or is_thin or rows * columns >= least_area
         if work < 2 * _LEAST_TILE * max(count // 16, 1) or not has_room:
             return list(product(*map(cut, shape, tile)))
-        tile[dim], count = -(-tile[dim] // 2), 2 * count
+        tile[dim], count = ceil_div(tile[dim], 2), 2 * count
 
 
 def _without_repeats(x: Array) -> Array:

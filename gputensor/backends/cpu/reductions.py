@@ -13,6 +13,7 @@ from gputensor.backends.cpu.threads import in_parallel
 from gputensor.core.backend import Array
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Argsort, Cumsum, Reduce
+from gputensor.core.rounding import ceil_div
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -84,7 +85,7 @@ def _block_shape(shape: Shape, dims: tuple[int, ...], most: int) -> list[int]:
         block[dim] = max(min(shape[dim], room if dim in dims else room // reserved), 1)
         room //= block[dim]
         if dim in dims:
-            reserved = -(-reserved // block[dim])
+            reserved = ceil_div(reserved, block[dim])
     return block
 
 

@@ -7,6 +7,7 @@ from gputensor.backends.cuda.gpus import KB, Gpu
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Launch
 from gputensor.backends.cuda.runtimes.compiler import compile_launch
 from gputensor.backends.cuda.runtimes.resources import assembler_log, registers_and_spills
+from gputensor.core.rounding import ceil_div
 
 _MATRIX_INSTRUCTIONS = {
     "tcgen05.mma": "tcgen05",
@@ -67,7 +68,7 @@ def most_warps(gpu: Gpu) -> int:
 def resident_warps(found: Audit, warps: int, gpu: Gpu) -> int:
     """How many warps of such programs fit a multiprocessor's registers and shared memory."""
     # Each quarter of a multiprocessor has 512 registers for a lane, and hands them out in eights.
-    by_registers = 4 * (64 // -(-found.registers // 8))
+    by_registers = 4 * (64 // ceil_div(found.registers, 8))
     reserved = KB if gpu.arch >= 80 else 0  # for each program
     by_memory = (gpu.shared_memory + reserved) // max(found.shared_memory + reserved, 1)
     most_programs = most_warps(gpu) // (3 if gpu.arch == 86 else 2)

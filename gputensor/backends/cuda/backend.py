@@ -26,7 +26,6 @@ from gputensor.core.record import Record
 from gputensor.core.storage import Form, Storage
 
 _CACHED_PLANS = 4096
-_NO_FAULT = np.zeros(faults.RECORD_LENGTH, np.int64).view(np.uint8)
 
 
 class _PreparedPlan(NamedTuple):
@@ -41,8 +40,8 @@ class CudaBackend:
         self.runtime = runtime
         self.tuner = Tuner(runtime)
         self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
-        self._fault_record, self._fault_address = runtime.allocate(_NO_FAULT.nbytes)
-        runtime.upload(self._fault_record, _NO_FAULT)
+        self._fault_record, self._fault_address = runtime.allocate(faults.NO_FAULT.nbytes)
+        runtime.upload(self._fault_record, faults.NO_FAULT)
         self._may_have_faulted = False
         self._reads_faults = reads_faults
         switch.BACKENDS.add(self)
@@ -139,13 +138,13 @@ class CudaBackend:
             return
         self._may_have_faulted = False
         try:
-            record = self.runtime.download(self._fault_record, 0, _NO_FAULT.nbytes)
+            record = self.runtime.download(self._fault_record, 0, faults.NO_FAULT.nbytes)
         except BaseException:  # after an interrupt, the next read must still look
             self._may_have_faulted = True
             raise
         site, *details = record.view(np.int64).tolist()
         if site:
-            self.runtime.upload(self._fault_record, _NO_FAULT)
+            self.runtime.upload(self._fault_record, faults.NO_FAULT)
             raise faults.error_of(site, *details)
 
     def _report_at_exit(self, owner: int) -> None:

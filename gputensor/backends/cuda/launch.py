@@ -6,7 +6,7 @@ A launch names memory by slot, not by address, so it is prepared once and run ma
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -105,6 +105,16 @@ class Const:
 
 
 Argument: TypeAlias = "Pointer | Address | Int | CallScalar | Const | tuple[Argument, ...]"
+Parameter: TypeAlias = Pointer | Address | Int | CallScalar
+
+
+def flattened(arguments: Sequence[Argument]) -> Iterator[Parameter]:
+    """What is passed at run time: tuples are spelled out, and constants dropped."""
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            yield from flattened(argument)
+        elif not isinstance(argument, Const):
+            yield argument
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The launches and scratch memory that compute one primitive on one set of layouts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -20,11 +21,13 @@ from gputensor.backends.cuda.launch import (
     Pointer,
 )
 from gputensor.backends.cuda.tuning.table import measured_choices
+from gputensor.core.calls import BUFFER_ALIGNMENT
 from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Layout, Shape, row_major, span
 from gputensor.core.primitives import Primitive
 from gputensor.core.program import Fault
+from gputensor.core.rounding import rounded_up
 
 MAX_PROGRAMS = 2**31 - 1
 
@@ -76,6 +79,12 @@ class Plan:
         self.scratch_bytes.append(prod(shape) * dtype.size_in_bytes)
         slot = self.fault_record.slot + len(self.scratch_bytes)
         return Operand(slot, dtype, row_major(shape), True)
+
+    @property
+    def scratch_starts(self) -> list[int]:
+        """Where each piece of scratch starts if all lie in one buffer, then where the last ends."""
+        padded = (rounded_up(size, BUFFER_ALIGNMENT) for size in self.scratch_bytes)
+        return list(accumulate(padded, initial=0))
 
     def fault_site(self, fault: Fault, op: str) -> tuple[Pointer, Int]:
         """The record and the site that a kernel passes to `report_fault`."""
@@ -155,7 +164,7 @@ def make_plan(
 
 def size_class(size: int) -> int:
     """Rounded up to four significant bits, so that sizes which differ little are tuned once."""
-    return size + -size % (1 << max(size.bit_length() - 4, 0))
+    return rounded_up(size, 1 << max(size.bit_length() - 4, 0))
 
 
 def reads(operand: Operand) -> Pointer:

@@ -1,7 +1,6 @@
 """A series of calls, planned and compiled once, that runs launch by launch or as one graph."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from triton import JITFunction
@@ -9,7 +8,7 @@ from triton import JITFunction
 from gputensor.backends.cuda import costs
 from gputensor.backends.cuda.launch import BoundLaunch, Const, Launch, Launcher, Runtime
 from gputensor.backends.cuda.plan import Plan
-from gputensor.core.calls import BUFFER_ALIGNMENT, Call, LaunchSummary, Place
+from gputensor.core.calls import Call, LaunchSummary, Place
 from gputensor.core.dtypes import Scalar
 
 # A summary needs addresses only to tell which operands are the same, so it makes some up.
@@ -49,8 +48,7 @@ class PreparedLaunches:
                 (buffer, layout.offset * dtype.size_in_bytes)
                 for buffer, dtype, layout in (*call.inputs, *call.outputs)
             ]
-            padded = (size + -size % BUFFER_ALIGNMENT for size in plan.scratch_bytes)
-            *starts, total = accumulate(padded, initial=0)
+            *starts, total = plan.scratch_starts
             self._steps.append(_Step(plan, launchers[plan], tensors, starts, call.scalars))
             scratch_bytes.append(total)
         self.scratch_bytes: Sequence[int] = scratch_bytes

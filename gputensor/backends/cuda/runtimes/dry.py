@@ -14,6 +14,7 @@ from gputensor.backends.cuda.runtimes.ptxas import choose_ptxas
 from gputensor.core.backend import Bytes
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import DeviceError, MetaTensorError
+from gputensor.core.rounding import rounded_up
 
 _ALIGNMENT = 512  # of CuPy's pool
 
@@ -47,7 +48,7 @@ class DryRuntime:
                 "no values; make it again outside the block"
             )
         address = self._next_address
-        self._next_address += nbytes + -nbytes % _ALIGNMENT
+        self._next_address += rounded_up(nbytes, _ALIGNMENT)
         return object(), address
 
     def upload(self, array: object, data: Bytes) -> None:

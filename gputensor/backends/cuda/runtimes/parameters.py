@@ -1,20 +1,17 @@
 """The parameters that a compiled kernel takes, as launched and as its PTX declares them."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 from gputensor.backends.cuda.launch import (
     Address,
     Argument,
-    CallScalar,
-    Const,
     Int,
     Launch,
+    Parameter,
     Pointer,
+    flattened,
 )
-
-Parameter: TypeAlias = Pointer | Address | Int | CallScalar
 
 # Triton appends two addresses, of its global and profile scratch. The second is always null here.
 HIDDEN_ADDRESSES = 2
@@ -22,21 +19,13 @@ ADDRESS_BYTES = 8
 
 
 def parameters_of(launch: Launch) -> list[Parameter]:
-    """The arguments in order, with tuples flattened and constants dropped, then the hidden ones."""
-    return [*_flattened(launch.arguments), launch.scratch or Int(0), Int(0)]
-
-
-def _flattened(arguments: Sequence[Argument]) -> Iterator[Parameter]:
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            yield from _flattened(argument)
-        elif not isinstance(argument, Const):
-            yield argument
+    """The arguments in order, then the hidden ones."""
+    return [*flattened(launch.arguments), launch.scratch or Int(0), Int(0)]
 
 
 def packed_sizes(arguments: Sequence[Argument]) -> list[int]:
     """The bytes of each parameter that the launcher packs."""
-    return [*map(_size, _flattened(arguments)), *[ADDRESS_BYTES] * HIDDEN_ADDRESSES]
+    return [*map(_size, flattened(arguments)), *[ADDRESS_BYTES] * HIDDEN_ADDRESSES]
 
 
 def declared_sizes(ptx: str) -> list[int]:

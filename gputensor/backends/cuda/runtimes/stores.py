@@ -5,10 +5,9 @@ with wrong values. A pointer is followed only where its origin is certain.
 """
 
 import re
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from gputensor.backends.cuda.launch import Access, Argument, Const, Launch, Pointer
+from gputensor.backends.cuda.launch import Access, Launch, Pointer, flattened
 from gputensor.core.errors import DeviceError
 
 _VALUE = r"%[\w$.#-]+"
@@ -26,21 +25,13 @@ _STORED = re.compile(
 
 def check_declared_writes(launch: Launch, ir: str) -> None:
     named = zip(launch.kernel.arg_names, launch.arguments)
-    parameters = [(name, leaf) for name, argument in named for leaf in _passed((argument,))]
+    parameters = [(name, leaf) for name, argument in named for leaf in flattened((argument,))]
     for number in _stored_through(ir):
         name, argument = parameters[number]
         if isinstance(argument, Pointer) and Access.WRITE not in argument.access:
             raise DeviceError(
                 f"kernel {launch.kernel.__name__} stores through `{name}`; add {name!r} to `writes`"
             )
-
-
-def _passed(arguments: Sequence[Argument]) -> Iterator[Argument]:
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            yield from _passed(argument)
-        elif not isinstance(argument, Const):
-            yield argument
 
 
 @lru_cache(maxsize=256)

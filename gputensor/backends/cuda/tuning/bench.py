@@ -1,7 +1,6 @@
 """Runs rival plans for one primitive on made-up tensors, to time them and compare their results."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from gputensor.backends.cuda.launch import (
     CallScalar,
     Pointer,
     Runtime,
+    flattened,
 )
 from gputensor.backends.cuda.plan import Plan, Signature
 from gputensor.core.backend import Array, Bytes
-from gputensor.core.calls import BUFFER_ALIGNMENT
 from gputensor.core.dtypes import AnyDType, Kind, Scalar
 from gputensor.core.layout import Layout, Shape, span
 
@@ -39,7 +38,7 @@ class Bench:
         self, runtime: Runtime, signatures: Sequence[Signature], plans: Sequence[Plan]
     ) -> None:
         self._runtime, self._dtypes = runtime, [dtype for dtype, *_ in signatures]
-        leaves = [x for launch in plans[0].launches for x in _leaves(launch.arguments)]
+        leaves = [x for launch in plans[0].launches for x in flattened(launch.arguments)]
         pointers = [leaf for leaf in leaves if isinstance(leaf, Pointer)]
         written = {each.operand.slot for each in pointers if Access.WRITE in each.access}
         self._outputs = [slot for slot in range(len(signatures)) if slot in written]
@@ -54,10 +53,9 @@ class Bench:
             self._addresses.append(address + start * dtype.size_in_bytes)
             if slot not in written:
                 runtime.upload(self._buffers[slot][0], _made_up(dtype, shape, count, slot))
-        no_fault = np.zeros(faults.RECORD_LENGTH, np.int64).view(np.uint8)
-        self._addresses.append(self._add_buffer(no_fault.nbytes))
-        runtime.upload(self._buffers[-1][0], no_fault)
-        self._scratch = self._add_buffer(max(_scratch_starts(plan)[-1] for plan in plans))
+        self._addresses.append(self._add_buffer(faults.NO_FAULT.nbytes))
+        runtime.upload(self._buffers[-1][0], faults.NO_FAULT)
+        self._scratch = self._add_buffer(max(plan.scratch_starts[-1] for plan in plans))
 
     def seconds(self, plans: Sequence[Plan]) -> list[float]:
         """Each one's best round. They take turns, as a GPU's clock rate drifts."""
@@ -94,18 +92,13 @@ class Bench:
         return address
 
     def _bound(self, plan: Plan) -> list[BoundLaunch]:
-        addresses = [*self._addresses, *(self._scratch + at for at in _scratch_starts(plan))]
+        addresses = [*self._addresses, *(self._scratch + at for at in plan.scratch_starts)]
         return [BoundLaunch(launch, addresses, self._scalars) for launch in plan.launches]
 
     def _time(self, replay: Callable[[], None]) -> float:
         reading = self._runtime.timed(replay)
         assert reading is not None
         return reading()
-
-
-def _leaves(arguments: Sequence[Argument]) -> Iterator[Argument]:
-    for argument in arguments:
-        yield from _leaves(argument) if isinstance(argument, tuple) else (argument,)
 
 
 def _scalars(plan: Plan, arguments: Sequence[Argument]) -> list[Scalar]:
@@ -128,12 +121,6 @@ def _made_up(dtype: AnyDType, shape: Shape, count: int, seed: int) -> Bytes:
     else:
         pattern = rng.integers(0, 2, _PATTERN_LENGTH)
     return np.resize(pattern.astype(dtype._numpy), count).view(np.uint8)
-
-
-def _scratch_starts(plan: Plan) -> list[int]:
-    """Of each piece, then the end of the last."""
-    padded = (size + -size % BUFFER_ALIGNMENT for size in plan.scratch_bytes)
-    return list(accumulate(padded, initial=0))
 
 
 def _close(got: Array, wanted: Array, tolerance: float) -> bool:
