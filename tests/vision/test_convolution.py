@@ -104,6 +104,14 @@ def test_layers(device, channels, filters, kernel, options):
     check("conv2d", x, leaf(shape, gt.bf16, device, seed=1), **options)
 
 
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize("width", [3, 5], ids=["thin", "padded"])
+def test_each_group_has_its_own_part_of_a_strided_bias(device, name, width):
+    x = leaf((1, 3 * width, 3, 4), gt.f32, device)
+    weight = leaf((3 * width, width, 2, 1), gt.f32, device, seed=1)
+    check(name, x, weight, leaf((3 * width,), gt.f32, device, "stepped", seed=2), groups=3)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_lone_sample(device, name):
     sizes = (5,) if name == "conv1d" else (5, 4)
