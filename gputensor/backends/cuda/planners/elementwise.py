@@ -1,6 +1,6 @@
 """Plans an elementwise program as one generated kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -91,9 +91,7 @@ def _launch(plan: Plan, primitive: Map, operands: Sequence[Operand], tile: Shape
     program, sizes = primitive.program, operands[-1].shape
     input_count = len(operands) - len(program.results)
     single = tuple(not any(x.strides) for x in operands[:input_count])
-    smallest = min(x.dtype.size_in_bytes for x in operands)
-    vector = min(VECTOR_BYTES // smallest, _THREAD_ELEMENTS)
-    vector_dims = len(tile) or 1
+    hinted, vector_dims = _hinter(operands), len(tile) or 1
 
     arguments = scalar_arguments(program)
     for index, operand in enumerate(operands):
@@ -101,7 +99,7 @@ def _launch(plan: Plan, primitive: Map, operands: Sequence[Operand], tile: Shape
         name = f"in{index}" if is_input else f"out{index - input_count}"
         arguments[name] = reads(operand) if is_input else writes(operand)
         if not (is_input and single[index]):
-            arguments[f"{name}_strides"] = _stride_arguments(operand.strides, vector, vector_dims)
+            arguments[f"{name}_strides"] = _stride_arguments(operand.strides, hinted, vector_dims)
     if primitive.guarded:
         arguments["faults"] = reads(plan.fault_record)
     for number, step in enumerate(program.steps):
@@ -114,30 +112,36 @@ def _launch(plan: Plan, primitive: Map, operands: Sequence[Operand], tile: Shape
     if tile:
         programs = prod(outer) * prod(map(ceil_div, inner, tile))
     else:
-        programs, arguments["count"] = ceil_div(count, BLOCK), _hinted(count, vector)
+        programs, arguments["count"] = ceil_div(count, BLOCK), hinted(count)
     beyond = max(sum(map(prod, zip(tile, x.strides[-2:]))) for x in operands)
     plan.launch(
         elementwise_kernel(KernelForm(program, single, primitive.guarded, bool(tile))),
         programs,
         warps=8 if tile else 4,
         fma=False,  # so that joining ops changes no bits, and each device rounds alike
-        sizes=(*outer, *(_hinted(size, vector) for size in inner)),
+        sizes=(*outer, *map(hinted, inner)),
         BLOCK=tile or BLOCK,
         INDEX=tile_index_type(beyond, *operands),
         **arguments,
     )
 
 
-def _hinted(value: int, vector: int) -> Int:
-    return Int(value, 1 if value % vector else vector)
+def _hinter(operands: Sequence[Operand]) -> Callable[[int], Int]:
+    """Hints what holds whole vectors. One block gains little, so there fewer sizes are hinted."""
+    smallest = min(x.dtype.size_in_bytes for x in operands)
+    vector = min(VECTOR_BYTES // smallest, _THREAD_ELEMENTS)
+    needed = vector if prod(operands[-1].shape) > BLOCK else VECTOR_BYTES
+    return lambda value: Int(value, 1 if value % needed else vector)
 
 
-def _stride_arguments(strides: Shape, vector: int, vector_dims: int) -> tuple[Int | Const, ...]:
+def _stride_arguments(
+    strides: Shape, hinted: Callable[[int], Int], vector_dims: int
+) -> tuple[Int | Const, ...]:
     """Hints are given only where they can widen accesses, since each one is another variant."""
     outer, inner = strides[:-vector_dims], strides[-vector_dims:]
     if 1 not in inner:
         return (*map(Int, outer), *(Int(stride) if stride else Const(0) for stride in inner))
     return (
-        *(_hinted(stride, vector) for stride in outer),
-        *(Const(1) if stride == 1 else _hinted(stride, vector) for stride in inner),
+        *map(hinted, outer),
+        *(Const(1) if stride == 1 else hinted(stride) for stride in inner),
     )
