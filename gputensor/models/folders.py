@@ -1,6 +1,7 @@
 """Reading and writing a model's folder, whatever its family."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -19,6 +20,7 @@ from gputensor.tensors import Tensor
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 4
+_ONLY_FOR_TRAINING = ("training", "momentum", "p")
 
 
 def is_from_timm(config: Mapping[str, Any]) -> bool:
@@ -42,6 +44,36 @@ def check_fit(needed: Mapping[str, Shape], shapes: Mapping[str, Shape], failure:
             raise ShapeError(
                 f"{failure}: {name} has shape {shapes[name]}, but the config needs {shape}"
             )
+
+
+def warn_of_changed_layers(model: nn.Module, plain: nn.Module, folder: Path, level: int) -> None:
+    """`plain` is as the config builds it. No file holds a stride, or a layer without weights."""
+    if changed := list(_changed_layers(model, plain, "")):
+        warnings.warn(
+            f"the model in {folder} will load as its config describes it, without the changes "
+            f"made to {', '.join(changed[:_LISTED])}; make them again after loading",
+            stacklevel=level,
+        )
+
+
+def _changed_layers(module: nn.Module, plain: nn.Module, prefix: str) -> Iterator[str]:
+    layers, usual = dict(module._children()), dict(plain._children())
+    for name in usual | layers:
+        layer, built = layers.get(name), usual.get(name)
+        if isinstance(layer, nn.LoRALinear):
+            layer = layer.base_layer
+        if layer is None or built is None or not _has_settings_of(layer, built):
+            yield prefix + name
+        else:
+            yield from _changed_layers(layer, built, f"{prefix}{name}.")
+
+
+def _has_settings_of(layer: nn.Module, built: nn.Module) -> bool:
+    return type(layer) is type(built) and all(
+        getattr(layer, name, None) == value
+        for name, value in vars(built).items()
+        if isinstance(value, int | float | tuple) and name not in _ONLY_FOR_TRAINING
+    )
 
 
 def open_weights(source: Source) -> Reader:

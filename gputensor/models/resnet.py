@@ -9,13 +9,13 @@ from pathlib import Path
 from gputensor import nn
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, f32
-from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.errors import DTypeError, KindError, ShapeError
 from gputensor.core.layout import Shape
 from gputensor.models import folders
 from gputensor.models.resnet_config import Design, ResNetConfig
 from gputensor.models.source import Name, Source
 from gputensor.ops.channels import channels_to_end, channels_to_front
-from gputensor.ops.checks import check_tensor, describe, dtype_of_kind
+from gputensor.ops.checks import as_count, check_tensor, describe, dtype_of_kind
 from gputensor.tensors import FloatTensor
 
 _STEM = 64
@@ -146,6 +146,11 @@ class ResNet(nn.Module):
                 f"ResNet: images need shape (batch, {self.conv1.in_channels}, height, width), "
                 f"not {images.shape}"
             )
+        if images.dtype is not self.dtype:
+            raise DTypeError(
+                f"ResNet: the model is {self.dtype} and the images are {images.dtype}; "
+                f"convert them with cast({self.dtype!r})"
+            )
         x = self.bn1(self.conv1(channels_to_front(channels_to_end(images).contiguous())))
         x = _relu(self.maxpool(x))  # the same as ReLU first, on a quarter of the values
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
@@ -154,7 +159,8 @@ class ResNet(nn.Module):
 
     def reset_classifier(self, num_classes: int) -> None:
         """Replace `fc` by a fresh layer for other classes. With 0 the model gives its features."""
-        self.config = self.config._with_new_classes(num_classes)
+        count = as_count("reset_classifier", "num_classes", num_classes)
+        self.config = self.config._with_new_classes(count)
         self.fc = self._new_classifier().train(self.training)
 
     def save(self, folder: Name) -> None:
@@ -169,10 +175,11 @@ class ResNet(nn.Module):
         if classes != config.num_classes:  # `fc` was assigned
             config = config._with_new_classes(classes)
         with nn.meta_parameters():
-            needed = ResNet(config, device="cpu")._shapes()
+            plain = ResNet(config, device="cpu")
         shapes = {name: tensor.shape for name, tensor in state.items()}
-        folders.check_fit(needed, shapes, f"cannot save to {folder}")
+        folders.check_fit(plain._shapes(), shapes, f"cannot save to {folder}")
         folders.write(folder, state, {"config.json": config.to_dict()})
+        folders.warn_of_changed_layers(self, plain, folder, level=3)
 
     def _shapes(self) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self.state_dict().items()}

@@ -113,6 +113,8 @@ class ResNetConfig:
         """The contents of a config.json that timm reads."""
         usual = {"in_chans": 3, "layers": self._design.layers, "channels": _CHANNELS}
         arguments = {k: getattr(self, k) for k, value in usual.items() if getattr(self, k) != value}
+        if next(iter(self.pretrained_cfg.get("input_size", ())), 3) != 3:  # or that would count
+            arguments["in_chans"] = self.in_chans
         return {
             "architecture": self.architecture,
             "num_classes": self.num_classes,

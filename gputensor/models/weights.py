@@ -91,3 +91,4 @@ def save(model: LanguageModel[Any], folder: Name) -> None:
         k: config[k] for k in special if config[k] is not None
     }
     folders.write(folder, stored, {"config.json": config, "generation_config.json": generation})
+    folders.warn_of_changed_layers(model, plain, folder, level=4)

@@ -230,6 +230,18 @@ def test_a_failed_save_leaves_the_old_model(saved, tmp_path, monkeypatch):
     assert contents(tmp_path) == old
 
 
+@pytest.mark.filterwarnings("error")
+def test_saving_warns_only_of_a_change_that_alters_the_results(saved, tmp_path):
+    saved("gpt2")
+    model = gt.nn.add_lora(gt.models.load(tmp_path))
+    model.drop.p = 0.5
+    model.save(tmp_path)
+    model.ln_f.eps = 1.0
+    with pytest.warns(UserWarning, match="without the changes made to ln_f;") as caught:
+        model.save(tmp_path)
+    assert caught[0].filename == __file__
+
+
 def test_a_model_is_saved_only_as_its_config_describes_it(tmp_path):
     model = Llama(LlamaConfig(**tiny.LLAMA | {"tie_word_embeddings": False}))
     model.lm_head.weight = model.embed_tokens.weight

@@ -95,7 +95,7 @@ def test_halves_keep_f32_norms_through_a_save(tmp_path):
     ("replace", "classes"),
     [
         (lambda model: model.reset_classifier(3), 3),
-        (lambda model: model.reset_classifier(5), 5),
+        (lambda model: model.reset_classifier(np.int64(5)), 5),
         (lambda model: model.reset_classifier(0), 32),
         (lambda model: setattr(model, "fc", nn.Linear(32, 7)), 7),
     ],
@@ -124,6 +124,37 @@ def test_a_model_that_its_config_cannot_describe_is_not_saved(tmp_path):
     with pytest.raises(gt.FormatError, match=r"unexpected keys fc\.1\.weight"):
         model.save(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("maxpool", lambda model: setattr(model, "maxpool", nn.Identity())),
+        ("conv1", lambda model: setattr(model.conv1, "stride", (1, 1))),
+        ("layer2.1.bn1", lambda model: setattr(model.layer2[1].bn1, "eps", 1.0)),
+        ("layer1.1", lambda model: model.layer1.append(nn.Tanh())),
+    ],
+)
+def test_saving_warns_of_a_change_that_no_file_holds(tmp_path, name, change):
+    model = ResNet(ResNetConfig(**SMALL))
+    change(model)
+    with pytest.warns(UserWarning, match=f"without the changes made to {name};") as caught:
+        model.save(tmp_path)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_training_settings_and_adapters_are_saved_without_a_warning(tmp_path):
+    config = ResNetConfig(**SMALL, pretrained_cfg={"input_size": [1, 8, 8]})
+    model = nn.add_lora(ResNet(config).eval())
+    model.bn1.momentum = 0.5
+    model.save(tmp_path)
+    assert load(tmp_path).config == config
+
+
+def test_images_of_another_dtype_are_what_to_convert():
+    with pytest.raises(gt.DTypeError, match=r"convert them with cast\(gt.bf16\)"):
+        ResNet(ResNetConfig(**SMALL), gt.bf16)(gt.zeros((2, 3, 32, 32)))
 
 
 def test_fresh_weights_for_gray_images(tmp_path):
