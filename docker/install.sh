@@ -21,5 +21,15 @@ cp -r "$checkout"/{pyproject.toml,README.md,gputensor} "$scratch"
 python3 -m venv "$folder"
 "$folder/bin/pip" wheel --quiet --no-deps --wheel-dir "$scratch/dist" "$scratch"
 wheel=$(echo "$scratch"/dist/*.whl)
+# pip only warns of an unknown extra, so CUDA=12.4 would give a GPU image with no CuPy.
+"$folder/bin/python" - "$wheel" "$extras" <<'PYTHON'
+import sys
+from importlib.metadata import distributions
+
+(package,) = distributions(path=[sys.argv[1]])
+known = package.metadata.get_all("Provides-Extra")
+if unknown := [extra for extra in sys.argv[2].split(",") if extra and extra not in known]:
+    sys.exit(f"install.sh: there is no extra {unknown[0]!r}, only {', '.join(known)}")
+PYTHON
 # The images have no compiler, so every dependency must come as a wheel.
 "$folder/bin/pip" install --quiet --only-binary :all: "$wheel${extras:+[$extras]}" "${requirements[@]}"

@@ -4,6 +4,7 @@ import pytest
 import triton
 from triton.backends.nvidia import compiler as nvidia
 
+import gputensor as gt
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const
 from gputensor.backends.cuda.runtimes import compiler, parameters, ptxas
@@ -69,6 +70,10 @@ def test_a_cache_that_cannot_be_written_is_no_failure(tmp_path, monkeypatch):
     kernel = compiler._through_disk_cache(variant_of(scale_launch(32)), 90, ptxas.choose_ptxas(90))
     assert kernel.cubin.startswith(b"\x7fELF")
     assert triton.knobs.cache.dir == folder
+    filling = gt.dry_run("h100", compile_kernels=True)
+    with pytest.warns(UserWarning, match="will not be kept") as caught, filling:
+        pass
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])

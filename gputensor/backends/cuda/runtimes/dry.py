@@ -1,9 +1,14 @@
 """The runtime of a dry run: it has no memory and computes nothing, and counts what it is given."""
 
+import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import triton
 
 from gputensor.backends.cuda import costs
 from gputensor.backends.cuda.discovery import DRIVER_RELEASES
@@ -34,6 +39,8 @@ class DryRuntime:
         self._ended = False
         self._driver_majors = _drivers_to_compile_for(gpu) if compile_kernels else []
         self._next_address = _ALIGNMENT
+        if compile_kernels:
+            _warn_if_nothing_can_be_kept()
 
     def end(self) -> Counts:
         """The final counts. From now on nothing new can be made."""
@@ -102,3 +109,17 @@ def _drivers_to_compile_for(gpu: Gpu) -> list[int | None]:
         with suppress(DeviceError):  # no real run could start on that driver either
             drivers.setdefault(choose_ptxas(gpu.arch, major), major)
     return list(drivers.values())
+
+
+def _warn_if_nothing_can_be_kept() -> None:
+    """An image that was meant to start warm would otherwise build without a word."""
+    folder = Path(triton.knobs.cache.dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(
+            f"the kernel cache {folder} cannot be written ({error.strerror}), so the kernels that "
+            "are compiled will not be kept; set TRITON_CACHE_DIR",
+            stacklevel=6,
+        )
