@@ -1,6 +1,7 @@
 """The launches and scratch memory that compute one primitive on one set of layouts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -33,6 +34,8 @@ MAX_PROGRAMS = 2**31 - 1
 
 # Masked lanes of a last block count past the end, so i32 indices need room to spare.
 _NARROW_LIMIT = 2**30
+# Kernels round a size up to whole blocks in its own type, so it needs room for the largest.
+_NARROW_ARGUMENT_LIMIT = 2**31 - 2**16
 
 
 T = TypeVar("T")
@@ -129,7 +132,10 @@ def _as_argument(value: Any) -> Argument:
         return tuple(map(_as_argument, value))
     if value is None:
         return Const(None)
-    return Int(value) if isinstance(value, int) else value
+    argument = Int(value) if isinstance(value, int) else value
+    if isinstance(argument, Int) and argument.value > _NARROW_ARGUMENT_LIMIT:
+        return replace(argument, always_wide=True)
+    return argument
 
 
 # Called with the plan, the primitive, then its inputs and outputs as operands.
