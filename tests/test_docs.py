@@ -30,11 +30,19 @@ def test_examples_run(name, tmp_path, monkeypatch):
             names = test.globs
 
 
+def leads_somewhere(page, path, anchor):
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
 @pytest.mark.parametrize("name", PAGES)
-def test_links_lead_to_files(name):
+def test_links_lead_to_files_and_headings(name):
     prose = re.sub(r"```.*?```|`.*?`", "", PAGES[name].read_text("utf-8"), flags=re.S)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose)
+    assert [link for link in links if not leads_somewhere(PAGES[name], *link)] == []
 
 
 def test_every_public_name_has_a_docstring_and_the_reference_is_current():

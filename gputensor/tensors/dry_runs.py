@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
-from gputensor.core.collectives import Carrier, Collective, Ranks, pretending
+from gputensor.core.collectives import Carrier, Collective
 from gputensor.core.device import Device, StandIn, standing_in
 from gputensor.core.errors import DeviceError
+from gputensor.core.ranks import Ranks, pretending
 from gputensor.ops.checks import as_count
 from gputensor.ops.generator import default_generator
 
@@ -66,7 +67,7 @@ class DryRunReport:
 
     @property
     def flops(self) -> int:
-        """The floating-point operations of matrix products and attention."""
+        """The floating-point operations of matrix products, convolutions and attention."""
         return self._counts.flops
 
     @property
