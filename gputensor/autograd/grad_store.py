@@ -8,12 +8,12 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
-from gputensor.core.collectives import check_averaged
 from gputensor.core.device import default_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.graph import Node
 from gputensor.core.layout import is_contiguous
+from gputensor.core.ranks import check_averaged
 from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage
 from gputensor.ops import functions

@@ -12,7 +12,7 @@ from gputensor.cli.loss_log import LossLog
 from gputensor.cli.progress import Progress
 from gputensor.cli.signals import StopRequest
 from gputensor.cli.trainer import Trainer
-from gputensor.core.collectives import known_ranks
+from gputensor.core.ranks import known_ranks
 from gputensor.core.rounding import ceil_div
 from gputensor.tensors import FloatTensor
 

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from gputensor.cli import doctor, generate, plan, train
 from gputensor.cli.errors import CommandError, UsageError
-from gputensor.core.collectives import known_ranks
 from gputensor.core.errors import Error
+from gputensor.core.ranks import known_ranks
 from gputensor.version import __version__
 
 _COMMANDS = {

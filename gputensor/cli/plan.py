@@ -10,7 +10,6 @@ import numpy as np
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.cli import flags, settings
-from gputensor.cli.errors import UsageError
 from gputensor.cli.settings import Settings
 from gputensor.cli.trainer import Trainer, new_model, with_adapters
 from gputensor.core.device import Device, default_device
@@ -79,12 +78,7 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
     with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels, gpus=gpus) as report:
         chosen = settings.for_new_run(arguments, default_device())
         model = _model_without_weights(chosen, default_device())
-        if arguments.context and chosen.context > model.max_positions:
-            raise UsageError(
-                f"--context {chosen.context} is more than the {model.max_positions} positions of "
-                f"{chosen.model}"
-            )
-        chosen = replace(chosen, context=min(chosen.context, model.max_positions))
+        chosen = settings.within_positions(arguments, chosen, model.max_positions)
         weight_bytes = memory_stats().allocated_bytes
         trainer = Trainer(model, chosen, shard)
         if not arguments.eager:

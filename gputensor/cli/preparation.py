@@ -10,12 +10,12 @@ from gputensor.cli import checkpoint, settings
 from gputensor.cli.batches import Batches
 from gputensor.cli.checkpoint import Manifest
 from gputensor.cli.corpus import Corpus, scratch_file, write_tokens
-from gputensor.cli.errors import CommandError, UsageError
+from gputensor.cli.errors import CommandError
 from gputensor.cli.run_folder import RunFolder
 from gputensor.cli.trainer import Trainer, new_model
 from gputensor.core.backend import Array
-from gputensor.core.collectives import known_ranks
 from gputensor.core.device import Device
+from gputensor.core.ranks import known_ranks
 from gputensor.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 
@@ -51,13 +51,7 @@ def new_run(arguments: argparse.Namespace, device: Device, folder: RunFolder | N
         RunFolder(Path(chosen.model)).check_finished()
     tokenizer = load_tokenizer(chosen.model) if chosen.model else ByteTokenizer()
     model = new_model(chosen, device)
-    if chosen.context > model.max_positions:
-        if arguments.context:
-            raise UsageError(
-                f"--context {chosen.context} is more than the {model.max_positions} positions of "
-                f"{chosen.model}"
-            )
-        chosen = replace(chosen, context=model.max_positions)
+    chosen = settings.within_positions(arguments, chosen, model.max_positions)
     if chosen.model and os.path.isdir(chosen.model):
         chosen = replace(chosen, model=os.path.abspath(chosen.model))
     trainer = Trainer(model, chosen, arguments.shard_optimizer)

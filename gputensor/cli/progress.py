@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from gputensor.core.collectives import known_ranks
+from gputensor.core.ranks import known_ranks
 
 
 class Progress:

@@ -91,6 +91,15 @@ def for_new_run(arguments: argparse.Namespace, device: Device) -> Settings:
     return Settings(**defaults | given)
 
 
+def within_positions(arguments: argparse.Namespace, chosen: Settings, positions: int) -> Settings:
+    """A default context shrinks to what the model has. One that was asked for must fit."""
+    if arguments.context and chosen.context > positions:
+        raise UsageError(
+            f"--context {chosen.context} is more than the {positions} positions of {chosen.model}"
+        )
+    return replace(chosen, context=min(chosen.context, positions))
+
+
 def for_resumed_run(arguments: argparse.Namespace, stored: Settings) -> Settings:
     given = _given(arguments)
     free = {name: given.pop(name) for name in _FREE_ON_RESUME if name in given}

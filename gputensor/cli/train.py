@@ -16,8 +16,8 @@ from gputensor.cli.loss_log import LossLog
 from gputensor.cli.preparation import Run, new_run, resumed_run
 from gputensor.cli.run_folder import RunFolder
 from gputensor.cli.signals import StopRequest
-from gputensor.core.collectives import Ranks, known_ranks
 from gputensor.core.device import usable_device
+from gputensor.core.ranks import Ranks, known_ranks
 from gputensor.distributed.startup import join
 from gputensor.ops.generator import Generator
 

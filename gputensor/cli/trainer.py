@@ -9,10 +9,10 @@ from gputensor.cli.errors import UsageError
 from gputensor.cli.settings import Settings
 from gputensor.compiler import compile
 from gputensor.core.backend import Array
-from gputensor.core.collectives import known_ranks
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f16, f32
 from gputensor.core.grad_mode import no_grad
+from gputensor.core.ranks import known_ranks
 from gputensor.core.rounding import ceil_div
 from gputensor.models import LanguageModel, Llama, LlamaConfig, from_scratch, load
 from gputensor.models.tokenizer import ByteTokenizer

@@ -68,10 +68,8 @@ class Executable:
         lifetimes = [Lifetime(self.sizes[buffer], *span) for buffer, span in in_arena.items()]
         lifetimes += [Lifetime(size, n, n) for n, size in enumerate(self.prepared.scratch_bytes)]
         offsets, self.arena_bytes = packed(lifetimes)
-        self._offsets, self._scratch_offsets = (
-            dict(zip(in_arena, offsets)),
-            offsets[len(in_arena) :],
-        )
+        self._offsets = dict(zip(in_arena, offsets))
+        self._scratch_offsets = offsets[len(in_arena) :]
         self._written_older = [self.older[buffer] for buffer in self.written & self.older.keys()]
         self._replay: Callable[[], None] | None = None
         self._arena_serial: int | None = None  # of the arena that it last ran in

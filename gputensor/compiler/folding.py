@@ -3,13 +3,12 @@
 Fusion has by now joined those that follow a map or a matmul.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
 
 from gputensor.compiler.chains import spelled_out
-from gputensor.compiler.simplify import written_once
+from gputensor.compiler.simplify import private_buffers
 from gputensor.core.calls import Call, Ref
 from gputensor.core.fused.attention import Attention, AttentionBackward
 from gputensor.core.fused.cross_entropy import CrossEntropyBackward
@@ -35,8 +34,7 @@ _ANY_STRIDES: dict[type[Primitive], Collection[int]] = {
 
 
 def folded(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
-    readers = Counter(ref.buffer for call in calls for ref in call.inputs)
-    private = {buffer for buffer in written_once(calls, visible) if readers[buffer] == 1}
+    private = private_buffers(calls, visible)
     writers: dict[int, int] = {}  # of the private buffers
     kept: list[Call] = []
     for call in calls:

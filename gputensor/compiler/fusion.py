@@ -1,6 +1,6 @@
 """Joins elementwise work to the map or matmul before it, and to the reduction after it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from math import prod
 
@@ -15,7 +15,7 @@ from gputensor.compiler.chains import (
     spelled_out,
 )
 from gputensor.compiler.programs import Chain, joined, trimmed
-from gputensor.compiler.simplify import without_dead_work, written_once
+from gputensor.compiler.simplify import private_buffers, without_dead_work, written_once
 from gputensor.core.calls import Call, Ref
 from gputensor.core.fused.chains import MapThenReduce
 from gputensor.core.layout import may_overlap
@@ -145,8 +145,7 @@ def _with_reductions_fused(
     calls: Sequence[Call], visible: Collection[int], supports: Supports
 ) -> list[Call]:
     """A map whose only result is read by one reduction and nothing else is never stored."""
-    readers = Counter(ref.buffer for call in calls for ref in call.inputs)
-    private = {buffer for buffer in written_once(calls, visible) if readers[buffer] == 1}
+    private = private_buffers(calls, visible)
     last_write: dict[int, int] = {}
     result: list[Call | None] = list(calls)
     for place, call in enumerate(calls):

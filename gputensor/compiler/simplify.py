@@ -32,6 +32,12 @@ def written_once(calls: Sequence[Call], given: Collection[int]) -> set[int]:
     return {buffer for buffer, count in writes.items() if count == 1 and buffer not in given}
 
 
+def private_buffers(calls: Sequence[Call], visible: Collection[int]) -> set[int]:
+    """Those that only pass a value from one call to one other."""
+    readers = Counter(ref.buffer for call in calls for ref in call.inputs)
+    return {buffer for buffer in written_once(calls, visible) if readers[buffer] == 1}
+
+
 def without_repeated_work(
     calls: Sequence[Call], visible: Collection[int], fresh_starts: Collection[int]
 ) -> list[Call]:

@@ -1,35 +1,19 @@
-"""The primitive that joins processes, and what it needs to know of them."""
+"""The primitive that joins processes."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 
-from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import Error
 from gputensor.core.primitives import Primitive
-from gputensor.core.record import Record
-from gputensor.core.tracing import tracing
-
-T = TypeVar("T")
 
 Pattern: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
 
 # Queues a collective behind the device's other work, given its input's and its output's address.
 Carrier: TypeAlias = Callable[["Collective", int, int], None]
-
-# How many processes were started: by Open MPI, by MPICH and its kin, and by srun. The first that
-# is set counts, since mpiexec may itself use srun to reach each machine.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-
-_versions = itertools.count()
 
 
 class DistributedError(Error, RuntimeError):
@@ -60,113 +44,3 @@ class Collective(Primitive):
 
     def launch(self, addresses: Sequence[int], _scalars: object) -> None:
         self.carrier(self, addresses[0], addresses[1])
-
-
-class Ranks:
-    """The processes of a job. This base is one process on its own."""
-
-    rank, size, local_rank = 0, 1, 0
-
-    def __init__(self) -> None:
-        self.version = next(_versions)  # a trace holds only while this stays
-        # The parameters that every rank has a copy of, and their models, numbered alike on all.
-        self.replicas: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
-        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.numbers: dict[int, int] = {}  # by the parameter's id
-        self._models_so_far = itertools.count()
-
-    def add_replicas(self, model: object, parameters: Sequence[Record]) -> None:
-        for parameter in parameters:
-            self.replicas[self.numbers.setdefault(parameter._id, len(self.numbers))] = parameter
-        if not any(known is model for known in self.models.values()):
-            self.models[next(self._models_so_far)] = model
-        self.version = next(_versions)
-
-    def carrier(self, op: str, device: Device) -> Carrier:
-        """What carries this device's tensors. Only several ranks have one."""
-        raise DistributedError(f"{op}: there is no other rank to carry a tensor on {device} to")
-
-    def share(self, purpose: str, value: T) -> list[T]:
-        """Every rank's Python value. It waits for the other hosts, and for no GPU."""
-        return [value] * self.size
-
-    def agree(self, op: str, what: str, facts: list[str]) -> None:
-        """Raise on every rank unless all have the same facts."""
-        first, *others = self.share(op, [*facts, "nothing more"])
-        for rank, theirs in enumerate(others, 1):
-            for ours, other in zip(first, theirs):
-                if ours != other:
-                    raise DistributedError(
-                        f"{op}: the ranks' {what} differ: rank 0 has {ours} where rank {rank} has "
-                        f"{other}"
-                    )
-
-    def fail(self, cause: str, report: Callable[[], object], status: int) -> None:
-        """This process is about to end in an error. `report` prints it, once for the whole job."""
-        report()
-
-
-class _Job:
-    ranks: Ranks | None = None  # until they are joined
-    alone = Ranks()
-
-
-class _Pretence(threading.local):
-    ranks: Ranks | None = None
-
-
-job, _pretence = _Job(), _Pretence()
-
-
-@contextmanager
-def pretending(ranks: Ranks) -> Iterator[None]:
-    """In this thread, these take the place of the job's ranks."""
-    outer, _pretence.ranks = _pretence.ranks, ranks
-    try:
-        yield
-    finally:
-        _pretence.ranks = outer
-
-
-def launched_size() -> tuple[int, str]:
-    """How many processes a launcher has started, and the setting that says so."""
-    torchrun = ("WORLD_SIZE",) if "TORCHELASTIC_RUN_ID" in os.environ else ()
-    for name in (*torchrun, *_SIZE_VARIABLES):
-        if (value := os.environ.get(name, "")).isdecimal():
-            return int(value), f"{name}={value}"
-    return 1, ""
-
-
-def _ranks() -> Ranks:
-    return _pretence.ranks or job.ranks or job.alone
-
-
-def _version() -> int:
-    return _ranks().version
-
-
-def known_ranks() -> Ranks:
-    """The ranks as far as they have been joined."""
-    if tracing.tracer is not None:
-        tracing.tracer.depend_on_value("the ranks", _version)
-    return _ranks()
-
-
-def current_ranks(op: str) -> Ranks:
-    """As `known_ranks`, but a process that is one of many never passes for the only one."""
-    if not (_pretence.ranks or job.ranks) and (size := launched_size()[0]) > 1:
-        raise DistributedError(
-            f"{op}: this process is one of {size}, and has not joined the others; call "
-            "gt.distributed.init() first"
-        )
-    return known_ranks()
-
-
-def check_averaged(op: str, ids: Iterable[int], averaged: bool) -> None:
-    """Refuse one rank's own gradients for the parameters with these ids, if they are replicas."""
-    numbers = known_ranks().numbers
-    if numbers and not averaged and not numbers.keys().isdisjoint(ids):
-        raise DistributedError(
-            f"{op}: these gradients of a replicated model are this rank's own, so the ranks would "
-            "drift apart; call gt.distributed.average_gradients(grads) after the last backward"
-        )

@@ -6,7 +6,7 @@ processes, reading them before `init()` raises, and so does importing them by na
 
 import typing as _typing
 
-from gputensor.core import collectives as _collectives
+from gputensor.core import ranks as _ranks
 from gputensor.core.collectives import DistributedError
 from gputensor.distributed.collectives import (
     all_gather,
@@ -29,7 +29,7 @@ if not _typing.TYPE_CHECKING:  # or type checkers would accept every name
     def __getattr__(name: str) -> int:
         if name not in _NUMBERS:
             raise AttributeError(f"gt.distributed has no {name!r}; it has {', '.join(__all__)}")
-        return getattr(_collectives.current_ranks(f"gt.distributed.{name}"), _NUMBERS[name])
+        return getattr(_ranks.current_ranks(f"gt.distributed.{name}"), _NUMBERS[name])
 
 
 __all__ = [

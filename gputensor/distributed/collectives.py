@@ -2,9 +2,9 @@
 
 from typing import Literal, TypeVar, overload
 
-from gputensor.core.collectives import current_ranks
 from gputensor.core.device_control import synchronize
 from gputensor.core.errors import TraceError
+from gputensor.core.ranks import current_ranks
 from gputensor.core.tracing import tracing
 from gputensor.ops import collectives
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor

@@ -6,11 +6,12 @@ from math import prod
 from typing import Any, TypeVar
 
 from gputensor.autograd.grad_store import GradStore
-from gputensor.core.collectives import DistributedError, Ranks, current_ranks
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f64
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
 from gputensor.core.layout import Layout
+from gputensor.core.ranks import Ranks, current_ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.core.rounding import ceil_div
 from gputensor.core.tracing import tracing

@@ -6,12 +6,13 @@ Their gradients are those of the sum of all ranks' losses, so backward is collec
 from math import prod
 from typing import Any
 
-from gputensor.core.collectives import Collective, Pattern, Ranks, current_ranks
+from gputensor.core.collectives import Collective, Pattern
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import IndexRangeError, KindError, MetaTensorError, ShapeError
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Shape
+from gputensor.core.ranks import Ranks, current_ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.ops.checks import R, as_int, check_choice, check_tensor
 from gputensor.ops.elementwise import apply, cast, contiguous, copy, filled

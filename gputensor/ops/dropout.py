@@ -3,7 +3,6 @@
 from math import prod
 from typing import NamedTuple
 
-from gputensor.core.collectives import known_ranks
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f64, i32, i64, u16
 from gputensor.core.errors import ShapeError
@@ -11,6 +10,7 @@ from gputensor.core.fused.dropout import WORD_VALUES, Dropout
 from gputensor.core.graph import attach, tracked
 from gputensor.core.layout import Shape, row_major
 from gputensor.core.primitives import Random
+from gputensor.core.ranks import known_ranks
 from gputensor.core.record import Record, new_record
 from gputensor.core.rounding import ceil_div
 from gputensor.ops.checks import R, as_scalar, check_tensor, result_of

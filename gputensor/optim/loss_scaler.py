@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from gputensor.autograd.grad_store import GradStore, backward
-from gputensor.core.collectives import known_ranks
 from gputensor.core.device import DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import Kind, bool_, f32, f64, i64
 from gputensor.core.errors import DeviceError, DTypeError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.ranks import known_ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.ops import functions
 from gputensor.ops.checks import as_count, check_tensor, describe

@@ -7,11 +7,12 @@ from itertools import groupby
 from typing import Any, NoReturn
 
 from gputensor.autograd.grad_store import GradStore
-from gputensor.core.collectives import DistributedError, check_averaged, current_ranks, known_ranks
+from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.layout import Layout
+from gputensor.core.ranks import check_averaged, current_ranks, known_ranks
 from gputensor.core.record import Record, alias
 from gputensor.core.tracing import tracing
 from gputensor.ops import functions

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gputensor.core import layout as layouts
-from gputensor.core.collectives import Ranks
 from gputensor.core.device import usable_device
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Shape
+from gputensor.core.ranks import Ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.core.transfer import download, upload
 from gputensor.ops.buckets import ALIGNMENT, copy_each, in_buckets, room_for, slots_in

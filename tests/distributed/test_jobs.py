@@ -62,7 +62,7 @@ def test_more_ranks_than_gpus_are_refused():
 def test_a_rank_that_leaves_the_other_gpus_waiting_ends_the_job(failure):
     code = f"""
 from tests.fake_driver.machine import current
-link, x = gt.core.collectives.job.ranks.gpu_link, gt.empty(2)
+link, x = gt.core.ranks.job.ranks.gpu_link, gt.empty(2)
 reduce = lambda: dist.all_reduce(x)
 if dist.rank:
     {failure}

@@ -11,7 +11,8 @@ import gputensor as gt
 from gputensor import distributed as dist
 from gputensor import nn, optim
 from gputensor.backends.cuda.runtimes import nccl
-from gputensor.core.collectives import Collective, Ranks
+from gputensor.core.collectives import Collective
+from gputensor.core.ranks import Ranks
 from gputensor.ops import buckets
 from gputensor.optim.shards import Shards
 from tests import fake_driver
@@ -20,7 +21,7 @@ from tests.cli.commands import TINY, refusal
 
 @pytest.fixture(autouse=True)
 def no_replicas_left_behind(monkeypatch):
-    monkeypatch.setattr("gputensor.core.collectives.job.alone", Ranks())
+    monkeypatch.setattr("gputensor.core.ranks.job.alone", Ranks())
 
 
 def test_a_single_process_needs_no_mpi(monkeypatch):

@@ -27,9 +27,8 @@ _QUIET.run(np.seterr, all="ignore")
 class CpuBackend:
     def allocate(self, nbytes: int, form: Form | None) -> tuple[Array, int]:
         if nbytes < LEAST_ALIGNED:
-            return np.empty(form.shape, form.dtype._numpy) if form else np.empty(
-                nbytes, np.uint8
-            ), 0
+            array = np.empty(form.shape, form.dtype._numpy) if form else np.empty(nbytes, np.uint8)
+            return array, 0
         data = aligned_bytes(nbytes)
         return view(data, form.dtype, form.layout) if form else data, 0
 

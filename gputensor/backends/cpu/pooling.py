@@ -75,31 +75,25 @@ def window_max(primitive: WindowMax, x: Array, *outputs: Array) -> None:
 
 @computes(WindowSum)
 def window_sum(primitive: WindowSum, x: Array, *rest: Array) -> None:
-    taps = _taps(primitive, x, rest[-1])
-
-    def work(x: Array, out: Array, choices: Any = None) -> None:
-        x = widen(x)
-        total = np.zeros(out.shape, x.dtype)
-        for tap, windows, places in taps:
-            values = x[places]
-            chosen = values if choices is None else _where_chosen(values, choices[windows], tap)
-            total[windows] += chosen
-        out[...] = total if primitive.divisor == 1 else total / primitive.divisor
-
-    _in_blocks(work, x, *rest[::-1])
+    _add_taps(_taps(primitive, x, rest[-1]), primitive.divisor, x, *rest, spreads=False)
 
 
 @computes(WindowSpread)
 def window_spread(primitive: WindowSpread, x: Array, *rest: Array) -> None:
-    taps = _taps(primitive, rest[-1], x)
+    _add_taps(_taps(primitive, rest[-1], x), primitive.divisor, x, *rest, spreads=True)
+
+
+def _add_taps(taps: list[Tap], divisor: int, x: Array, *rest: Array, spreads: bool) -> None:
+    """From the image to its windows or, if it `spreads`, back."""
 
     def work(x: Array, out: Array, choices: Any = None) -> None:
         x = widen(x)
         total = np.zeros(out.shape, x.dtype)
         for tap, windows, places in taps:
-            values = x[windows]
+            source, target = (windows, places) if spreads else (places, windows)
+            values = x[source]
             chosen = values if choices is None else _where_chosen(values, choices[windows], tap)
-            total[places] += chosen
-        out[...] = total if primitive.divisor == 1 else total / primitive.divisor
+            total[target] += chosen
+        out[...] = total if divisor == 1 else total / divisor
 
     _in_blocks(work, x, *rest[::-1])

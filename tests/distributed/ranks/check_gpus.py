@@ -50,7 +50,7 @@ def test_a_step_is_a_few_flat_collectives_between_graphs(machine):
 def test_the_stand_in_refuses_what_nccl_would(machine):
     from cupy.cuda import nccl
 
-    from gputensor.core.collectives import job
+    from gputensor.core.ranks import job
 
     link, x = job.ranks.gpu_link, gt.ones(8, device="cuda")
     address, stream = x._storage._address, link._runtime.stream.ptr

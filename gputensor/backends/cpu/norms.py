@@ -1,4 +1,4 @@
-"""Layer norm, a block of rows at a time so that its several passes stay in the cache."""
+"""RMS and layer norm, a block of rows at a time so that their passes stay in the cache."""
 
 from typing import Any
 
@@ -6,10 +6,48 @@ import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, store, widen
 from gputensor.backends.cpu.blocking import by_rows
-from gputensor.backends.cpu.rows import dense, inverse_rms, workspace
+from gputensor.backends.cpu.rows import dense, workspace
 from gputensor.backends.cpu.sums import column_sums, row_dot, row_sums
 from gputensor.core.backend import Array
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
+from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
+
+
+def _inverse_rms(x: Array, eps: float) -> Array:
+    scale: Array = 1 / np.sqrt(row_dot(x, x) / x.shape[-1] + eps)
+    return scale
+
+
+@computes(RmsNorm)
+def rms_norm(primitive: RmsNorm, x: Array, weight: Array, out: Array, eps: float) -> None:
+    def of_rows(x: Array, out: Array) -> None:
+        x = dense(x)
+        normed = np.multiply(x, _inverse_rms(x, eps), workspace(out))
+        np.multiply(normed, widen(weight), out, casting="unsafe")
+
+    by_rows(of_rows, x, out)
+
+
+@computes(RmsNormBackward)
+def rms_norm_backward(
+    primitive: RmsNormBackward, grad: Array, x: Array, weight: Array, *rest: Any
+) -> None:
+    *addend, x_grad, weight_grad, eps = rest
+
+    def of_rows(grad: Array, x: Array, x_grad: Array, *addend: Array) -> Array:
+        grad, x = dense(grad), dense(x)
+        scale = _inverse_rms(x, eps)
+        normed = x * scale
+        sums = column_sums(grad, normed)
+        weighted = np.multiply(grad, widen(weight), workspace(x_grad))
+        normed *= row_dot(weighted, normed) / x.shape[-1]
+        weighted -= normed
+        np.multiply(weighted, scale, x_grad, casting="unsafe")
+        if addend:
+            x_grad += addend[0]
+        return sums
+
+    store(weight_grad, np.sum(by_rows(of_rows, grad, x, x_grad, *addend), 0))
 
 
 def _row_mean(x: Array) -> Array:
@@ -21,7 +59,7 @@ def _normalized(x: Array, eps: float, out: Array) -> tuple[Array, Array]:
     x = dense(x)
     normed = np.subtract(x, _row_mean(x), workspace(out))
     normed -= _row_mean(normed)  # takes out the rounding of the first mean
-    scale = inverse_rms(normed, eps)
+    scale = _inverse_rms(normed, eps)
     normed *= scale
     return normed, scale
 
