@@ -1,13 +1,13 @@
 """Counts the bytes that a launch moves, and the arithmetic of its matrix products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from gputensor.backends.cuda.launch import Access, Argument, CallScalar, Launch, Operand, Pointer
-from gputensor.backends.cuda.planners.tiling import ceil_div
+from gputensor.backends.cuda.launch import Access, CallScalar, Launch, Operand, Pointer, flattened
 from gputensor.core.dtypes import Scalar
 from gputensor.core.layout import span
+from gputensor.core.rounding import rounded_up
 from gputensor.triton_kernels import attention, attention_backward, gather, scatter
 
 # For kernels that touch some rows of a table: that argument, and the one that holds those rows.
@@ -33,7 +33,9 @@ def bytes_moved(launch: Launch, addresses: Sequence[int]) -> int:
     named = _by_name(launch)
     table, rows = map(named.get, _TABLE_AND_ROWS.get(launch.kernel, ("", "")))
     moved = {}
-    for pointer in _pointers((*launch.arguments, *launch.indirect)):
+    for pointer in flattened((*launch.arguments, *launch.indirect)):
+        if not isinstance(pointer, Pointer):
+            continue
         operand, accesses = pointer.operand, pointer.access
         elements = _distinct_elements(operand)
         if launch.by_user and Access.WRITE in accesses:  # it may read them too, and seldom does
@@ -66,7 +68,7 @@ def _attention_flops(kernel: Any, named: dict[str, Any], scalars: Sequence[Scala
         for first in range(0, queries, form.queries):
             end = min(first + form.queries, queries)
             seen = max((1 if form.packed else end) + int(scalars[offset.index]), 0)
-            scores += (end - first) * min(ceil_div(seen, form.keys) * form.keys, keys)
+            scores += (end - first) * min(rounded_up(seen, form.keys), keys)
     widths = (named[name][0].operand.shape[3] for name in ("q", "v"))
     per_score = sum(count * width for count, width in zip(_ATTENTION_PRODUCTS[kernel], widths))
     return int(2 * batches * heads * scores * per_score)
@@ -74,14 +76,6 @@ def _attention_flops(kernel: Any, named: dict[str, Any], scalars: Sequence[Scala
 
 def _by_name(launch: Launch) -> dict[str, Any]:
     return dict(zip(launch.kernel.arg_names, launch.arguments))
-
-
-def _pointers(arguments: Sequence[Argument]) -> Iterator[Pointer]:
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            yield from _pointers(argument)
-        elif isinstance(argument, Pointer):
-            yield argument
 
 
 def _steps(operand: Operand) -> tuple[tuple[int, int], ...]:

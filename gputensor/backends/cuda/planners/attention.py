@@ -10,15 +10,11 @@ from gputensor.backends.cuda.gpus import MB
 from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, size_class, triton_type, writes
 from gputensor.backends.cuda.planners.attention_configs import FEW_QUERIES, Config, candidates
-from gputensor.backends.cuda.planners.tiling import (
-    ceil_div,
-    hint_strides,
-    tile_index_type,
-    vector_length,
-)
+from gputensor.backends.cuda.planners.tiling import hint_strides, tile_index_type, vector_length
 from gputensor.core.dtypes import bool_, i32, i64
 from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
 from gputensor.core.layout import Layout, Shape, narrow
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import attention as forward
 from gputensor.triton_kernels import attention_backward as backward
 from gputensor.triton_kernels.attention_tiles import Form

@@ -24,13 +24,14 @@ from gputensor.backends.cuda.planners.convolution_windows import (
 from gputensor.backends.cuda.planners.matmul_choice import Problem, tile_count
 from gputensor.backends.cuda.planners.matmul_configs import Config
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
-from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows
+from gputensor.backends.cuda.planners.tiling import Tile, split_rows
 from gputensor.core.fused.convolution import (
     Convolution,
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
 from gputensor.core.layout import is_contiguous, narrow
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import convolution as kernels
 from gputensor.triton_kernels import convolution_thin
 

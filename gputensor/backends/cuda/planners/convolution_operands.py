@@ -8,10 +8,11 @@ from math import prod
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Int, Operand
 from gputensor.backends.cuda.plan import Plan, reads, writes
 from gputensor.backends.cuda.planners.elementwise import plan_map
-from gputensor.backends.cuda.planners.tiling import ceil_div, merge_dims, overhang, tile_index_type
+from gputensor.backends.cuda.planners.tiling import merge_dims, overhang, tile_index_type
 from gputensor.core.layout import Layout, Shape, is_contiguous, narrow, permute
 from gputensor.core.primitives import map_of
 from gputensor.core.program import Load
+from gputensor.core.rounding import ceil_div, rounded_up
 from gputensor.triton_kernels.matmul import pad_rows
 
 _PADDING_ELEMENTS = 2048
@@ -52,7 +53,7 @@ def room_for(plan: Plan, x: Operand, multiple: int) -> Operand:
     """`x` if it is packed, and otherwise scratch that is."""
     if x.aligned and is_contiguous(x.layout) and x.shape[-1] % multiple == 0:
         return x
-    return plan.scratch((*x.shape[:-1], ceil_div(x.shape[-1], multiple) * multiple), x.dtype)
+    return plan.scratch((*x.shape[:-1], rounded_up(x.shape[-1], multiple)), x.dtype)
 
 
 def unpack(plan: Plan, room: Operand, out: Operand) -> None:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import reads
 from gputensor.backends.cuda.planners.convolution_operands import vector_of
-from gputensor.backends.cuda.planners.tiling import ceil_div, tile_index_type
+from gputensor.backends.cuda.planners.tiling import tile_index_type
 from gputensor.core.fused.convolution import Axis
 from gputensor.core.layout import Shape, narrow
+from gputensor.core.rounding import ceil_div
 
 _NARROW_BITS = 30  # of a pixel's number, wherever indices are i32
 _PIECE_ELEMENTS = 2**29

@@ -6,7 +6,7 @@ from typing import Any
 from gputensor.backends.cuda.launch import CallScalar, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.rows import Rows
-from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, memory_order, split_rows
+from gputensor.backends.cuda.planners.tiling import Tile, memory_order, split_rows
 from gputensor.core.dtypes import f32
 from gputensor.core.fused.cross_entropy import (
     ClassLoss,
@@ -14,6 +14,7 @@ from gputensor.core.fused.cross_entropy import (
     CrossEntropyBackward,
     CrossEntropyWithGradient,
 )
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import cross_entropy as kernels
 
 # Few programs to a multiprocessor keep few rows between their two reads: two rows of 50257 bf16

@@ -7,11 +7,12 @@ from typing import Any
 from gputensor.backends.cuda.codegen import KernelForm, elementwise_kernel
 from gputensor.backends.cuda.launch import VECTOR_BYTES, CallScalar, Const, Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.backends.cuda.planners.tiling import ceil_div, tile_index_type
+from gputensor.backends.cuda.planners.tiling import tile_index_type
 from gputensor.core.dtypes import bool_, u8
 from gputensor.core.layout import Layout, Shape, broadcast, coalesce, narrow, permute
 from gputensor.core.primitives import Map
 from gputensor.core.program import Argument, Check, Position, Program
+from gputensor.core.rounding import ceil_div
 
 # Eight elements to a thread: one 16-byte access for halves, two for f32.
 BLOCK = 1024

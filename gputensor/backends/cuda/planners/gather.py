@@ -4,14 +4,13 @@ from dataclasses import replace
 from math import inf, prod
 from typing import NamedTuple
 
-from triton import cdiv
-
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Operand
 from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, writes
 from gputensor.core.dtypes import i8, i16, i32, i64
 from gputensor.core.errors import bad_index
 from gputensor.core.layout import Shape, coalesce
 from gputensor.core.primitives import Gather
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels.gather import gather_rows
 
 BLOCK = 1024
@@ -88,7 +87,7 @@ def plan_gather(plan: Plan, primitive: Gather, x: Operand, rows: Operand, out: O
     record, site = plan.fault_site(bad_index, primitive.op)
     plan.launch(
         gather_rows,
-        cdiv(count * layout.columns, BLOCK),
+        ceil_div(count * layout.columns, BLOCK),
         warps=WARPS,
         x=reads(as_signed(x)),
         rows=reads(rows),

@@ -35,11 +35,12 @@ from gputensor.backends.cuda.planners.matmul_operands import (
 )
 from gputensor.backends.cuda.planners.reductions import plan_reduce, reduction_tile
 from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.tiling import Tile, ceil_div, split_rows, tile_index_type
+from gputensor.backends.cuda.planners.tiling import Tile, split_rows, tile_index_type
 from gputensor.core.dtypes import AnyDType, bf16, f16, f32
 from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
 from gputensor.core.layout import row_major
 from gputensor.core.primitives import Matmul, Reduce
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import matmul as kernels
 from gputensor.triton_kernels.matmul_persistent import matmul_persistent
 

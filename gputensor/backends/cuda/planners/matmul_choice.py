@@ -7,8 +7,8 @@ from typing import NamedTuple
 from gputensor.backends.cuda.gpus import KB, Gpu
 from gputensor.backends.cuda.plan import Plan, size_class
 from gputensor.backends.cuda.planners.matmul_configs import Config, configs, persistent_configs
-from gputensor.backends.cuda.planners.tiling import ceil_div
 from gputensor.core.dtypes import AnyDType, Kind, i64
+from gputensor.core.rounding import ceil_div
 
 
 class Epilogue(NamedTuple):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, reads, writes
 from gputensor.backends.cuda.planners.tiling import (
-    ceil_div,
     hint_stride,
     merge_dims,
     spacing,
@@ -14,6 +13,7 @@ from gputensor.backends.cuda.planners.tiling import (
     vector_length,
 )
 from gputensor.core.layout import Layout, Shape
+from gputensor.core.rounding import ceil_div, rounded_up
 from gputensor.triton_kernels import matmul as kernels
 
 _LINE_BYTES = 128
@@ -112,7 +112,7 @@ def padded(plan: Plan, x: Operand) -> Operand:
     *batch, rows, columns = x.shape
     distinct = [size if stride else 1 for size, stride in zip(batch, x.strides)]
     line = _LINE_BYTES // x.dtype.size_in_bytes
-    width = ceil_div(columns, line) * line
+    width = rounded_up(columns, line)
     copy = plan.scratch((*distinct, rows, width), x.dtype)
     sizes, (strides,) = merge_dims((*distinct, rows), x.strides[:-1])
     beyond = _PADDING_ROWS * max(width, *strides) + (_PADDING_COLUMNS + line) * x.strides[-1]

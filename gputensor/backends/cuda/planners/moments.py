@@ -6,9 +6,9 @@ from typing import Any
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, writes
 from gputensor.backends.cuda.planners.reductions import Pass, plan_sum_of_parts
-from gputensor.backends.cuda.planners.tiling import ceil_div
 from gputensor.core.fused.moments import CenteredSums, Moments
 from gputensor.core.layout import Layout, broadcast
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import moments as kernels
 
 # The parts are in cache, and there may be a thousand to each of a few rows.

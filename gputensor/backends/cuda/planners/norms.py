@@ -8,9 +8,10 @@ from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
 from gputensor.backends.cuda.planners.rows import Rows, launch_rows
-from gputensor.backends.cuda.planners.tiling import ceil_div, split_rows
+from gputensor.backends.cuda.planners.tiling import split_rows
 from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
 from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import layer_norm, rms_norm
 
 

@@ -2,11 +2,10 @@
 
 from math import prod
 
-from triton import cdiv
-
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.core.primitives import Random
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels.random import fill_random
 
 BLOCK = 512
@@ -19,7 +18,7 @@ def plan_random(plan: Plan, primitive: Random, state: Operand, out: Operand) -> 
     count = prod(out.shape)
     plan.launch(
         fill_random,
-        cdiv(count * out.dtype.size_in_bytes, BLOCK * PHILOX_BYTES),
+        ceil_div(count * out.dtype.size_in_bytes, BLOCK * PHILOX_BYTES),
         warps=WARPS,
         state=reads(state),
         out=writes(out),

@@ -13,7 +13,6 @@ from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.elementwise import scalar_arguments
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
-    ceil_div,
     hint_sizes,
     hint_strides,
     memory_order,
@@ -28,6 +27,7 @@ from gputensor.core.fused.chains import MapThenReduce
 from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.primitives import Reduce
 from gputensor.core.program import Program
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import reductions as kernels
 
 _TILE_ELEMENTS = 2048

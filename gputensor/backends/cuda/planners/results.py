@@ -9,14 +9,10 @@ from gputensor.backends.cuda.launch import Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, hinted, reads, writes
 from gputensor.backends.cuda.planners.elementwise import scalar_arguments
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
-from gputensor.backends.cuda.planners.tiling import (
-    ceil_div,
-    hint_stride,
-    tile_index_type,
-    vector_length,
-)
+from gputensor.backends.cuda.planners.tiling import hint_stride, tile_index_type, vector_length
 from gputensor.core.layout import Layout, row_major
 from gputensor.core.program import Program
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import results as kernels
 
 # (the most splits that it is for, how many of them a tile holds, its other side).

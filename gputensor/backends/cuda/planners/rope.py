@@ -5,7 +5,6 @@ from math import prod
 from gputensor.backends.cuda.launch import CallScalar, Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners.tiling import (
-    ceil_div,
     hint_sizes,
     hint_strides,
     memory_order,
@@ -15,6 +14,7 @@ from gputensor.backends.cuda.planners.tiling import (
 )
 from gputensor.core.fused.rope import Rope
 from gputensor.core.layout import narrow
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import rope as kernels
 
 _BLOCK = 1024

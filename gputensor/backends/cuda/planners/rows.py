@@ -9,7 +9,6 @@ from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, O
 from gputensor.backends.cuda.plan import Plan, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import (
     Tile,
-    ceil_div,
     hint_sizes,
     hint_stride,
     hint_strides,
@@ -20,6 +19,7 @@ from gputensor.backends.cuda.planners.tiling import (
     tile_index_type,
     vector_length,
 )
+from gputensor.core.rounding import ceil_div
 
 # Half of a multiprocessor's registers: what the tiles that a kernel holds at once may fill.
 _HELD_BYTES = 128 * 1024

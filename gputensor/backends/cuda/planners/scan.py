@@ -2,8 +2,6 @@
 
 from math import prod
 
-from triton import cdiv
-
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import (
     Plan,
@@ -16,6 +14,7 @@ from gputensor.backends.cuda.plan import (
 )
 from gputensor.core.layout import Shape, coalesce
 from gputensor.core.primitives import Cumsum
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels.scan import scan_segments, sum_segments
 
 TILE = 2048
@@ -47,10 +46,10 @@ def plan_cumsum(plan: Plan, primitive: Cumsum, x: Operand, out: Operand) -> None
     if 0 < x_strides[-1] < x.strides[dim]:  # x lies across its lines, whatever `out` does
         inner = max(inner, sizes[-1])
     steps = _tile_steps(length, inner)
-    groups, tiles = cdiv(line_count, TILE // steps), cdiv(length, steps)
+    groups, tiles = ceil_div(line_count, TILE // steps), ceil_div(length, steps)
     wanted_segments = max(PROGRAMS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors // groups, 1)
-    segment_tiles = max(cdiv(tiles, wanted_segments), MIN_SEGMENT_TILES)
-    segments = cdiv(tiles, segment_tiles)
+    segment_tiles = max(ceil_div(tiles, wanted_segments), MIN_SEGMENT_TILES)
+    segments = ceil_div(tiles, segment_tiles)
     totals = plan.scratch((segments - 1, line_count) if segments > 1 else (1,), out.dtype._compute)
     # 64 bytes of sums to a thread: more would spill, and each extra warp adds to the scan's cost.
     warps = TILE * totals.dtype.size_in_bytes // (64 * 32)

@@ -3,7 +3,6 @@
 from math import prod
 
 import triton.language as tl
-from triton import cdiv
 
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, updates, writes
@@ -13,6 +12,7 @@ from gputensor.core.dtypes import Kind, i32, i64
 from gputensor.core.errors import bad_index
 from gputensor.core.layout import row_major
 from gputensor.core.primitives import Scatter
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels.scatter import add_runs, find_places, put_rows
 
 # A lane adds this many entries in turn and leaves two, so each launch has an eighth of the last's.
@@ -33,7 +33,7 @@ def plan_scatter(
     record, site = plan.fault_site(bad_index, primitive.op)
     plan.launch(
         find_places,
-        cdiv(count, BLOCK),
+        ceil_div(count, BLOCK),
         warps=WARPS,
         rows=reads(rows),
         places=writes(places),
@@ -56,7 +56,7 @@ def plan_scatter(
             return
     plan.launch(
         put_rows,
-        cdiv(count * layout.columns, BLOCK),
+        ceil_div(count * layout.columns, BLOCK),
         warps=WARPS,
         source=reads(source),
         places=reads(places),
@@ -85,14 +85,14 @@ def _plan_sums(
     target: Operand,
 ) -> None:
     (count,) = places.shape
-    chunks = cdiv(count, CHUNK_LENGTH)
+    chunks = ceil_div(count, CHUNK_LENGTH)
     # A lone chunk finishes every run, so it needs no room for partial sums.
     partial_shape = (2 * chunks, layout.columns if chunks > 1 else 1, layout.vector)
     partials = plan.scratch(partial_shape, target.dtype._compute)
     partial_places = plan.scratch((2 * chunks,), places.dtype)
     plan.launch(
         add_runs,
-        cdiv(chunks * layout.columns, ADD_BLOCK),
+        ceil_div(chunks * layout.columns, ADD_BLOCK),
         warps=WARPS,
         source=reads(source),
         places=reads(places),

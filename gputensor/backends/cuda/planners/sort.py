@@ -3,14 +3,13 @@
 from math import prod
 from typing import Any
 
-from triton import cdiv
-
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.scan import lines_along
 from gputensor.core.dtypes import i32, i64
 from gputensor.core.layout import permute
 from gputensor.core.primitives import Argsort
+from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels.sort import merge_runs, sort_blocks
 
 BLOCK_BITS = 11
@@ -65,7 +64,7 @@ def plan_sort(
     _, (x_strides, _) = lines_along(len(dims) - 1, x, buffers[0][1] if passes else order)
     plan.launch(
         sort_blocks,
-        cdiv(line_count, BLOCK >> run_bits) * cdiv(length, BLOCK),
+        ceil_div(line_count, BLOCK >> run_bits) * ceil_div(length, BLOCK),
         warps=WARPS,
         x=reads(x),
         run_bits=run_bits,
@@ -80,7 +79,7 @@ def plan_sort(
         run_keys, run_order = buffers[stage % 2]
         plan.launch(
             merge_runs,
-            line_count * cdiv(length, BLOCK),
+            line_count * ceil_div(length, BLOCK),
             warps=WARPS,
             run_keys=reads(run_keys),
             run_order=reads(run_order),

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import triton
-
 from gputensor.backends.cuda.codegen import KernelForm, TableForm, table_kernel
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Address, Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, updates, writes
@@ -13,6 +11,7 @@ from gputensor.backends.cuda.planners.elementwise import plan_map, scalar_argume
 from gputensor.core.dtypes import AnyDType, i64
 from gputensor.core.fused.tensor_lists import GlobalNorm, MapEach
 from gputensor.core.layout import Layout, is_contiguous
+from gputensor.core.rounding import ceil_div, rounded_up
 from gputensor.triton_kernels import tensor_lists
 
 # A kernel may take 4 KB of arguments on every driver. It always takes this many, of 8 bytes each,
@@ -32,10 +31,10 @@ def _plan_table(plan: Plan, rows: Sequence[Sequence[Operand]], block: int) -> tu
     for row in rows:
         count = prod(max(operand.shape for operand in row))  # some may have rank 0
         entries.append(Int(blocks * block + count, always_wide=True))
-        blocks += triton.cdiv(count, block)
+        blocks += ceil_div(count, block)
     entries += [Address(operand) for column in zip(*rows) for operand in column]
 
-    length = triton.cdiv(len(entries), _CHUNK) * _CHUNK
+    length = rounded_up(len(entries), _CHUNK)
     table = plan.scratch((length,), i64)
     entries += [Int(0, always_wide=True)] * _ENTRIES
     for start in range(0, length, _ENTRIES):
@@ -102,7 +101,7 @@ def plan_global_norm(plan: Plan, _: GlobalNorm, *operands: Operand) -> None:
     alike: dict[tuple[AnyDType, bool], list[Operand]] = {}
     for x in tensors:
         alike.setdefault((x.dtype, x.aligned), []).append(x)
-    sums = plan.scratch((sum(triton.cdiv(prod(x.shape), NORM_BLOCK) for x in tensors),), out.dtype)
+    sums = plan.scratch((sum(ceil_div(prod(x.shape), NORM_BLOCK) for x in tensors),), out.dtype)
     done = 0
     for (dtype, aligned), batch in alike.items():
         table, blocks = _plan_table(plan, [(x,) for x in batch], NORM_BLOCK)

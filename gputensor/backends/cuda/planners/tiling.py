@@ -10,6 +10,7 @@ from gputensor.backends.cuda.launch import VECTOR_BYTES, Const, Int, Operand
 from gputensor.backends.cuda.plan import index_type
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.layout import Shape, coalesce
+from gputensor.core.rounding import ceil_div
 
 # Warps to a multiprocessor that keep enough loads in flight to cover the memory's latency.
 _BUSY_WARPS = 32
@@ -32,10 +33,6 @@ class Tile(NamedTuple):
     @property
     def constants(self) -> dict[str, Any]:
         return {"ROWS": self.rows, "COLUMNS": self.columns, "AXIS": self.axis}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def spacing(stride: int) -> float:
