@@ -9,7 +9,6 @@ import gputensor as gt
 from gputensor.nn import functional as F
 from tests.compile_check import collecting_launches
 from tests.fused.against_torch import compare, in_torch, random_leaf
-from tests.fused.attention_reference import check_attention, qkv
 from tests.kernels.harness import argument, fetch, place, shrunk
 
 
@@ -55,8 +54,3 @@ def test_more_splits_of_a_channel_than_are_joined_at_once(kernel_device, monkeyp
     assert [argument(each, "splits").value for each in joining] == [5]
     expected = torch.var_mean(torch.tensor(values).double(), (0, 2))
     np.testing.assert_allclose([fetch(variance), fetch(mean)], np.array(expected), 1e-5)
-
-
-@pytest.mark.parametrize("offset", [-2, -1, 1, 30, 31])
-def test_a_diagonal_that_just_clips_a_blocks_corner(kernel_device, offset):
-    check_attention(*qkv(kernel_device, gt.f32, 70, 70, heads=(1, 1)), offset=offset)

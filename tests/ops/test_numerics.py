@@ -249,6 +249,15 @@ class TestGradients:
         assert_equal(gradient(lambda x: x[0].maximum(x[1]), [3, 3], dtype), [0.5, 0.5])
         assert_equal(gradient(lambda x: x.minimum_scalar(3), [2, 3, 4], dtype), [1, 0.5, 0])
 
+    def test_an_extreme_that_is_nan_came_from_the_nans(self):
+        for extreme in (lambda x: x.max(), lambda x: x.min()):
+            assert_equal(gradient(extreme, [nan, inf, nan, -inf]), [0.5, 0, 0.5, 0])
+
+    def test_on_a_bound_the_gradient_goes_to_the_bound(self):
+        x = gt.tensor([1.0, 1, 1])
+        assert_equal(gradient(lambda low: x.clamp(min=low), [0, 1, 2]), [0, 1, 1])
+        assert_equal(gradient(lambda high: x.clamp(max=high), [0, 1, 2]), [1, 1, 0])
+
     def test_sorting_sends_tied_gradients_by_position(self):
         assert_equal(gradient(lambda x: x.sort().values, [2, 2, 1], seed=[1, 2, 4]), [2, 4, 1])
 
