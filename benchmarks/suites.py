@@ -18,7 +18,7 @@ from benchmarks.timing import Workload, median_seconds
 
 GB = 10**9
 
-_BUDGETS = {
+_BUDGETS: dict[str, dict[str, float]] = {
     "compiled": {
         "launches": 400,
         "bytes moved": 48 * GB,
@@ -65,7 +65,7 @@ def host(_device: str) -> dict[str, Case]:
 
 def cpu(_device: str) -> dict[str, Case]:
     resnet = partial(resnet_step.training, "cpu")
-    models = {
+    models: dict[str, tuple[Callable[[], Workload], str, float]] = {
         "default model, training step": (cpu_models.default_training, "PyTorch", 1.3),
         "SmolLM2-135M, training step": (cpu_models.smollm2_training, "PyTorch", 1.3),
         "SmolLM2-135M, decoding": (cpu_models.smollm2_decoding, "transformers", 1.0),
