@@ -268,9 +268,9 @@ class Module:
         """`to("cpu")`."""
         return self.to("cpu")
 
-    def cuda(self, index: int = 0) -> Self:
-        """`to` the numbered GPU."""
-        return self.to(f"cuda:{index}")
+    def cuda(self, index: int | None = None) -> Self:
+        """`to` the numbered GPU, or to `"cuda"`."""
+        return self.to("cuda" if index is None else f"cuda:{index}")
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows. Subclasses may define it."""
