@@ -75,7 +75,7 @@ def float_function(s):
         "cube": lambda x: x**3,
         "1 - x": lambda x: 1 - x,
         "2 ** x": lambda x: 2**x,
-        "softplus": (F.softplus, lambda x: TF.softplus(x, threshold=100)),
+        "softplus": (F.softplus, TF.softplus),
     }
     choices |= {
         n: (getattr(F, n), getattr(TF, n)) for n in ("silu", "elu", "logsigmoid", "leaky_relu")
