@@ -11,14 +11,14 @@ from gputensor.cli import flags, settings
 from gputensor.cli.corpus import check_readable
 from gputensor.cli.errors import CommandError, UsageError
 from gputensor.cli.generate import continuation, show
+from gputensor.cli.joining import joined_ranks
 from gputensor.cli.loop import Loop
 from gputensor.cli.loss_log import LossLog
 from gputensor.cli.preparation import Run, new_run, resumed_run
 from gputensor.cli.run_folder import RunFolder
 from gputensor.cli.signals import StopRequest
 from gputensor.core.device import usable_device
-from gputensor.core.ranks import Ranks, known_ranks
-from gputensor.distributed.startup import join
+from gputensor.core.ranks import known_ranks
 from gputensor.ops.generator import Generator
 
 _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ranks = _joined_ranks(arguments)
+    ranks = joined_ranks(arguments)
     leads = ranks.rank == 0  # and so prints, logs and saves
     folder = RunFolder(arguments.out) if arguments.out else None
     check_readable(arguments.files)
@@ -92,15 +92,6 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"{'Saved the model' if saving else 'The model is already'} in {folder.path}")
             _show_sample(ready, compiled=not arguments.eager)
     return 0
-
-
-def _joined_ranks(arguments: argparse.Namespace) -> Ranks:
-    join(arguments.device)
-    ranks = known_ranks()
-    own = ("run", "parser", "device")
-    given = [f"{name}={value}" for name, value in vars(arguments).items() if name not in own]
-    ranks.agree("train", "flags", given)
-    return ranks
 
 
 def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> None:

@@ -6,9 +6,10 @@ import itertools
 import os
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gputensor.core.collectives import Carrier, DistributedError
 from gputensor.core.device import Device
@@ -24,6 +25,13 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _versions = itertools.count()
 
 
+class ReplicatedModel(NamedTuple):
+    """It has every module, as the outermost may be a list that was made for the occasion."""
+
+    parameter_ids: frozenset[int]
+    modules: list[weakref.ref[Any]]
+
+
 class Ranks:
     """The processes of a job. This base is one process on its own."""
 
@@ -33,16 +41,21 @@ class Ranks:
         self.version = next(_versions)  # a trace holds only while this stays
         # The parameters that every rank has a copy of, and their models, numbered alike on all.
         self.replicas: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
-        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.models: list[ReplicatedModel] = []
         self.numbers: dict[int, int] = {}  # by the parameter's id
-        self._models_so_far = itertools.count()
 
-    def add_replicas(self, model: object, parameters: Sequence[Record]) -> None:
+    def add_replicas(self, modules: Iterable[object], parameters: Sequence[Record]) -> None:
         for parameter in parameters:
             self.replicas[self.numbers.setdefault(parameter._id, len(self.numbers))] = parameter
-        if not any(known is model for known in self.models.values()):
-            self.models[next(self._models_so_far)] = model
+        ids = frozenset(parameter._id for parameter in parameters)
+        self.models = [model for model in self.models if not model.parameter_ids <= ids]
+        self.models.append(ReplicatedModel(ids, list(map(weakref.ref, modules))))
         self.version = next(_versions)
+
+    def name_of_set(self, parameters: Sequence[Record]) -> str:
+        """Text that is the same on every rank if they mean the same replicas, in the same order."""
+        numbers = [self.numbers[parameter._id] for parameter in parameters]
+        return f"{len(numbers)} parameters (set {zlib.crc32(repr(numbers).encode()):x})"
 
     def carrier(self, op: str, device: Device) -> Carrier:
         """What carries this device's tensors. Only several ranks have one."""

@@ -1,35 +1,29 @@
 """One model on every rank, kept alike by averaging its gradients."""
 
-import zlib
 from collections.abc import Sequence
 from math import prod
 from typing import Any, TypeVar
 
 from gputensor.autograd.grad_store import GradStore
 from gputensor.core.collectives import DistributedError
-from gputensor.core.device import Device
-from gputensor.core.dtypes import f64
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
-from gputensor.core.layout import Layout
-from gputensor.core.ranks import Ranks, current_ranks
+from gputensor.core.ranks import Ranks, ReplicatedModel, current_ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.core.rounding import ceil_div
 from gputensor.core.tracing import tracing
+from gputensor.distributed.roll_call import AVERAGE, own_share
 from gputensor.nn import Module
-from gputensor.ops import collectives, functions
+from gputensor.ops import collectives
 from gputensor.ops.buckets import copy_each, in_buckets, room_for, slots_in
 from gputensor.ops.checks import check_same_device, describe
-from gputensor.ops.elementwise import apply, cast, filled, generate
-from gputensor.ops.expression import Expr, checked, eq, pick, position
-from gputensor.ops.reductions import reduce
+from gputensor.ops.elementwise import cast, filled
+from gputensor.ops.expression import Expr, eq, pick
 from gputensor.ops.tensor_lists import store_each
-from gputensor.ops.writes import check_writable, store
+from gputensor.ops.writes import check_writable
 from gputensor.optim.checks import as_setting
 from gputensor.tensors import Tensor
 
 M = TypeVar("M", bound=Module)
-
-_AVERAGE = "average_gradients"
 
 
 def replicate(model: M) -> M:
@@ -51,7 +45,7 @@ def replicate(model: M) -> M:
             raise MetaTensorError(f"{op}: {name} is a meta tensor; fill the model on every rank")
     if ranks.size > 1:
         _broadcast_into(ranks, op, [tensor for _, tensor in named])
-    ranks.add_replicas(model, list(model.parameters()))
+    ranks.add_replicas(model.modules(), list(model.parameters()))
     return model
 
 
@@ -61,6 +55,7 @@ def _described(name: str, tensor: Tensor) -> str:
 
 
 def _broadcast_into(ranks: Ranks, op: str, tensors: Sequence[Record]) -> None:
+    tensors = list(map(_without_repeats, tensors))
     for tensor in tensors:
         check_writable(op, tensor)
     for bucket in in_buckets(tensors, lambda x: (x.device, x.dtype), room_for):
@@ -73,91 +68,88 @@ def _broadcast_into(ranks: Ranks, op: str, tensors: Sequence[Record]) -> None:
             copy_each(slots, bucket)
 
 
+def _without_repeats(x: Record) -> Record:
+    """A buffer may be an expanded view, which cannot be written to as it is."""
+    shape = tuple(
+        size if stride else min(size, 1) for size, stride in zip(x.shape, x._layout.strides)
+    )
+    once: Record = alias(x, x._layout._replace(shape=shape))
+    return once
+
+
 def average_gradients(grads: GradStore, *, weight: float | Tensor = 1.0) -> GradStore:
     """Replace the replicated models' gradients with their mean over the ranks, in place.
 
     Call it once for each step, after the last backward and before clipping. It gives `grads`, and
     does not wait for the GPU. Where the ranks' losses are means over different numbers of tokens
     or examples, pass that number as `weight`. Every rank also takes rank 0's persistent buffers.
+    Gradients of other tensors must be removed first, and ranks that have drifted apart raise.
     """
     if not isinstance(grads, GradStore):
-        raise KindError(f"{_AVERAGE}: needs the GradStore of a backward, not {describe(grads)}")
+        raise KindError(f"{AVERAGE}: needs the GradStore of a backward, not {describe(grads)}")
     if not isinstance(weight, Record):
-        weight = as_setting(_AVERAGE, "weight", weight)
+        weight = as_setting(AVERAGE, "weight", weight)
     elif weight.shape:
-        raise ShapeError(f"{_AVERAGE}: weight must be one number, not shape {weight.shape}")
-    ranks = current_ranks(_AVERAGE)
-    models = _replicated_models(ranks)
+        raise ShapeError(f"{AVERAGE}: weight must be one number, not shape {weight.shape}")
+    ranks = current_ranks(AVERAGE)
+    _check_replicated(ranks, grads)
     numbers = _with_gradients(ranks, grads)
     if numbers and ranks.size > 1:
         parameters: list[Any] = [ranks.replicas[number] for number in numbers]
         for parameter in parameters:
             _prepare(grads, parameter, parameters[0])
         if isinstance(weight, Record):
-            check_same_device(_AVERAGE, parameters[0], weight)
+            check_same_device(AVERAGE, parameters[0], weight)
         # A replay cannot ask which gradients the other ranks have, but it does compare this text.
-        which = f"{len(numbers)} parameters (set {zlib.crc32(repr(numbers).encode()):x})"
-        share = _own_share(ranks, f"{_AVERAGE} of {which}", weight, parameters[0].device)
+        purpose = f"{AVERAGE} of {ranks.name_of_set(parameters)}"
+        share = own_share(ranks, purpose, weight, parameters)
         _add_up(ranks, [grads[parameter] for parameter in parameters], share)
-        _broadcast_into(ranks, _AVERAGE, _buffers(models, {p._id for p in parameters}))
+        _broadcast_into(ranks, AVERAGE, _buffers(ranks, {p._id for p in parameters}))
     grads._averaged = True
     return grads
 
 
-def _replicated_models(ranks: Ranks) -> list[Module]:
+def _check_replicated(ranks: Ranks, grads: GradStore) -> None:
+    """Any other gradient would pass for averaged, and would make each rank clip differently."""
     if not ranks.numbers:
-        raise DistributedError(f"{_AVERAGE}: call gt.distributed.replicate(model) first")
-    models: list[Module] = list(ranks.models.values())
-    for model in models:
-        for name, parameter in model.named_parameters():
-            if parameter._id not in ranks.numbers:
-                raise DistributedError(
-                    f"{_AVERAGE}: {name} is newer than its model's replicate(); call that again"
-                )
-    return models
+        raise DistributedError(f"{AVERAGE}: call gt.distributed.replicate(model) first")
+    for tensor in grads:
+        if tensor._id not in ranks.numbers:
+            for module in _living(ranks.models):
+                for name, parameter in module.named_parameters():
+                    if parameter._id == tensor._id:
+                        raise DistributedError(
+                            f"{AVERAGE}: {name} is newer than its model's replicate(); call that "
+                            "again"
+                        )
+            raise DistributedError(
+                f"{AVERAGE}: {describe(tensor)} has a gradient and is not in a replicated model; "
+                "give its module to gt.distributed.replicate, or take a gradient that is this "
+                "rank's own out with grads.remove(tensor)"
+            )
+
+
+def _living(models: Sequence[ReplicatedModel]) -> list[Module]:
+    modules = (reference() for model in models for reference in model.modules)
+    return [module for module in modules if module is not None]
 
 
 def _with_gradients(ranks: Ranks, grads: GradStore) -> list[int]:
     """The numbers of the replicas that have a gradient on any rank; in a trace, on this one."""
-    own = sorted(ranks.numbers[x._id] for x in grads if x._id in ranks.numbers)
+    own = sorted(ranks.numbers[x._id] for x in grads)
     if tracing.tracer is not None:
         return own
-    return sorted(set().union(*ranks.share(_AVERAGE, own)))
+    return sorted(set().union(*ranks.share(AVERAGE, own)))
 
 
 def _prepare(grads: GradStore, parameter: Any, first: Record) -> None:
-    check_same_device(_AVERAGE, first, parameter)
+    check_same_device(AVERAGE, first, parameter)
     if parameter not in grads:
         grads._put(parameter, filled(parameter, 0.0, dtype=grads._dtype_for(parameter)))
     elif grads[parameter]._requires_grad:
         raise AutogradError(
-            f"{_AVERAGE}: works in place, which create_graph=True cannot follow; use all_reduce"
+            f"{AVERAGE}: works in place, which create_graph=True cannot follow; use all_reduce"
         )
-
-
-def _rank_has_error(_op: str, rank: int, _: int) -> DistributedError:
-    return DistributedError(
-        f"{_AVERAGE}: rank {rank} ran into an error, such as a bad index, or its weight is negative"
-    )
-
-
-def _sound_weight(weight: Expr) -> Expr:
-    return checked(weight, ~(weight >= 0), _rank_has_error, position, position)
-
-
-def _share(weight: Expr, total: Expr) -> Expr:
-    return pick(eq(weight, 0), 0, weight / total)
-
-
-def _own_share(ranks: Ranks, purpose: str, weight: float | Record, device: Device) -> Record:
-    """This rank's part of the whole weight. An error that waits on one GPU now waits on all.
-
-    So no rank's optimizer takes a step that another's skips.
-    """
-    own: Record = generate(functions.copy, (1,), f64, device, -1.0)
-    store(_AVERAGE, functions.copy, (own,), weight, guarded=True)
-    weights = apply(_sound_weight, collectives.all_gather(own, purpose))
-    return apply(_share, alias(weights, Layout((), (), ranks.rank)), reduce("sum", weights))
 
 
 def _weighted(grad: Expr, share: Expr) -> Expr:
@@ -172,15 +164,17 @@ def _add_up(ranks: Ranks, grads: Sequence[Record], share: Record) -> None:
         rows = list(zip(bucket, slots_in(flat, bucket)))
         store_each(_weighted, rows, share, working=flat.dtype, written=1)
         if dtype is flat.dtype:
-            collectives.exchange(ranks, "all_reduce", _AVERAGE, flat, flat)
+            collectives.exchange(ranks, "all_reduce", AVERAGE, flat, flat)
         else:  # halves are added in f32, but their rounded sums come back in half the bytes
             own = empty((each,), flat.dtype, flat.device)
-            collectives.exchange(ranks, "reduce_scatter", _AVERAGE, flat, own)
-            flat = collectives.all_gather(cast(own, dtype), _AVERAGE)
+            collectives.exchange(ranks, "reduce_scatter", AVERAGE, flat, own)
+            flat = collectives.all_gather(cast(own, dtype), AVERAGE)
         copy_each(slots_in(flat, bucket), bucket)
 
 
-def _buffers(models: Sequence[Module], trained: set[int]) -> list[Record]:
+def _buffers(ranks: Ranks, trained: set[int]) -> list[Record]:
     """The persistent ones, of the models that are being trained."""
-    stepped = [m for m in models if any(p._id in trained for p in m.parameters())]
-    return list({x._id: x for model in stepped for _, x in model._tensors("buffer")}.values())
+    modules = _living([m for m in ranks.models if not m.parameter_ids.isdisjoint(trained)])
+    return list(
+        {x._id: x for m in modules for _, x in m._tensors("buffer", recurse=False)}.values()
+    )

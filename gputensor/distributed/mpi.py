@@ -103,6 +103,10 @@ class MpiRanks(Ranks):
             print(f"gputensor: rank {self.rank}: {error}", file=sys.stderr)
             self.abort(1)
 
+    def disband(self) -> None:
+        """For ranks that have not been joined: each goes on, and ends, without the others."""
+        MPI.Finalize()
+
     def abort(self, status: int) -> NoReturn:
         """End every rank at once."""
         for stream in (sys.stdout, sys.stderr):
@@ -126,8 +130,9 @@ class MpiRanks(Ranks):
                 other = next(rank for rank, own in enumerate(purposes) if own != purposes[0])
                 raise DistributedError(
                     f"rank 0 has come to {purposes[0]}, and rank {other} to {purposes[other]}; "
-                    "every rank must make the same calls in the same order, and within gt.compile "
-                    "have gradients for the same parameters"
+                    "every rank must make the same calls in the same order, list a sharded "
+                    "optimizer's parameters in the same order, and within gt.compile have "
+                    "gradients for the same parameters"
                 )
         raise DistributedError(f"{purpose} cannot be done: {self._over}")
 

@@ -31,21 +31,18 @@ def init(*, device: DeviceLike | None = None) -> None:
 
     Each rank of a machine takes one of its GPUs, which plain `"cuda"` means from then on. That
     becomes the default device, unless another is given or has been asked for. An uncaught exception
-    on one rank then ends them all. Calling it again does nothing.
+    on one rank then ends them all. Calling it again only sets the default `device`.
     """
-    if job.ranks is None:
-        join(device)
+    if device is not None:
+        Device(device)  # a wrong name must not leave the ranks half joined
+    if job.ranks is None and (ranks := launched_ranks("init")):
+        join(ranks, device)
     if device is not None:
         set_default_device(device)
 
 
-def join(device: DeviceLike | None) -> None:
-    """As `init`, but a single process keeps its default device."""
-    if device is not None:
-        Device(device)  # a wrong name must not leave the ranks half joined
-    ranks = _launched_ranks()
-    if ranks is None:
-        return
+def join(ranks: MpiRanks, device: DeviceLike | None) -> None:
+    """Make these the job's ranks, and give each its device."""
     job.ranks = ranks
     atexit.register(ranks.leave)
     sys.excepthook = partial(_end_job, ranks, sys.excepthook)
@@ -57,12 +54,13 @@ def join(device: DeviceLike | None) -> None:
         _link_gpus(ranks, chosen)
 
 
-def _launched_ranks() -> MpiRanks | None:
+def launched_ranks(op: str) -> MpiRanks | None:
+    """None for a single process. Raises if there are others that it cannot reach."""
     size, setting = launched_size()
     # These give no size: a launcher that speaks only PMIx, and a script that has started MPI.
     if size == 1 and (setting or not ("PMIX_RANK" in os.environ or "mpi4py.MPI" in sys.modules)):
         return None
-    started = f"init: this process is one of {size if setting else 'several'}"
+    started = f"{op}: this process is one of {size if setting else 'several'}"
     started += f" ({setting or 'PMIX_RANK is set'})"
     try:
         from mpi4py import MPI
@@ -116,7 +114,8 @@ def _link_gpus(ranks: MpiRanks, device: Device) -> None:
         if (first := places.index(place)) != rank:
             raise DistributedError(
                 f"init: ranks {first} and {rank} would share a GPU, and NCCL needs one for each; "
-                "start no more ranks on a machine than it has GPUs, and ask for plain 'cuda'"
+                "start no more ranks on a machine than it has GPUs, and ask for plain 'cuda', "
+                "no earlier than in init()"
             )
     unique = ranks.share("init", None if ranks.rank else nccl.new_id(device))[0]
     assert unique is not None

@@ -2,7 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import Layout
 from gputensor.core.ranks import check_averaged, current_ranks, known_ranks
 from gputensor.core.record import Record, alias
@@ -19,7 +21,7 @@ from gputensor.ops import functions
 from gputensor.ops.checks import R, check_same_device, describe
 from gputensor.ops.elementwise import contiguous, copy, generate
 from gputensor.ops.expression import Expr, pick
-from gputensor.ops.host import to_numpy
+from gputensor.ops.host import to_device, to_numpy
 from gputensor.ops.tensor_lists import store_each
 from gputensor.ops.writes import store
 from gputensor.optim.checks import (
@@ -63,8 +65,7 @@ class Optimizer(ABC):
         parameters = [tensor for group in groups for tensor in group["params"]]
         self._shards: Shards | None = None
         if as_flag(name, "shard", shard) and (ranks := current_ranks(name)).size > 1:
-            forms = [f"{x.dtype} {x.shape} with strides {x._layout.strides}" for x in parameters]
-            ranks.agree(name, "parameters", forms)
+            ranks.agree(name, "parameters", list(map(_described, parameters)))
             self._shards = Shards(ranks, parameters, self._steps_whole_tensors)
         self._device = device = parameters[0].device
         self._counts = generate(functions.copy, (len(parameters),), i64, device, 0)
@@ -97,6 +98,10 @@ class Optimizer(ABC):
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         """The names of the tensors kept for each parameter, which start as zeros."""
 
+    def _with_directions(self, group: Mapping[str, Any], batch: Batch) -> Batch:
+        """Work that needs memory belongs here, before anything is written."""
+        return batch
+
     @abstractmethod
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None: ...
 
@@ -128,9 +133,10 @@ class Optimizer(ABC):
     def step(self, grads: GradStore) -> None:
         """Update each parameter that has a gradient in `grads`, without waiting for the GPU.
 
-        While an error such as a bad index is waiting to be raised, nothing changes.
+        While an error such as a bad index is waiting to be raised, nothing changes. Nor does it
+        if the device runs out of memory, and Ctrl-C waits for the whole step.
         """
-        self._step(self._gather(grads), None)
+        uninterrupted(partial(self._step, self._gather(grads)))
 
     def _gather(self, grads: GradStore) -> _Work:
         """Each group's parameters that have gradients, and those; checked before any is stepped."""
@@ -139,6 +145,7 @@ class Optimizer(ABC):
             raise KindError(
                 f"{op}: needs the GradStore that loss.backward() gives, not {describe(grads)}"
             )
+        grads._check_whole(op)
         work: _Work = []
         written = {state.parameter._storage for state in self._states}
         for states in self._states_by_group:
@@ -179,18 +186,34 @@ class Optimizer(ABC):
         numbers = known_ranks().numbers
         return bool(numbers) and any(state.parameter._id in numbers for state in self._states)
 
-    def _step(self, work: _Work, allowed: Record | None) -> None:
-        stepped = [state for states, _ in work for state in states]
+    def _step(self, work: _Work) -> None:
+        self._prepare(work, None)()
+
+    def _prepare(self, work: _Work, allowed: Record | None) -> Callable[[], None]:
+        """Take the memory that a step needs, and give what does its writes."""
+        batches = []
         with set_grad_enabled(False):
-            for state in stepped:
-                state.allocate()
             for group, (states, grads) in zip(self._groups, work):
+                for state in states:
+                    state.allocate()
                 if states:
-                    self._update(group, Batch(states, grads, group._lr, self._lr_factor, allowed))
-            if self._shards:
-                op = f"{type(self).__name__}.step"
-                self._shards.share_weights(op, {state.index for state in stepped})
-        self._advance_counts([state.index for state in stepped], allowed)
+                    batch = Batch(states, grads, group._lr, self._lr_factor, allowed)
+                    batches.append((group, self._with_directions(group, batch)))
+        return partial(self._write, batches, allowed)
+
+    def _write(self, batches: list[tuple[ParamGroup, Batch]], allowed: Record | None) -> None:
+        op = f"{type(self).__name__}.step"
+        stepped = [state.index for _, batch in batches for state in batch.states]
+        try:
+            with set_grad_enabled(False):
+                for group, batch in batches:
+                    self._update(group, batch)
+                if self._shards:
+                    self._shards.share_weights(op, set(stepped))
+            self._advance_counts(stepped, allowed)
+        except BaseException as error:
+            error.add_note(f"{op} may have updated only some parameters; load a checkpoint.")
+            raise
 
     def _advance_counts(self, indices: list[int], allowed: Record | None) -> None:
         shared = () if allowed is None else (allowed,)
@@ -216,6 +239,8 @@ class Optimizer(ABC):
     def _whole_state(self, keep: bool) -> dict[str, Tensor]:
         """Without `keep`, a rank only helps another to gather the shards."""
         tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
+        if self._shards and keep:  # these must not run ahead of the copied moments
+            tensors = {key: copy(to_device(x, "cpu")) for key, x in tensors.items()}
         for state in self._states:
             state.check_unchanged("state_dict")
             for name, tensor in state.tensors.items():
@@ -227,8 +252,11 @@ class Optimizer(ABC):
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy in what `state_dict` gave, from any device. If it is refused, nothing changes.
 
-        Settings other than the learning rates stay as this optimizer was made.
+        Settings other than the learning rates stay as this optimizer was made. If it is sharded,
+        every rank must call this.
         """
+        if self._shards:
+            self._shards.ranks.share("load_state_dict of a sharded optimizer", None)
         lrs, saved = self._check_saved(state_dict)
         for state in saved:
             state.allocate()
@@ -268,6 +296,12 @@ class Optimizer(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
+
+
+def _described(x: Record) -> str:
+    """All that decides how it is sharded."""
+    frozen = "" if x._requires_grad else "frozen "
+    return f"{frozen}{x.dtype} {x.shape} with strides {x._layout.strides}"
 
 
 def _element(vector: R, index: int) -> R:

@@ -63,6 +63,8 @@ class Shards:
     def share_weights(self, op: str, stepped: set[int]) -> None:
         """Give every rank the parts of these parameters that the others have stepped."""
         ranks = self.ranks
+        # Parameters of one shape in another order, as a set gives them, would be mixed up.
+        named = ranks.name_of_set([self._parameters[index] for index in sorted(stepped)])
         for bucket in self._buckets:
             chosen = [(self.cuts[i], self._parameters[i]) for i in bucket if i in stepped]
             parts = [
@@ -75,7 +77,7 @@ class Shards:
                     empty((n * length,), like.dtype, like.device) for n in (1, ranks.size)
                 )
                 copy_each(parts[ranks.rank], slots_in(own, parts[ranks.rank]))
-                exchange(ranks, "all_gather", op, own, every)
+                exchange(ranks, "all_gather", f"{op} of {named}", own, every)
                 others = [rank for rank in range(ranks.size) if rank != ranks.rank]
                 copy_each(
                     [slot for r in others for slot in slots_in(every, parts[r], r * length)],

@@ -75,6 +75,24 @@ def test_a_whole_run_without_a_folder_logs_what_one_process_does(command):
     assert losses_in("run.log") == pytest.approx(losses_in("alone.log"), abs=1e-5)
 
 
+def test_tasks_that_each_have_their_own_folder_are_a_sweep(command):
+    code = """
+import sys
+from mpi4py import MPI
+from gputensor.cli.main import main
+rank = MPI.COMM_WORLD.Get_rank()
+sys.exit(main([*sys.argv[1:], "--seed", str(rank), "--out", f"run{rank}"]))
+"""
+    command = *command, "--steps", 2, "--eager"
+    status, _, err = jobs.run(2, "-c", code, *command)
+    assert status == 0 and err.count("2 separate runs") == 1, err
+    succeed(*command, "--seed", 1, "--out", "alone")
+    first, second, alone = (
+        Path(folder, "model.safetensors").read_bytes() for folder in ("run0", "run1", "alone")
+    )
+    assert first != second == alone
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_launcher_leaves_a_checkpoint_of_the_last_step(command, number):
     flags = "--steps", 10**6, "--save-every", 10**6, "--out", "run", "--log", "run.log"

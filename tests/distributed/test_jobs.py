@@ -19,7 +19,9 @@ def test_two_ranks_on_the_cpu_and_the_emulator():
 
 
 def test_four_ranks_on_the_cpu_and_a_few_steps_on_the_emulator():
-    chosen = "(matches_one_process and not sgd and not rmsprop) or (bf16 and not emulated)"
+    chosen = (
+        "(matches_one_process and not (sgd or rmsprop or unsharded)) or (bf16 and not emulated)"
+    )
     jobs.check(4, "-m", "not gpu", "-k", chosen)
 
 
@@ -31,6 +33,7 @@ def test_two_ranks_on_stand_ins_for_the_driver_and_nccl():
 def test_two_gpus():
     if machine.current() or find_driver().gpu_count < 2:
         pytest.skip("needs two real GPUs")
+    jobs.skip_without_nccl()
     jobs.check(2, "--device", "cuda", device="cuda")
 
 

@@ -16,7 +16,8 @@ from gputensor.core.ranks import Ranks
 from gputensor.ops import buckets
 from gputensor.optim.shards import Shards
 from tests import fake_driver
-from tests.cli.commands import TINY, refusal
+from tests.cli.commands import TINY, call, refusal
+from tests.distributed import jobs
 
 
 @pytest.fixture(autouse=True)
@@ -42,11 +43,22 @@ def test_one_of_many_never_passes_for_the_only_one(monkeypatch, variable):
         from gputensor.distributed import rank  # noqa: F401
     with pytest.raises(dist.DistributedError, match=r"init\(\) first"):
         dist.all_reduce(gt.ones(1))
-    line = refusal("train", *TINY)
-    assert f"{variable}=8" in line and "pip install mpi4py" in line
+    with pytest.raises(dist.DistributedError, match=f"{variable}=8.*pip install mpi4py"):
+        dist.init()
+
+
+def test_without_mpi_the_tasks_of_srun_are_separate_runs_and_say_so(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    command = "train", *TINY, "--steps", 1, "--eager", "--device", "cpu"
+    status, out, err = call(*command)
+    assert status == 0 and "Validation loss" in out
+    assert "pip install mpi4py" in err and "a separate run" in err
+    assert "pip install mpi4py" in refusal(*command, "--shard-optimizer")
 
 
 def test_another_mpis_launcher_is_refused(monkeypatch):
+    pytest.importorskip("mpi4py")
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "8")
     code = "import gputensor as gt; gt.distributed.init()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -83,7 +95,11 @@ def test_parameters_that_were_not_replicated_are_refused():
         dist.average_gradients(model(x).sum().backward())
     dist.replicate(model)
     scale = nn.Parameter(gt.ones(1))
-    grads = dist.average_gradients((model(x) * scale).sum().backward())
+    grads = (model(x) * scale).sum().backward()
+    with pytest.raises(dist.DistributedError, match=r"shape \(1,\).*not in a replicated model"):
+        dist.average_gradients(grads)
+    own = grads.remove(scale)
+    dist.average_gradients(grads)[scale] = own
     with pytest.raises(dist.DistributedError, match="parameter 2 is not in a replicated model"):
         optim.SGD([*model.parameters(), scale]).step(grads)
     nn.add_lora(model, rank=1)
@@ -92,7 +108,7 @@ def test_parameters_that_were_not_replicated_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "message"),
+    ("attempt", "error", "message"),
     [
         (lambda: dist.all_reduce(1.0), gt.KindError, "all_reduce"),
         (lambda: dist.all_reduce(gt.ones(1), "avg"), gt.ShapeError, "'mean'"),
@@ -108,9 +124,9 @@ def test_parameters_that_were_not_replicated_are_refused():
         (lambda: dist.get_rank, AttributeError, "world_size"),
     ],
 )
-def test_bad_arguments(call, error, message):
+def test_bad_arguments(attempt, error, message):
     with pytest.raises(error, match=message):
-        call()
+        attempt()
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -152,10 +168,7 @@ def test_a_dry_run_counts_what_a_ring_would_send():
 @pytest.mark.parametrize("pattern", ["all_reduce", "reduce_scatter", "all_gather", "broadcast"])
 def test_real_nccl_on_one_gpu(pattern):
     """With one rank each collective is a copy, which must come between the kernels around it."""
-    try:
-        nccl.load_nccl()
-    except dist.DistributedError as error:
-        pytest.skip(str(error))
+    jobs.skip_without_nccl()
     device, failures = gt.Device("cuda"), []
     assert nccl.bus_id(device).count(":") == 2
     link = nccl.NcclLink(device, nccl.new_id(device), 0, 1, failures.append)

@@ -17,6 +17,7 @@ def test_plain_cuda_is_the_ranks_own_gpu():
     own = f"cuda:{dist.local_rank}"
     x = gt.ones(1, device="cuda")
     assert x.device == own and x.device == "cuda" and x.cpu().cuda().device == own
+    assert gt.nn.Linear(1, 1, device="cpu").cuda().weight.device == own
     assert (gt.Device("cuda:0") == "cuda") == (dist.local_rank == 0)
 
 
@@ -39,7 +40,7 @@ def test_a_step_is_a_few_flat_collectives_between_graphs(machine):
             step(gt.ones((1, 16), dtype=gt.bf16))
     count = 2 * (16 * 16 + 16)
     assert machine.nccl.calls == [
-        ("AllGather", 8, "uint8"),
+        ("AllGather", 8 * (1 + 4 * 16), "uint8"),
         ("ReduceScatter", count // dist.world_size, "float32"),
         ("AllGather", 2 * count // dist.world_size, "uint8"),
         ("AllGather", 2 * count // dist.world_size, "uint8"),

@@ -98,7 +98,9 @@ def test_training_matches_one_process(small_buckets, name, shard, wrap):
     check_training(OPTIMIZERS[name], shard, wrap, steps=5)
 
 
-@pytest.mark.parametrize(("shard", "wrap"), [(False, lambda f: f), (True, gt.compile)])
+@pytest.mark.parametrize(
+    ("shard", "wrap"), [(False, lambda f: f), (True, gt.compile)], ids=["unsharded", "sharded"]
+)
 def test_training_on_kernels_matches_one_process(kernel_device, shard, wrap):
     check_training(OPTIMIZERS["adamw"], shard, wrap, steps=4 if shard else 2)
 
@@ -199,6 +201,37 @@ def test_a_bad_index_on_one_rank_changes_no_ranks_weights(kernel_device, wrap):
     np.testing.assert_allclose(model.weight.detach().numpy()[0], before[0] - 0.5)
 
 
+def check_drift_is_found(mistake, wrap):
+    model = dist.replicate(nn.Linear(3, 2))
+    optimizer, x = optim.SGD(model.parameters(), 0.1), gt.ones((1, 3))
+    step = wrap(lambda: optimizer.step(dist.average_gradients(model(x).sum().backward())))
+    if dist.rank == 1:
+        mistake(model, optimizer)
+    with pytest.raises(dist.DistributedError, match="rank 1 are no longer those of rank 0"):
+        step(), step(), gt.synchronize()
+    optimizer.lr = 0.1
+    dist.replicate(model)
+    step(), step()
+    check_alike_on_all_ranks(model)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_ranks_that_have_drifted_apart_all_raise(wrap):
+    check_drift_is_found(lambda _, optimizer: setattr(optimizer, "lr", 0.11), wrap)
+    check_drift_is_found(lambda model, _: model.bias.detach().add_scalar_(0.01), wrap)
+
+
+def test_drift_is_found_on_kernels(kernel_device):
+    check_drift_is_found(lambda _, optimizer: setattr(optimizer, "lr", 0.0), lambda f: f)
+
+
+def test_a_difference_in_rounding_is_no_drift():
+    model = dist.replicate(nn.Linear(3, 1))
+    model.weight.detach().mul_scalar_(1 + 1e-6 * dist.rank)
+    grads = dist.average_gradients(model(gt.ones((1, 3))).sum().backward())
+    assert grads[model.bias].item() == 1
+
+
 def test_ranks_drop_out_differently_and_shuffle_alike():
     gt.manual_seed(0)
     x = gt.ones((1, 1, 16, 16))
@@ -217,6 +250,15 @@ def test_buffers_follow_rank_0():
         step(gt.full((4, 3), dist.rank + 1.0))
     np.testing.assert_allclose(model.running_mean.numpy(), 1 - 0.9**4, rtol=1e-6)
     check_alike_on_all_ranks(model)
+
+
+def test_buffers_follow_rank_0_when_expanded_or_replicated_in_a_passing_list():
+    linear, norm = nn.Linear(3, 3), nn.BatchNorm1d(3)
+    linear.register_buffer("rows", (gt.arange(3) + dist.rank).expand((2, 3)))
+    dist.replicate(nn.ModuleList([linear, norm]))
+    dist.average_gradients(norm(linear(gt.full((4, 3), float(dist.rank)))).sum().backward())
+    assert linear.rows.tolist() == [[0, 1, 2]] * 2
+    check_alike_on_all_ranks(norm)
 
 
 @pytest.mark.parametrize(
@@ -241,3 +283,46 @@ def test_sharding_needs_a_replicated_model_and_all_ranks_to_save():
         optimizer.step(model(gt.ones((1, 2))).sum().backward())
     with pytest.raises(dist.DistributedError, match="state_dict of a sharded optimizer"):
         dist.barrier() if dist.rank else optimizer.state_dict()
+    state = optimizer.state_dict()
+    with pytest.raises(dist.DistributedError, match="load_state_dict of a sharded optimizer"):
+        dist.barrier() if dist.rank else optimizer.load_state_dict(state)
+
+
+def test_shards_are_refused_unless_the_ranks_list_the_same_parameters_alike():
+    model = dist.replicate(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2))))
+    listed = list(model.parameters())
+    optimizer = optim.SGD(listed[::-1] if dist.rank else listed, shard=True)
+    with pytest.raises(dist.DistributedError, match="parameters in the same order"):
+        optimizer.step(dist.average_gradients(model(gt.ones((1, 4))).sum().backward()))
+    listed[0].requires_grad_(dist.rank == 0)
+    with pytest.raises(dist.DistributedError, match="rank 1 has frozen"):
+        optim.SGD(listed, shard=True)
+
+
+def test_a_sharded_state_dict_is_of_one_moment():
+    model = dist.replicate(Net())
+    optimizer = optim.AdamW(model.parameters(), shard=True)
+    state = optimizer.state_dict()
+    before = {name: x.copy() for name, x in state.items()}
+    stepper(model, optimizer)(*batch(0, own_rows()))
+    optimizer.lr = 0.5
+    close(state, before, atol=0)
+
+
+def test_shards_follow_lora_ties_groups_thawing_and_outside_writes():
+    def trained(shard):
+        gt.manual_seed(0)
+        model = nn.Sequential(nn.Linear(20, 20), nn.Linear(20, 20), nn.Linear(20, 7)).to(gt.bf16)
+        model[1].weight = model[0].weight
+        nn.add_lora(model, rank=3)
+        listed = list(dist.replicate(model).parameters())
+        groups = [{"params": listed[:3], "lr": 0.03}, {"params": listed[3:]}]
+        optimizer = optim.AdamW(groups, lr=0.01, shard=shard)
+        x = gt.randn((dist.world_size, 5, 20), dtype=gt.bf16)[dist.rank]
+        for _ in range(3):
+            optimizer.step(dist.average_gradients(model(x).sin().sum().backward()))
+            model.requires_grad_(True)
+            listed[0].detach().mul_scalar_(0.5)
+        return model.state_dict() | optimizer.state_dict()
+
+    close(trained(True), trained(False), atol=0)
