@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from gputensor.autograd.accumulator import Sums, add_gradient, take_total
 from gputensor.core.errors import AutogradError
-from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.grad_mode import mode
 from gputensor.core.graph import Node, Saved, edge_of, tracked
 from gputensor.core.record import Record
 from gputensor.ops.checks import check_same_device, check_same_dtype, check_same_shape
@@ -15,8 +15,13 @@ from gputensor.ops.elementwise import filled
 
 
 def root_of(output: Record) -> Node | None:
-    with set_grad_enabled(True):
+    # Here and below, not `with`: a Ctrl-C as that begins or ends would leave the mode switched.
+    was_enabled = mode.enabled
+    try:
+        mode.enabled = True
         return edge_of(output) if tracked(output) else None
+    finally:
+        mode.enabled = was_enabled
 
 
 def sorted_nodes(root: Node | None) -> list[Node]:
@@ -70,7 +75,9 @@ def propagate(
     sums: Sums = {}
     add_gradient(sums, nodes[0], seed)
     ready, arrivals = [(False, 0, nodes[0])], itertools.count()
-    with set_grad_enabled(create_graph):
+    was_enabled = mode.enabled
+    try:
+        mode.enabled = bool(create_graph)
         while ready:
             node = heapq.heappop(ready)[2]
             if node in targets:
@@ -81,6 +88,8 @@ def propagate(
                 # depends on what other graphs are alive, so it must not count.
                 turn = next(arrivals) if edge in targets else -edge._sequence
                 heapq.heappush(ready, (edge not in targets, turn, edge))
+    finally:
+        mode.enabled = was_enabled
 
 
 def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[Node, int]:

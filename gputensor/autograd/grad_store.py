@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from gputensor.core.device import default_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.graph import Node
+from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import is_contiguous
 from gputensor.core.ranks import check_averaged
 from gputensor.core.record import Record, alias
@@ -44,6 +45,7 @@ class GradStore:
     """
 
     _averaged = False  # over the ranks, since the last backward
+    _half_added = False  # a backward pass has added some of its gradients, and not yet all
 
     def __init__(self, dtype: DTypeLike | None = None) -> None:
         if dtype is not None and as_dtype(dtype) is not f32:
@@ -97,7 +99,7 @@ class GradStore:
     def __deepcopy__(self, memo: dict[int, Any]) -> GradStore:
         """A snapshot under the same tensors, or under their copies if those were just made."""
         snapshot = GradStore(f32 if self._widens else None)
-        snapshot._averaged = self._averaged
+        snapshot._averaged, snapshot._half_added = self._averaged, self._half_added
         for tensor, grad in self.items():
             snapshot._put(memo.get(id(tensor), tensor), deepcopy(grad, memo))
         return snapshot
@@ -128,7 +130,7 @@ class GradStore:
         """Remove every gradient."""
         self._entries.clear()
         self._storages.clear()
-        self._averaged = False
+        self._averaged = self._half_added = False
 
     def global_norm(self) -> FloatTensor:
         """The 2-norm of all gradients as one vector: rank 0, and f32 unless some are f64."""
@@ -147,9 +149,22 @@ class GradStore:
         check_averaged("clip_grad_norm", self._entries, self._averaged)
         norm = self.global_norm()
         tensors = list(self)
-        for tensor, grad in zip(tensors, clipped([self[t] for t in tensors], norm, max_norm)):
-            self._put(tensor, grad)
+        self._put_all(tensors, clipped([self[t] for t in tensors], norm, max_norm))
         return norm
+
+    def _check_whole(self, op: str) -> None:
+        if self._half_added:
+            raise AutogradError(
+                f"{op}: a backward pass into this GradStore was cut short, after adding only some "
+                "of its gradients; clear() the store, and accumulate again from the start"
+            )
+
+    def _put_all(self, tensors: Sequence[Any], grads: Sequence[Any]) -> None:
+        def put() -> None:
+            for tensor, grad in zip(tensors, grads):
+                self._put(tensor, grad)
+
+        uninterrupted(put)
 
     def _dtype_for(self, tensor: Record) -> AnyDType:
         return tensor.dtype._compute if self._widens else tensor.dtype
@@ -179,6 +194,7 @@ def backward(
             "backward: this tensor does not require grad; make a leaf with requires_grad=True, "
             "and compute from it outside gt.no_grad()"
         )
+    store._check_whole("backward_into")
     seed = seed_for(output, grad)
     store._averaged = False
 
@@ -188,6 +204,7 @@ def backward(
             total = apply(add, store[leaf], total)
         elif grad is not None and total._storage is grad._storage:
             total = copy(total)  # the caller's seed stays the caller's
+        store._half_added = True
         store._put(leaf, total if create_graph else alias(total))
 
     propagate(
@@ -199,3 +216,4 @@ def backward(
         create_graph=create_graph,
         widen=store._widens,
     )
+    store._half_added = False

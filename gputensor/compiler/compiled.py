@@ -1,6 +1,7 @@
 """`gt.compile`: when to trace, when to replay, and what happens when a trace goes wrong."""
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -21,6 +22,7 @@ from gputensor.compiler.watching import guards_for
 from gputensor.core.calls import Place
 from gputensor.core.dispatch import is_observed
 from gputensor.core.errors import KindError, TraceError
+from gputensor.core.interrupts import uninterrupted
 from gputensor.core.storage import Storage
 from gputensor.core.tracing import tracing
 from gputensor.ops.checks import describe
@@ -34,14 +36,39 @@ class _Memory:
 
     def __init__(self) -> None:
         self.arena, self.lock = Arena(), threading.RLock()
+        _memories.add(self)
 
     def run(
         self, executable: Executable, given: Mapping[int, Place], into: Mapping[int, Storage]
     ) -> dict[int, Storage]:
         with self.lock:
+            run = functools.partial(self._fill, executable, given, into)
+            return uninterrupted(run) if executable.changes_state else run()
+
+    def _fill(
+        self, executable: Executable, given: Mapping[int, Place], into: Mapping[int, Storage]
+    ) -> dict[int, Storage]:
+        try:
             for storage in into.values():
                 storage._allocate()
             return executable.run(self.arena, given, into)
+        except BaseException:
+            for storage in into.values():  # meta, and not memory that was never written
+                storage._array = None
+            raise
+
+
+_memories: weakref.WeakSet[_Memory] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that held them."""
+    for memory in _memories:
+        memory.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class Compiled(Generic[P, T]):

@@ -71,6 +71,7 @@ class Executable:
         self._offsets = dict(zip(in_arena, offsets))
         self._scratch_offsets = offsets[len(in_arena) :]
         self._written_older = [self.older[buffer] for buffer in self.written & self.older.keys()]
+        self.changes_state = not self.written.isdisjoint((*self.older, *self.given))
         self._replay: Callable[[], None] | None = None
         self._arena_serial: int | None = None  # of the arena that it last ran in
 

@@ -25,6 +25,16 @@ def is_grad_enabled() -> bool:
     return mode.enabled
 
 
+def unrecorded(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Unlike a `with` block, this has no moment at which Ctrl-C leaves recording off."""
+    was_enabled = mode.enabled
+    try:
+        mode.enabled = False
+        return work(*args, **kwargs)
+    finally:
+        mode.enabled = was_enabled
+
+
 class no_grad:
     """Stops recording in this thread, inside a `with` block or a decorated function."""
 
@@ -47,9 +57,8 @@ class no_grad:
                 "put `with gt.no_grad():` inside it, between its awaits"
             )
 
-        def unrecorded(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
+        def unrecorded_call(*args: Any, **kwargs: Any) -> Any:
+            return unrecorded(function, *args, **kwargs)
 
         def unrecorded_steps(*args: Any, **kwargs: Any) -> Any:
             """A generator's body runs between its caller's statements, which stay recorded."""
@@ -57,8 +66,7 @@ class no_grad:
             resume, message = steps.send, None
             while True:
                 try:
-                    with self:
-                        value = resume(message)
+                    value = unrecorded(resume, message)
                 except StopIteration as stop:
                     return stop.value
                 try:
@@ -67,7 +75,7 @@ class no_grad:
                     resume, message = steps.throw, error
 
         is_generator = inspect.isgeneratorfunction(function)
-        return functools.wraps(function)(unrecorded_steps if is_generator else unrecorded)
+        return functools.wraps(function)(unrecorded_steps if is_generator else unrecorded_call)
 
 
 class set_grad_enabled:

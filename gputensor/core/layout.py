@@ -11,6 +11,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**56
+MAX_PIECES = 2**26  # of a split, or numbers in a list of sizes: each is a Python object
 
 
 class Layout(NamedTuple):

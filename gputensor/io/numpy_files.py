@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from io import BytesIO
 from math import prod
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,9 @@ from gputensor.io.reader import Reader
 from gputensor.io.ties import TIES_KEY
 from gputensor.tensors import Tensor
 
+_MOST_HEADER_BYTES = 10_000  # NumPy's own limit, which it applies only after reading them all
+# How many times its size in the archive a member can be.
+_GREATEST_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _TIE_COMMENT = f"{TIES_KEY}=".encode()
 # zipfile raises RuntimeError for encryption and for unknown compression.
 _DAMAGE = (
@@ -47,7 +51,11 @@ class _NumpyReader(Reader):
     def _add_header(self, name: str, file: IO[bytes], size: int) -> None:
         """Check an array's header against its `size` in bytes, before anything is allocated."""
         old = npy.read_magic(file) == (1, 0)
-        shape, _, stored = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+        length = file.read(2 if old else 4)
+        if (claimed := int.from_bytes(length, "little")) > _MOST_HEADER_BYTES:
+            raise ValueError(f"a header claims {claimed:,} bytes")
+        header = BytesIO(length + file.read(claimed))
+        shape, _, stored = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
         if stored.hasobject:
             raise self._bad(f"{name!r} holds pickled objects, and nothing is ever unpickled")
         try:
@@ -85,6 +93,9 @@ class NpzReader(_NumpyReader):
             for name, member in self._members.items():
                 if member.header_offset < 0:
                     raise zipfile.BadZipFile(f"{name!r} starts before the file does")
+                ratio = _GREATEST_RATIOS.get(member.compress_type)
+                if ratio and member.file_size > ratio * self.path.stat().st_size:
+                    raise zipfile.BadZipFile(f"{name!r} claims more bytes than the file can hold")
                 with self._archive.open(member) as file:
                     self._add_header(name, file, member.file_size)
                 if member.comment.startswith(_TIE_COMMENT):

@@ -1,19 +1,30 @@
 """What the families' configs share: checking options, and reading and writing config.json."""
 
-import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, get_args
 
 from gputensor.core.errors import FormatError
 
+_MOST_LAYERS = 4096
+
 
 def is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
+def is_depth(value: Any) -> bool:
+    """Layers are built one by one, so no single allocation would refuse an absurd number."""
+    return is_count(value) and value <= _MOST_LAYERS
+
+
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and type(value) is not bool and math.isfinite(value)
+    return (
+        isinstance(value, int | float)
+        and type(value) is not bool
+        and abs(value) <= sys.float_info.max
+    )
 
 
 def is_positive(value: Any) -> bool:
@@ -53,6 +64,7 @@ def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 # An option's annotation carries its test, and the words for what passes it.
 Count: TypeAlias = Annotated[int, is_count, "a positive int"]
+Depth: TypeAlias = Annotated[int, is_depth, "a positive int up to 4096"]
 OptionalCount: TypeAlias = Annotated[int | None, _optional(is_count), "a positive int or None"]
 Positive: TypeAlias = Annotated[float, is_positive, "a positive number"]
 Rate: TypeAlias = Annotated[float, lambda p: is_number(p) and 0 <= p <= 1, "from 0 to 1"]

@@ -6,7 +6,16 @@ from typing import Any
 
 from gputensor import nn
 from gputensor.models.attention import Cache, attend, split_heads
-from gputensor.models.config import Config, Count, Flag, OptionalCount, Positive, Rate, require
+from gputensor.models.config import (
+    Config,
+    Count,
+    Depth,
+    Flag,
+    OptionalCount,
+    Positive,
+    Rate,
+    require,
+)
 from gputensor.models.language_model import LanguageModel
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -32,7 +41,7 @@ class GPT2Config(Config):
     vocab_size: Count = 50257
     n_positions: Count = 1024
     n_embd: Count = 768
-    n_layer: Count = 12
+    n_layer: Depth = 12
     n_head: Count = 12
     n_inner: OptionalCount = None
     resid_pdrop: Rate = 0.1

@@ -7,7 +7,16 @@ from typing import Any
 from gputensor import nn
 from gputensor.models import rotary
 from gputensor.models.attention import Cache, attend, split_heads
-from gputensor.models.config import Config, Count, Flag, OptionalCount, Positive, Rate, require
+from gputensor.models.config import (
+    Config,
+    Count,
+    Depth,
+    Flag,
+    OptionalCount,
+    Positive,
+    Rate,
+    require,
+)
 from gputensor.models.language_model import LanguageModel
 from gputensor.nn import functional as F
 from gputensor.tensors import FloatTensor, IntTensor
@@ -34,7 +43,7 @@ class LlamaConfig(Config):
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
-    num_hidden_layers: Count = 32
+    num_hidden_layers: Depth = 32
     num_attention_heads: Count = 32
     num_key_value_heads: OptionalCount = None
     head_dim: OptionalCount = None

@@ -6,7 +6,14 @@ from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 from gputensor.core.errors import FormatError
 from gputensor.core.rounding import ceil_div
-from gputensor.models.config import Count, check_options, is_count, require, require_supported
+from gputensor.models.config import (
+    Count,
+    check_options,
+    is_count,
+    is_depth,
+    require,
+    require_supported,
+)
 
 
 class Design(NamedTuple):
@@ -73,6 +80,7 @@ class ResNetConfig:
             if isinstance(value, list | tuple):
                 object.__setattr__(self, name, tuple(value) or default)
         check_options(self)
+        require("layers", self.layers, all(map(is_depth, self.layers)), "up to 4096 each")
         least = ceil_div(64, self._design.width)
         require("channels", self.channels, min(self.channels) >= least, f"at least {least} each")
 

@@ -178,7 +178,9 @@ def read_json(path: Path | None) -> dict[str, Any]:
     """The object in a JSON file; an empty one if there is no file."""
     try:
         value = json.loads(read_text(path)) if path else {}
-    except json.JSONDecodeError as error:
+    except FormatError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise FormatError(f"{path} must hold a JSON object, not a {type(value).__name__}")

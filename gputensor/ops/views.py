@@ -21,6 +21,7 @@ from gputensor.ops.checks import (
     as_ints,
     as_shape,
     check_broadcasts_to,
+    check_length,
 )
 from gputensor.ops.elementwise import copy
 
@@ -173,12 +174,14 @@ def flatten(x: R, start_dim: int = 0, end_dim: int = -1) -> R:
 def split(x: R, sizes: int | Sequence[int], dim: int, op: str = "split") -> tuple[R, ...]:
     total = x.shape[as_dim(op, x, dim)]
     if isinstance(sizes, Sequence):
+        check_length(op, sizes)
         lengths = [as_count(op, "a size", size) for size in sizes]
         if sum(lengths) != total:
             raise ShapeError(f"{op}: sizes {lengths} do not add up to dim {dim} of shape {x.shape}")
     else:
         size = as_count(op, "the size", sizes, 1)
-        lengths = [min(size, total - start) for start in range(0, total or 1, size)]
+        check_length(op, starts := range(0, total or 1, size))
+        lengths = [min(size, total - start) for start in starts]
     pieces, start = [], 0
     for length in lengths:
         pieces.append(slice_(op, x, dim, start, start + length))
@@ -193,4 +196,4 @@ def chunk(x: R, chunks: int, dim: int) -> tuple[R, ...]:
 
 def slices(op: str, x: R, dim: int) -> tuple[R, ...]:
     """One view for each index of a dim, which stays at size 1."""
-    return split(x, [1] * x.shape[as_dim(op, x, dim)], dim, op)
+    return split(x, 1, dim, op) if x.shape[as_dim(op, x, dim)] else ()

@@ -6,7 +6,8 @@ from gputensor.autograd.grad_store import GradStore, backward
 from gputensor.core.device import DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import Kind, bool_, f32, f64, i64
 from gputensor.core.errors import DeviceError, DTypeError, FormatError, KindError, ShapeError
-from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.grad_mode import unrecorded
+from gputensor.core.interrupts import uninterrupted
 from gputensor.core.ranks import known_ranks
 from gputensor.core.record import Record, alias, empty
 from gputensor.ops import functions
@@ -102,16 +103,18 @@ class LossScaler:
         scaled = GradStore()
         backward(loss, seed, scaled, retain_graph=False, create_graph=False)
         self._note_overflow(op, scaled)
+        grads._check_whole(op)
         grads._averaged = False
         new = [leaf for leaf in scaled if leaf not in grads]
         old = [leaf for leaf in scaled if leaf in grads]
+        totals: list[FloatTensor] = []
         for formula, leaves, rows in (
             (_unscale, new, [[scaled[leaf]] for leaf in new]),
             (_add_unscaled, old, [[grads[leaf], scaled[leaf]] for leaf in old]),
         ):
             dtypes = [leaf.dtype._compute for leaf in leaves]
-            for leaf, grad in zip(leaves, apply_each(formula, rows, self._scale, dtypes=dtypes)):
-                grads._put(leaf, grad)
+            totals += apply_each(formula, rows, self._scale, dtypes=dtypes)
+        grads._put_all(new + old, totals)
         return grads
 
     def step(self, optimizer: Optimizer | Iterable[Optimizer], grads: GradStore) -> None:
@@ -131,10 +134,14 @@ class LossScaler:
             # A backward pass may overflow on one rank and leave no trace in the average.
             everywhere = all_reduce(self._finite, "min")
             store(op, functions.copy, (self._finite,), everywhere, guarded=True)
-        for each, gathered in zip(optimizers, work):
-            each._step(gathered, self._finite)
-        state = self._scale, self._streak, self._finite
-        store(op, _adapt_scale, state, *state, *self._settings, working=f64, guarded=True)
+
+        def step_all() -> None:
+            for write in [each._prepare(own, self._finite) for each, own in zip(optimizers, work)]:
+                write()
+            state = self._scale, self._streak, self._finite
+            store(op, _adapt_scale, state, *state, *self._settings, working=f64, guarded=True)
+
+        uninterrupted(step_all)
 
     def state_dict(self) -> dict[str, Tensor]:
         """`scale`, and `good_steps`: how many steps in a row it has held."""
@@ -152,8 +159,7 @@ class LossScaler:
 
     def _note_overflow(self, op: str, grads: GradStore) -> None:
         if len(grads):
-            with set_grad_enabled(False):
-                norm = grads.global_norm()
+            norm = unrecorded(grads.global_norm)
             finite = self._finite
             store(op, _still_finite, (finite,), finite, norm, working=norm.dtype, guarded=True)
 

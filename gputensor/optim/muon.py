@@ -1,7 +1,7 @@
 """Muon: momentum whose matrix is made nearly orthogonal before each step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from gputensor.core.dtypes import bf16, f32, f64
@@ -119,36 +119,57 @@ class Muon(Optimizer):
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         return ["momentum_buffer"]
 
+    def _with_directions(self, group: Mapping[str, Any], batch: Batch) -> Batch:
+        directions = list(batch.grads)
+        for places in _stacks(batch):
+            for place, direction in zip(places, _directions(group, _part(batch, places))):
+                directions[place] = direction
+        return batch._replace(directions=directions)
+
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        alike: dict[tuple[Shape, bool], list[int]] = {}
-        for place, state in enumerate(batch.states):
-            if 0 not in state.own_shape:
-                alike.setdefault((state.shape, state.dtype is f64), []).append(place)
-        for (shape, _), places in alike.items():
-            height = max(1, _STACKED_ELEMENTS // math.prod(shape))
-            for start in range(0, len(places), height):
-                chosen = places[start : start + height]
-                states, grads = [batch.states[i] for i in chosen], [batch.grads[i] for i in chosen]
-                _update_stack(group, batch._replace(states=states, grads=grads))
+        for places in _stacks(batch):
+            _update_stack(group, _part(batch, places), [batch.directions[i] for i in places])
 
 
-def _update_stack(group: Mapping[str, Any], batch: Batch) -> None:
-    first = batch.states[0]
-    height, width = first.shape
-    working, share = first.dtype._compute, 1 - group["momentum"]
-    rows = [(s.tensors["momentum_buffer"], grad) for s, grad in zip(batch.states, batch.grads)]
+def _stacks(batch: Batch) -> Iterator[list[int]]:
+    """The places of the matrices in each stack."""
+    alike: dict[tuple[Shape, bool], list[int]] = {}
+    for place, state in enumerate(batch.states):
+        if 0 not in state.own_shape:
+            alike.setdefault((state.shape, state.dtype is f64), []).append(place)
+    for (shape, _), places in alike.items():
+        height = max(1, _STACKED_ELEMENTS // math.prod(shape))
+        for start in range(0, len(places), height):
+            yield places[start : start + height]
 
-    stack: Record = empty((len(rows), height, width), bf16, first.device)
+
+def _part(batch: Batch, places: Sequence[int]) -> Batch:
+    states, grads = [batch.states[i] for i in places], [batch.grads[i] for i in places]
+    return batch._replace(states=states, grads=grads)
+
+
+def _momentum_rows(batch: Batch) -> list[tuple[Record, Record]]:
+    return [(s.tensors["momentum_buffer"], grad) for s, grad in zip(batch.states, batch.grads)]
+
+
+def _directions(group: Mapping[str, Any], batch: Batch) -> list[Record]:
+    first, rows = batch.states[0], _momentum_rows(batch)
+    stack: Record = empty((len(rows), *first.shape), bf16, first.device)
     store_each(
         _muon_direction,
         [(*row, out) for row, out in zip(rows, _matrices(stack))],
-        share,
+        1 - group["momentum"],
         group["momentum"] if group["nesterov"] else 1.0,
-        working=working,
+        working=first.dtype._compute,
         written=1,
     )
-    directions = _matrices(_orthogonalized(stack, group))
+    return _matrices(_orthogonalized(stack, group))
 
+
+def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[Record]) -> None:
+    first, rows = batch.states[0], _momentum_rows(batch)
+    height, width = first.shape
+    working, share = first.dtype._compute, 1 - group["momentum"]
     allowed = () if batch.allowed is None else (batch.allowed,)
     store_each(_muon_momentum, rows, share, *allowed, working=working, updated=1, guarded=True)
     if group["adjust_lr_fn"] == "match_rms_adamw":

@@ -243,6 +243,7 @@ class Optimizer(ABC):
             tensors = {key: copy(to_device(x, "cpu")) for key, x in tensors.items()}
         for state in self._states:
             state.check_unchanged("state_dict")
+            state.forget_if_lost()
             for name, tensor in state.tensors.items():
                 whole = self._shards.gathered(state.index, tensor, keep) if self._shards else tensor
                 if whole is not None:

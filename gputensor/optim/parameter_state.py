@@ -62,7 +62,14 @@ class ParameterState:
     def key(self, name: str) -> str:
         return f"state.{self.index}.{name}"
 
+    def forget_if_lost(self) -> None:
+        """State that was made in a trace has no values if that then failed to run."""
+        for tensor in self.tensors.values():
+            if tensor._storage._array is None:
+                self.tensors = {}
+
     def allocate(self) -> None:
+        self.forget_if_lost()
         if not self.tensors:
             form = self.own_shape, self.dtype._compute, self.device
             self.tensors = {name: generate(functions.copy, *form, 0.0) for name in self.names}

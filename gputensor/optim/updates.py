@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     lr: Record
     lr_factor: Record
     allowed: Record | None  # a Bool on the device: where it is false, nothing may change
+    directions: Sequence[Record] = ()  # of each step, for an optimizer that finds them first
 
 
 def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:

@@ -10,8 +10,14 @@ import numpy as np
 from gputensor.core.backend import Array
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, f32, f64, i64
-from gputensor.core.errors import FormatError, IntRangeError, KindError, ShapeError
-from gputensor.core.layout import MAX_RANK
+from gputensor.core.errors import (
+    FormatError,
+    IntRangeError,
+    KindError,
+    OutOfMemoryError,
+    ShapeError,
+)
+from gputensor.core.layout import MAX_PIECES, MAX_RANK, check_limits
 from gputensor.core.record import Record, alias
 from gputensor.core.tracing import traced_by
 from gputensor.core.transfer import download, upload
@@ -31,6 +37,7 @@ def from_data(op: str, data: Any, dtype: AnyDType | None, device: Device) -> Any
     if array is None:
         array, dtype = _python_values(op, data, dtype)
     if array.dtype == np.uint64 and dtype is not None:
+        array = array.copy()  # which fails at once for a huge broadcast, as a search would not
         array = _narrowed(op, array, i64) if dtype.kind is Kind.INT else array.astype(np.float64)
     if dtype is None or as_dtype(array.dtype) is dtype:
         return upload(array, device)
@@ -60,6 +67,7 @@ def _foreign_array(data: Any) -> Array | None:
 
 
 def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, AnyDType]:
+    _check_room(op, data)
     held = _types_within(data)
     if any(issubclass(t, Record) for t in held):  # NumPy would read each, and drop its gradient
         raise KindError(f"{op}: got a list of tensors; join them with gt.stack")
@@ -89,6 +97,20 @@ def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, A
         )
     dtype = dtype or (default_float if inferred == np.float64 else as_dtype(inferred))
     return _narrowed(op, array, dtype) if dtype.kind is Kind.INT else array, dtype
+
+
+def _check_room(op: str, data: Any) -> None:
+    """A range, or a list that repeats one row, may stand for more numbers than can be walked."""
+    shape: list[int] = []
+    while isinstance(data, list | tuple | range) and data and len(shape) < MAX_RANK:
+        shape.append((data[-1] - data[0]) // data.step + 1 if type(data) is range else len(data))
+        data = data[0]
+    if prod(shape) > MAX_PIECES:
+        check_limits(tuple(shape))
+        try:
+            np.empty(shape)  # which is never touched
+        except MemoryError:
+            raise OutOfMemoryError(f"{op}: the host has no room for shape {tuple(shape)}") from None
 
 
 def _types_within(data: Any) -> set[type]:

@@ -6,6 +6,7 @@ from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.errors import FormatError
 from gputensor.core.record import empty
+from gputensor.ops.checks import as_shape
 from gputensor.tensors.host_data import decode_bytes
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ def restore(version: int, fields: dict[str, Any]) -> Any:
     dtype, shape, device = as_dtype(fields["dtype"]), fields["shape"], Device(fields["device"])
     tensor: Any
     if fields["data"] is None:
-        tensor = empty(shape, dtype, device, meta=True)
+        tensor = empty(as_shape("unpickling", shape), dtype, device, meta=True)
     else:
         tensor = decode_bytes(fields["data"], dtype, shape, device)
     tensor._requires_grad = fields["requires_grad"]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gputensor.backends.cpu.blas import with_serial_blas
+from gputensor.core.interrupts import uninterrupted
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -89,11 +90,14 @@ class _Pool:
     def _hire(self, wanted: int) -> int:
         with suppress(RuntimeError):  # the system has no more threads, or Python is exiting
             while len(self._workers) < wanted:
-                busy = threading.Lock()
-                worker = threading.Thread(None, self._serve, "gputensor", [busy], daemon=True)
-                worker.start()
-                self._workers.append((worker, busy))
+                uninterrupted(self._add_worker)  # nobody would wait for one that is not listed
         return min(wanted, len(self._workers))
+
+    def _add_worker(self) -> None:
+        busy = threading.Lock()
+        worker = threading.Thread(None, self._serve, "gputensor", [busy], daemon=True)
+        worker.start()
+        self._workers.append((worker, busy))
 
     def _serve(self, busy: threading.Lock) -> None:
         while job := self._jobs.get():

@@ -24,6 +24,7 @@ from gputensor.backends.cuda.launch import (
     Pointer,
 )
 from gputensor.backends.cuda.runtimes.compile_notice import on_compiled
+from gputensor.backends.cuda.runtimes.kernel_cache import CheckedCache
 from gputensor.backends.cuda.runtimes.parameters import declared_sizes, packed_sizes
 from gputensor.backends.cuda.runtimes.ptxas import Ptxas, choose_ptxas, using_ptxas
 from gputensor.backends.cuda.runtimes.stores import check_declared_writes
@@ -133,7 +134,8 @@ _declared_sizes = cache(declared_sizes)
 @contextmanager
 def _settings(ptxas: Ptxas, arch: int) -> Iterator[None]:
     """Triton's knobs belong to the process, so only the holder of TRITON_LOCK may turn them."""
-    with using_ptxas(ptxas, arch), triton.knobs.compilation.scope():
+    with using_ptxas(ptxas, arch), triton.knobs.compilation.scope(), triton.knobs.cache.scope():
+        triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache
         triton.knobs.compilation.store_binary_only = False  # the PTX is checked at each load
         triton.knobs.compilation.listener = triton.knobs.compilation.listener or on_compiled
         yield

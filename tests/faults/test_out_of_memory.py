@@ -1,0 +1,93 @@
+"""Each allocation of a step fails in turn."""
+
+import itertools
+from contextlib import contextmanager
+
+import pytest
+
+import gputensor as gt
+from tests.faults.training import Run
+
+
+@contextmanager
+def failing_allocation(number):
+    backend, calls = gt.default_device()._backend, itertools.count()
+    allocate = backend.allocate
+
+    def allocate_or_fail(*arguments):
+        if next(calls) == number:
+            raise MemoryError
+        return allocate(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(backend), "allocate", allocate_or_fail)
+        yield
+
+
+def failures_of(work):
+    """Yield after each failure, until `work` gets through."""
+    for number in itertools.count():
+        with failing_allocation(number):
+            try:
+                work()
+            except gt.OutOfMemoryError as error:
+                assert "has no room" in str(error)
+            else:
+                break
+        yield number
+    assert number > 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_that_finds_no_room_changes_nothing(device, compiled):
+    undisturbed, run = Run(compiled), Run(compiled)
+    before, held = run.state(), gt.memory_stats().allocated_bytes
+    for _ in failures_of(run.step):
+        assert run.state() == before and gt.is_grad_enabled()
+        assert compiled or gt.memory_stats().allocated_bytes <= held
+    undisturbed.step()
+    assert run.state() == undisturbed.state() != before
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "RMSprop"])
+def test_a_step_that_thaws_a_parameter_can_be_tried_again(device, optimizer, compiled):
+    def trained(disturbed):
+        a, b = gt.ones(2, requires_grad=True), gt.ones(2, dtype=gt.bf16)
+        options = {"momentum": 0.5} if optimizer == "SGD" else {}
+        opt = getattr(gt.optim, optimizer)([{"params": [a]}, {"params": [b]}], 0.1, **options)
+        b.requires_grad_()
+
+        def step():
+            opt.step((a * b.cast(gt.f32)).sum().backward())
+
+        step = gt.compile(step) if compiled else step
+        for _ in failures_of(step) if disturbed else step() or ():
+            assert a.tolist() == b.tolist() == [1, 1]
+        step()
+        return [x.tolist() for x in (a, b, *opt.state_dict().values())]
+
+    assert trained(disturbed=True) == trained(disturbed=False)
+
+
+def test_what_a_failed_call_leaves_behind_is_meta_and_never_garbage():
+    kept, x = [], gt.ones(2)
+    call = gt.compile(lambda: kept.append(x.exp().sum() + x))
+    for _ in failures_of(call):
+        assert kept.pop().is_meta
+
+
+def test_gradients_that_are_half_added_are_refused():
+    run, store, outcomes = Run(compiled=False), gt.GradStore(), set()
+    run.loss().backward_into(store)
+    once = [grad.tolist() for _, grad in store.items()]
+    for _ in failures_of(lambda: run.loss().backward_into(store)):
+        is_intact = [grad.tolist() for _, grad in store.items()] == once
+        outcomes.add(is_intact)
+        if not is_intact:
+            for use in (run.optimizers[0].step, run.loss().backward_into):
+                with pytest.raises(gt.AutogradError, match="cut short"):
+                    use(store)
+            store.clear()
+            run.loss().backward_into(store)
+    assert outcomes == {True, False}
