@@ -50,6 +50,5 @@ def test_memory_stays_flat(request, compiled, counted):
         *after, in_cycles, blocks_after = sizes_after(range(20, 20 + steps))
     finally:
         gc.enable()
-    print(before, after, in_cycles, blocks_after - blocks_before)
     assert after == before and not in_cycles
     assert blocks_after - blocks_before < 250

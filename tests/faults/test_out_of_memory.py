@@ -10,12 +10,12 @@ from tests.faults.training import Run
 
 
 @contextmanager
-def failing_allocation(number):
+def allocations_failing_from(number):
     backend, calls = gt.default_device()._backend, itertools.count()
     allocate = backend.allocate
 
     def allocate_or_fail(*arguments):
-        if next(calls) == number:
+        if next(calls) >= number:
             raise MemoryError
         return allocate(*arguments)
 
@@ -27,7 +27,7 @@ def failing_allocation(number):
 def failures_of(work):
     """Yield after each failure, until `work` gets through."""
     for number in itertools.count():
-        with failing_allocation(number):
+        with allocations_failing_from(number):
             try:
                 work()
             except gt.OutOfMemoryError as error:
@@ -39,7 +39,9 @@ def failures_of(work):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_step_that_finds_no_room_changes_nothing(device, compiled):
+def test_a_step_that_finds_no_room_changes_nothing(request, device, compiled):
+    if device == "emulated" and not compiled and not request.config.getoption("--full"):
+        pytest.skip("takes a minute; run it with --full")
     undisturbed, run = Run(compiled), Run(compiled)
     before, held = run.state(), gt.memory_stats().allocated_bytes
     for _ in failures_of(run.step):
@@ -68,6 +70,15 @@ def test_a_step_that_thaws_a_parameter_can_be_tried_again(device, optimizer, com
         return [x.tolist() for x in (a, b, *opt.state_dict().values())]
 
     assert trained(disturbed=True) == trained(disturbed=False)
+
+
+def test_an_optimizer_steps_on_a_device_with_no_room_at_all(device):
+    weights = [gt.ones(2, requires_grad=True) for _ in range(4)]
+    optimizer = gt.optim.SGD([{"params": weights[:2]}, {"params": weights[2:]}], 0.25)
+    grads = gt.stack(weights).sum().backward()
+    with allocations_failing_from(0):
+        optimizer.step(grads)
+    assert gt.stack(weights).tolist() == [[0.75, 0.75]] * 4
 
 
 def test_what_a_failed_call_leaves_behind_is_meta_and_never_garbage():

@@ -56,6 +56,7 @@ def assert_tracks(params, expected, tolerance=3e-6):
 @pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adam", "AdamW", "Muon"])
 def test_arguments_have_the_names_order_and_defaults_of_pytorch(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (optim, torch.optim))
+    ours = {n: p for n, p in ours.items() if n != "shard"}  # which PyTorch's lack
     assert {n: p.default for n, p in ours.items()} == {n: theirs[n].default for n in ours}
     positional = [n for n, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert positional == list(theirs)[: len(positional)]

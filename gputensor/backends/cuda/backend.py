@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -20,12 +21,14 @@ from gputensor.core.calls import Call, PreparedCalls, Ref
 from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Scalar
-from gputensor.core.errors import Error
+from gputensor.core.errors import Error, OutOfMemoryError
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
 from gputensor.core.storage import Form, Storage
 
 _CACHED_PLANS = 4096
+# Scratch held back for a full device, so that an optimizer does not stop between two of its writes.
+_SPARE_BYTES = 2**17  # the table of 2,000 parameters with their state
 
 
 class _PreparedPlan(NamedTuple):
@@ -42,6 +45,8 @@ class CudaBackend:
         self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
         self._fault_record, self._fault_address = runtime.allocate(faults.NO_FAULT.nbytes)
         runtime.upload(self._fault_record, faults.NO_FAULT)
+        self._spare, self._spare_address = runtime.allocate(_SPARE_BYTES)
+        self._spare_lock = threading.Lock()
         self._may_have_faulted = False
         self._reads_faults = reads_faults
         switch.BACKENDS.add(self)
@@ -83,7 +88,15 @@ class CudaBackend:
         launchers, scratch_bytes, may_fault = self._prepared(*key)
         addresses.append(self._fault_address)
         if scratch_bytes:
-            scratch = [Storage(self.device, nbytes) for nbytes in scratch_bytes]
+            try:
+                scratch = [Storage(self.device, nbytes) for nbytes in scratch_bytes]
+            except OutOfMemoryError:
+                if may_fault or len(scratch_bytes) > 1 or scratch_bytes[0] > _SPARE_BYTES:
+                    raise
+                with self._spare_lock:
+                    for launcher in launchers:
+                        launcher([*addresses, self._spare_address], scalars)
+                return
             addresses += [storage._address for storage in scratch]
         try:
             for launcher in launchers:
