@@ -42,7 +42,8 @@ def test_a_wrong_result_is_never_timed():
 @pytest.mark.parametrize("name", growth.ALL)
 def test_memory_and_traffic_grow_no_faster_than_the_size(name):
     scaled = growth.ALL[name]
-    small = max(scaled.usual // 16, 1)
+    # A short traced chain fits one kernel, and then moves the same bytes at any depth.
+    small = scaled.usual if "traced" in name else max(scaled.usual // 16, 1)
     sizes = small, 10 * small
     few, many = (growth.counted(scaled, size) for size in sizes)
     assert all(few[what] < many[what] <= 12.5 * few[what] for what in few), (few, many)

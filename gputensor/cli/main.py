@@ -82,5 +82,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _fail(message: str, status: int = 1) -> int:
     ranks = known_ranks()
     who = f"gputensor: rank {ranks.rank}:" if ranks.rank else "gputensor:"
-    ranks.fail(message, partial(print, who, *message.splitlines(), file=sys.stderr), status)
+    line = " ".join([who, *message.splitlines()])  # in one write, or another rank's would split it
+    ranks.fail(message, partial(print, line, file=sys.stderr), status)
     return status

@@ -44,6 +44,7 @@ def test_memory_stays_flat(request, compiled, counted):
         return gt.memory_stats().allocated_bytes, cached, gc.collect(), sys.getallocatedblocks()
 
     caches += [value for value in gc.get_objects() if type(value) is _LRU_CACHE]
+    gc.collect()  # what other tests left
     gc.disable()
     try:
         *before, _, blocks_before = sizes_after(range(20))

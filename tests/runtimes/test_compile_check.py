@@ -11,6 +11,7 @@ from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError
 from gputensor.core.fused.softmax import Softmax
 from gputensor.core.fused.tensor_lists import MapEach
+from gputensor.core.fused.user_kernel import UserKernel
 from gputensor.core.layout import Layout
 from gputensor.core.record import alias, empty
 from gputensor.core.transfer import upload
@@ -39,7 +40,8 @@ def test_the_cpu_decomposes_no_fused_op_that_has_kernels():
     # Otherwise a CPU run would collect the parts, and that op's kernels would go unchecked.
     # MapEach only saves launches; the optimizers' tests collect its kernels on the emulator.
     backend = Device("cpu")._backend
-    assert [kind for kind in PLANNERS if not backend.supports(object.__new__(kind))] == [MapEach]
+    decomposed = {kind for kind in PLANNERS if not backend.supports(object.__new__(kind))}
+    assert decomposed - {UserKernel} == {MapEach}  # a user's kernel has no parts, and no CPU form
 
 
 @pytest.mark.parametrize(("offset", "width"), [(0, 16), (1, 4), (4, 16)])
