@@ -122,8 +122,9 @@ def test_the_decomposition(dtype):
 
 
 @pytest.mark.parametrize("offset", [-3, 0, 300, 2**40])
-def test_decoding_splits_the_keys(device, offset):
-    inputs = qkv(device, gt.f16, 2, 520, heads=(1, 1), batch=2)
+@pytest.mark.parametrize("keys", [512, 520], ids=["every split has keys", "the last have none"])
+def test_decoding_splits_the_keys(device, keys, offset):
+    inputs = qkv(device, gt.f16, 2, keys, heads=(1, 1), batch=2)
     check_attention(*inputs, offset=gt.tensor(offset))
 
 

@@ -87,6 +87,13 @@ class TestHalvesAreRoundedOnce:
         # Each 1 alone would be lost beside 512, where bf16 counts in fours.
         assert gradient(uses, [1], gt.bf16).item() == 524
 
+    @pytest.mark.parametrize("transposed", [False, True])
+    def test_the_gradient_of_a_matrix_shared_by_a_batch(self, transposed):
+        # The first batch's share is 257, which bf16 would round to 256.
+        batch = gt.tensor([[[256, 1]] * 2, [[-256, 0]] * 2], dtype=gt.bf16)
+        grad = gradient(lambda x: (x.T if transposed else x) @ batch, np.ones((2, 2)), gt.bf16)
+        assert_equal(grad, np.ones((2, 2)))
+
     def test_a_scalar_keeps_f32_precision(self):
         assert (gt.tensor([1], dtype=gt.bf16) - 1.001).item() == pytest.approx(-0.001, rel=2**-8)
         assert (gt.tensor([2**-10], dtype=gt.f16) * 2**20).item() == 1024
@@ -279,7 +286,7 @@ class TestGradients:
         for exponent, slope in ((0, 0), (1, 1), (2, 0), (3, 0), (4, 0)):
             for given in (exponent, gt.tensor([exponent], dtype=dtype)):
                 assert_equal(gradient(lambda x, e=given: x**e, [0], dtype), [slope])
-        assert_equal(gradient(lambda e: 0**e, [2], dtype), [0])
+        assert_equal(gradient(lambda e: 0**e, [2, 0], dtype), [0, 0])
 
     def test_a_number_on_the_left(self):
         assert_equal(gradient(lambda x: 1 - x, [2]), [-1])

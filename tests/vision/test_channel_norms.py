@@ -53,6 +53,11 @@ def test_split_sums_stay_accurate_far_from_zero(device, layer, layout):
     assert_same(*twins(*layer), x, layout)
 
 
+def test_a_mean_that_falls_between_two_floats_leaves_the_variance_right(device):
+    x = gt.tensor([[[1e7, 1e7 + 1] * 4]])  # f32 counts in ones here
+    np.testing.assert_allclose(F.group_norm(x, 1, eps=1e-12).to_vec(), [-1, 1] * 4, 1e-6)
+
+
 @LAYERS
 def test_parameters_may_stay_f32_beside_halves(device, layer):
     assert_same(*twins(*layer), placed(normal(3, 4, 5, 5) * 300, gt.f16, "channels last"))
