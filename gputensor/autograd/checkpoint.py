@@ -18,6 +18,7 @@ from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
+from gputensor.core.interrupts import uninterrupted
 from gputensor.core.primitives import Drawing, Map, Primitive
 from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage, storage_serials
@@ -182,7 +183,7 @@ class _Segment:
 
     def _fetch(self, number: int) -> tuple[Storage, int]:
         if number not in self.recomputed:
-            self._recompute()
+            uninterrupted(self._recompute)  # or the generators could stay rewound
         return self.recomputed.pop(number)
 
     def _recompute(self) -> None:

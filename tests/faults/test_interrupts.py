@@ -1,14 +1,20 @@
 """A real SIGINT arrives at each point where Python looks for one: a call, or a return from C."""
 
+import faulthandler
 import itertools
+import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
 import gputensor as gt
 from gputensor.backends.cpu import threads
+from gputensor.core.dispatch import is_observed
 from gputensor.core.interrupts import uninterrupted
 from tests.faults.training import Run
 
@@ -72,6 +78,77 @@ def test_backward_leaves_recording_on_and_the_next_one_right():
             break
         assert (x * x).sum().backward()[x].tolist() == [2, 4]
     assert point > 50
+
+
+def test_backward_through_a_checkpoint_does_not_leave_the_generator_rewound():
+    x = gt.ones(2, requires_grad=True)
+
+    def loss():
+        gt.manual_seed(0)
+        return gt.checkpoint(lambda x: x * gt.rand((2,)), x).sum() + gt.rand(())
+
+    loss()
+    following = gt.rand(()).item()
+    for point in itertools.count():
+        if not interrupted(loss().backward, point):
+            break
+        assert gt.rand(()).item() == following and not is_observed(), point
+
+
+def test_a_handler_that_is_set_meanwhile_stays():
+    uninterrupted(lambda: signal.signal(signal.SIGINT, signal.SIG_IGN))
+    assert signal.signal(signal.SIGINT, signal.default_int_handler) is signal.SIG_IGN
+
+
+def test_a_handler_that_c_code_has_set_stays(tmp_path):
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGINT, file, chain=True)
+        try:
+            Run(compiled=False).step()
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert __file__ in (tmp_path / "stacks").read_text()
+
+
+def test_a_thread_that_passes_for_the_main_one_can_step(monkeypatch):
+    """Before Python 3.13 the first to import `threading` does, as in an embedded interpreter."""
+    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(Run(compiled=False).step).result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_step_has_pythons_handler():
+    def fork():
+        if not (child := os.fork()):
+            os._exit(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
+        return os.waitpid(child, 0)[1]
+
+    with ThreadPoolExecutor(1) as pool:
+        assert uninterrupted(lambda: pool.submit(fork).result()) == 0
+
+
+def test_a_second_interrupt_at_any_point_leaves_pythons_handler():
+    """Setting a handler first runs the old one, if a signal is waiting."""
+
+    def work():
+        with suppress(KeyboardInterrupt):
+            uninterrupted(partial(signal.raise_signal, signal.SIGINT))
+
+    for point in range(30):
+        points = itertools.count()
+
+        def watch(frame, event, _, points=points, point=point):
+            if event in ("call", "c_call") and next(points) == point:
+                signal.raise_signal(signal.SIGINT)
+
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(watch)
+            work()
+            sys.setprofile(None)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, point
 
 
 def test_a_second_interrupt_does_not_wait():
