@@ -1,8 +1,6 @@
 """`gt.compile`: when to trace, when to replay, and what happens when a trace goes wrong."""
 
 import functools
-import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from itertools import zip_longest
@@ -23,6 +21,7 @@ from gputensor.core.calls import Place
 from gputensor.core.dispatch import is_observed
 from gputensor.core.errors import KindError, TraceError
 from gputensor.core.interrupts import uninterrupted
+from gputensor.core.locks import new_lock
 from gputensor.core.storage import Storage
 from gputensor.core.tracing import tracing
 from gputensor.ops.checks import describe
@@ -35,8 +34,7 @@ class _Memory:
     """A function's arena. Graphs hold this and not the function, whose traces can then be freed."""
 
     def __init__(self) -> None:
-        self.arena, self.lock = Arena(), threading.RLock()
-        _memories.add(self)
+        self.arena, self.lock = Arena(), new_lock()
 
     def run(
         self, executable: Executable, given: Mapping[int, Place], into: Mapping[int, Storage]
@@ -56,19 +54,6 @@ class _Memory:
             for storage in into.values():  # meta, and not memory that was never written
                 storage._array = None
             raise
-
-
-_memories: weakref.WeakSet[_Memory] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """A forked child lacks the threads that held them."""
-    for memory in _memories:
-        memory.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class Compiled(Generic[P, T]):

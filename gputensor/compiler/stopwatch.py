@@ -1,6 +1,5 @@
 """Stands in for a device's backend while it is profiled, and times each primitive."""
 
-import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from gputensor.compiler.tracer import name_of_call
 from gputensor.core.backend import Backend, Reading
 from gputensor.core.calls import Call, Ref
 from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
 
@@ -32,7 +32,7 @@ class Stopwatch:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._work_of = cache(self._describe)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._unread: deque[tuple[Work, Reading | None]] = deque()
         self._totals: dict[Work, tuple[int, float | None]] = {}
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gputensor.core.backend import Backend
 from gputensor.core.errors import DeviceError
+from gputensor.core.locks import new_lock
 from gputensor.core.memory import Ledger
 
 
@@ -37,7 +38,7 @@ class Device:
     """
 
     _instances: ClassVar[dict[str, Device]] = {}
-    _start_lock: ClassVar[threading.RLock] = threading.RLock()
+    _start_lock: ClassVar[threading.RLock] = new_lock()
 
     type: str
     index: int | None

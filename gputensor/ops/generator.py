@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import secrets
-import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -17,6 +16,7 @@ from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Scalar, i64
 from gputensor.core.errors import FormatError, IntRangeError, KindError
 from gputensor.core.layout import Layout
+from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Drawing
 from gputensor.core.record import Record, alias
 from gputensor.core.tracing import traced_by, tracing
@@ -41,7 +41,7 @@ class Generator:
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._states: dict[Device, Record] = {}
         self.manual_seed(secrets.randbits(63) if seed is None else seed)
 
@@ -116,7 +116,7 @@ class Generator:
         return {"seed": self._seed, "states": self._states, "first_draws": self._first_draws}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        self._lock, self._seed, self._states = threading.RLock(), stored["seed"], stored["states"]
+        self._lock, self._seed, self._states = new_lock(), stored["seed"], stored["states"]
         self._forks, self._first_draws = 0, stored.get("first_draws", {})
 
 

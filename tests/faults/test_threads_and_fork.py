@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gputensor as gt
+from gputensor.backends.cuda import faults
 from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 from tests.faults.training import Run
 
@@ -31,14 +32,22 @@ def test_threads_train_side_by_side():
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("inside", ["a compiled function", "Triton"])
+@pytest.mark.parametrize("inside", ["compiled", "Triton", "generator", "heap", "faults"])
 def test_a_child_is_not_left_waiting_for_a_thread_that_it_lacks(inside):
     double, entered = gt.compile(lambda x: x + x), threading.Event()
     x = gt.ones(2, device="emulated")
     double(x)
+    generator = gt.Generator(0)
+    lock = {
+        "compiled": double._memory.lock,
+        "Triton": TRITON_LOCK,
+        "generator": generator._lock,
+        "heap": x.device._backend.runtime._heap._lock,
+        "faults": faults._lock,
+    }[inside]
 
     def stay_inside():
-        with TRITON_LOCK if inside == "Triton" else double._memory.lock:
+        with lock:
             entered.set()
             time.sleep(0.2)
 
@@ -50,7 +59,8 @@ def test_a_child_is_not_left_waiting_for_a_thread_that_it_lacks(inside):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)
-            status = int(double(x).tolist() != [2, 2])
+            rows = gt.randint(0, 2, (2,), generator=generator, device="emulated")
+            status = int(double(x).index_select(rows, 0).tolist() != [2, 2])
         finally:
             os._exit(status)
     thread.join()

@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import Error, OutOfMemoryError
+from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Primitive
 from gputensor.core.record import Record
 from gputensor.core.storage import Form, Storage
@@ -46,7 +46,7 @@ class CudaBackend:
         self._fault_record, self._fault_address = runtime.allocate(faults.NO_FAULT.nbytes)
         runtime.upload(self._fault_record, faults.NO_FAULT)
         self._spare, self._spare_address = runtime.allocate(_SPARE_BYTES)
-        self._spare_lock = threading.Lock()
+        self._spare_lock = new_lock()
         self._may_have_faulted = False
         self._reads_faults = reads_faults
         switch.BACKENDS.add(self)

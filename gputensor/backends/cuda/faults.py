@@ -3,18 +3,17 @@
 It holds three i64: the number of the site that failed first (0 for none), and two details.
 """
 
-import threading
-
 import numpy as np
 
 from gputensor.core.errors import Error
+from gputensor.core.locks import new_lock
 from gputensor.core.program import Fault
 
 RECORD_LENGTH = 3
 NO_FAULT = np.zeros(RECORD_LENGTH, np.int64).view(np.uint8)
 
 _sites: list[tuple[Fault, str]] = []
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def site_number(fault: Fault, op: str) -> int:

@@ -5,7 +5,6 @@ storages may cover the same byte, however often it passes between libraries.
 """
 
 import bisect
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
+from gputensor.core.locks import new_lock
 from gputensor.core.storage import Storage
 
 
@@ -27,7 +27,7 @@ class Claim(NamedTuple):
 _START, _STOP = attrgetter("addresses.start"), attrgetter("addresses.stop")
 
 # A storage may die in the middle of a search, so the dead are removed only here, under the lock.
-lock = threading.RLock()
+lock = new_lock()
 _claims: defaultdict[Device, list[Claim]] = defaultdict(list)  # in order, and disjoint
 _sweep_at: dict[Device, int] = {}
 

@@ -1,13 +1,13 @@
 """Host memory that stands in for a GPU's."""
 
 import bisect
-import threading
 import weakref
 from collections import deque
 
 import numpy as np
 
 from gputensor.backends.cuda.runtimes.emulated.values import POISON_BYTE, Array
+from gputensor.core.locks import new_lock
 
 ALIGNMENT = 512
 
@@ -17,7 +17,7 @@ _QUARANTINE_BYTES = 16 << 20
 
 class Heap:
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # the garbage collector may free a block at any point
+        self._lock = new_lock()  # the garbage collector may free a block at any point
         self._starts: list[int] = []
         self._ends: dict[int, int] = {}
         self._quarantine: deque[Array] = deque()
