@@ -45,7 +45,7 @@ class GradStore:
     """
 
     _averaged = False  # over the ranks, since the last backward
-    _half_added = False  # a backward pass has added some of its gradients, and not yet all
+    _half_added = False  # a backward pass failed after adding some of its gradients
 
     def __init__(self, dtype: DTypeLike | None = None) -> None:
         if dtype is not None and as_dtype(dtype) is not f32:
@@ -89,10 +89,11 @@ class GradStore:
 
     def __getstate__(self) -> dict[str, Any]:
         """Ids are left out: a tensor that is unpickled gets a new one."""
-        return {"widens": self._widens, "items": self.items()}
+        return {"widens": self._widens, "items": self.items(), "half_added": self._half_added}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._widens, self._entries, self._storages = state["widens"], {}, set()
+        self._half_added = state.get("half_added", False)
         for tensor, grad in state["items"]:
             self._put(tensor, grad)
 
@@ -196,24 +197,28 @@ def backward(
         )
     store._check_whole("backward_into")
     seed = seed_for(output, grad)
-    store._averaged = False
+    store._averaged = has_added = False
 
     def receive(node: Node, total: Any) -> None:
+        nonlocal has_added
         leaf: Any = node._leaf
         if leaf in store:
             total = apply(add, store[leaf], total)
         elif grad is not None and total._storage is grad._storage:
             total = copy(total)  # the caller's seed stays the caller's
-        store._half_added = True
+        has_added = True
         store._put(leaf, total if create_graph else alias(total))
 
-    propagate(
-        nodes,
-        seed,
-        {node for node in nodes if is_live_leaf(node)},
-        receive,
-        retain_graph=retain_graph,
-        create_graph=create_graph,
-        widen=store._widens,
-    )
-    store._half_added = False
+    try:
+        propagate(
+            nodes,
+            seed,
+            {node for node in nodes if is_live_leaf(node)},
+            receive,
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            widen=store._widens,
+        )
+    except BaseException:  # no sooner, as a gradient rule or another thread may add to it too
+        store._half_added |= has_added
+        raise

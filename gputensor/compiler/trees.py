@@ -38,7 +38,8 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
     elif kind in (dict, OrderedDict):
         items = chain.from_iterable(tree.items())
     elif kind is GradStore:
-        extra, items = (tree._widens, tree._averaged), chain.from_iterable(tree.items())
+        extra = tree._widens, tree._averaged, tree._half_added
+        items = chain.from_iterable(tree.items())
     elif hasattr(kind, "__dataclass_fields__"):
         names = tuple(getattr(tree, "__dict__", None) or (f.name for f in dataclasses.fields(tree)))
         extra, items = names, [getattr(tree, name) for name in names]
@@ -69,7 +70,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     assert isinstance(extra, tuple)
     if kind is GradStore:
         store = GradStore("f32" if extra[0] else None)
-        store._averaged = extra[1]
+        store._averaged, store._half_added = extra[1:]
         for tensor, grad in zip(items[::2], items[1::2]):
             store._put(tensor, grad)
         return store

@@ -91,6 +91,7 @@ def average_gradients(grads: GradStore, *, weight: float | Tensor = 1.0) -> Grad
         weight = as_setting(AVERAGE, "weight", weight)
     elif weight.shape:
         raise ShapeError(f"{AVERAGE}: weight must be one number, not shape {weight.shape}")
+    grads._check_whole(AVERAGE)
     ranks = current_ranks(AVERAGE)
     _check_replicated(ranks, grads)
     numbers = _with_gradients(ranks, grads)

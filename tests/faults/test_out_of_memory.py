@@ -1,5 +1,6 @@
 """Each allocation of a step fails in turn."""
 
+import copy
 import itertools
 from contextlib import contextmanager
 
@@ -96,9 +97,24 @@ def test_gradients_that_are_half_added_are_refused():
         is_intact = [grad.tolist() for _, grad in store.items()] == once
         outcomes.add(is_intact)
         if not is_intact:
-            for use in (run.optimizers[0].step, run.loss().backward_into):
-                with pytest.raises(gt.AutogradError, match="cut short"):
-                    use(store)
+            step, average = run.optimizers[0].step, gt.distributed.average_gradients
+            for use in (step, gt.compile(step), average, run.loss().backward_into):
+                for same in (store, copy.copy(store), copy.deepcopy(store)):
+                    with pytest.raises(gt.AutogradError, match="cut short"):
+                        use(same)
             store.clear()
             run.loss().backward_into(store)
     assert outcomes == {True, False}
+
+
+def test_a_gradient_rule_may_add_to_the_store_that_is_being_filled():
+    store, (a, b, c) = gt.GradStore(), (gt.ones((), requires_grad=True) for _ in range(3))
+    inner = b * 3
+
+    def rule(grad):
+        inner.backward_into(store)
+        return grad
+
+    hook = gt.custom_op(lambda x: (x.copy(), ()), rule)
+    (hook(a) * c).backward_into(store)
+    assert [store[x].item() for x in (a, b, c)] == [1, 3, 1]
