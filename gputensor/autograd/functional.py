@@ -12,6 +12,7 @@ from gputensor.core.dtypes import Kind
 from gputensor.core.errors import AutogradError, IndexRangeError
 from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Node, deferring, edge_of, is_stale, tracked
+from gputensor.core.layout import MAX_PIECES
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
 from gputensor.ops.checks import as_ints, check_tensor
@@ -43,7 +44,7 @@ def value_and_grad(
     same form. `argnums` picks another argument, or a tuple of them. The results can be
     differentiated again wherever they depend on a tensor that requires grad.
     """
-    numbers = as_ints("grad", "argnums", argnums)
+    numbers = as_ints("grad", "argnums", argnums, MAX_PIECES)
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> tuple[FloatTensor, Any]:

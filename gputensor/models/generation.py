@@ -9,6 +9,7 @@ from gputensor.compiler import compile
 from gputensor.core.dtypes import i64
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
+from gputensor.core.layout import MAX_PIECES
 from gputensor.models.attention import Cache
 from gputensor.models.sampling import Sampler
 from gputensor.ops.checks import as_count, as_ints, describe
@@ -37,9 +38,8 @@ class Generation:
         self.sample, self.compiled = sampler, compiled
         self.max_new_tokens = as_count("generate", "max_new_tokens", max_new_tokens)
         stops = model.stop_ids if stop_ids is None else stop_ids
-        self.stop_ids = as_ints(
-            "generate", "a stop id", list(stops) if isinstance(stops, set | frozenset) else stops
-        )
+        listed = list(stops) if isinstance(stops, set | frozenset) else stops
+        self.stop_ids = as_ints("generate", "a stop id", listed, MAX_PIECES)
         self.prompts, self.padding = _aligned(model, ids)
         length = self.prompts.shape[1]
         self.capacity = length + self.max_new_tokens

@@ -15,7 +15,7 @@ from gputensor.core.errors import (
     KindError,
     ShapeError,
 )
-from gputensor.core.layout import MAX_PIECES, Shape, check_limits, common_shape
+from gputensor.core.layout import MAX_PIECES, MAX_RANK, Shape, check_limits, common_shape
 from gputensor.core.record import Record, new_record
 from gputensor.core.storage import Form, Storage, form_of
 
@@ -62,21 +62,21 @@ def as_int(op: str, what: str, value: Any) -> int:
     return operator.index(value)
 
 
-def as_ints(op: str, what: str, values: Any) -> tuple[int, ...]:
-    """One int or a sequence of them."""
+def as_ints(op: str, what: str, values: Any, most: int = MAX_RANK) -> tuple[int, ...]:
+    """One int or a sequence of them. A range or an array may have `most`."""
     if type(values) is int:
         return (values,)
     if isinstance(values, (tuple, list, range)) or has_dims(values):
         if not isinstance(values, (tuple, list)):
-            check_length(op, values)
+            check_length(op, values, most)
         return tuple([value if type(value) is int else as_int(op, what, value) for value in values])
     return (as_int(op, what, values),)
 
 
-def check_length(op: str, values: Any) -> None:
+def check_length(op: str, values: Any, most: int = MAX_PIECES) -> None:
     """A range or a broadcast array may stand for more numbers than memory could hold."""
-    if values[MAX_PIECES:] if isinstance(values, range) else len(values) > MAX_PIECES:
-        raise ShapeError(f"{op}: this is beyond the limit of 2**26 pieces, sizes or dims")
+    if values[most:] if isinstance(values, range) else len(values) > most:
+        raise ShapeError(f"{op}: this is beyond the limit of {most:,} pieces, sizes or dims")
 
 
 def as_count(op: str, what: str, value: Any, least: int = 0) -> int:

@@ -6,6 +6,7 @@ from gputensor.core import layout as layouts
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import IndexRangeError, ShapeError
 from gputensor.core.graph import attach, tracked
+from gputensor.core.layout import check_limits
 from gputensor.core.record import Record, alias
 from gputensor.ops import views
 from gputensor.ops.checks import R, as_int, check_same_device, check_tensor
@@ -27,12 +28,13 @@ def embedding(ids: Record, weight: R, padding_idx: int | None) -> R:
     count, width = weight.shape
     if padding_idx is not None and not -count <= as_int(_OP, "padding_idx", padding_idx) < count:
         raise IndexRangeError(f"{_OP}: padding_idx {padding_idx} is out of range for {count} rows")
+    check_limits(shape := (*ids.shape, width))
     rows = views.flatten(apply(_embedding, ids, count, working=i64))
     if padding_idx is None:
         taken = take(_ROWS, weight, rows)
     else:
         taken = _take_with_padding(weight, rows, int(padding_idx) % count)
-    return views.reshape(taken, (*ids.shape, width))
+    return views.reshape(taken, shape)
 
 
 def _bad_id(op: str, index: int, count: int) -> IndexRangeError:

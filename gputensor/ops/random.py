@@ -8,7 +8,7 @@ import numpy as np
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Kind, f64, i64
 from gputensor.core.errors import Error, ShapeError
-from gputensor.core.layout import Shape
+from gputensor.core.layout import Shape, check_limits
 from gputensor.core.primitives import Random
 from gputensor.core.record import Record, alias, empty
 from gputensor.ops import functions, views
@@ -137,6 +137,7 @@ def multinomial(
         )
     if probs.shape[-1] - 1 not in dtype._int_range:
         raise out_of_range("multinomial", probs.shape[-1] - 1, dtype)
+    check_limits((*probs.shape[:-1], n))
     size, weights = probs.shape[-1], cast(alias(probs), f64)
     score = reduce("sum", apply(_weight_score, weights, size), -1, keepdim=True)
     weights = apply(_valid_weights, weights, score, needed)

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 
 from gputensor.core.dtypes import f32, i64
-from gputensor.core.layout import Shape
+from gputensor.core.layout import Shape, check_limits
 from gputensor.core.rounding import ceil_div
 from gputensor.ops import functions, views
 from gputensor.ops.channels import channels_to_end, channels_to_front, is_channels_last
@@ -17,8 +17,9 @@ from gputensor.ops.patterns import positions
 from gputensor.ops.reductions import reduce
 
 
-def _in_memory_order(x: R, resize: Callable[[R, int], R]) -> R:
+def _in_memory_order(x: R, sizes: Shape, resize: Callable[[R, int], R]) -> R:
     """`resize` gets a view of x and the first of its spatial dims."""
+    check_limits((*x.shape[:2], *sizes))  # before the first dim is resized
     return channels_to_front(resize(channels_to_end(x), 1)) if is_channels_last(x) else resize(x, 2)
 
 
@@ -41,7 +42,7 @@ def adaptive_average(x: R, sizes: Shape) -> R:
         out: R = cast(wide, x.dtype)
         return out
 
-    return _in_memory_order(x, resize)
+    return _in_memory_order(x, sizes, resize)
 
 
 def _bounds(window: Expr, size: Expr, count: Expr) -> tuple[Expr, Expr]:
@@ -111,4 +112,4 @@ def nearest(x: R, sizes: Shape, steps: Sequence[float]) -> R:
         out: R = contiguous(cast(wide, x.dtype))
         return out
 
-    return _in_memory_order(x, resize)
+    return _in_memory_order(x, sizes, resize)

@@ -61,6 +61,26 @@ def test_an_absurd_size_is_refused(case, size):
         CASES[case](size)
 
 
+def many(n, value=0):
+    return gt.tensor(value).broadcast_as((n,))
+
+
+PRODUCTS = {
+    "pool": lambda n: F.adaptive_avg_pool2d(gt.ones((1, 1, 2, 2)), n),
+    "interpolate": lambda n: F.interpolate(gt.ones((1, 1, 3, 3)), n),
+    "one_hot": lambda n: F.one_hot(many(n), n),
+    "embedding": lambda n: F.embedding(many(n), many(n, 1.0)[None]),
+    "multinomial": lambda n: gt.multinomial(many(n, 1.0)[:, None], n, True),
+    "a range as a shape": lambda n: gt.zeros(range(n // 8)),
+}
+
+
+@pytest.mark.parametrize("case", PRODUCTS)
+def test_the_limits_come_before_any_intermediate(case):
+    with pytest.raises(gt.ShapeError, match="limit"):
+        PRODUCTS[case](2**29)
+
+
 def test_a_huge_broadcast_array_is_not_searched():
     with pytest.raises(MemoryError):
         gt.tensor(np.broadcast_to(np.uint64(1), (2**40,)), dtype=gt.i32)

@@ -4,6 +4,7 @@ from typing import Any
 
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import Error, IndexRangeError, ShapeError
+from gputensor.core.layout import check_limits
 from gputensor.ops.checks import as_count, check_same_device, check_same_dtype, check_tensor
 from gputensor.ops.elementwise import apply
 from gputensor.ops.expression import Expr, checked, eq, pick
@@ -48,5 +49,6 @@ def one_hot(tensor: IntTensor, num_classes: int = -1) -> IntTensor:
     if num_classes == -1:
         num_classes = max(int(tensor.max()), 0) + 1
     count = as_count("one_hot", "num_classes", num_classes, 1)
+    check_limits((*tensor.shape, count))
     columns: Any = positions((count,), tensor)
     return apply(_one_hot, tensor.unsqueeze(-1), columns, count, working=i64)
