@@ -5,6 +5,7 @@ skips, and ranks that have drifted apart are found whatever the cause.
 """
 
 from collections.abc import Sequence
+from math import inf
 
 from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64
@@ -64,7 +65,10 @@ def _part(x: Record, shape: tuple[int, ...], strides: tuple[int, ...], offset: i
 
 
 def _excess(theirs: Expr, first: Expr) -> Expr:
-    return functions.abs_(theirs - first) - _TOLERANCE * functions.abs_(first)
+    """Never NaN, which would hide every other difference in the sum."""
+    excess = functions.abs_(theirs - first) - _TOLERANCE * functions.abs_(first)
+    alike = eq(theirs, first) | (functions.isnan(theirs) & functions.isnan(first))
+    return pick(functions.isfinite(excess), excess, pick(alike, 0, inf))
 
 
 def _has_error(_op: str, rank: int, _: int) -> DistributedError:

@@ -225,6 +225,17 @@ def test_drift_is_found_on_kernels(kernel_device):
     check_drift_is_found(lambda _, optimizer: setattr(optimizer, "lr", 0.0), lambda f: f)
 
 
+@pytest.mark.parametrize("shared", [1.0, -gt.inf, np.nan])
+@pytest.mark.parametrize("own", [2.0, gt.inf, np.nan])
+def test_a_value_that_is_not_finite_hides_no_drift(shared, own):
+    model = dist.replicate(nn.ParameterList([nn.Parameter(gt.tensor([shared, 1.0]))]))
+    dist.average_gradients(model[0].sum().backward()), gt.synchronize()
+    if dist.rank == 1:
+        model[0].detach()[1] = own
+    with pytest.raises(dist.DistributedError, match="rank 1 are no longer those of rank 0"):
+        dist.average_gradients(model[0].sum().backward()), gt.synchronize()
+
+
 def test_a_difference_in_rounding_is_no_drift():
     model = dist.replicate(nn.Linear(3, 1))
     model.weight.detach().mul_scalar_(1 + 1e-6 * dist.rank)
