@@ -1,6 +1,7 @@
 """Ops that lay out whole tensors in new storage."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from gputensor.core import layout as layouts
@@ -82,17 +83,18 @@ def pad(x: R, widths: Any, value: Any) -> R:
     return assign("pad", filled(x, value, shape), x, inside)
 
 
+def _has_length(values: object, length: int) -> bool:
+    # Not `len`, which overflows on a vast range.
+    return isinstance(values, Sequence) and len(list(islice(values, length + 1))) == length
+
+
 def _width_pairs(x: Record, widths: Any) -> list[list[int]]:
     rank = len(x.shape)
     if python_number(widths) is not None:
         widths = [(widths, widths)] * rank
-    elif rank == 1 and isinstance(widths, Sequence) and len(widths) == 2:
+    elif rank == 1 and _has_length(widths, 2):
         widths = [widths]
-    if not (
-        isinstance(widths, Sequence)
-        and len(widths) == rank
-        and all(isinstance(pair, Sequence) and len(pair) == 2 for pair in widths)
-    ):
+    if not (_has_length(widths, rank) and all(_has_length(pair, 2) for pair in widths)):
         raise ShapeError(
             f"pad: shape {x.shape} needs one (before, after) pair for each dim, first dim first, "
             f"not {widths}"

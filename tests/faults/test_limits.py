@@ -41,6 +41,7 @@ CASES = {
     "chunk": lambda n: gt.phantom((n,)).chunk(n),
     "unbind": lambda n: gt.phantom((n,)).unbind(),
     "pad": lambda n: gt.ones(2).pad((0, n)),
+    "pad by a range": lambda n: gt.ones(2).pad(range(n)),
     "repeat": lambda n: gt.ones(2).repeat_interleave(n, 0),
     "one_hot": lambda n: F.one_hot(gt.tensor([0]), n),
     "interpolate": lambda n: F.interpolate(gt.ones((1, 1, 2, 2)), (n, 1)),
