@@ -9,6 +9,8 @@ import pytest
 import gputensor as gt
 
 _LRU_CACHE = type(functools.cache(len))
+# Python keeps up to 4,096 names that were looked up on types. Its way to drop them moved in 3.13.
+_forget_names = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -40,6 +42,7 @@ def test_memory_stays_flat(request, compiled, counted):
             optimizer.lr, factor = 1 / (100 + number), 1 + 1 / (1 + number)
             step(gt.tensor([number % 8, 1]), gt.tensor(factor) if compiled else factor)
         cached = sum(cache.cache_info().currsize for cache in caches)
+        _forget_names()
         # Collecting counts what only cycles held, and empties Python's own lists of spare objects.
         return gt.memory_stats().allocated_bytes, cached, gc.collect(), sys.getallocatedblocks()
 
@@ -52,4 +55,4 @@ def test_memory_stays_flat(request, compiled, counted):
     finally:
         gc.enable()
     assert after == before and not in_cycles
-    assert blocks_after - blocks_before < 250
+    assert blocks_after - blocks_before < 150

@@ -40,9 +40,7 @@ def failures_of(work):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_step_that_finds_no_room_changes_nothing(request, device, compiled):
-    if device == "emulated" and not compiled and not request.config.getoption("--full"):
-        pytest.skip("takes a minute; run it with --full")
+def test_a_step_that_finds_no_room_changes_nothing(device, compiled):
     undisturbed, run = Run(compiled), Run(compiled)
     before, held = run.state(), gt.memory_stats().allocated_bytes
     for _ in failures_of(run.step):
