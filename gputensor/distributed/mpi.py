@@ -26,6 +26,9 @@ from gputensor.core.ranks import Ranks
 T = TypeVar("T")
 
 _SUMMED = {f32: MPI.FLOAT, f64: MPI.DOUBLE, i64: MPI.INT64_T}
+# By the bytes of an element. Counts of single bytes would pass `_MOST_BEFORE_MPI_4` at 2 GiB.
+_MOVED = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
+_MOST_BEFORE_MPI_4 = 2**31 - 1
 _ENDED, _FAILED = "the end of its program", "an error: "
 
 # How long a rank that has failed waits for the others to hear of it, before MPI kills them.
@@ -174,15 +177,21 @@ class MpiRanks(Ranks):
 
 
 def _carry(comm: MPI.Intracomm, collective: Collective, source: int, target: int) -> None:
+    if collective.count > _MOST_BEFORE_MPI_4 and MPI.Get_version() < (4, 0):
+        raise DistributedError(
+            f"{collective.purpose}: {MPI.get_vendor()[0]} carries at most "
+            f"{_MOST_BEFORE_MPI_4:,} elements in a call; split the tensor, or use MPICH 4 or later"
+        )
+    moved = _MOVED[collective.dtype.size_in_bytes]
     pattern, nbytes, size = collective.pattern, collective.nbytes, comm.Get_size()
     received = {"all_gather": nbytes * size, "reduce_scatter": nbytes // size}.get(pattern, nbytes)
     x, out = MPI.buffer.fromaddress(source, nbytes), MPI.buffer.fromaddress(target, received)
     if pattern == "broadcast":
         if comm.Get_rank() == collective.root and source != target:
             out[:] = x
-        comm.Bcast([out, MPI.BYTE], collective.root)
+        comm.Bcast([out, moved], collective.root)
     elif pattern == "all_gather":
-        comm.Allgather([x, MPI.BYTE], [out, MPI.BYTE])
+        comm.Allgather([x, moved], [out, moved])
     else:
         kind = _SUMMED[collective.dtype]
         add = comm.Allreduce if pattern == "all_reduce" else comm.Reduce_scatter_block

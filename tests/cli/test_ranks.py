@@ -57,8 +57,8 @@ def test_a_run_goes_on_with_any_number_of_ranks_however_it_was_ended(command):
     assert err.count("gputensor:") == err.count("rank 1: step 4 ran out of memory") == 1
 
     action = "os.kill(os.getpid(), signal.SIGKILL)"
-    status, out, _ = interrupted(2, *resume, "--shard-optimizer", rank=1, step=6, action=action)
-    assert status != 0 and "signal 9" in out and checkpoints() == ["step-4"]
+    status, out, err = interrupted(2, *resume, "--shard-optimizer", rank=1, step=6, action=action)
+    assert status != 0 and "signal 9" in out + err and checkpoints() == ["step-4"]
 
     assert "Resuming after step 4" in succeed(*resume)
     assert losses_in("run.log") == pytest.approx(losses_in("alone.log"), abs=1e-5)

@@ -126,3 +126,11 @@ def test_ranks_that_go_different_ways_all_raise_and_can_go_on(call, message):
 def test_a_length_that_the_ranks_do_not_divide_is_refused():
     with pytest.raises(gt.ShapeError, match="ranks divide"):
         dist.reduce_scatter(gt.ones(dist.world_size + 1))
+
+
+def test_an_mpi_with_32_bit_counts_carries_that_many_elements_and_refuses_more(monkeypatch):
+    monkeypatch.setattr("mpi4py.MPI.Get_version", lambda: (3, 1))
+    monkeypatch.setattr("gputensor.distributed.mpi._MOST_BEFORE_MPI_4", 8)
+    with pytest.raises(dist.DistributedError, match=r"broadcast.*at most 8 elements"):
+        dist.broadcast(gt.ones(9, device="cpu"))
+    assert dist.broadcast(gt.full((8,), float(dist.rank), device="cpu"), 1).tolist() == [1] * 8
