@@ -1,23 +1,30 @@
 """What each production kernel compiles to, beside its target. It needs no GPU, and times nothing.
 
-The command fails if a kernel misses its target on a GPU that has targets.
+The command fails if a kernel misses a target or a budget in `audit_targets`.
 """
 
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
 
-from benchmarks.audit_targets import misses
+from benchmarks.audit_targets import BUDGETED_ARCH, fills, misses, off_target, over_budget
 from benchmarks.production import WORKLOADS, launches_of
-from gputensor.backends.cuda.audit import Audit, audit, most_warps, resident_warps
-from gputensor.backends.cuda.gpus import KB, KNOWN_GPUS
-from gputensor.backends.cuda.launch import Launch
-from gputensor.backends.cuda.runtimes.compiler import Variant, compile_ahead, variant_of
+from gputensor.backends.cuda.audit.loops import UNITS
+from gputensor.backends.cuda.audit.report import Audit, audit, most_warps, resident_warps
+from gputensor.backends.cuda.compiling.compiler import (
+    WARP_SIZE,
+    Variant,
+    compile_ahead,
+    compile_launch,
+    variant_of,
+)
+from gputensor.backends.cuda.gpus import KB, KNOWN_GPUS, Gpu
+from gputensor.backends.cuda.launch import Const, Launch
 from gputensor.io.atomic import write_text
 
 
@@ -25,6 +32,7 @@ class Finding(NamedTuple):
     """One variant of a kernel. `programs` is that of its largest launch."""
 
     found: Audit
+    name: str  # with that of its epilogue, if it has one
     workloads: list[str]
     programs: int
     warps: int
@@ -33,37 +41,65 @@ class Finding(NamedTuple):
     misses: list[str]
 
 
-def findings(gpu_name: str, workloads: Iterable[str]) -> list[Finding]:
+def findings(gpu_name: str, workloads: Iterable[str], with_regions: bool = True) -> list[Finding]:
     gpu = KNOWN_GPUS[gpu_name]
     uses: dict[Variant, list[tuple[str, Launch]]] = {}
     for workload in workloads:
-        for launch in launches_of(workload, gpu_name):
+        for launch in launches_of(WORKLOADS[workload], gpu_name):
             uses.setdefault(variant_of(launch), []).append((workload, launch))
     compile_ahead([each[0][1] for each in uses.values()], gpu)
-    results = []
-    for each in uses.values():
-        launch = max((launch for _, launch in each), key=lambda launch: launch.programs)
-        found, users = audit(launch, gpu), sorted({workload for workload, _ in each})
-        resident = resident_warps(found, launch.warps, gpu)
-        occupancy, missed = (
-            resident / most_warps(gpu),
-            misses(found, launch.programs, resident, gpu),
-        )
-        results.append(
-            Finding(found, users, launch.programs, launch.warps, resident, occupancy, missed)
-        )
-    return sorted(results, key=lambda finding: finding.found.kernel)
+    results = (finding_of(each, gpu, with_regions) for each in uses.values())
+    return sorted(results, key=lambda finding: finding.name)
+
+
+def finding_of(uses: Sequence[tuple[str, Launch]], gpu: Gpu, with_regions: bool = True) -> Finding:
+    """For one variant's launches. Regions are counted only if one of them fills the GPU."""
+    launch = max((launch for _, launch in uses), key=lambda launch: launch.programs)
+    found = audit(launch, gpu, with_regions and fills(launch.programs, gpu))
+    warps = compile_launch(launch, gpu).threads // WARP_SIZE  # specialization adds some
+    name, resident, missed = _name(launch), resident_warps(found, warps, gpu), misses(found, gpu)
+    for use in sorted({f"{workload}: {name}" for workload, x in uses if fills(x.programs, gpu)}):
+        missed += off_target(use, found, resident, gpu)
+        if with_regions and gpu.arch == BUDGETED_ARCH:
+            missed += over_budget(use, found.regions)
+    users, occupancy = sorted({workload for workload, _ in uses}), resident / most_warps(gpu)
+    missed = list(dict.fromkeys(missed))
+    return Finding(found, name, users, launch.programs, warps, resident, occupancy, missed)
+
+
+def _name(launch: Launch) -> str:
+    name, epilogue = launch.kernel.__name__, None
+    if "EPILOGUE" in launch.kernel.arg_names:
+        epilogue = launch.arguments[launch.kernel.arg_names.index("EPILOGUE")]
+    program = getattr(epilogue.value, "__name__", "") if isinstance(epilogue, Const) else ""
+    return f"{name} {program.removesuffix('_tile').replace('___', '+')}".rstrip()
 
 
 def table(results: Iterable[Finding]) -> str:
     """Spills and accesses are in bytes a thread, and shared memory in KB a program."""
     titles = "kernel programs warps registers spills shared occupancy load store matrix"
     rows = [[*titles.split(), ""]]
-    for found, _, programs, warps, _, occupancy, missed in results:
+    for found, name, _, programs, warps, _, occupancy, missed in results:
         counts = programs, warps, found.registers, found.spill_bytes, -(-found.shared_memory // KB)
         accesses = "TMA" if found.tma_loads else found.widest_load, found.widest_store
         cells = *counts, f"{occupancy:.0%}", *accesses, found.matrix_instruction or "-"
-        rows.append([found.kernel, *map(str, cells), "; ".join(missed)])
+        rows.append([name, *map(str, cells), "; ".join(missed)])
+    return _aligned(rows)
+
+
+def region_table(results: Iterable[Finding]) -> str:
+    """Counts from the machine code, for one thread and one turn of a loop. They are not times."""
+    rows = [["kernel", "region", "work", "instructions", "branches", "stalls", "conflicts", ""]]
+    for finding in results:
+        for region in finding.found.regions:
+            work = f"{region.units:.0f} {UNITS[region.kind]}{'s' * (region.units != 1)}"
+            counts = region.instructions, region.branches, region.stall_cycles
+            conflicts = f"{region.bank_conflicts:.2f}×" if region.bank_conflicts else "?"
+            rows.append([finding.name, region.kind, work, *map(str, counts), conflicts, ""])
+    return _aligned(rows)
+
+
+def _aligned(rows: list[list[str]]) -> str:
     first, *widths, _ = (max(map(len, column)) for column in zip(*rows))
     lines = ([name.ljust(first), *map(str.rjust, cells, widths), end] for name, *cells, end in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
@@ -80,9 +116,12 @@ def main(argv: list[str] | None = None) -> int:
         results, arch = findings(name, arguments.workload), KNOWN_GPUS[name].arch
         print(f"{name} (sm_{arch}), Triton {triton.__version__}. {table.__doc__}")
         print(table(results), end="\n\n", flush=True)
+        print(region_table.__doc__, region_table(results), sep="\n", end="\n\n", flush=True)
         for finding in results:
             fields = finding._asdict()
-            records.append({"gpu": name, "arch": arch, **fields.pop("found")._asdict(), **fields})
+            found = fields.pop("found")._asdict()
+            found["regions"] = [region._asdict() for region in found["regions"]]
+            records.append({"gpu": name, "arch": arch, **found, **fields})
     if arguments.json:
         report = {"triton": triton.__version__, "kernels": records}
         write_text(arguments.json, json.dumps(report, indent=1))

@@ -17,7 +17,8 @@ import transformers
 import gputensor as gt
 from benchmarks.timing import Workload
 from gputensor.cli import settings
-from gputensor.cli.trainer import Trainer, new_model
+from gputensor.data.windows import shifted
+from gputensor.train.recipe import Settings, new_model, new_trainer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = gt.Device("cpu")
@@ -62,15 +63,15 @@ def _peer_of(model: Any) -> Any:
     return peer
 
 
-def _training(model: Any, chosen: settings.Settings, compiled: bool) -> Workload:
+def _training(model: Any, chosen: Settings, compiled: bool) -> Workload:
     chosen = replace(chosen, warmup_share=0.0, final_lr_share=1.0)  # a constant learning rate
     shape = (chosen.batch, chosen.context + 1)
     windows = np.random.default_rng(0).integers(model.config.vocab_size, size=shape)
     theirs = _peer_step(_peer_of(model).train(), chosen, windows)
-    trainer = Trainer(model, chosen)
-    if compiled:
-        trainer.compile_step()
-    workload = Workload(lambda: trainer.take_step(0, windows).item(), theirs)
+    trainer = new_trainer(model, chosen, compiled=compiled)
+    workload = Workload(
+        lambda: trainer.take_step(0, lambda _: shifted(windows, CPU)).item(), theirs
+    )
     # Each later loss shows the gradients and the update before it.
     losses = np.array([(workload.ours(), workload.theirs()) for _ in range(3)])
     if not np.allclose(losses[:, 0], losses[:, 1], rtol=1e-3, atol=0):
@@ -78,7 +79,7 @@ def _training(model: Any, chosen: settings.Settings, compiled: bool) -> Workload
     return workload
 
 
-def _peer_step(peer: Any, chosen: settings.Settings, windows: Any) -> Callable[[], float]:
+def _peer_step(peer: Any, chosen: Settings, windows: Any) -> Callable[[], float]:
     """Eager, with PyTorch's fastest AdamW."""
     parameters = list(peer.parameters())
     groups: list[dict[str, Any]] = [

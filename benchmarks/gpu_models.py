@@ -1,17 +1,18 @@
 """Language models in bf16 beside PyTorch's. On the emulator they are tiny, and it uses its CPU."""
 
-from collections.abc import Callable
+import math
+import traceback
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as torch_functional
 import transformers
 
 import gputensor as gt
-from benchmarks import reference_step
+from benchmarks import reference_step, torch_gpt2
 from benchmarks.timing import Workload, check_close, to_torch
-from gputensor.models import GPT2Config, Llama, LlamaConfig
+from gputensor.models import GPT2, Llama, LlamaConfig
 
 NEW_TOKENS = 256
 
@@ -35,64 +36,58 @@ _TINY_LLAMA = LlamaConfig(
 )
 
 
-def reference_training(device: str, compiled: bool) -> Workload:
-    """The peer has f32 weights under autocast, flash attention and fused AdamW."""
+def reference_model(device: str, dropout: float = 0.0) -> tuple[GPT2, list[gt.IntTensor]]:
+    """The model, and a batch of ids and targets."""
     tiny = device == "emulated"
     config = reference_step.config(1, 33, 16, 1) if tiny else reference_step.config()
+    config = replace(config, resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout)
     shape = (2, 8) if tiny else (reference_step.BATCH, reference_step.CONTEXT)
     with gt.Device(device):
-        model = gt.models.GPT2(config, dtype=gt.bf16)
-        batch = [gt.randint(0, config.vocab_size, shape) for _ in range(2)]
-    weights = {
-        name: to_torch(weight, device, torch.float32).requires_grad_()
-        for name, weight in model.named_parameters()
-    }
-    loss_of: Callable[..., torch.Tensor] = partial(_gpt2_loss, config, weights)
+        model = GPT2(config, dtype=gt.bf16)
+        return model, [gt.randint(0, config.vocab_size, shape) for _ in range(2)]
+
+
+def reference_training(device: str, mode: str | None, dropout: float = 0.0) -> tuple[Workload, str]:
+    """Both steps, and how the peer's attention runs. `mode` is `torch.compile`'s; None is eager."""
+    tiny = device == "emulated"
+    model, batch = reference_model(device, dropout)
+    start = {name: to_torch(x, device, torch.float32) for name, x in model.named_parameters()}
+    their_batch = [to_torch(ids, device) for ids in batch]
     lr = 1e-3 if tiny else 1e-4  # the loss must fall steadily, by far more than bf16's rounding
     step = reference_step.step_of(model, lr)
-    if compiled:
-        step = gt.compile(step)
-        loss_of = torch.compile(loss_of, backend="eager" if tiny else "inductor")
-    their_batch = [to_torch(ids, device) for ids in batch]
-    optimizer = torch.optim.AdamW(weights.values(), lr, fused=True)
+    ours = partial(gt.compile(step) if mode else step, *batch)
+    our_losses = [ours().item() for _ in range(4)]
 
-    def theirs() -> torch.Tensor:
-        with torch.autocast(their_batch[0].device.type, torch.bfloat16):
-            loss = loss_of(*their_batch)
-        torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+    torch.manual_seed(0)
+    compiling = ({"backend": "eager"} if tiny else {"mode": mode}) if mode else None
+    seconds = torch_gpt2.attention_seconds(model.config, their_batch[0], device)
+    times = ", ".join(f"{name} {spent * 1e6:.0f} µs" for name, spent in seconds.items())
+    failed = ""
+    for backend in seconds:
+        peer = torch_gpt2.training_step(model.config, start, lr, backend, compiling)
+        theirs = partial(peer, *their_batch)
+        try:
+            their_losses = [theirs().item() for _ in range(4)]
+        except RuntimeError:
+            if backend == list(seconds)[-1]:
+                raise
+            traceback.print_exc()
+            failed = f"; the step failed with {backend}"
+        else:
+            break
+    # The two draw other dropout masks, which move a token's loss by less than the logits' spread.
+    spread = model.config.initializer_range * math.sqrt(model.config.n_embd)
+    noise = 5 * spread / math.sqrt(batch[0].numel()) if dropout else 0
+    _check_falls_alike(our_losses, their_losses, noise)
+    return Workload(ours, theirs), f"{backend} attention (one layer: {times}{failed})"
 
-    # How far the loss falls shows the gradients and the updates.
-    ours = partial(step, *batch)
-    first, *_, last = [(ours().detach(), theirs()) for _ in range(4)]
-    check_close(first[0], first[1], 5e-3)
-    check_close(first[0] - last[0], first[1] - last[1], 0.1)
-    return Workload(ours, theirs)
 
-
-def _gpt2_loss(config: GPT2Config, weights: dict[str, Any], ids: Any, targets: Any) -> torch.Tensor:
-    def linear(name: str, x: Any) -> Any:
-        return torch_functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
-
-    def norm(name: str, x: Any) -> Any:
-        affine = weights[f"{name}.weight"], weights[f"{name}.bias"]
-        return torch_functional.layer_norm(x, x.shape[-1:], *affine)
-
-    table = weights["wte.weight"]
-    x = torch_functional.embedding(ids, table) + weights["wpe.weight"][: ids.shape[1]]
-    for layer in range(config.n_layer):
-        block = f"h.{layer}"
-        joined = linear(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x))
-        q, k, v = (t.unflatten(2, (config.n_head, -1)).transpose(1, 2) for t in joined.chunk(3, 2))
-        mixed = torch_functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + linear(f"{block}.attn.c_proj", mixed.transpose(1, 2).flatten(2))
-        inner = linear(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))
-        x = x + linear(f"{block}.mlp.c_proj", torch_functional.gelu(inner, approximate="tanh"))
-    logits = torch_functional.linear(norm("ln_f", x), table)
-    return torch_functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+def _check_falls_alike(ours: list[float], theirs: list[float], noise: float) -> None:
+    """How far the loss falls shows the gradients and the updates."""
+    starts_alike = math.isclose(ours[0], theirs[0], rel_tol=5e-3, abs_tol=noise)
+    falls = (losses[0] - losses[-1] for losses in (ours, theirs))
+    if not (starts_alike and math.isclose(*falls, rel_tol=0.1, abs_tol=noise)):
+        raise ArithmeticError(f"our losses are {ours}, and PyTorch's {theirs}")
 
 
 def decoding(device: str) -> Workload:

@@ -90,7 +90,7 @@ def cpu_times() -> Figures:
         )
         np.testing.assert_allclose(got.numpy(), expected.detach(), 1e-4, 1e-5, err_msg=name)
         figures[name] = _compare(_timer(code, ours), _timer(code, theirs))
-    code = "chain.backward(seed, retain_graph=True)"
+    code = "(_ := chain.backward(seed, retain_graph=True))"
     got, _ = (eval(code, names) for names in (ours, theirs))
     np.testing.assert_allclose(got[ours["b"]].numpy(), theirs["b"].grad, 1e-3, 1e-6)
     figures[_BACKWARD] = _compare(_timer(code, ours), _timer(code, theirs), CHAIN)

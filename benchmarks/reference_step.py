@@ -16,20 +16,36 @@ from gputensor.models import GPT2, GPT2Config
 
 BATCH, CONTEXT = 16, 1024
 
+BUDGETS: dict[str, dict[str, float]] = {
+    "compiled": {
+        "launches": 320,
+        "bytes moved": 44e9,
+        "arithmetic": 14.5e12,
+        "peak memory": 7.5e9,
+        "estimated time": 28e-3,
+    },
+    "with dropout": {"launches": 360, "bytes moved": 46e9},
+    "eager": {"bytes moved": 62e9, "peak memory": 12e9},
+}
+
 Step = Callable[[gt.IntTensor, gt.IntTensor], gt.FloatTensor]
 
 
 def config(
-    layers: int = 12, vocabulary: int = 50257, width: int = 768, heads: int = 12
+    layers: int = 12,
+    vocabulary: int = 50257,
+    width: int = 768,
+    heads: int = 12,
+    dropout: float = 0.0,
 ) -> GPT2Config:
     return GPT2Config(
         n_layer=layers,
         vocab_size=vocabulary,
         n_embd=width,
         n_head=heads,
-        resid_pdrop=0.0,
-        embd_pdrop=0.0,
-        attn_pdrop=0.0,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
     )
 
 
@@ -46,18 +62,18 @@ def step_of(model: GPT2, lr: float = 1e-4) -> Step:
     return step
 
 
-def build(layers: int = 12) -> tuple[Step, list[gt.IntTensor]]:
+def build(layers: int = 12, dropout: float = 0.0) -> tuple[Step, list[gt.IntTensor]]:
     """The step and its arguments, on the default device."""
-    model = GPT2(config(layers), dtype=gt.bf16)
+    model = GPT2(config(layers, dropout=dropout), dtype=gt.bf16)
     batch = [gt.randint(0, model.config.vocab_size, (BATCH, CONTEXT)) for _ in range(2)]
     return step_of(model), batch
 
 
-def counts(compiled: bool) -> dict[str, int]:
+def counts(mode: str) -> dict[str, float]:
     """Of a warm step, in a dry run for an H100. The peak covers the first steps too."""
     with gt.dry_run("h100") as report:
-        step, batch = build()
-        step = gt.compile(step) if compiled else step
+        step, batch = build(dropout=GPT2Config().resid_pdrop if mode == "with dropout" else 0.0)
+        step = step if mode == "eager" else gt.compile(step)
         for _ in range(2):
             step(*batch)
         peak = report.peak_bytes
@@ -68,6 +84,8 @@ def counts(compiled: bool) -> dict[str, int]:
         "bytes moved": report.bytes_moved,
         "arithmetic": report.flops,
         "peak memory": max(peak, report.peak_bytes),
+        "graph replays": report.graph_replays,
+        "estimated time": report.estimated_seconds,
     }
 
 

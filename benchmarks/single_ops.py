@@ -1,6 +1,6 @@
 """Single ops beside PyTorch's: in bf16 on a GPU and on the emulator, in f32 on the CPU."""
 
-import statistics
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as torch_functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gputensor as gt
-from benchmarks.results import Case, Result
-from benchmarks.timing import Workload, check_close, median_seconds, to_torch
+from benchmarks import torch_gpt2
+from benchmarks.results import Case, Mean, Result
+from benchmarks.timing import Workload, check_close, op_seconds, to_torch
 from gputensor.nn import functional as F
 
 Shape = tuple[int, ...]
@@ -28,22 +28,22 @@ class Op(NamedTuple):
     ours: Callable[..., Any]
     theirs: Callable[..., Any] | None = None  # None where the same code serves
     backward: bool = False
+    in_f32: bool = False  # even on a GPU; neither side then uses TF32
 
 
 def cases(device: str) -> dict[str, Case]:
-    n = 4096 // _SHRINK[device]
+    """Each shape is a case, so that a crash costs no other. What a step spends most on leads."""
     found: dict[str, Case] = {}
+    if device != "cpu":
+        found |= _attention_cases(device) | _matmul_cases(device)
+        found["host time"] = partial(_host_time, device)
+    n = 4096 // _SHRINK[device]
     # Backward runs only at the larger size, where the host is sure to keep ahead of the GPU.
-    for rows in (2 * n, 8 * n) if device == "cuda" else (4 * n,):
+    for rows in (8 * n, 2 * n) if device == "cuda" else (4 * n,):
         for name, (op, passes) in _streaming_ops(rows, n).items():
             if not op.backward or rows > 2 * n:
                 name = f"{name}, {rows} x {n}"
                 found[name] = partial(_streaming, name, op, passes, device)
-    if device != "cpu":
-        found["matmul"] = partial(_matmuls, device)
-        for head in (64, 128):
-            found[f"attention, heads of {head}"] = partial(_attention, head, device)
-        found["host time"] = partial(_host_time, device)
     return found
 
 
@@ -97,63 +97,76 @@ def _streaming_ops(rows: int, n: int) -> dict[str, tuple[Op, int]]:
 def _streaming(name: str, op: Op, passes: int, device: str) -> Iterator[Result]:
     workload = _checked(op, device)
     if device == "cpu":
-        yield Result(name, *_seconds(workload, device))
+        ours, theirs = op_seconds(workload, device)
+        yield Result(name, ours, theirs)
         return
     count = prod(op.shapes[0])
     source = to_torch(gt.randn(count, dtype=gt.bf16, device=device), device)
     copy = partial(torch.empty_like(source).copy_, source)
-    ours, theirs, copying = _seconds([*workload, copy], device)
+    ours, theirs, copying = op_seconds([*workload, copy], device)
     rate = f"{passes * 2 * count / ours / 1e12:.2f} TB/s"
     yield Result(name, ours, copying * passes / 2, "a copy of as many bytes", 1 / 0.9, note=rate)
     yield Result(name, ours, theirs)
 
 
-def _matmuls(device: str) -> Iterator[Result]:
-    """Two cubes, and the reference step's products: forward, and for each gradient."""
-    layers = [(16384, 768, 2304), (16384, 768, 768), (16384, 768, 3072), (16384, 3072, 768)]
-    layers += [(4096, 768, 50304), (4096, 4096, 4096), (8192, 8192, 8192)]
-    results = []
-    for sizes in layers[: 1 if device == "emulated" else None]:
+def _matmul_cases(device: str) -> dict[str, Case]:
+    """The reference step's products (forward, and each gradient), two cubes, and `nn.Linear`'s."""
+    step = [(16384, 768, 2304), (16384, 768, 768), (16384, 768, 3072), (16384, 3072, 768)]
+    step += [(4096, 768, 50304)]
+    cubes = [(4096, 4096, 4096), (8192, 8192, 8192)]
+    if device == "emulated":
+        step, cubes = step[:1], []
+    mean = Mean("bf16 matmul at the step's shapes, geometric mean", 3 * len(step), 1 / 0.95)
+    found: dict[str, Case] = {}
+    for sizes in (*step, *cubes):
         rows, inputs, outputs = (max(size // _SHRINK[device], 16) for size in sizes)
         x, weight, grad = (rows, inputs), (outputs, inputs), (rows, outputs)
-        for form, op in {
+        ops = {
             "a @ b.T": Op([x, weight], lambda a, b: a @ b.T),
             "a @ b": Op([grad, weight], lambda a, b: a @ b),
             "a.T @ b": Op([grad, x], lambda a, b: a.T @ b),
-        }.items():
-            ours, theirs = _seconds(_checked(op, device), device)
-            rate = f"{2 * rows * inputs * outputs / ours / 1e12:.0f} TFLOP/s"
-            results.append(Result(f"{form}, {op.shapes}", ours, theirs, "cuBLAS", note=rate))
-            yield results[-1]
-    ours, theirs = map(statistics.geometric_mean, zip(*((r.ours, r.peer) for r in results)))
-    yield Result("matmul, geometric mean", ours, theirs, "cuBLAS", 1 / 0.95)
+        }
+        if sizes in (step[0], *cubes[:1]):
+            ops["a @ b.T in f32"] = ops["a @ b.T"]._replace(in_f32=True)
+        for form, op in ops.items():
+            name = f"matmul, {form}, {op.shapes}"
+            part_of = mean if sizes in step and not op.in_f32 else None
+            found[name] = partial(_matmul, name, op, 2 * rows * inputs * outputs, part_of, device)
+    return found
 
 
-def _attention(head: int, device: str) -> Iterator[Result]:
-    shape = (1, 2, 32, head) if device == "emulated" else (16, 768 // head, 1024, head)
-    ours, theirs = (
-        partial(module.scaled_dot_product_attention, is_causal=True)
-        for module in (F, torch_functional)
-    )
-    for backward in (False, True):
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            times = _seconds(_checked(Op([shape] * 3, ours, theirs, backward), device), device)
+def _matmul(name: str, op: Op, flops: int, mean: Mean | None, device: str) -> Iterator[Result]:
+    ours, theirs = op_seconds(_checked(op, device), device)
+    rate = f"{flops / ours / 1e12:.0f} TFLOP/s"
+    yield Result(name, ours, theirs, "cuBLAS", note=rate, part_of=mean)
+
+
+def _attention_cases(device: str) -> dict[str, Case]:
+    found: dict[str, Case] = {}
+    for head, backward in itertools.product((64, 128), (False, True)):
+        shape = (1, 2, 32, head) if device == "emulated" else (16, 768 // head, 1024, head)
         name = f"causal attention{' with backward' * backward}, {shape}"
-        yield Result(name, times[0], times[1], "PyTorch's flash backend", 1.0)
+        found[name] = partial(_attention, name, shape, backward, device)
+    return found
+
+
+def _attention(name: str, shape: Shape, backward: bool, device: str) -> Iterator[Result]:
+    """Flash sets the target, and its figure stands even if cuDNN's then fails."""
+    ours = partial(F.scaled_dot_product_attention, is_causal=True)
+    for backend in torch_gpt2.BACKENDS if device == "cuda" else ["flash"]:  # a CPU has no cuDNN
+        op = Op([shape] * 3, ours, partial(torch_gpt2.attention, backend), backward)
+        mine, theirs = op_seconds(_checked(op, device), device)
+        limit = 1.0 if backend == "flash" else None
+        yield Result(name, mine, theirs, f"PyTorch's {backend} backend", limit)
 
 
 def _host_time(device: str) -> Iterator[Result]:
-    ours, theirs = _seconds(_checked(Op([(8,), (8,)], lambda a, b: a + b), device), device)
+    ours, theirs = op_seconds(_checked(Op([(8,), (8,)], lambda a, b: a + b), device), device)
     yield Result("add of 8 elements", ours, theirs, limit=2.0)
 
 
-def _seconds(works: Any, device: str) -> Any:
-    brief = device == "emulated"
-    return median_seconds(works, device, repeats=1 if brief else 7, seconds=0 if brief else 0.05)
-
-
 def _checked(op: Op, device: str) -> Workload:
-    dtype, their_op = gt.f32 if device == "cpu" else gt.bf16, op.theirs or op.ours
+    dtype, their_op = gt.f32 if device == "cpu" or op.in_f32 else gt.bf16, op.theirs or op.ours
     ours = [gt.randn(s, dtype=dtype, device=device, requires_grad=op.backward) for s in op.shapes]
     theirs = [to_torch(x, device).requires_grad_(op.backward) for x in ours]
     seed = op.ours(*ours).randn_like()
@@ -169,5 +182,5 @@ def _checked(op: Op, device: str) -> Workload:
         return list(torch.autograd.grad(result, theirs, their_seed)) if op.backward else [result]
 
     for mine, peer in zip(our_results(), their_results(), strict=True):
-        check_close(mine, peer, 1e-3 if device == "cpu" else 2e-2)
+        check_close(mine, peer, 1e-4 if op.in_f32 else 1e-3 if device == "cpu" else 2e-2)
     return Workload(our_results, their_results)

@@ -15,36 +15,28 @@ from benchmarks import (
 )
 from benchmarks.results import Case, Result
 from benchmarks.timing import Workload, median_seconds
+from gputensor.models import GPT2Config
 
-GB = 10**9
-
-_BUDGETS: dict[str, dict[str, float]] = {
-    "compiled": {
-        "launches": 400,
-        "bytes moved": 48 * GB,
-        "arithmetic": 14.5e12,
-        "peak memory": 9 * GB,
-    },
-    "eager": {"bytes moved": 62 * GB, "peak memory": 12 * GB},
-}
 _UNITS = {"launches": "launches", "bytes moved": "B", "arithmetic": "FLOP", "peak memory": "B"}
 _GROWTH_LIMIT = 1.25  # the smaller size gains from the caches
 
 
 def counts(_device: str) -> dict[str, Case]:
     def counted(mode: str) -> Iterator[Result]:
-        found = reference_step.counts(mode == "compiled")
-        for name, budget in _BUDGETS[mode].items():
-            title = f"{mode} reference step, {name}"
-            yield Result(title, found[name], budget, "the budget", 1, _UNITS[name], "a count")
+        found = reference_step.counts(mode)
+        for name, budget in reference_step.BUDGETS[mode].items():
+            title = f"reference step, {mode}: {name}"
+            kind = (_UNITS[name], "a count") if name in _UNITS else ("s", "an estimate")
+            yield Result(title, found[name], budget, "the budget", 1, *kind)
 
     def compiling() -> Iterator[Result]:
         for cache, seconds, budget in zip(
-            ("cold", "warm"), reference_step.compile_seconds(), (60, 3)
+            ("cold", "warm"), reference_step.compile_seconds(), (15, 1)
         ):
             yield Result(f"tracing and compiling it, {cache}", seconds, budget, "the budget", 1)
 
-    return {mode: partial(counted, mode) for mode in _BUDGETS} | {"compiling": compiling}
+    cases = {mode: partial(counted, mode) for mode in reference_step.BUDGETS}
+    return {**cases, "compiling": compiling}
 
 
 def host(_device: str) -> dict[str, Case]:
@@ -102,26 +94,45 @@ def gpu_ops(device: str) -> dict[str, Case]:
 
 
 def gpu_training(device: str) -> dict[str, Case]:
-    tiny, tokens = device == "emulated", reference_step.BATCH * reference_step.CONTEXT
+    def reference(name: str, mode: str | None, dropout: float = 0.0) -> Iterator[Result]:
+        workload, attention = gpu_models.reference_training(device, mode, dropout)
+        peer = f"torch.compile in {mode} mode" if mode else "PyTorch eager"
+        limit = None if dropout else 1 / 1.2
+        tokens = reference_step.BATCH * reference_step.CONTEXT
+        yield from _whole(name, device, lambda: workload, f"{peer}, {attention}", limit, tokens)
+
+    # The target is over the faster of two modes. max-autotune takes minutes more to compile.
+    steps: dict[str, tuple[str | None, float]] = {
+        "reference step, compiled": ("default", 0.0),
+        "reference step, against max-autotune": ("max-autotune", 0.0),
+        "reference step with dropout, compiled": ("default", GPT2Config().resid_pdrop),
+        "reference step, eager": (None, 0.0),
+    }
+    tiny = device == "emulated"
     batch, side = (2, 16) if tiny else (resnet_step.GPU_BATCH, resnet_step.SIDE)
-    reference = partial(gpu_models.reference_training, device)
     resnet = partial(resnet_step.training, device, batch=batch, side=side, tiny=tiny)
     decoding = partial(gpu_models.decoding, device)
-    models = {
-        "reference step, eager": (partial(reference, False), "PyTorch", 1 / 1.2, tokens),
-        "SmolLM2-135M, decoding": (decoding, "transformers", 1 / 5, gpu_models.NEW_TOKENS),
+    others = {
+        "SmolLM2-135M, decoding": (decoding, "transformers", 1 / 10, gpu_models.NEW_TOKENS),
         "ResNet-18, training step": (resnet, "PyTorch", 1 / 0.8, 0),
-        "reference step, compiled": (partial(reference, True), "torch.compile", 1 / 1.1, tokens),
     }
-    return {name: partial(_whole, name, device, *model) for name, model in models.items()}
+    return {
+        **{name: partial(reference, name, *step) for name, step in steps.items()},
+        **{name: partial(_whole, name, device, *model) for name, model in others.items()},
+    }
 
 
 def _whole(
-    name: str, device: str, build: Callable[[], Workload], peer: str, limit: float, tokens: int = 0
+    name: str,
+    device: str,
+    build: Callable[[], Workload],
+    peer: str,
+    limit: float | None,
+    tokens: int = 0,
 ) -> Iterator[Result]:
     repeats, seconds = (1, 0.0) if device == "emulated" else (5, 0.5)
     ours, theirs = median_seconds(build(), device, repeats=repeats, seconds=seconds)
-    rate = f"{tokens / ours:,.0f} tokens/s" if tokens else ""
+    rate = f"{tokens / ours:,.0f} tokens/s, {theirs / ours:.2f}× the peer's" if tokens else ""
     yield Result(name, ours, theirs, peer, limit, note=rate)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import gputensor as gt
+from benchmarks.jobs import turn
 
 Work = Callable[[], object]
 
@@ -23,19 +24,26 @@ def median_seconds(
 ) -> list[float]:
     """Each work's time for one call, from repeats of about that many `seconds`."""
     for work in works:
-        work()
-    calls = [1 + int(seconds / _seconds_per_call(work, 1, device)) for work in works]
-    rounds = [
-        [_seconds_per_call(work, count, device) for work, count in zip(works, calls)]
-        for _ in range(repeats)
-    ]
+        _seconds_per_call(work, 1, device)
+    with turn():
+        calls = [1 + int(seconds / _seconds_per_call(work, 1, device)) for work in works]
+        rounds = [
+            [_seconds_per_call(work, count, device) for work, count in zip(works, calls)]
+            for _ in range(repeats)
+        ]
     return [statistics.median(times) for times in zip(*rounds)]
+
+
+def op_seconds(works: Sequence[Work], device: str) -> list[float]:
+    """`median_seconds` for single ops. The emulator's times are never shown, so it is brief."""
+    brief = device == "emulated"
+    return median_seconds(works, device, repeats=1 if brief else 7, seconds=0 if brief else 0.05)
 
 
 def _seconds_per_call(work: Work, calls: int, device: str) -> float:
     def drain() -> None:
         gt.synchronize()
-        if device == "cuda":
+        if device == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()
 
     drain()

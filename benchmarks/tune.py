@@ -1,10 +1,11 @@
 """Times the kernels' blocks for production shapes on this GPU, and writes the table that ships.
 
-Untuned runs on such a GPU then take those blocks. It needs about 15 GB of the GPU's memory.
+Untuned runs on such a GPU then take those blocks. It needs about 20 GB of the GPU's memory.
 """
 
 import argparse
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import gputensor as gt
 from benchmarks.reference_step import build
 from gputensor.backends.cuda.backend import CudaBackend
 from gputensor.backends.cuda.tuning import table
+from gputensor.backends.cuda.tuning.tuner import EARLY_START
 from gputensor.io.atomic import write_text
 from gputensor.nn import functional as F
 
@@ -27,11 +29,12 @@ def square_product(size: int, transposes: str) -> None:
 
 def attention(batch: int, heads: int, tokens: int, width: int) -> None:
     x = gt.randn((batch, heads, tokens, width), dtype=gt.bf16, requires_grad=True)
-    F.scaled_dot_product_attention(x, x, x, is_causal=True).backward(x.detach())
+    _ = F.scaled_dot_product_attention(x, x, x, is_causal=True).backward(x.detach())
 
 
 def reference_step(compiled: bool) -> None:
-    step, batch = build(layers=1)  # all layers have the same shapes
+    # Layers have the same shapes, but a compiled step groups the gradients of several.
+    step, batch = build(layers=12 if compiled else 1)
     (gt.compile(step) if compiled else step)(*batch)
 
 
@@ -47,7 +50,24 @@ def resnet_convolutions(batch: int, side: int) -> None:
             for shape in ((batch, channels, length, length), (filters, channels, window, window))
         )
         out = F.conv2d(x, weight, stride=stride, padding=window // 2)
-        out.backward(out.detach())
+        _ = out.backward(out.detach())
+
+
+def is_early_start_faster(backend: CudaBackend) -> bool:
+    """The whole step judges this better than the tuner's own probe of two launches."""
+    step, batch = build()
+    steps = []
+    for choice in (False, True):
+        backend.tuner.chosen[EARLY_START] = repr(choice)
+        steps.append(partial(gt.compile(step), *batch))
+        for _ in range(4):
+            steps[-1]()
+    # Queued back to back, so that the GPU never waits for the host.
+    readings = [backend.timed(each) for _ in range(20) for each in steps]
+    seconds = [reading() for reading in readings if reading]
+    in_turn, early = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
+    print(f"the reference step: {in_turn * 1e3:.2f} ms, and {early * 1e3:.2f} with early starts")
+    return early < 0.995 * in_turn
 
 
 def workloads(smoke: bool) -> Iterator[Callable[[], None]]:
@@ -78,6 +98,8 @@ def main() -> None:
             work()
             gt.synchronize()
             print(f"{len(backend.tuner.chosen)} problems timed", flush=True)
+        if backend.runtime.can_start_early and not arguments.smoke:
+            backend.tuner.chosen[EARLY_START] = repr(is_early_start_faster(backend))
     gpu = backend.runtime.gpu
     path = arguments.out / table.file_name(gpu)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ USER 1000:1000
 
 
 FROM base AS cuda
+# 13 needs driver 580 or later, and adds an assembler that is safer for the H100.
 ARG CUDA=12
 ARG EXTRAS=hub
 RUN --mount=type=bind,target=/src bash /src/docker/install.sh /opt/venv "cuda$CUDA${EXTRAS:+,$EXTRAS}"

@@ -4,6 +4,7 @@ x-service: &service
   # Files that the container writes to the mounted folder belong to this user.
   user: "${HOST_UID:-1000}:${HOST_GID:-1000}"
   init: true
+  stop_grace_period: 5m  # a run that is stopped saves first
   shm_size: 8gb  # MPI and NCCL pass data between ranks through shared memory
   environment: [HF_TOKEN]
   volumes:

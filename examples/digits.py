@@ -19,13 +19,18 @@ def layer(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
+def loss(model: nn.Module, batch: tuple[gt.FloatTensor, gt.IntTensor]) -> gt.FloatTensor:
+    images, labels = batch
+    return F.cross_entropy(model(images), labels)
+
+
 def main(seed: int = 0) -> None:
     gt.manual_seed(seed)
     rng, digits = np.random.default_rng(seed), load_digits()
-    images = gt.tensor(digits.images[:, None] / 8 - 1, dtype=gt.f32)  # (1797, 1, 8, 8), -1 to 1
-    labels = gt.tensor(digits.target, dtype=gt.i64)
-    held_out, training = np.split(rng.permutation(len(labels)), [HELD_OUT])
-    batches = len(training) // BATCH
+    images = (digits.images[:, None] / 8 - 1).astype(np.float32)  # (1797, 1, 8, 8), -1 to 1
+    held_out, training = np.split(rng.permutation(len(images)), [HELD_OUT])
+    examples = [(images[row], digits.target[row]) for row in training]
+    loader = gt.data.DataLoader(examples, BATCH, shuffle=True, drop_last=True, seed=seed)
 
     model = nn.Sequential(
         layer(1, 16),
@@ -37,25 +42,15 @@ def main(seed: int = 0) -> None:
         nn.Linear(64, 10),
     )
     optimizer = gt.optim.AdamW(model.parameters(), lr=1e-2)
-    schedule = gt.optim.CosineSchedule(optimizer, EPOCHS * batches, warmup_steps=batches)
-
-    @gt.compile
-    def step(rows: gt.IntTensor) -> gt.FloatTensor:
-        loss = F.cross_entropy(model(images[rows]), labels[rows])
-        optimizer.step(loss.backward())
-        schedule.step()
-        return loss
-
-    for epoch in range(1, EPOCHS + 1):
-        order = rng.permutation(training)[: batches * BATCH].reshape(batches, BATCH)
-        losses = [step(gt.tensor(rows, dtype=gt.i64)) for rows in order]
-        print(f"epoch {epoch}: loss {gt.stack(losses).mean():.3f}")
+    steps = EPOCHS * len(loader)
+    schedule = gt.optim.CosineSchedule(optimizer, steps, warmup_steps=len(loader))
+    gt.train.Trainer(model, loss, optimizer, schedule, seed=seed).fit(loader, steps)
 
     model.eval()  # batch norm now uses its running statistics
     with gt.no_grad():
-        rows = gt.tensor(held_out, dtype=gt.i64)
-        accuracy = model(images[rows]).argmax(-1).eq(labels[rows]).cast_float().mean()
-    print(f"accuracy on {HELD_OUT} held-out digits: {accuracy.item():.1%}")
+        guesses = model(gt.tensor(images[held_out])).argmax(-1).numpy()
+    accuracy = (guesses == digits.target[held_out]).mean()
+    print(f"accuracy on {HELD_OUT} held-out digits: {accuracy:.1%}")
 
 
 if __name__ == "__main__":

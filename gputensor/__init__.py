@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Other modules are free to change.
 """
 
+import importlib as _importlib
 import typing as _typing
 from math import inf
 
@@ -10,17 +11,16 @@ from gputensor import backends as _backends  # noqa: F401 (registers the devices
 from gputensor import distributed, models, nn, optim, symbolic
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.custom import custom_op
-from gputensor.autograd.functional import grad, value_and_grad
-from gputensor.autograd.grad_store import GradStore
 from gputensor.autograd.gradcheck import gradcheck
 from gputensor.backends.cuda.tuning.switch import set_tuning
 from gputensor.compiler import compile
 from gputensor.compiler.profile import profile
+from gputensor.core import dtypes as _dtypes
 from gputensor.core.device import Device, default_device, set_default_device
 from gputensor.core.device_control import empty_cache, memory_stats, synchronize
-from gputensor.core.dtypes import DType, Kind, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32
-from gputensor.core.dtypes import bool_ as bool
+from gputensor.core.dtypes import DType, Kind
 from gputensor.core.errors import (
+    ArgumentError,
     AutogradError,
     DeviceError,
     DivisionError,
@@ -40,7 +40,7 @@ from gputensor.notebook import LossCurve
 from gputensor.ops.generator import Generator, default_generator, manual_seed
 from gputensor.ops.launching import launch
 from gputensor.ops.matmul import set_matmul_precision
-from gputensor.tensors import BoolTensor, DynTensor, FloatTensor, IntTensor, Tensor
+from gputensor.tensors import BoolTensor, DynTensor, FloatTensor, GradStore, IntTensor, Tensor
 from gputensor.tensors.creation import (
     empty,
     falses,
@@ -98,22 +98,40 @@ from gputensor.tensors.function_forms import (
     zeros_like,
 )
 from gputensor.tensors.interop.importing import asarray, from_dlpack
+from gputensor.tensors.kinds import grad, value_and_grad
 from gputensor.tensors.ranges import arange, diag, eye, linspace, tril, triu
 from gputensor.tensors.sampling import multinomial, rand, randint, randn, randperm
 from gputensor.version import __version__
 
+f32: DType[FloatTensor] = _dtypes.f32
+f64: DType[FloatTensor] = _dtypes.f64
+bf16: DType[FloatTensor] = _dtypes.bf16
+f16: DType[FloatTensor] = _dtypes.f16
+i64: DType[IntTensor] = _dtypes.i64
+i32: DType[IntTensor] = _dtypes.i32
+i16: DType[IntTensor] = _dtypes.i16
+i8: DType[IntTensor] = _dtypes.i8
+u32: DType[IntTensor] = _dtypes.u32
+u16: DType[IntTensor] = _dtypes.u16
+u8: DType[IntTensor] = _dtypes.u8
+bool: DType[BoolTensor] = _dtypes.bool_
 float32, float64, bfloat16, float16 = f32, f64, bf16, f16
 int64, int32, int16, int8 = i64, i32, i16, i8
 uint32, uint16, uint8 = u32, u16, u8
 
-if not _typing.TYPE_CHECKING:  # or type checkers would accept every name
+if _typing.TYPE_CHECKING:  # type checkers would accept every name if they saw __getattr__
+    from gputensor import data, train
+else:
     from gputensor.tensors import hints as _hints
 
-    def __getattr__(name: str) -> _typing.NoReturn:
+    def __getattr__(name: str) -> object:
+        if name in ("data", "train"):  # on first use, as they import tqdm
+            return _importlib.import_module(f"gputensor.{name}")
         raise _hints.missing_function(name)
 
 
 __all__ = [
+    "ArgumentError",
     "AutogradError",
     "BoolTensor",
     "DType",
@@ -152,6 +170,7 @@ __all__ = [
     "compile",
     "cos",
     "custom_op",
+    "data",
     "default_device",
     "default_generator",
     "diag",
@@ -242,6 +261,7 @@ __all__ = [
     "synchronize",
     "tanh",
     "tensor",
+    "train",
     "tril",
     "triu",
     "trues",

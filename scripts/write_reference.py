@@ -10,10 +10,10 @@ from typing import Any
 import gputensor as gt
 from gputensor.compiler import Compiled, Explanation
 from gputensor.compiler.profile import Profile, ProfileRow
-from gputensor.core.graph import Node
+from gputensor.core.device import MemoryStats
 from gputensor.core.layout import Layout
-from gputensor.core.memory import MemoryStats
 from gputensor.core.storage import Storage
+from gputensor.core.tensor import Node
 from gputensor.tensors.dry_runs import DryRunReport
 from gputensor.tensors.reducing import Ranked
 
@@ -28,7 +28,8 @@ listed here is free to change. `python scripts/write_reference.py` writes this p
 # Types for annotations and isinstance. Their constructors are not public.
 NEVER_CALLED = {
     *(gt.Tensor, gt.FloatTensor, gt.IntTensor, gt.BoolTensor, gt.DType),
-    *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel),
+    *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel, gt.models.Cache),
+    *(gt.models.Config, gt.train.Stopped),
     *(gt.symbolic.Tensor, gt.symbolic.Builder, gt.symbolic.Hook),
 }
 RETURNED = (

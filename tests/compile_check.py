@@ -11,11 +11,11 @@ from contextlib import contextmanager
 import triton
 
 from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
-from gputensor.backends.cuda.audit import audit
+from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import VECTOR_BYTES
 from gputensor.backends.cuda.plan import PLANNERS, make_plan
-from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.core.dispatch import observing
 
 
@@ -59,6 +59,7 @@ def check_compiles(launches, gpu):
         try:
             found = audit(launch, KNOWN_GPUS.get(gpu, gpu))
             assert not found.has_float_atomics, f"{found.kernel} has float atomics"
+            assert not found.miscompiled, f"{found.kernel} is miscompiled: {found.miscompiled}"
         except Exception as error:
             error.add_note(f"For {gpu}: {variant_of(launch)}")
             raise

@@ -1,9 +1,12 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 from gputensor.core.device import DEVICE_TYPES, Device
 from gputensor.core.errors import DeviceError
+from tests import unattended
 
 DEVICES = ("cpu", "emulated", "cuda")
 
@@ -20,11 +23,37 @@ def pytest_addoption(parser):
         action="store_true",
         help="try every dtype and layout on the emulator, not a sample of them",
     )
+    parser.addoption(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="end the process of a test that takes longer; under xdist the other tests go on",
+    )
+    parser.addoption(
+        "--progress",
+        type=Path,
+        metavar="FILE",
+        help="print failures at once, and keep their names and the counts in this file",
+    )
+    parser.addoption(
+        "--breadth-first",
+        action="store_true",
+        help="order the tests so that a run that is cut short has tried some of each",
+    )
+
+
+def pytest_configure(config):
+    if limit := config.getoption("--time-limit"):
+        config.pluginmanager.register(unattended.TimeLimit(limit))
+    if (path := config.getoption("--progress")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(unattended.Progress(config, path.resolve(), limit))
 
 
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("--device"):
         items[:] = [item for item in items if device_of(item) in wanted]
+    if config.getoption("--breadth-first"):
+        items[:] = unattended.breadth_first(items)
 
 
 def device_of(item):
@@ -49,6 +78,8 @@ def pytest_runtest_teardown(item):
             backend.runtime.synchronize()
         except DeviceError as error:
             if hasattr(item.config, "workerinput"):
+                item.config.pluginmanager.get_plugin("capturemanager").stop_global_capturing()
+                print(f"\n{item.nodeid}: {error}", file=sys.stderr, flush=True)
                 os._exit(1)  # xdist names this test, and starts another worker
             pytest.exit(f"{item.nodeid}: {error}", returncode=1)
 

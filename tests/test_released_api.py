@@ -8,7 +8,7 @@ from scripts.write_reference import public_members, public_modules, signature
 RELEASED = Path(__file__).with_name("released_api.txt")
 
 
-def public_api():
+def public_api(inherited=False):
     """Each name with its parameter list as text, which is empty for what is not called."""
     api = {}
     exported = {
@@ -20,7 +20,7 @@ def public_api():
     for name, member in exported.items():
         api[name] = signature(member)
         if inspect.isclass(member) and name.endswith(member.__name__):
-            methods = public_members(member, classes)
+            methods = public_members(member, set() if inherited else classes)
             api |= {f"{name}.{method}": signature(value) for method, value in methods.items()}
     return api
 
@@ -42,11 +42,11 @@ def test_the_check_tells_a_break_from_an_addition():
 
 
 def test_released_names_and_parameters_are_kept():
-    api = public_api()
+    api = public_api(inherited=True)  # a method may move to a base class
     released = dict(line.partition(" ")[::2] for line in RELEASED.read_text().splitlines())
     assert [name for name in released if name not in api] == []
     assert [name for name, old in released.items() if not still_accepts(old, api[name])] == []
-    assert api.keys() == released.keys(), "run python -m tests.test_released_api"
+    assert public_api().keys() <= released.keys(), "run python -m tests.test_released_api"
 
 
 if __name__ == "__main__":

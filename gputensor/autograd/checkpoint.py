@@ -10,23 +10,20 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from gputensor.autograd.functional import map_leaves
-from gputensor.core.backend import Bytes
+from gputensor.autograd.trees import map_leaves
 from gputensor.core.device import default_device
 from gputensor.core.dispatch import observing
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
 from gputensor.core.interrupts import uninterrupted
-from gputensor.core.primitives import Drawing, Map, Primitive
-from gputensor.core.record import Record, alias
+from gputensor.core.primitives import Map, Primitive
 from gputensor.core.storage import Storage, storage_serials
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import tracing
 from gputensor.core.transfer import watching_uploads
-from gputensor.ops import functions
-from gputensor.ops.elementwise import copy
-from gputensor.ops.writes import store
+from gputensor.ops.generator import taken, taped_by, taping
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,30 +45,30 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return f(*args, **kwargs)
 
 
-class _Tallies(threading.local):
+class _Updates(threading.local):
     writing = False
     kept_before = 0  # in a second run, the serial below which a storage has had its update
 
 
-_tallies = _Tallies()
+_updates = _Updates()
 
 
-def update_tally(target: Record, write: Callable[[], object]) -> None:
+def update_once(target: TensorImpl, write: Callable[[], object]) -> None:
     """Call `write`, unless a checkpoint is running again what has already called it.
 
     It updates `target` in place, and the result of the op that it belongs to does not read that.
     """
-    if target._storage._serial >= _tallies.kept_before:
-        _tallies.writing = True
+    if target._storage._serial >= _updates.kept_before:
+        _updates.writing = True
         try:
             write()
         finally:
-            _tallies.writing = False
+            _updates.writing = False
 
 
 def _without_history(value: Any) -> Any:
     """The second run supplies only values. Holding the argument itself could close a cycle."""
-    if not isinstance(value, Record):
+    if not isinstance(value, TensorImpl):
         return value
     held = alias(value)
     held._requires_grad = value._requires_grad
@@ -92,40 +89,60 @@ class _Run:
         self.saved: list[Hashable] = []
         self.older: dict[Storage, int] = {}  # with the version that was read
         self.older_written: set[Storage] = set()
-        self.streams: dict[Storage, _Stream] = {}
-        self._paused = False
-        for storage, stream in first.streams.items() if first else ():
-            self.contents[storage._serial] = _Contents(stream.number, storage._version)
+        self.draws: list[TensorImpl] = []
+        self._outer_tape, self._paused = taping.tape, False
 
     @contextmanager
-    def watching(self, defer: Callable[[Record], Fetch]) -> Iterator[None]:
-        with deferring(defer), observing(self._observe), watching_uploads(self._note_upload):
+    def watching(self, defer: Callable[[TensorImpl], Fetch]) -> Iterator[None]:
+        with (
+            deferring(defer),
+            observing(self._observe),
+            watching_uploads(self._note_upload),
+            taped_by(self),
+        ):
             yield
 
-    def note_saved(self, tensor: Record) -> None:
+    def take(self, draw: Callable[[], TensorImpl]) -> TensorImpl:
+        if self.first is None:
+            value = self._unwatched(partial(taken, draw))
+        elif len(self.draws) < len(self.first.draws):
+            value = self.first.draws[len(self.draws)]
+        else:
+            raise _did_something_else()
+        self._note(value._storage, ("draw", len(self.draws)))
+        self.draws.append(value)
+        return value
+
+    def seed(self, write: Callable[[], None]) -> None:
+        if self.first is None:
+            self._unwatched(write)
+
+    def _unwatched(self, work: Callable[[], T]) -> T:
+        """As if outside this checkpoint."""
+        try:
+            self._paused = True
+            with taped_by(self._outer_tape):
+                return work()
+        finally:
+            self._paused = False
+
+    def note_saved(self, tensor: TensorImpl) -> None:
         self.saved.append(self._read(tensor))
 
-    def _note_upload(self, target: Record, data: Bytes) -> None:
+    def _note_upload(self, target: TensorImpl, data: Bytes) -> None:
         self._note(target._storage, ("upload", zlib.crc32(data.data)))
 
     def _observe(
         self,
         primitive: Primitive,
-        inputs: Sequence[Record],
-        outputs: Sequence[Record],
+        inputs: Sequence[TensorImpl],
+        outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
         if self._paused:
             return
-        if _tallies.writing and outputs[0]._storage._serial < self.first_own_serial:
+        if _updates.writing and outputs[0]._storage._serial < self.first_own_serial:
             return
-        if isinstance(primitive, Drawing) and inputs[0]._storage not in self.streams:
-            state, self._paused = inputs[0], True
-            try:
-                number = self._number_of(state._storage)
-                self.streams[state._storage] = _Stream(state, copy(state), number)
-            finally:
-                self._paused = False
         what = primitive.program.steps if isinstance(primitive, Map) else primitive
         step = self._numbered((what, repr(scalars), *map(self._read, inputs)))
         for place, output in enumerate(outputs):
@@ -136,7 +153,7 @@ class _Run:
             before = None if whole and isinstance(primitive, Map) else self._number_of(storage)
             self._note(storage, (step, place, output._layout, output.dtype, before))
 
-    def _read(self, tensor: Record) -> Hashable:
+    def _read(self, tensor: TensorImpl) -> Hashable:
         return tensor._layout, tensor.dtype, self._number_of(tensor._storage)
 
     def _numbered(self, origin: Hashable) -> int:
@@ -163,45 +180,37 @@ class _Contents(NamedTuple):
     version: int
 
 
-class _Stream(NamedTuple):
-    """A generator's state, with a copy and the number of what it held before the first draw."""
-
-    state: Record
-    before: Record
-    number: int
-
-
 class _Segment:
     def __init__(self, rerun: Callable[[], object]) -> None:
         self.rerun, self.device = rerun, default_device()
         self.first = _Run()
         self.recomputed: dict[int, tuple[Storage, int]] = {}
 
-    def defer(self, tensor: Record) -> Fetch:
+    def defer(self, tensor: TensorImpl) -> Fetch:
         self.first.note_saved(tensor)
         return partial(self._fetch, len(self.first.saved) - 1)
 
     def _fetch(self, number: int) -> tuple[Storage, int]:
         if number not in self.recomputed:
-            uninterrupted(self._recompute)  # or the generators could stay rewound
+            uninterrupted(self._recompute)  # or this thread's modes could stay switched
         return self.recomputed.pop(number)
 
     def _recompute(self) -> None:
         first, second = self.first, _Run(self.first)
-        if first.older_written - first.streams.keys():
+        if first.older_written:
             raise AutogradError(
                 "checkpoint: the function writes to a tensor from outside it, and running it "
                 "again would repeat the write; write to a copy(), or outside the function"
             )
         for storage, version in first.older.items():
-            if storage._version != version and storage not in first.streams:
+            if storage._version != version:
                 raise AutogradError(
                     "checkpoint: a tensor that the function read has since been written in "
                     "place, so running it again would give other values; write to a copy()"
                 )
         kept: list[tuple[Storage, int]] = []
 
-        def keep(tensor: Record) -> Fetch:
+        def keep(tensor: TensorImpl) -> Fetch:
             second.note_saved(tensor)
             source = tensor._storage, tensor._storage._version
             kept.append(source)
@@ -209,28 +218,19 @@ class _Segment:
 
         if tracing.tracer is not None:
             tracing.tracer.begin_recomputation()
-        outer, _tallies.kept_before = _tallies.kept_before, second.first_own_serial
+        outer, _updates.kept_before = _updates.kept_before, second.first_own_serial
         try:
-            with self._rewound(), self.device, set_grad_enabled(True), second.watching(keep):
+            with self.device, set_grad_enabled(True), second.watching(keep):
                 self.rerun()
         finally:
-            _tallies.kept_before = outer
+            _updates.kept_before = outer
         if second.saved != first.saved:
-            raise AutogradError(
-                "checkpoint: the function did something else when backward ran it again, so the "
-                "gradient would be wrong; pass what changes (a loop's layer) as an argument"
-            )
+            raise _did_something_else()
         self.recomputed = dict(enumerate(kept))
 
-    @contextmanager
-    def _rewound(self) -> Iterator[None]:
-        """Put the generators back to where the first run found them, for a while."""
-        streams = list(self.first.streams.values())
-        present = [copy(stream.state) for stream in streams]
-        try:
-            for stream in streams:
-                store("checkpoint", functions.copy, (stream.state,), stream.before)
-            yield
-        finally:
-            for stream, latest in zip(streams, present):
-                store("checkpoint", functions.copy, (stream.state,), latest)
+
+def _did_something_else() -> AutogradError:
+    return AutogradError(
+        "checkpoint: the function did something else when backward ran it again, so the "
+        "gradient would be wrong; pass what changes (a loop's layer) as an argument"
+    )

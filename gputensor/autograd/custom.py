@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
+from gputensor.autograd.trees import leaves_in
+from gputensor.core.dispatch import observing
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.grad_mode import mode
-from gputensor.core.graph import attach, attach_many, edge_of, tracked
-from gputensor.core.record import Record, alias, empty
+from gputensor.core.graph import edge_of, record_vjp, record_vjp_of_many, tracked
 from gputensor.core.storage import storage_serials
+from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
+from gputensor.ops.bind import bind
 from gputensor.ops.checks import check_same_device, describe, is_float_tensor
-from gputensor.ops.elementwise import contiguous, copy, filled
+from gputensor.ops.op import Op, tensors_in
+from gputensor.ops.pointwise.elementwise import contiguous, copy, filled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +43,16 @@ def custom_op(
     return _CustomOp(forward, backward, name, higher_order)
 
 
+class CustomCall(Op):
+    """Its inputs are the user's op and its arguments, of which the last have these `keywords`."""
+
+    name: str
+    keywords: tuple[str, ...]
+
+    def apply(self, *inputs: Any) -> Any:
+        return inputs[0].run(inputs[1:], self.keywords)
+
+
 class _CustomOp(Generic[P, T]):
     def __init__(
         self, forward: Callable[P, Any], backward: Any, name: str | None, higher_order: bool
@@ -52,12 +66,16 @@ class _CustomOp(Generic[P, T]):
         return f"gt.custom_op({self.__name__})"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        name = self.__name__
         if tracing.tracer is not None:
             tracing.tracer.depend_on_object(self)
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        given = [*bound.args, *bound.kwargs.values()]
+        op = CustomCall(self.__name__, tuple(bound.kwargs))
+        out: T = bind(op, self, *bound.args, *bound.kwargs.values())
+        return out
+
+    def run(self, given: Sequence[Any], keywords: Sequence[str]) -> Any:
+        name = self.__name__
         places = [place for place, value in enumerate(given) if is_float_tensor(value)]
         inputs = [given[place] for place in places]
         recording = tracked(*inputs)
@@ -73,11 +91,12 @@ class _CustomOp(Generic[P, T]):
         ]
         originals = {id(constant): x for constant, x in zip(seen, given)}
         versions = [x._storage._version for x in inputs]
-        first_serial, count = next(storage_serials), len(bound.args)
+        first_serial, count = next(storage_serials), len(given) - len(keywords)
         forward: Callable[..., Any] = self.forward
-        result, saved = _parts(
-            name, forward(*seen[:count], **dict(zip(bound.kwargs, seen[count:])))
-        )
+        used = _Used(name, first_serial)
+        with observing(used.in_forward, must_see_all=False):
+            returned = forward(*seen[:count], **dict(zip(keywords, seen[count:])))
+        result, saved = _parts(name, returned)
         results = result if isinstance(result, tuple) else (result,)
         if mode.enabled and any(x._requires_grad for x in results):
             raise AutogradError(
@@ -98,12 +117,14 @@ class _CustomOp(Generic[P, T]):
                 originals = dict(zip(map(id, results), outputs)) | originals
             kept = [self._kept(value, originals, inputs) for value in saved]
             forms = tuple(map(_without_values, outputs))
-            call = _Call(self, forms if isinstance(result, tuple) else forms[0], given, places)
-            attach_many(name, floats, inputs, call.rule, *kept)
+            call = _Call(
+                self, forms if isinstance(result, tuple) else forms[0], given, places, used
+            )
+            record_vjp_of_many(name, floats, inputs, call.vjp, *kept)
         whole: Any = getattr(result, "_make", tuple)(outputs) if results is result else outputs[0]
-        return whole  # type: ignore[no-any-return]
+        return whole
 
-    def _kept(self, value: Any, originals: dict[int, Any], inputs: Sequence[Record]) -> Any:
+    def _kept(self, value: Any, originals: dict[int, Any], inputs: Sequence[TensorImpl]) -> Any:
         """A saved value, with the history that a second derivative would follow."""
         if not is_float_tensor(value):
             return value
@@ -116,20 +137,51 @@ class _CustomOp(Generic[P, T]):
         return _barred(self.__name__, cause, value, inputs)
 
 
+class _Used:
+    """What forward read or made. Backward may reach it through a closure, and not as `saved`."""
+
+    def __init__(self, name: str, first_serial: int) -> None:
+        self._name, self._first_serial = name, first_serial
+        self._versions: dict[int, int | None] = {}  # by serial; None where the op keeps its state
+
+    def in_forward(
+        self, _: object, inputs: Sequence[TensorImpl], outputs: Sequence[TensorImpl], *rest: object
+    ) -> None:
+        for x in inputs:
+            self._versions.setdefault(x._storage._serial, x._storage._version)
+        for x in outputs:
+            is_new = x._storage._serial > self._first_serial
+            self._versions[x._storage._serial] = x._storage._version if is_new else None
+
+    def in_backward(
+        self, _: object, inputs: Sequence[TensorImpl], outputs: Sequence[TensorImpl], *rest: object
+    ) -> None:
+        for x in outputs:
+            self._versions.pop(x._storage._serial, None)
+        for x in inputs:
+            if self._versions.get(x._storage._serial) not in (None, x._storage._version):
+                raise AutogradError(
+                    f"{self._name}: backward read a tensor of shape {x.shape} that has been "
+                    "written in place since forward used it; save a copy() of it"
+                )
+
+
 class _Call:
     """What backward must know of one call. It holds no values: those go through `saved`."""
 
-    def __init__(self, op: Any, result: Any, given: Sequence[Any], places: Sequence[int]) -> None:
+    def __init__(
+        self, op: Any, result: Any, given: Sequence[Any], places: Sequence[int], used: _Used
+    ) -> None:
         self._op, self._name, self._result, self._places = op, op.__name__, result, places
-        self._count = len(given)
+        self._count, self._used = len(given), used
         self._inputs = [_without_values(given[place]) for place in places]
         for stand_in, place in zip(self._inputs, places):
             stand_in._node = edge_of(given[place])
             stand_in._requires_grad = stand_in._node is not None
 
-    def rule(
-        self, grads: Sequence[Record | None], needed: Sequence[bool], *saved: Any
-    ) -> list[Record | None]:
+    def vjp(
+        self, grads: Sequence[TensorImpl | None], needed: Sequence[bool], *saved: Any
+    ) -> list[TensorImpl | None]:
         name, is_tuple = self._name, isinstance(self._result, tuple)
         reached, rest = [grad for grad in grads if grad is not None], iter(grads)
         seeds = [
@@ -141,13 +193,14 @@ class _Call:
             seeds, saved = list(map(_constant, seeds)), tuple(map(_constant, saved))
         storages = {seed._storage: seed._storage._version for seed in seeds if seed is not None}
         first_serial = next(storage_serials)
-        returned = self._op.backward(tuple(seeds) if is_tuple else seeds[0], *saved)
+        with observing(self._used.in_backward, must_see_all=False):
+            returned = self._op.backward(tuple(seeds) if is_tuple else seeds[0], *saved)
         if any(storage._version != version for storage, version in storages.items()):
             raise AutogradError(
                 f"{name}: backward wrote in place to its grad, which other ops may share; "
                 "write to a new tensor"
             )
-        found: list[Record | None] = []
+        found: list[TensorImpl | None] = []
         for grad, need in zip(self._checked(returned, needed), needed):
             if need and grad._storage._serial < first_serial and grad._storage not in storages:
                 grad = copy(grad)  # an optimizer may write to a gradient
@@ -176,7 +229,7 @@ class _Call:
             grad, what = grads[place], f"{name}: the gradient of argument {place}"
             if grad is None and not need:
                 continue
-            if not isinstance(grad, Record):
+            if not isinstance(grad, TensorImpl):
                 raise AutogradError(
                     f"{what} is {describe(grad)}; give a tensor, or detach() the argument"
                 )
@@ -200,7 +253,7 @@ def _parts(name: str, returned: Any) -> tuple[Any, tuple[Any, ...]]:
                 f"{name}: a write to a tensor inside a saved list, tuple or dict would go "
                 "unnoticed; save each tensor directly"
             )
-        if all(isinstance(x, Record) for x in results):
+        if all(isinstance(x, TensorImpl) for x in results):
             return result, saved
     raise KindError(
         f"{name}: forward must give (result, saved), where the result is a tensor or a tuple of "
@@ -208,18 +261,13 @@ def _parts(name: str, returned: Any) -> tuple[Any, tuple[Any, ...]]:
     )
 
 
-def _tensors_within(value: object) -> list[Record]:
-    items = list(value.values()) if isinstance(value, dict) else value
-    if not isinstance(items, list | tuple):
-        return []
-    return [
-        x for item in items for x in ([item] if isinstance(item, Record) else _tensors_within(item))
-    ]
+def _tensors_within(value: object) -> list[TensorImpl]:
+    return [] if isinstance(value, TensorImpl) else tensors_in(leaves_in(value))
 
 
-def _unshared(results: Sequence[Record], first_serial: int) -> list[Record]:
+def _unshared(results: Sequence[TensorImpl], first_serial: int) -> list[TensorImpl]:
     """Each in memory of its own, or a write to it would change another behind the graph's back."""
-    outputs: list[Record] = []
+    outputs: list[TensorImpl] = []
     for x in map(alias, results):
         is_older = x._storage._serial < first_serial
         is_shared = is_older or any(x._storage is other._storage for other in outputs)
@@ -227,23 +275,23 @@ def _unshared(results: Sequence[Record], first_serial: int) -> list[Record]:
     return outputs
 
 
-def _without_values(x: Record) -> Record:
-    stand_in: Record = empty(x.shape, x.dtype, x.device, meta=True)
-    return stand_in
+def _without_values(x: TensorImpl) -> TensorImpl:
+    out: TensorImpl = empty(x.shape, x.dtype, x.device, meta=True)
+    return out
 
 
 def _constant(value: Any) -> Any:
-    return alias(value) if isinstance(value, Record) else value
+    return alias(value) if isinstance(value, TensorImpl) else value
 
 
-def _seed(grad: Record | None, form: Record, like: Record) -> Record:
+def _seed(grad: TensorImpl | None, form: TensorImpl, like: TensorImpl) -> TensorImpl:
     return filled(like, 0, form.shape, form.dtype) if grad is None else contiguous(grad)
 
 
-def _barred(name: str, cause: str, value: Record, sources: Sequence[Record]) -> Record:
+def _barred(name: str, cause: str, value: TensorImpl, sources: Sequence[TensorImpl]) -> TensorImpl:
     """The value, known to depend on `sources` in a way that cannot be differentiated."""
-    barred: Record = alias(value)
-    attach(name, barred, sources, partial(_refuse, name, cause))
+    barred: TensorImpl = alias(value)
+    record_vjp(name, barred, sources, partial(_refuse, name, cause))
     return barred
 
 

@@ -1,20 +1,21 @@
 """The backward walk. Nothing here recurses, so a graph may be of any depth."""
 
-import heapq
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from operator import attrgetter
+from typing import Any
 
 from gputensor.autograd.accumulator import Sums, add_gradient, take_total
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode
-from gputensor.core.graph import Node, Saved, edge_of, tracked
-from gputensor.core.record import Record
+from gputensor.core.graph import Saved, edge_of, tracked
+from gputensor.core.tensor import Node, TensorImpl
 from gputensor.ops.checks import check_same_device, check_same_dtype, check_same_shape
-from gputensor.ops.elementwise import filled
+from gputensor.ops.pointwise.elementwise import filled
+
+NO_GRADIENT: Any = object()
 
 
-def root_of(output: Record) -> Node | None:
+def root_of(output: TensorImpl) -> Node | None:
     # Here and below, not `with`: a Ctrl-C as that begins or ends would leave the mode switched.
     was_enabled = mode.enabled
     try:
@@ -43,7 +44,26 @@ def is_live_leaf(node: Node) -> bool:
     return leaf is not None and leaf._requires_grad and leaf._node is None
 
 
-def seed_for(output: Record, grad: Record | None) -> Record:
+def check_not_moved(
+    op: str, leaves: Iterable[TensorImpl], trained: Container[int], reached: bool = True
+) -> None:
+    """Refuse a leaf from `to_device` whose original has an id in `trained`.
+
+    If backward has `reached` it, refuse too where the original is sure to need a gradient.
+    """
+    for leaf in leaves:
+        if origin := leaf._moved_from:
+            is_trained = any(x._id in trained for x in origin.living())
+            if is_trained or (reached and origin.needs_gradient):
+                raise AutogradError(
+                    f"{op}: a tensor of shape {leaf.shape} is a copy that to_device(), cpu() or "
+                    f"cuda() made of {origin.needs_gradient or 'a tensor that is trained too'}, "
+                    "and no gradient flows back from it; move it with to(device), which is "
+                    "differentiable, or detach() it first"
+                )
+
+
+def seed_for(output: TensorImpl, grad: TensorImpl | None) -> TensorImpl:
     if grad is None:
         return filled(output, 1)
     check_same_dtype("backward", output, grad)
@@ -54,9 +74,9 @@ def seed_for(output: Record, grad: Record | None) -> Record:
 
 def propagate(
     nodes: Sequence[Node],
-    seed: Record,
+    seed: TensorImpl,
     targets: Collection[Node],
-    receive: Callable[[Node, Record], None],
+    receive: Callable[[Node, TensorImpl], None],
     *,
     retain_graph: bool,
     create_graph: bool,
@@ -66,50 +86,55 @@ def propagate(
 
     Only rules on the way to a target run. With `widen`, half-precision targets get theirs in f32.
     """
-    waiting = _consumer_counts(nodes, targets)
-    if nodes[0] not in waiting:
-        return
-    for node in waiting:
-        if node not in targets:
-            check_runnable(node)
+    steps, last_consumers = _schedule(nodes, targets)
     sums: Sums = {}
-    add_gradient(sums, nodes[0], seed)
-    ready, arrivals = [(False, 0, nodes[0])], itertools.count()
-    was_enabled = mode.enabled
+
+    def deliver(target: Node) -> None:
+        dtype = target.dtype._compute if widen else target.dtype
+        receive(target, take_total(sums, target, dtype))
+
+    if steps or nodes[0] in targets:
+        add_gradient(sums, nodes[0], seed)
+    keep, was_enabled = retain_graph or create_graph, mode.enabled
     try:
         mode.enabled = bool(create_graph)
-        while ready:
-            node = heapq.heappop(ready)[2]
-            if node in targets:
-                receive(node, take_total(sums, node, node.dtype._compute if widen else node.dtype))
-                continue
-            for edge in _run_rule(node, waiting, sums, retain_graph or create_graph):
-                # Targets first, then the latest op, which frees memory soonest. A leaf's own age
-                # depends on what other graphs are alive, so it must not count.
-                turn = next(arrivals) if edge in targets else -edge._sequence
-                heapq.heappush(ready, (edge not in targets, turn, edge))
+        if nodes[0] in targets:
+            deliver(nodes[0])
+        for node, needed in steps:  # the latest op first, which frees memory soonest
+            if node in sums:
+                _run_vjp(node, needed, sums, keep)
+            for edge in node._edges:
+                if edge in targets and last_consumers[edge] is node and edge in sums:
+                    deliver(edge)
     finally:
         mode.enabled = was_enabled
 
 
-def _consumer_counts(nodes: Sequence[Node], targets: Collection[Node]) -> dict[Node, int]:
-    """For each node that leads to a target, how many gradients it will be sent."""
+def _schedule(
+    nodes: Sequence[Node], targets: Collection[Node]
+) -> tuple[list[tuple[Node, list[bool]]], dict[Node | None, Node]]:
+    """The nodes to run, with the inputs that each needs; and the last to send each a gradient."""
     leading: set[Node | None] = set()
     for node in reversed(nodes):
         if node in targets or not leading.isdisjoint(node._edges):
             leading.add(node)
-    counts = {nodes[0]: 0} if nodes[0] in leading else {}
+    steps = []
+    last_consumers: dict[Node | None, Node] = {nodes[0]: nodes[0]} if nodes[0] in leading else {}
     for node in nodes:
-        if node in counts and node not in targets:
+        if node in last_consumers and node not in targets:
+            check_runnable(node)
+            needed = []
             for edge in node._edges:
-                if edge is not None and edge in leading:
-                    counts[edge] = counts.get(edge, 0) + 1
-    return counts
+                needed.append(need := edge in leading)
+                if need:
+                    last_consumers[edge] = node
+            steps.append((node, needed))
+    return steps, last_consumers
 
 
 def check_runnable(node: Node) -> None:
     """Done for all nodes first, so that a refused backward frees nothing and adds nothing."""
-    if node._rule is None:
+    if node._vjp is None:
         raise AutogradError(
             f"backward: an earlier backward has freed what {node.name} saved; pass "
             "retain_graph=True to that one, or detach() values that are carried between steps"
@@ -119,25 +144,22 @@ def check_runnable(node: Node) -> None:
             raise value.overwritten(node)
 
 
-def _run_rule(node: Node, waiting: dict[Node, int], sums: Sums, keep: bool) -> list[Node]:
-    """Gives the inputs that now have all their gradients."""
-    assert node._rule is not None
-    needed, saved, holds_tensors = [], [], False
-    for edge in node._edges:
-        needed.append(edge in waiting)
+def _run_vjp(node: Node, needed: Sequence[bool], sums: Sums, keep: bool) -> None:
+    """A vjp gives NO_GRADIENT for an input that only unused outputs depend on."""
+    assert node._vjp is not None
+    saved, holds_tensors = [], False
     for value in node._saved:
         if type(value) is Saved:
             value, holds_tensors = value.restore(node), True
         saved.append(value)
-    grads = node._rule(take_total(sums, node, node.dtype), needed, *saved)
+    grads = node._vjp(take_total(sums, node, node.dtype), needed, *saved)
     if holds_tensors and not keep:
-        node._rule, node._saved = None, ()
-    complete = []
-    for edge, need, grad in zip(node._edges, needed, grads):
-        if need:
+        node._vjp, node._saved = None, ()
+    place = 0
+    for edge in node._edges:
+        if needed[place]:
+            grad = grads[place]
             assert edge is not None and grad is not None, f"{node.name} left out a gradient"
-            add_gradient(sums, edge, grad)
-            waiting[edge] -= 1
-            if not waiting[edge]:
-                complete.append(edge)
-    return complete
+            if grad is not NO_GRADIENT:
+                add_gradient(sums, edge, grad)
+        place += 1  # noqa: SIM113 (enumerate and zip take longer to make than this loop runs)

@@ -4,40 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from copy import copy as shallow_copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
+from gputensor.autograd import engine
+from gputensor.autograd.trees import map_leaves
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import AutogradError, IndexRangeError
 from gputensor.core.grad_mode import mode, set_grad_enabled
-from gputensor.core.graph import Node, deferring, edge_of, is_stale, tracked
+from gputensor.core.graph import deferring, edge_of, is_stale, tracked
 from gputensor.core.layout import MAX_PIECES
-from gputensor.core.record import Record, alias
-from gputensor.ops import views
+from gputensor.core.tensor import Floats, Node, TensorImpl, alias, tensor_ids
 from gputensor.ops.checks import as_ints, check_tensor
-from gputensor.ops.elementwise import copy, filled
-
-if TYPE_CHECKING:
-    from gputensor.tensors import FloatTensor
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply a function to whatever lies inside nested lists, tuples and dicts."""
-    if isinstance(tree, dict):
-        mapped = shallow_copy(tree)  # which keeps a subclass, and a defaultdict's factory
-        for key, value in tree.items():
-            mapped[key] = map_leaves(function, value)
-        return mapped
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(function, item) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
-    return function(tree)
+from gputensor.ops.indexing import views
+from gputensor.ops.pointwise.elementwise import copy, filled
 
 
 def value_and_grad(
-    f: Callable[..., FloatTensor], argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[FloatTensor, Any]]:
+    f: Callable[..., Floats], argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Floats, Any]]:
     """A function that gives f's value, and the gradient of its sum by f's first argument.
 
     That argument is a Float tensor, or lists, tuples and dicts of them, and the gradient has the
@@ -47,15 +31,15 @@ def value_and_grad(
     numbers = as_ints("grad", "argnums", argnums, MAX_PIECES)
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[FloatTensor, Any]:
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Floats, Any]:
         arguments = list(args)
         variables: dict[int, Node | None] = {}
-        own_leaves: list[Record] = []
-        witnesses: list[Record] = []  # views that go out of date if f writes to its argument
+        own_leaves: list[TensorImpl] = []
+        witnesses: list[TensorImpl] = []  # views that go out of date if f writes to its argument
 
-        def as_variable(x: Any) -> Record:
+        def as_variable(x: Any) -> TensorImpl:
             check_tensor("grad", x, Kind.FLOAT, "an argument to differentiate by")
-            variable: Record = views.reshape(x, x.shape, "grad") if tracked(x) else alias(x)
+            variable: TensorImpl = views.reshape(x, x.shape, "grad") if tracked(x) else alias(x)
             if not variable._requires_grad:
                 variable._requires_grad = True
                 own_leaves.append(variable)
@@ -68,6 +52,7 @@ def value_and_grad(
             raise IndexRangeError(f"grad: argnums is {argnums}, with {len(args)} arguments given")
         for number in {number % len(args) for number in numbers}:
             arguments[number] = map_leaves(as_variable, args[number])
+        first_id = next(tensor_ids)
         # This graph is used at once, so a checkpoint around the call has nothing to defer.
         with set_grad_enabled(True), deferring(None):
             value = f(*arguments, **kwargs)
@@ -78,19 +63,21 @@ def value_and_grad(
             )
         check_tensor("grad", value, Kind.FLOAT, "the function's result")
 
-        nodes = sorted_nodes(root_of(value))
+        nodes = engine.sorted_nodes(engine.root_of(value))
+        made_within = [n._leaf for n in nodes if n._leaf is not None and n.id > first_id]
+        engine.check_not_moved("grad", made_within, variables)
         targets = {node for node in variables.values() if node}
-        nested = mode.enabled and any(is_live_leaf(n) and n not in targets for n in nodes)
-        found: dict[Node | None, Record] = {}
+        nested = mode.enabled and any(engine.is_live_leaf(n) and n not in targets for n in nodes)
+        found: dict[Node | None, TensorImpl] = {}
         if nodes:
-            seed = seed_for(value, None)
-            propagate(
+            seed = engine.seed_for(value, None)
+            engine.propagate(
                 nodes, seed, targets, found.__setitem__, retain_graph=False, create_graph=nested
             )
         for leaf in own_leaves:  # so that an outer backward does not count them among its own
             leaf._requires_grad = False
 
-        def gradient(variable: Record) -> Record:
+        def gradient(variable: TensorImpl) -> TensorImpl:
             total = found.get(variables[variable._id])
             return filled(variable, 0) if total is None else copy(total)
 
@@ -101,7 +88,7 @@ def value_and_grad(
     return differentiated
 
 
-def grad(f: Callable[..., FloatTensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def grad(f: Callable[..., Floats], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """Like `value_and_grad`, without the value. `gt.grad(gt.grad(f))` is the second derivative."""
     both = value_and_grad(f, argnums)
 

@@ -4,44 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import cache
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Self
 
-from gputensor.autograd.engine import is_live_leaf, propagate, root_of, seed_for, sorted_nodes
+from gputensor.autograd import engine
 from gputensor.core.device import default_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
-from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
-from gputensor.core.graph import Node
+from gputensor.core.errors import ArgumentError, AutogradError, DTypeError, KindError
 from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import is_contiguous
 from gputensor.core.ranks import check_averaged
-from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage
-from gputensor.ops import functions
-from gputensor.ops.checks import (
-    as_scalar,
-    check_same_device,
-    check_same_dtype,
-    check_same_shape,
-    check_tensor,
-    describe,
-)
-from gputensor.ops.elementwise import apply, cast, copy, generate
-from gputensor.ops.expression import add
-from gputensor.ops.gradient_norm import clipped, global_norm
-
-if TYPE_CHECKING:
-    from gputensor.tensors import FloatTensor
+from gputensor.core.tensor import Floats, Node, TensorImpl, alias
+from gputensor.ops import checks
+from gputensor.ops.indexing.writes import store as store_results
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, copy, generate
+from gputensor.ops.pointwise.expression import Expr, Formula, add, followed
+from gputensor.ops.tensor_lists import clipped, global_norm
 
 
 class MissingGradientError(AutogradError, KeyError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
-class GradStore:
+class GradStore(Generic[Floats]):
     """Gradients by tensor. Each is contiguous, and no two share memory.
 
-    With `dtype=gt.f32`, those of half-precision tensors are kept and added up in f32.
+    Those of half-precision tensors are added up in f32, beside the rounded gradient that is given.
+    With `dtype=gt.f32` the f32 sums alone are kept and given.
     """
 
     _averaged = False  # over the ranks, since the last backward
@@ -51,10 +43,11 @@ class GradStore:
         if dtype is not None and as_dtype(dtype) is not f32:
             raise DTypeError(f"GradStore: dtype must be None or gt.f32, not {as_dtype(dtype)}")
         self._widens = dtype is not None
-        self._entries: dict[int, tuple[FloatTensor, FloatTensor]] = {}
+        self._entries: dict[int, tuple[Floats, Floats]] = {}
         self._storages: set[Storage] = set()
+        self._sums: dict[int, TensorImpl] = {}  # in f32, of halves that have been added to
 
-    def __getitem__(self, tensor: FloatTensor) -> FloatTensor:
+    def __getitem__(self, tensor: Floats) -> Floats:
         grad = self.get(tensor)
         if grad is not None:
             return grad
@@ -64,24 +57,24 @@ class GradStore:
             cause = f"it is the result of {tensor._node.name}, and only leaves are kept"
         else:
             cause = "the output does not depend on it; get() gives None for such a tensor"
-        raise MissingGradientError(f"there is no gradient for {describe(tensor)}: {cause}")
+        raise MissingGradientError(f"there is no gradient for {checks.describe(tensor)}: {cause}")
 
-    def __setitem__(self, tensor: FloatTensor, grad: FloatTensor) -> None:
+    def __setitem__(self, tensor: Floats, grad: Floats) -> None:
         self.insert(tensor, grad)
 
-    def get(self, tensor: FloatTensor) -> FloatTensor | None:
+    def get(self, tensor: Floats) -> Floats | None:
         """The tensor's gradient, or None."""
-        check_tensor("GradStore", tensor, what="the key")
+        checks.check_tensor("GradStore", tensor, what="the key")
         entry = self._entries.get(tensor._id)
         return entry and entry[1]
 
     def __contains__(self, tensor: object) -> bool:
-        return isinstance(tensor, Record) and tensor._id in self._entries
+        return isinstance(tensor, TensorImpl) and tensor._id in self._entries
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __iter__(self) -> Iterator[FloatTensor]:
+    def __iter__(self) -> Iterator[Floats]:
         return iter([tensor for tensor, _ in self._entries.values()])
 
     def __repr__(self) -> str:
@@ -89,41 +82,49 @@ class GradStore:
 
     def __getstate__(self) -> dict[str, Any]:
         """Ids are left out: a tensor that is unpickled gets a new one."""
-        return {"widens": self._widens, "items": self.items(), "half_added": self._half_added}
+        return {
+            "widens": self._widens,
+            "items": self.items(),
+            "half_added": self._half_added,
+            "sums": [(x, self._sums[x._id]) for x in self if x._id in self._sums],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._widens, self._entries, self._storages = state["widens"], {}, set()
-        self._half_added = state.get("half_added", False)
+        self._half_added, self._sums = state.get("half_added", False), {}
         for tensor, grad in state["items"]:
             self._put(tensor, grad)
+        self._sums = {tensor._id: total for tensor, total in state.get("sums", ())}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> GradStore:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A snapshot under the same tensors, or under their copies if those were just made."""
-        snapshot = GradStore(f32 if self._widens else None)
+        snapshot = type(self)(f32 if self._widens else None)
         snapshot._averaged, snapshot._half_added = self._averaged, self._half_added
         for tensor, grad in self.items():
-            snapshot._put(memo.get(id(tensor), tensor), deepcopy(grad, memo))
+            key = memo.get(id(tensor), tensor)
+            snapshot._put(key, deepcopy(grad, memo), self._sums.get(tensor._id))
         return snapshot
 
-    def items(self) -> list[tuple[FloatTensor, FloatTensor]]:
+    def items(self) -> list[tuple[Floats, Floats]]:
         """Each tensor with its gradient."""
         return list(self._entries.values())
 
-    def insert(self, tensor: FloatTensor, grad: FloatTensor) -> None:
+    def insert(self, tensor: Floats, grad: Floats) -> None:
         """Set a tensor's gradient, replacing any that it has."""
-        check_tensor("insert", tensor, Kind.FLOAT, "the key")
-        check_tensor("insert", grad, Kind.FLOAT, "the gradient")
+        checks.check_tensor("insert", tensor, Kind.FLOAT, "the key")
+        checks.check_tensor("insert", grad, Kind.FLOAT, "the gradient")
         if grad.dtype is not self._dtype_for(tensor):
-            check_same_dtype("insert", tensor, grad)
-        check_same_device("insert", tensor, grad)
-        check_same_shape("insert", tensor, grad, "a gradient has its tensor's shape")
+            checks.check_same_dtype("insert", tensor, grad)
+        checks.check_same_device("insert", tensor, grad)
+        checks.check_same_shape("insert", tensor, grad, "a gradient has its tensor's shape")
         self._put(tensor, cast(grad, self._dtype_for(tensor)))
 
-    def remove(self, tensor: FloatTensor) -> FloatTensor | None:
+    def remove(self, tensor: Floats) -> Floats | None:
         """Take a tensor's gradient out, and give it; or None if there is none."""
         grad = self.get(tensor)
         if grad is not None:
             del self._entries[tensor._id]
+            self._sums.pop(tensor._id, None)
             self._storages.discard(grad._storage)
         return grad
 
@@ -131,26 +132,29 @@ class GradStore:
         """Remove every gradient."""
         self._entries.clear()
         self._storages.clear()
+        self._sums.clear()
         self._averaged = self._half_added = False
 
-    def global_norm(self) -> FloatTensor:
+    def global_norm(self) -> Floats:
         """The 2-norm of all gradients as one vector: rank 0, and f32 unless some are f64."""
         if not self._entries:
-            return generate(functions.copy, (), f32, default_device(), 0.0)
+            out: Floats = generate(functions.copy, (), f32, default_device(), 0.0)
+            return out
         return global_norm([grad for _, grad in self._entries.values()])
 
-    def clip_grad_norm(self, max_norm: float) -> FloatTensor:
+    def clip_grad_norm(self, max_norm: float) -> Floats:
         """Scale all gradients so that their global norm is at most `max_norm`.
 
         Gives the norm from before, without waiting for the GPU.
         """
-        max_norm = as_scalar("clip_grad_norm", f64, max_norm)
+        max_norm = checks.as_scalar("clip_grad_norm", f64, max_norm)
         if not max_norm > 0:
-            raise ShapeError(f"clip_grad_norm: max_norm must be above 0, not {max_norm}")
+            raise ArgumentError(f"clip_grad_norm: max_norm must be above 0, not {max_norm}")
         check_averaged("clip_grad_norm", self._entries, self._averaged)
-        norm = self.global_norm()
-        tensors = list(self)
-        self._put_all(tensors, clipped([self[t] for t in tensors], norm, max_norm))
+        if not (tensors := list(self)):
+            return self.global_norm()
+        grads, norm = clipped([self[tensor] for tensor in tensors], max_norm)
+        self._put_all(tensors, grads)
         return norm
 
     def _check_whole(self, op: str) -> None:
@@ -167,10 +171,22 @@ class GradStore:
 
         uninterrupted(put)
 
-    def _dtype_for(self, tensor: Record) -> AnyDType:
+    def _dtype_for(self, tensor: TensorImpl) -> AnyDType:
         return tensor.dtype._compute if self._widens else tensor.dtype
 
-    def _put(self, tensor: Any, grad: Any) -> None:
+    def _plus(self, tensor: Any, grad: TensorImpl) -> tuple[TensorImpl, TensorImpl | None]:
+        """The tensor's gradient with this one added; and if that is a half, the f32 sum."""
+        old = alias(self[tensor])
+        if old.dtype is old.dtype._compute:
+            return apply(add, old, grad), None
+        rounded, total = (
+            checks.result_of("backward", old.shape, t, old, grad) for t in (old.dtype, f32)
+        )
+        terms = self._sums.get(tensor._id, old), old, grad
+        store_results("backward", _adding(old.dtype), (rounded, total), *terms, working=f32)
+        return rounded, total
+
+    def _put(self, tensor: Any, grad: Any, total: TensorImpl | None = None) -> None:
         old = self.get(tensor)
         replaces_itself = old is not None and old._storage is grad._storage
         fills_storage = prod(grad.shape) * grad.dtype.size_in_bytes == grad._storage.nbytes
@@ -181,39 +197,62 @@ class GradStore:
             self._storages.discard(old._storage)
         self._entries[tensor._id] = tensor, grad
         self._storages.add(grad._storage)
+        self._sums.pop(tensor._id, None)
+        if total is not None:
+            self._sums[tensor._id] = total
+
+
+@cache
+def _adding(half: AnyDType) -> Formula:
+    def add_gradient(total: Expr, rounded: Expr, grad: Expr) -> tuple[Expr, Expr]:
+        total = followed(half)(total, rounded) + grad
+        return total, total
+
+    return add_gradient
 
 
 def backward(
-    output: Record, grad: Record | None, store: GradStore, retain_graph: bool, create_graph: bool
+    output: TensorImpl,
+    grad: TensorImpl | None,
+    store: GradStore[Any],
+    retain_graph: bool,
+    create_graph: bool,
 ) -> None:
     """Add the gradients of the leaves behind `output` to the store."""
     if not isinstance(store, GradStore):
-        raise KindError(f"backward_into: needs a gt.GradStore, not {describe(store)}")
-    nodes = sorted_nodes(root_of(output))
+        raise KindError(f"backward_into: needs a gt.GradStore, not {checks.describe(store)}")
+    nodes = engine.sorted_nodes(engine.root_of(output))
     if not nodes:
         raise AutogradError(
             "backward: this tensor does not require grad; make a leaf with requires_grad=True, "
             "and compute from it outside gt.no_grad()"
         )
     store._check_whole("backward_into")
-    seed = seed_for(output, grad)
+    leaves = {
+        node: node._leaf for node in nodes if node._leaf is not None and engine.is_live_leaf(node)
+    }
+    trained = {*store._entries, *(node.id for node in leaves)}
+    engine.check_not_moved("backward", leaves.values(), trained)
+    engine.check_not_moved("backward", store, trained, reached=False)
+    seed = engine.seed_for(output, grad)
     store._averaged = has_added = False
 
     def receive(node: Node, total: Any) -> None:
         nonlocal has_added
         leaf: Any = node._leaf
+        unrounded = None
         if leaf in store:
-            total = apply(add, store[leaf], total)
+            total, unrounded = store._plus(leaf, total)
         elif grad is not None and total._storage is grad._storage:
             total = copy(total)  # the caller's seed stays the caller's
         has_added = True
-        store._put(leaf, total if create_graph else alias(total))
+        store._put(leaf, total if create_graph else alias(total), unrounded)
 
     try:
-        propagate(
+        engine.propagate(
             nodes,
             seed,
-            {node for node in nodes if is_live_leaf(node)},
+            leaves,
             receive,
             retain_graph=retain_graph,
             create_graph=create_graph,

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.autograd.functional import grad, map_leaves
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import f32, f64
+from gputensor.autograd.functional import grad
+from gputensor.autograd.trees import leaves_in
+from gputensor.core.dtypes import Array, f32, f64
 from gputensor.core.errors import AutogradError, DTypeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.transfer import upload
-from gputensor.ops import views
 from gputensor.ops.checks import is_float_tensor
-from gputensor.ops.elementwise import apply, cast
-from gputensor.ops.expression import mul
 from gputensor.ops.host import to_numpy
-from gputensor.ops.joining import cat
+from gputensor.ops.indexing import views
+from gputensor.ops.indexing.joining import cat
+from gputensor.ops.pointwise.elementwise import apply, cast
+from gputensor.ops.pointwise.expression import mul
 
 # The step and the tolerance that suit each dtype's rounding.
 _SETTINGS: dict[Any, tuple[float, float]] = {f64: (1e-6, 1e-5), f32: (1e-3, 1e-2)}
@@ -38,8 +38,7 @@ def gradcheck(
 
     def projected(*arguments: Any) -> Any:
         """Under random weights, errors in different outputs cannot cancel."""
-        results: list[Any] = []
-        map_leaves(results.append, f(*arguments))
+        results = leaves_in(f(*arguments))
         parts = [views.flatten(cast(result, f64)) for result in results if is_float_tensor(result)]
         if not parts:
             raise AutogradError("gradcheck: the function gives no Float tensor")

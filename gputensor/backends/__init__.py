@@ -2,21 +2,23 @@
 
 from gputensor.core.backend import Backend
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
 
 
-def _start_cpu(device: Device) -> Backend:
+def _start_cpu(device: Device) -> Backend[Storage, TensorImpl]:
     from gputensor.backends.cpu.backend import CpuBackend
 
     return CpuBackend()
 
 
-def _start_cuda(device: Device) -> Backend:
+def _start_cuda(device: Device) -> Backend[Storage, TensorImpl]:
     from gputensor.backends.cuda.startup import start_cuda
 
     return start_cuda(device)
 
 
-def _start_emulated(device: Device) -> Backend:
+def _start_emulated(device: Device) -> Backend[Storage, TensorImpl]:
     from gputensor.backends.cuda.startup import start_emulated
 
     return start_emulated(device)

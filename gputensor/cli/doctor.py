@@ -4,21 +4,25 @@ import argparse
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 
 import numpy as np
 
-from gputensor.backends.cuda.discovery import NoGpuError, find_driver
-from gputensor.backends.cuda.packages import TRITON, cupy_packages, is_installed
-from gputensor.backends.cuda.startup import first_usable_gpu
+from gputensor.backends.cuda.driver import NoGpuError, find_driver
+from gputensor.backends.cuda.startup import (
+    TRITON,
+    check_triton,
+    cupy_packages,
+    first_usable_gpu,
+    is_installed,
+)
 from gputensor.core.device import Device, default_device, usable_device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError, Error
-from gputensor.core.fused.softmax import Softmax
-from gputensor.core.primitives import Matmul
-from gputensor.core.record import empty
+from gputensor.core.primitives import Matmul, Softmax
+from gputensor.core.tensor import empty
 from gputensor.core.transfer import download, upload
 from gputensor.version import __version__
 
@@ -89,8 +93,21 @@ def _show_gpus(problems: list[str]) -> list[Device]:
             gpu, gibibytes = driver.describe(index), driver.memory_bytes(index) / 2**30
             facts = f"sm_{gpu.arch}, {gpu.multiprocessors} multiprocessors, {gibibytes:.0f} GiB"
             _show(f"GPU {index}", f"{gpu.name}, {facts}")
+            with suppress(DeviceError):  # the check of this GPU reports it
+                _show(f"ptxas {index}", _assembler(gpu.arch, driver.version.major))
             gpus.append(Device(f"cuda:{index}"))
     return gpus
+
+
+def _assembler(arch: int, driver_major: int) -> str:
+    check_triton()
+    from gputensor.backends.cuda.compiling.ptxas import WGMMA_ARCH, choose_ptxas
+
+    ptxas = choose_ptxas(arch, driver_major)
+    text = f"{ptxas.version}, {ptxas.path}"
+    if arch == WGMMA_ARCH and ptxas.miscompiles_wgmma:
+        return f"{text}; it miscompiles some wgmma kernels, so each is checked before it runs"
+    return text
 
 
 def _check(device: Device, problems: list[str]) -> None:

@@ -3,18 +3,18 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from gputensor.cli import flags
-from gputensor.cli.errors import UsageError
-from gputensor.cli.run_folder import RunFolder
 from gputensor.core.device import usable_device
 from gputensor.models import LanguageModel, load
+from gputensor.models.language_model import continuation
 from gputensor.models.tokenizer import load_tokenizer
 from gputensor.ops.generator import Generator
+from gputensor.train.checkpoints import RunFolder
+from gputensor.train.recipe import UsageError
 
 # A byte-level model can write any byte, and a terminal would obey these.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -70,42 +70,6 @@ def run(arguments: argparse.Namespace) -> int:
     echo = [] if arguments.chat else [arguments.prompt]
     show(chain(echo, tokenizer.decode_stream(ids, prompt)))
     return 0
-
-
-def continuation(
-    model: LanguageModel[Any],
-    prompt: Sequence[int],
-    count: int,
-    temperature: float,
-    generator: Generator,
-    *,
-    stop_ids: Sequence[int],
-    compiled: bool,
-    top_k: int | None = None,
-    top_p: float | None = None,
-) -> Iterator[int]:
-    """Up to `count` new ids. Whenever the model's positions fill, it keeps the later half."""
-    positions = model.max_positions
-    seen = list(prompt)
-    while count:
-        if len(seen) >= positions:
-            seen = seen[-(positions // 2) :]
-        room = min(count, positions - len(seen))
-        for id_ in model.stream(
-            seen,
-            room,
-            temperature,
-            top_k=top_k,
-            top_p=top_p,
-            stop_ids=(),
-            generator=generator,
-            compiled=compiled,
-        ):
-            if id_ in stop_ids:
-                return
-            seen.append(id_)
-            yield id_
-        count -= room
 
 
 def show(pieces: Iterable[str]) -> None:

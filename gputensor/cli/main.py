@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gputensor.cli import doctor, generate, plan, train
-from gputensor.cli.errors import CommandError, UsageError
 from gputensor.core.errors import Error
 from gputensor.core.ranks import known_ranks
+from gputensor.train import Stopped
+from gputensor.train.recipe import UsageError
 from gputensor.version import __version__
 
 _COMMANDS = {
@@ -69,10 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout once more as it exits, which would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE
+    except Stopped as stopped:
+        return _fail(str(stopped), 128 + stopped.signal)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)
-    except CommandError as error:
-        return _fail(str(error), error.status)
+    except UsageError as error:
+        return _fail(str(error), 2)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (Error, MemoryError) as error:

@@ -10,12 +10,14 @@ import numpy as np
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.cli import flags, settings
-from gputensor.cli.settings import Settings
-from gputensor.cli.trainer import Trainer, new_model, with_adapters
 from gputensor.core.device import Device, default_device
 from gputensor.core.device_control import memory_stats
+from gputensor.data.windows import own_rows, shifted
+from gputensor.markup.units import estimate_text
 from gputensor.models import GPT2, GPT2Config, LanguageModel
 from gputensor.tensors.dry_runs import dry_run
+from gputensor.train import recipe
+from gputensor.train.recipe import Settings
 
 # For what a dry run does not see: CUDA's context, the kernels' code, and gaps in the memory pool.
 _HEADROOM_BYTES = 10**9
@@ -49,12 +51,14 @@ class Forecast:
     flops: int
     collectives: int
     bytes_exchanged: int
+    estimated_seconds: float
+    estimated_seconds_by_kernel: dict[str, float]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Count the memory and the work of a step of `gputensor train` with these flags. It needs "
-        "Triton, but no GPU and no weights."
+        "Count the memory and the work of a step of `gputensor train` with these flags, and "
+        "estimate its time. It needs Triton, but no GPU and no weights."
     )
     add = parser.add_argument
     add("--gpu", type=str.lower, choices=KNOWN_GPUS, default="h100", metavar="NAME",
@@ -78,20 +82,19 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
     with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels, gpus=gpus) as report:
         chosen = settings.for_new_run(arguments, default_device())
         model = _model_without_weights(chosen, default_device())
-        chosen = settings.within_positions(arguments, chosen, model.max_positions)
+        chosen = recipe.within_positions(chosen, model.max_positions, bool(arguments.context))
         weight_bytes = memory_stats().allocated_bytes
-        trainer = Trainer(model, chosen, shard)
-        if not arguments.eager:
-            trainer.compile_step()
+        trainer = recipe.new_trainer(model, chosen, shard, compiled=not arguments.eager)
         lasting_bytes = memory_stats().allocated_bytes
 
-        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)[trainer.own_rows]
+        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)[own_rows()]
         for number in range(1, _UNCOUNTED_STEPS + 1):
-            trainer.take_step(number, windows)
+            trainer.take_step(number, lambda _: shifted(windows, model.device))
         earlier_peak = report.peak_bytes
         report.reset()
-        trainer.take_step(_UNCOUNTED_STEPS + 1, windows)
+        trainer.take_step(_UNCOUNTED_STEPS + 1, lambda _: shifted(windows, model.device))
     peak_bytes = max(earlier_peak, report.peak_bytes)
+    parameters, trained_parameters = recipe.count_parameters(model)
     return Forecast(
         model=chosen.model,
         gpu=arguments.gpu,
@@ -102,8 +105,8 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         accumulate=chosen.accumulate,
         context=chosen.context,
         compiled=not arguments.eager,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        trained_parameters=sum(parameter.numel() for parameter in trainer.trained),
+        parameters=parameters,
+        trained_parameters=trained_parameters,
         fits=peak_bytes + _HEADROOM_BYTES <= report.capacity_bytes,
         capacity_bytes=report.capacity_bytes,
         peak_bytes=peak_bytes,
@@ -116,13 +119,15 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         flops=report.flops,
         collectives=report.collectives,
         bytes_exchanged=report.bytes_exchanged,
+        estimated_seconds=report.estimated_seconds,
+        estimated_seconds_by_kernel=report.estimated_seconds_by_kernel,
     )
 
 
 def _model_without_weights(chosen: Settings, device: Device) -> LanguageModel[Any]:
     if chosen.model == "gpt2" and not os.path.isdir(chosen.model):
-        return with_adapters(GPT2(GPT2Config(), chosen.dtype, device), chosen)
-    return new_model(replace(chosen, from_scratch=True), device)
+        return recipe.with_adapters(GPT2(GPT2Config(), chosen.dtype, device), chosen)
+    return recipe.new_model(replace(chosen, from_scratch=True), device)
 
 
 def _described(plan: Forecast) -> str:
@@ -157,12 +162,17 @@ def _described(plan: Forecast) -> str:
         f"{plan.launches:,} launches{graph}.",
         *exchanges,
         "These are counts from a dry run, not measurements.",
+        "",
+        estimate_text(plan.estimated_seconds_by_kernel),
+        f"That would be {plan.batch * plan.context / plan.estimated_seconds:,.0f} tokens a second, "
+        f"if the GPU never waited for the host{' or for other GPUs' if plan.gpus > 1 else ''}.",
     ]
     return "\n".join(lines)
 
 
 def _verdict(plan: Forecast) -> str:
-    room = f"{_amount(plan.capacity_bytes, 'B')}, with {_amount(_HEADROOM_BYTES, 'B')} left to CUDA"
+    capacity, headroom = _amount(plan.capacity_bytes, "B"), _amount(_HEADROOM_BYTES, "B")
+    room = f"{capacity}, of which CUDA itself takes {headroom}"
     if plan.fits:
         return f"It fits in {room}."
     lasting = plan.weight_bytes + plan.optimizer_bytes

@@ -2,13 +2,13 @@
 
 import argparse
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from gputensor.cli import flags
-from gputensor.cli.errors import UsageError
 from gputensor.core.device import Device
+from gputensor.train.recipe import Settings, UsageError
 
 _SMALL_MODEL = {"width": 64, "layers": 2, "steps": 600, "batch": 16, "context": 64, "lr": 5e-3}
 _FINE_TUNING = {"steps": 200, "batch": 8, "context": 256, "lr": 5e-5}
@@ -17,41 +17,6 @@ _FROM_SCRATCH = {"steps": 1000, "lr": 6e-4}
 
 # These change how the steps are carried out, and not what they mean.
 _FREE_ON_RESUME = ("accumulate", "save_every")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A checkpoint holds all of these, so that new defaults never change a run in progress."""
-
-    model: str | None = None
-    from_scratch: bool = False
-    width: int | None = None
-    layers: int | None = None
-    lora: bool = False
-    lora_rank: int | None = None
-    dtype: str = "f32"
-    steps: int
-    batch: int
-    accumulate: int = 1
-    context: int
-    lr: float
-    seed: int = 0
-    save_every: int = 500
-
-    # These have no flag.
-    warmup_share: float = 0.05
-    final_lr_share: float = 0.1
-    betas: tuple[float, float] = (0.9, 0.95)
-    weight_decay: float = 0.1
-    max_grad_norm: float = 1.0
-    lora_scale: float = 2.0
-
-    def __post_init__(self) -> None:
-        if self.batch % self.accumulate:
-            raise UsageError(
-                f"--accumulate {self.accumulate} must divide --batch {self.batch}, which is the "
-                "whole batch of a step"
-            )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,15 +54,6 @@ def for_new_run(arguments: argparse.Namespace, device: Device) -> Settings:
         defaults = dict(_SMALL_MODEL)
         defaults["lr"] /= math.sqrt(max(given.get("width", 0) / defaults["width"], 1))
     return Settings(**defaults | given)
-
-
-def within_positions(arguments: argparse.Namespace, chosen: Settings, positions: int) -> Settings:
-    """A default context shrinks to what the model has. One that was asked for must fit."""
-    if arguments.context and chosen.context > positions:
-        raise UsageError(
-            f"--context {chosen.context} is more than the {positions} positions of {chosen.model}"
-        )
-    return replace(chosen, context=min(chosen.context, positions))
 
 
 def for_resumed_run(arguments: argparse.Namespace, stored: Settings) -> Settings:

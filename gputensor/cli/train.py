@@ -7,19 +7,22 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from gputensor.backends.cuda.tuning.switch import is_tuning, set_tuning
 from gputensor.cli import flags, settings
-from gputensor.cli.corpus import check_readable
-from gputensor.cli.errors import CommandError, UsageError
-from gputensor.cli.generate import continuation, show
-from gputensor.cli.joining import joined_ranks
-from gputensor.cli.loop import Loop
-from gputensor.cli.loss_log import LossLog
-from gputensor.cli.preparation import Run, new_run, resumed_run
-from gputensor.cli.run_folder import RunFolder
-from gputensor.cli.signals import StopRequest
+from gputensor.cli.generate import show
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import usable_device
-from gputensor.core.ranks import known_ranks
+from gputensor.core.ranks import ProcessGroup, job, known_ranks
+from gputensor.data.corpus import check_readable
+from gputensor.distributed.startup import join, launched_ranks
+from gputensor.models.language_model import continuation
 from gputensor.ops.generator import Generator
+from gputensor.train import text_run
+from gputensor.train.checkpoints import RunFolder, opened, unnamed_folder
+from gputensor.train.recipe import UsageError, count_parameters
+from gputensor.train.reporting import FLAGS
+from gputensor.train.text_run import Execution, Run
+from gputensor.train.trainer import Stopped, StopRequest
 
 _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
 
@@ -34,15 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="*", type=flags.path, metavar="TEXT_FILE")
     flags.add_device(parser)
     flags.add_eager(parser)
+    add(
+        "--tune", action="store_true", help="time the kernels' blocks on the GPU, and keep the best"
+    )
     flags.add_shard_optimizer(parser)
-    add("--out", type=flags.path, metavar="DIR", help="a folder for checkpoints and the model")
+    add("--out", type=flags.path, metavar="DIR", help="a folder for checkpoints and the model "
+        "(default: a new gputensor-run-N)")  # fmt: skip
+    add("--no-save", action="store_true", help="keep neither checkpoints nor the model")
     add("--resume", action="store_true", help="go on with the run in --out, if there is one")
     add("--log", type=flags.path, metavar="FILE", help="write each step's loss as JSON Lines")
     settings.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ranks = joined_ranks(arguments)
+    ranks = _joined_ranks(arguments)
     leads = ranks.rank == 0  # and so prints, logs and saves
     folder = RunFolder(arguments.out) if arguments.out else None
     check_readable(arguments.files)
@@ -51,53 +59,105 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.resume:
         settings.for_new_run(arguments, device)  # wrong flags must not leave files behind
     with ExitStack() as held:
-        log, newest = LossLog(None, None), None
-        if leads:
-            if folder:
-                held.enter_context(folder.claim(arguments.resume))
-                newest = folder.newest_checkpoint()
-            log = held.enter_context(LossLog(arguments.log, folder.history if folder else None))
-        newest = ranks.share("train", newest)[0]
-        if folder and newest:
-            ready = resumed_run(arguments, device, folder, newest)
-        else:
-            ready = new_run(arguments, device, folder)
-            if arguments.resume and leads:
-                print(f"{arguments.out} held no run to resume, so this is a new one")
-        if not arguments.eager:
-            ready.trainer.compile_step()
+        if arguments.tune:
+            held.callback(set_tuning, is_tuning())
+            set_tuning(True)
+        if not folder and not arguments.no_save:
+            made = held.enter_context(unnamed_folder()) if leads else None
+            folder = ranks.share("train", made)[0]
+        log, newest = held.enter_context(opened(folder, arguments.resume, arguments.log, FLAGS))
+        how = Execution(device, arguments.shard_optimizer, compiled=not arguments.eager)
+        ready = _prepared(arguments, how, folder, newest)
         if leads:
             log.start_after(ready.step)
-        loop = Loop(ready.trainer, ready.batches, log, ready.save if folder else None)
+        if ready.windows is None:
+            if leads:
+                _introduce(ready, ranks.size)
+                _conclude(log.last_validation_loss(), folder, ready.save_model())
+            ranks.share("the end of training", None)
+            return 0
         with StopRequest() as stop:
             ranks.share("the first step", None)  # from here on, every rank can take a signal
             if leads:
                 _introduce(ready, ranks.size)
-            step = loop.run(ready.step, stop)
-            if stop.signal and step < ready.trainer.settings.steps:
-                ranks.share("the stop", None)  # however long rank 0 takes to save
-                stopped = f"stopped by {stop.signal.name} after step {step}"
-                raise CommandError(f"{stopped}; {_way_on(arguments)}", 128 + stop.signal)
-            # The model of a run that had already finished may have been edited since.
-            saving = leads and folder and (step > ready.step or not folder.has_model())
-            if folder and saving:
-                with folder.adding_model() as staging:
-                    ready.trainer.model.save(staging)
-                    ready.tokenizer.save(staging)
+            try:
+                ready.train(log, stop)
+            except Stopped as stopped:
+                raise Stopped(f"{stopped}; {_way_on(arguments, folder)}", stopped.signal) from None
+            if leads and folder:
+                ready.save_model()
             ranks.share("the end of training", None)
-        validation_loss = loop.validation_loss
         if leads:
-            print(f"Validation loss: {validation_loss:.4f}")
-            if folder:
-                print(f"{'Saved the model' if saving else 'The model is already'} in {folder.path}")
-            _show_sample(ready, compiled=not arguments.eager)
+            _conclude(log.last_validation_loss(), folder, saved=True)
+            _show_sample(ready, how.compiled)
     return 0
+
+
+def _prepared(
+    arguments: argparse.Namespace, how: Execution, folder: RunFolder | None, newest: Path | None
+) -> Run:
+    if not (folder and newest):
+        chosen = settings.for_new_run(arguments, how.device)
+        ready = text_run.new_run(chosen, bool(arguments.context), arguments.files, how, folder)
+        if arguments.resume and known_ranks().rank == 0:
+            print(f"{arguments.out} held no run to resume, so this is a new one")
+        return ready
+    manifest = text_run.read_manifest(newest)
+    chosen = settings.for_resumed_run(arguments, manifest.settings)
+    ready = text_run.resumed_run(newest, manifest, chosen, arguments.files, how, folder)
+    if not ready.tokens_checked:
+        print(
+            "gputensor: warning: this older checkpoint's tokens.bin can be checked only "
+            "against the text; name the text files to have that done",
+            file=sys.stderr,
+        )
+    return ready
+
+
+def _joined_ranks(arguments: argparse.Namespace) -> ProcessGroup:
+    """The processes that a launcher has started train one model, or else one each."""
+    if job.ranks is None:
+        _join_unless_separate(arguments)
+    ranks = known_ranks()
+    own = ("run", "parser", "device")
+    given = [f"{name}={value}" for name, value in vars(arguments).items() if name not in own]
+    ranks.agree("train", "flags", given)
+    return ranks
+
+
+def _join_unless_separate(arguments: argparse.Namespace) -> None:
+    """srun also starts sweeps, and shells. As --batch is the whole batch, a lone run is right."""
+    try:
+        ranks = launched_ranks("train")
+    except DistributedError as error:
+        if arguments.shard_optimizer:
+            raise
+        print(f"gputensor: warning: {error}. This is a separate run", file=sys.stderr)
+        return
+    if ranks is None:
+        return
+    folder = None if arguments.shard_optimizer or not arguments.out else arguments.out
+    folders = ranks.share("train", folder and os.path.abspath(folder))
+    if len(set(folders) - {None}) < ranks.size:
+        join(ranks, arguments.device)
+        return
+    if ranks.rank == 0:
+        print(f"gputensor: {ranks.size} separate runs, as each has its own --out", file=sys.stderr)
+    ranks.disband()
+
+
+def _conclude(validation_loss: float, folder: RunFolder | None, saved: bool) -> None:
+    print(f"Validation loss: {validation_loss:.4f}")
+    if folder:
+        print(f"{'Saved the model' if saved else 'The model is already'} in {folder.path}")
 
 
 def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> None:
     for flag, given in (("--resume", arguments.resume), ("--save-every", arguments.save_every)):
         if given and not folder:
             raise UsageError(f"{flag} needs --out, the folder for checkpoints")
+    if folder and arguments.no_save:
+        raise UsageError("--no-save cannot go with --out")
     if log := arguments.log:
         if log.exists() and any(map(log.samefile, arguments.files)):
             raise UsageError(f"--log {log} is one of the text files; choose another")
@@ -109,32 +169,35 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
 
 
 def _introduce(ready: Run, ranks: int) -> None:
-    model, chosen = ready.trainer.model, ready.trainer.settings
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in ready.trainer.trained)
+    model, chosen = ready.trainer.model, ready.settings
+    total, trained = count_parameters(model)
     adapters = f", {trained:,} of them in LoRA adapters" if chosen.lora else ""
     name = chosen.model or "a byte-level Llama"
     where = f"{ranks} ranks of {model.device.type}" if ranks > 1 else model.device
     print(f"Training {name} on {where} in {chosen.dtype}: {total:,} parameters{adapters}")
     source = ", ".join(ready.corpus.files[:3]) + (" and more" if ready.corpus.files[3:] else "")
-    epochs = chosen.steps * chosen.batch * chosen.context / ready.batches.training_tokens
-    text = source or "Python's own text"
-    print(f"Data: {ready.corpus.tokens:,} tokens of {text}; {epochs:.3g} epochs")
+    if ready.windows:
+        epochs = chosen.steps * chosen.batch * chosen.context / ready.windows.training_tokens
+        text = source or "Python's own text"
+        print(f"Data: {ready.corpus.tokens:,} tokens of {text}; {epochs:.3g} epochs")
     if ready.step:
         print(f"Resuming after step {ready.step} of {chosen.steps}")
     if not ready.folder:
-        print("Nothing will be saved; --out DIR keeps the model")
+        print("Nothing will be saved")
+    elif not ready.folder.named:
+        print(f"Checkpoints and the model go to {ready.folder.path}; --out DIR chooses the folder")
     sys.stdout.flush()
 
 
-def _way_on(arguments: argparse.Namespace) -> str:
-    if not arguments.out:
-        return "nothing was saved, as there is no --out"
-    command = ["gputensor", "train", "--resume"]
-    for flag in ("out", "log", "device"):
+def _way_on(arguments: argparse.Namespace, folder: RunFolder | None) -> str:
+    if not folder:
+        return "nothing was saved, because of --no-save"
+    command = ["gputensor", "train", "--resume", "--out", str(folder.path)]
+    for flag in ("log", "device"):
         value: Path | str | None = getattr(arguments, flag)
         command += [f"--{flag}", str(value)] if value else []
     command += ["--eager"] if arguments.eager else []
+    command += ["--tune"] if arguments.tune else []
     command += ["--shard-optimizer"] if arguments.shard_optimizer else []
     if (size := known_ranks().size) > 1:
         command = ["mpiexec", "-n", str(size), *command]
@@ -143,8 +206,11 @@ def _way_on(arguments: argparse.Namespace) -> str:
 
 def _show_sample(ready: Run, compiled: bool) -> None:
     """Continue some held-out text. A short run gets a short sample."""
-    chosen = ready.trainer.settings
-    prompt = ready.batches.held_out(1)[0, : min(_SAMPLE_PROMPT, chosen.context // 2 + 1)].tolist()
+    chosen = ready.settings
+    assert ready.windows
+    prompt = ready.windows._held_out_windows(1)[
+        0, : min(_SAMPLE_PROMPT, chosen.context // 2 + 1)
+    ].tolist()
     count = min(chosen.steps // 3 + 1, _SAMPLE_MOST)
     ids = continuation(
         ready.trainer.model,

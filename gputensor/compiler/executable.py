@@ -1,24 +1,60 @@
 """Optimized calls with a place for each buffer, ready to run many times."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from gputensor.compiler.arena import Arena, Lifetime, packed
-from gputensor.compiler.folding import folded
-from gputensor.compiler.fusion import fused
+import numpy as np
+
+from gputensor.compiler.passes.pipeline import optimized
+from gputensor.compiler.passes.simplify import without_dead_work, without_repeated_work
+from gputensor.compiler.profile import Stopwatch
 from gputensor.compiler.segments import prepared
-from gputensor.compiler.simplify import without_dead_work, without_repeated_work
-from gputensor.compiler.stopwatch import Stopwatch
 from gputensor.compiler.tracer import Recorder
-from gputensor.core.calls import Call, Place, Ref
-from gputensor.core.device import default_device
+from gputensor.core.calls import BUFFER_ALIGNMENT, BufferView, Call
+from gputensor.core.device import Device, default_device
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
 from gputensor.core.layout import Layout
-from gputensor.core.record import new_record
-from gputensor.core.storage import Storage
-from gputensor.ops import functions
-from gputensor.ops.lowering import lower
+from gputensor.core.storage import Place, Storage
+from gputensor.core.tensor import new_tensor
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.lowering import lower
+
+
+class Lifetime(NamedTuple):
+    """`nbytes` that are needed from call number `first` through `last`."""
+
+    nbytes: int
+    first: int
+    last: int
+
+
+def packed(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
+    """Each one's offset, and the total. The largest go first, each into the lowest gap it fits."""
+    nbytes, firsts, lasts = np.array(lifetimes, np.int64).reshape(-1, 3).T
+    sizes = -(-nbytes // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    offsets, placed = np.zeros_like(sizes), np.zeros(len(sizes), bool)
+    for n in np.argsort(-sizes, stable=True)[: np.count_nonzero(sizes)]:
+        rivals = np.flatnonzero(placed & (firsts <= lasts[n]) & (lasts >= firsts[n]))
+        rivals = rivals[np.argsort(offsets[rivals])]
+        gap_starts = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
+        fits = np.append(offsets[rivals] - gap_starts[:-1] >= sizes[n], True)
+        offsets[n], placed[n] = gap_starts[fits.argmax()], True
+    return offsets.tolist(), int((offsets + sizes).max(initial=0))
+
+
+class Arena:
+    """The temporary memory that all the traces of one function share. It only grows."""
+
+    def __init__(self) -> None:
+        self._storages: dict[Device, Storage] = {}
+
+    def holding(self, nbytes: int, device: Device) -> Storage:
+        if device not in self._storages or self._storages[device].nbytes < nbytes:
+            self._storages.pop(device, None)  # first, so that both are never held at once
+            self._storages[device] = Storage(device, nbytes)
+        return self._storages[device]
+
 
 # A replay needs fixed addresses, so arguments and results are copied through the arena. That pays
 # while it moves less than this for each launch that the host no longer makes.
@@ -47,8 +83,7 @@ class Executable:
                 "compile each device's part on its own"
             )
         self.device = devices[0] if devices else default_device()
-        calls = fused(calls, visible, self.sizes, self.device._backend.supports)
-        self.calls = folded(calls, visible)
+        self.calls = optimized(calls, visible, self.sizes, self.device._backend)
         self.prepared = prepared(self.device._backend, self.calls)
 
         spans: dict[int, tuple[int, int]] = {}
@@ -110,10 +145,10 @@ class Executable:
         return made
 
     def _run_one_by_one(self, places: Sequence[Place]) -> None:
-        def tensor(ref: Ref) -> Any:
+        def tensor(ref: BufferView) -> Any:
             storage, start = places[ref.buffer]
             offset = ref.layout.offset + start // ref.dtype.size_in_bytes
-            return new_record(storage, ref.layout._replace(offset=offset), ref.dtype)
+            return new_tensor(storage, ref.layout._replace(offset=offset), ref.dtype)
 
         for primitive, inputs, outputs, scalars in self.calls:
             tensors = [list(map(tensor, refs)) for refs in (inputs, outputs)]
@@ -135,7 +170,7 @@ class Executable:
             unit = u8 if (nbytes | source[1] | target[1]) % 4 else i32
             size = unit.size_in_bytes
             ends = [
-                new_record(storage, Layout((nbytes // size,), (1,), start // size), unit)
+                new_tensor(storage, Layout((nbytes // size,), (1,), start // size), unit)
                 for storage, start in (source, target)
             ]
             primitive = lower(functions.copy, (unit,), None, None).primitive

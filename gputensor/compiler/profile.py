@@ -1,17 +1,137 @@
 """`gt.profile`: where a block's time goes, by op."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
-from gputensor.compiler.roofline import least_seconds
-from gputensor.compiler.stopwatch import Stopwatch, Work
+from gputensor.compiler.segments import prepared
+from gputensor.compiler.tracer import name_of_call
+from gputensor.core.backend import Backend, Reading
+from gputensor.core.calls import BufferView, Call
 from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, f32
 from gputensor.core.errors import DeviceError, OutOfMemoryError, TraceError
+from gputensor.core.grad_mode import no_grad
+from gputensor.core.locks import new_lock
+from gputensor.core.primitives import Matmul, Primitive
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
 from gputensor.core.tracing import tracing
 from gputensor.markup.elements import card, heading, table
 from gputensor.markup.units import size_text, time_text
+from gputensor.ops.bind import forget_specializations
+from gputensor.ops.generator import Generator
+from gputensor.ops.matmul import matmul_for
+from gputensor.tensors.sampling import rand
+
+# Both lie far outside the caches.
+_COPIED_BYTES = {"cuda": 2**28, "cpu": 2**26}
+_MATRIX_SIDE = {"cuda": 4096, "cpu": 1024}
+
+
+def least_seconds(device: Device, dtype: AnyDType, bytes_moved: int, flops: int) -> float:
+    """How long that work would take at the device's best."""
+    computing = 0.0
+    if flops and dtype.kind is Kind.FLOAT:
+        computing = flops / _flops_per_second(device, dtype, matmul_for(dtype))
+    return max(bytes_moved / _bytes_per_second(device), computing)
+
+
+@cache
+def _bytes_per_second(device: Device) -> float:
+    nbytes = _COPIED_BYTES[device.type]
+    source = rand(nbytes // f32.size_in_bytes, device=device, generator=Generator(0))
+    target = source.copy()
+    return 2 * nbytes / _best_seconds(device, lambda: target.copy_(source))
+
+
+@cache
+def _flops_per_second(device: Device, dtype: AnyDType, _precision: Matmul) -> float:
+    side = _MATRIX_SIDE[device.type]
+    matrix = rand((side, side), device=device, generator=Generator(0)).cast_float(dtype)
+    return 2 * side**3 / _best_seconds(device, lambda: matrix @ matrix)
+
+
+@no_grad()
+def _best_seconds(device: Device, work: Callable[[], object]) -> float:
+    readings = [device._backend.timed(work) for _ in range(6)]
+    return min(reading() for reading in readings if reading)
+
+
+_MOST_UNREAD = 4096  # a reading holds two of the GPU's events
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call does. `dtype` is its first tensor's."""
+
+    name: str
+    dtype: AnyDType
+    bytes_moved: int
+    flops: int
+
+
+class Stopwatch:
+    routine = None  # so it is no ArrayBackend, whose `run` a specialized op would skip
+
+    def __init__(self, backend: Backend[Storage, TensorImpl]) -> None:
+        self.backend = backend
+        self._work_of = cache(self._describe)
+        self._lock = new_lock()
+        self._unread: deque[tuple[Work, Reading | None]] = deque()
+        self._totals: dict[Work, tuple[int, float | None]] = {}
+
+    def run(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[TensorImpl],
+        outputs: Sequence[TensorImpl],
+        scalars: Sequence[Scalar],
+    ) -> None:
+        work = self._work_of(_as_call(primitive, inputs, outputs, scalars))
+        reading = self.backend.timed(partial(self.backend.run, primitive, inputs, outputs, scalars))
+        self._unread.append((work, reading))
+        self._read(leaving=_MOST_UNREAD)
+
+    def totals(self) -> dict[Work, tuple[int, float | None]]:
+        """How often each ran, and for how many seconds in all."""
+        self._read(leaving=0)
+        return dict(self._totals)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def _describe(self, call: Call) -> Work:
+        """This also compiles the kernels, before the clock starts."""
+        (launches,) = prepared(self.backend, [call]).summaries()
+        moved, flops = sum(n.bytes_moved for n in launches), sum(n.flops for n in launches)
+        return Work(name_of_call(call), (*call.inputs, *call.outputs)[0].dtype, moved, flops)
+
+    def _read(self, leaving: int) -> None:
+        with self._lock:
+            while len(self._unread) > leaving:
+                work, reading = self._unread.popleft()
+                calls, seconds = self._totals.get(work, (0, None))
+                self._totals[work] = calls + 1, reading and reading() + (seconds or 0.0)
+
+
+def _as_call(
+    primitive: Primitive,
+    inputs: Sequence[TensorImpl],
+    outputs: Sequence[TensorImpl],
+    scalars: Sequence[Scalar],
+) -> Call:
+    buffers: dict[int, int] = {}
+
+    def ref(tensor: TensorImpl) -> BufferView:
+        buffer = buffers.setdefault(tensor._storage._serial, len(buffers))
+        return BufferView(buffer, tensor._dtype, tensor._layout)
+
+    return Call(primitive, tuple(map(ref, inputs)), tuple(map(ref, outputs)), tuple(scalars))
+
 
 _HEADER = ("op", "calls", "time", "of all", "moved", "GFLOP", "of roofline")
 
@@ -47,11 +167,11 @@ class Profile:
         by_op: dict[str, list[tuple[Work, int, float | None]]] = {}
         for work, (calls, seconds) in self._stopwatch.totals().items():
             by_op.setdefault(work.name, []).append((work, calls, seconds))
-        peak = self._device._ledger.peak
+        peak = self._device._memory.peak
         try:
             rows = [self._row(op, parts) for op, parts in by_op.items()]
         finally:
-            self._device._ledger.peak = peak  # the roofline's buffers are not the user's
+            self._device._memory.peak = peak  # the roofline's buffers are not the user's
         return sorted(rows, key=lambda row: (row.seconds or 0, row.bytes_moved), reverse=True)
 
     def _row(self, op: str, parts: list[tuple[Work, int, float | None]]) -> ProfileRow:
@@ -121,6 +241,8 @@ def profile(device: DeviceLike | None = None) -> Iterator[Profile]:
     stopwatch: Any = Stopwatch(backend)
     try:
         chosen._started = stopwatch
+        forget_specializations()
         yield Profile(chosen, stopwatch)
     finally:
         chosen._started = backend
+        forget_specializations()

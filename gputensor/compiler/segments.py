@@ -5,15 +5,19 @@ from functools import partial
 from itertools import groupby
 
 from gputensor.core.backend import Backend
-from gputensor.core.calls import Call, LaunchSummary, Place, PreparedCalls, Ref
+from gputensor.core.calls import BufferView, Call, LaunchSummary, PreparedCalls
 from gputensor.core.collectives import Collective
+from gputensor.core.storage import Place, Storage
+from gputensor.core.tensor import TensorImpl
 
 
 def is_collective(call: Call) -> bool:
     return isinstance(call.primitive, Collective)
 
 
-def prepared(backend: Backend, calls: Sequence[Call]) -> PreparedCalls:
+def prepared(
+    backend: Backend[Storage, TensorImpl], calls: Sequence[Call]
+) -> PreparedCalls[Storage]:
     return _Segments(backend, calls) if any(map(is_collective, calls)) else backend.prepare(calls)
 
 
@@ -38,8 +42,8 @@ class _Collectives:
 
 
 class _Segments:
-    def __init__(self, backend: Backend, calls: Sequence[Call]) -> None:
-        self._parts: list[tuple[PreparedCalls, slice]] = []
+    def __init__(self, backend: Backend[Storage, TensorImpl], calls: Sequence[Call]) -> None:
+        self._parts: list[tuple[PreparedCalls[Storage], slice]] = []
         start = 0
         for collective, group in groupby(calls, is_collective):
             run = list(group)
@@ -60,7 +64,7 @@ class _Segments:
         return [launches for part, _ in self._parts for launches in part.summaries()]
 
 
-def _address(places: Sequence[Place], ref: Ref) -> int:
+def _address(places: Sequence[Place], ref: BufferView) -> int:
     storage, start = places[ref.buffer]
     base = storage._bytes().ctypes.data if storage.device.type == "cpu" else storage._address
     return int(base + start + ref.layout.offset * ref.dtype.size_in_bytes)

@@ -1,27 +1,27 @@
 """Writes down a function's primitives as calls on numbered buffers. Nothing runs."""
 
+import hashlib
 import sys
 import traceback
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from gputensor.core.backend import Bytes
-from gputensor.core.calls import Call, Ref
+from gputensor.compiler.guards.bytecode import ANY_NAME
+from gputensor.compiler.guards.watching import Reads
+from gputensor.core.calls import BufferView, Call
 from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import TraceError
-from gputensor.core.fused.user_kernel import UserKernel
-from gputensor.core.primitives import Primitive
+from gputensor.core.primitives import MatmulGroup, Primitive, UserKernel
 from gputensor.core.program import Program
-from gputensor.core.record import Record, new_record
 from gputensor.core.storage import Storage
-from gputensor.core.tracing import traced_by
-from gputensor.ops import functions
-from gputensor.ops.writes import store
+from gputensor.core.tensor import TensorImpl, new_tensor
+from gputensor.core.tracing import Tracer, traced_by
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -29,16 +29,18 @@ _PACKAGE = Path(__file__).parent.parent
 PENDING = object()
 
 
-class Recorder:
+class Recorder(Tracer[Storage, TensorImpl]):
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.sizes: list[int] = []  # of each buffer, in bytes
         self.devices: list[Device] = []
         self.older: dict[int, Storage] = {}  # the buffers that are storage from before the trace
-        self.constants: dict[int, int] = {}  # those of them that hold uploads, with a checksum
+        self.constants: dict[int, bytes] = {}  # those of them that hold uploads, with a hash
         self.recomputations: list[int] = []  # the calls at which one begins
-        self.objects: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self.values: list[tuple[str, Callable[[], object]]] = []
+        self.reads = Reads()
+        self.values: list[
+            tuple[str, Callable[[], object], object]
+        ] = []  # with what each first gave
         self._pending: dict[int, weakref.ref[Storage]] = {}
         self._buffers: dict[int, int] = {}  # by the storage's serial number
 
@@ -49,20 +51,20 @@ class Recorder:
     def record(
         self,
         primitive: Primitive,
-        inputs: Sequence[Record],
-        outputs: Sequence[Record],
+        inputs: Sequence[TensorImpl],
+        outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
         refs = (tuple(map(self.ref, tensors)) for tensors in (inputs, outputs))
         self.calls.append(Call(primitive, next(refs), next(refs), tuple(scalars)))
 
-    def upload(self, target: Record, data: Bytes) -> None:
+    def upload(self, target: TensorImpl, data: Bytes) -> None:
         """The data is uploaded once, and copied in each call: the function may write to it."""
         with traced_by(None):
             constant = Storage(target.device, data.nbytes)
         target.device._backend.upload(constant, data)
-        source = new_record(constant, target._layout, target._dtype)
-        self.constants[self.ref(source).buffer] = zlib.crc32(data.data)
+        source = new_tensor(constant, target._layout, target._dtype)
+        self.constants[self.ref(source).buffer] = hashlib.sha256(data.data).digest()
         store("tensor", functions.copy, (target,), source)
 
     def refuse_read(self) -> NoReturn:
@@ -73,18 +75,23 @@ class Recorder:
         )
 
     def depend_on_object(self, owner: object) -> None:
-        self.objects[id(owner)] = owner
+        self.reads.touch(owner, {ANY_NAME})
+        self.reads.roots[id(owner)] = owner
 
     def depend_on_value(self, label: str, read: Callable[[], object]) -> None:
-        self.values.append((label, read))
+        self.values.append((label, read, read()))
 
-    def depend_on_tensor(self, tensor: Record) -> None:
+    def require_python(self, reason: str) -> None:
+        self.reads.opaque = reason
+
+    def depend_on_tensor(self, tensor: TensorImpl) -> None:
         self.ref(tensor)
+        self.reads.roots[id(tensor)] = tensor
 
     def begin_recomputation(self) -> None:
         self.recomputations.append(len(self.calls))
 
-    def ref(self, tensor: Record) -> Ref:
+    def ref(self, tensor: TensorImpl) -> BufferView:
         storage = tensor._storage
         buffer = self._buffers.get(storage._serial)
         if buffer is None:
@@ -92,7 +99,14 @@ class Recorder:
                 raise TraceError("gt.compile: a tensor from another thread's trace has no values")
             buffer = self._add_buffer(storage)
             self.older[buffer] = storage
-        return Ref(buffer, tensor._dtype, tensor._layout)
+        return BufferView(buffer, tensor._dtype, tensor._layout)
+
+    def stand_in(self, ref: BufferView) -> TensorImpl:
+        """A tensor through which ops can record more calls on a buffer."""
+        storage = Storage(self.devices[ref.buffer], self.sizes[ref.buffer], meta=True)
+        storage._array, self._buffers[storage._serial] = PENDING, ref.buffer
+        tensor: TensorImpl = new_tensor(storage, ref.layout, ref.dtype)
+        return tensor
 
     def survivors(self) -> dict[int, Storage]:
         """The storages made during the trace that something still holds."""
@@ -127,6 +141,8 @@ def name_of_call(call: Call) -> str:
         return f"Collective({primitive.pattern})"
     if isinstance(primitive, UserKernel):
         return f"UserKernel({primitive.kernel.__name__})"
+    if isinstance(primitive, MatmulGroup):
+        return f"MatmulGroup({name_of_call(call._replace(primitive=primitive.member))})"
     program = getattr(getattr(primitive, "map", primitive), "program", None)
     detail = program.name if isinstance(program, Program) else getattr(primitive, "reduction", "")
     return f"{type(primitive).__name__}({detail})" if detail else type(primitive).__name__

@@ -6,13 +6,57 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
+from types import MethodType
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gputensor.core.backend import Backend
 from gputensor.core.errors import DeviceError
 from gputensor.core.locks import new_lock
-from gputensor.core.memory import Ledger
+
+_MOST_UNREAD = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStats:
+    """Bytes on one device: held by tensors now, the most they ever held, and taken from the system.
+
+    `reserved_bytes` includes the freed blocks that a GPU keeps for reuse.
+    """
+
+    allocated_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+
+
+class MemoryCounter:
+    """Counts bytes from when they are taken until they are given back."""
+
+    __slots__ = ("_freed", "_held", "_note_freed", "peak")
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._held = 0
+        self._freed: list[int] = []
+        self._note_freed = self._freed.append
+
+    def take(self, nbytes: int) -> Callable[[], None]:
+        """Gives a finalizer that returns them. One written in Python could swallow a Ctrl-C."""
+        self._held += nbytes
+        # Until `held` takes off what was freed, `_held` is an upper bound.
+        if (self._held > self.peak or len(self._freed) > _MOST_UNREAD) and self.held() > self.peak:
+            self.peak = self._held
+        return MethodType(self._note_freed, nbytes)
+
+    def held(self) -> int:
+        while self._freed:
+            try:
+                freed = self._freed.pop()
+            except IndexError:  # another thread took the last one
+                break
+            self._held -= freed
+        return self._held
 
 
 class DeviceType(NamedTuple):
@@ -22,7 +66,7 @@ class DeviceType(NamedTuple):
     and `find` gives the number of the one to use by default, if any is usable.
     """
 
-    start: Callable[[Device], Backend]
+    start: Callable[[Device], Backend[Any, Any]]
     find: Callable[[], int | None] | None = None
 
 
@@ -42,8 +86,8 @@ class Device:
 
     type: str
     index: int | None
-    _ledger: Ledger
-    _started: Backend | None
+    _memory: MemoryCounter
+    _started: Backend[Any, Any] | None
 
     def __new__(cls, name: DeviceLike) -> Device:
         if _scopes.stand_in is not None and _scopes.stand_in._replaces(name):
@@ -54,12 +98,12 @@ class Device:
             return cls._instances[name]
         device = super().__new__(cls)
         device.type, device.index = _parse(name)
-        device._ledger, device._started = Ledger(), None
+        device._memory, device._started = MemoryCounter(), None
         cls._instances[name] = cls._instances.setdefault(str(device), device)
         return cls._instances[name]
 
     @property
-    def _backend(self) -> Backend:
+    def _backend(self) -> Backend[Any, Any]:
         if self._started is None:
             with self._start_lock:
                 if self._started is None:
@@ -106,7 +150,7 @@ class StandIn(Device):
     def __new__(cls, type_name: str, label: str) -> StandIn:
         device = object.__new__(cls)
         device.type, device.index, device._label = type_name, 0, label
-        device._ledger, device._started = Ledger(), None
+        device._memory, device._started = MemoryCounter(), None
         return device
 
     def _replaces(self, name: DeviceLike) -> bool:

@@ -1,22 +1,24 @@
-"""The one place where ops reach backends."""
+"""Where a primitive reaches its backend, or the tracer."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from gputensor.core.dtypes import Scalar
+from gputensor.core.grad_mode import hooking
 from gputensor.core.primitives import Primitive
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
 from gputensor.core.tracing import tracing
 
 Observer: TypeAlias = Callable[
-    [Primitive, Sequence[Record], Sequence[Record], Sequence[Scalar]], None
+    [Primitive, Sequence[TensorImpl], Sequence[TensorImpl], Sequence[Scalar]], None
 ]
 
 
 class _Observers(threading.local):
     active: tuple[Observer, ...] = ()
+    must_see_all = False
 
 
 _observers = _Observers()
@@ -24,8 +26,8 @@ _observers = _Observers()
 
 def dispatch(
     primitive: Primitive,
-    inputs: Sequence[Record],
-    outputs: Sequence[Record],
+    inputs: Sequence[TensorImpl],
+    outputs: Sequence[TensorImpl],
     scalars: Sequence[Scalar] = (),
 ) -> None:
     """Compute `outputs` on their device. Meta outputs and empty ones need no work."""
@@ -47,15 +49,11 @@ def dispatch(
 
 
 def is_observed() -> bool:
-    return bool(_observers.active)
+    """Whether an observer must see each primitive, which a replay would hide."""
+    return _observers.must_see_all
 
 
-@contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer, must_see_all: bool = True) -> AbstractContextManager[None]:
     """Show `observer` each primitive that this thread is about to run."""
-    outer = _observers.active
-    _observers.active = (*outer, observer)
-    try:
-        yield
-    finally:
-        _observers.active = outer
+    active = (*_observers.active, observer)
+    return hooking(_observers, active=active, must_see_all=is_observed() or must_see_all)

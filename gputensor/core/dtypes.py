@@ -5,14 +5,12 @@ from __future__ import annotations
 import builtins
 import enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputensor.core.errors import DTypeError
-
-if TYPE_CHECKING:
-    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -34,27 +32,33 @@ class DType(Generic[T_co]):
     The type parameter is the tensor class of its kind, so type checkers can follow a dtype.
     """
 
-    def __init__(self, name: str, long_name: str, kind: Kind, size_in_bytes: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        long_name: str,
+        kind: Kind,
+        size_in_bytes: int,
+        triton_name: str,
+        safetensors_name: str,
+        dlpack_code: int,
+        compute: DType[T_co] | None = None,
+    ) -> None:
         self.name = name
         self.kind = kind
         self.size_in_bytes = size_in_bytes
-        self._long_name = long_name
+        self._long_name = long_name  # NumPy's and PyTorch's
+        self._triton_name = triton_name  # in a kernel's signature
+        self._safetensors_name = safetensors_name
+        self._dlpack_code = dlpack_code
+        self._compute: DType[T_co] = compute or self  # what arithmetic is carried out in
         self._is_float = kind is Kind.FLOAT  # naming an enum's member takes several times longer
         _BY_NAME[name] = _BY_NAME[long_name] = self
 
     @cached_property
     def _numpy(self) -> np.dtype[Any]:
-        if self is bf16:
-            import ml_dtypes  # slow to import, and only bf16 needs it
-
-            dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return dtype
+        if not hasattr(np, self._long_name):
+            import ml_dtypes  # noqa: F401 (it teaches NumPy more names, and is slow to import)
         return np.dtype(self._long_name)
-
-    @cached_property
-    def _compute(self) -> DType[T_co]:
-        """The dtype that arithmetic on this one is carried out in."""
-        return _BY_NAME["f32"] if self in (bf16, f16) else self
 
     @cached_property
     def _int_range(self) -> range:
@@ -82,22 +86,26 @@ class DType(Generic[T_co]):
         return as_dtype, (self.name,)
 
 
-f32: DType[FloatTensor] = DType("f32", "float32", Kind.FLOAT, 4)
-f64: DType[FloatTensor] = DType("f64", "float64", Kind.FLOAT, 8)
-bf16: DType[FloatTensor] = DType("bf16", "bfloat16", Kind.FLOAT, 2)
-f16: DType[FloatTensor] = DType("f16", "float16", Kind.FLOAT, 2)
-i64: DType[IntTensor] = DType("i64", "int64", Kind.INT, 8)
-i32: DType[IntTensor] = DType("i32", "int32", Kind.INT, 4)
-i16: DType[IntTensor] = DType("i16", "int16", Kind.INT, 2)
-i8: DType[IntTensor] = DType("i8", "int8", Kind.INT, 1)
-u32: DType[IntTensor] = DType("u32", "uint32", Kind.INT, 4)
-u16: DType[IntTensor] = DType("u16", "uint16", Kind.INT, 2)
-u8: DType[IntTensor] = DType("u8", "uint8", Kind.INT, 1)
-bool_: DType[BoolTensor] = DType("bool", "bool", Kind.BOOL, 1)
+# The package exports these typed with their tensor classes, which this layer cannot name.
+f32: DType[Any] = DType("f32", "float32", Kind.FLOAT, 4, "fp32", "F32", 2)
+f64: DType[Any] = DType("f64", "float64", Kind.FLOAT, 8, "fp64", "F64", 2)
+bf16: DType[Any] = DType("bf16", "bfloat16", Kind.FLOAT, 2, "bf16", "BF16", 4, f32)
+f16: DType[Any] = DType("f16", "float16", Kind.FLOAT, 2, "fp16", "F16", 2, f32)
+i64: DType[Any] = DType("i64", "int64", Kind.INT, 8, "i64", "I64", 0)
+i32: DType[Any] = DType("i32", "int32", Kind.INT, 4, "i32", "I32", 0)
+i16: DType[Any] = DType("i16", "int16", Kind.INT, 2, "i16", "I16", 0)
+i8: DType[Any] = DType("i8", "int8", Kind.INT, 1, "i8", "I8", 0)
+u32: DType[Any] = DType("u32", "uint32", Kind.INT, 4, "u32", "U32", 1)
+u16: DType[Any] = DType("u16", "uint16", Kind.INT, 2, "u16", "U16", 1)
+u8: DType[Any] = DType("u8", "uint8", Kind.INT, 1, "u8", "U8", 1)
+bool_: DType[Any] = DType("bool", "bool", Kind.BOOL, 1, "u1", "BOOL", 6)
 
 AnyDType: TypeAlias = DType[Any]
 DTypeLike: TypeAlias = DType[Any] | str | np.dtype[Any] | type
 Scalar: TypeAlias = builtins.bool | int | float
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+
 
 ALL_DTYPES: tuple[AnyDType, ...] = tuple(dict.fromkeys(_BY_NAME.values()))
 _PYTHON_TYPES: dict[object, AnyDType] = {float: f32, int: i64, builtins.bool: bool_}

@@ -1,5 +1,9 @@
 """The errors. Each is also the built-in that Python code would catch."""
 
+import dis
+import sys
+import warnings
+
 
 class Error(Exception):
     """The base of every error that gputensor raises on purpose."""
@@ -18,7 +22,11 @@ class IntRangeError(DTypeError, OverflowError):
 
 
 class ShapeError(Error, ValueError):
-    """A shape, size or range does not suit the op."""
+    """A shape, size or layout does not suit the op."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument that is no shape has a bad value, such as a negative rate or an unknown mode."""
 
 
 class FormatError(Error, ValueError):
@@ -61,3 +69,18 @@ def zero_divisor(op: str, dividend: int, _divisor: int) -> DivisionError:
     return DivisionError(
         f"{op}: the Int {dividend} was divided by zero; mask the divisor, or cast_float() first"
     )
+
+
+_CACHE, _POP_TOP = dis.opmap["CACHE"], dis.opmap["POP_TOP"]
+
+
+def warn_if_dropped(op: str, fix: str) -> None:
+    """For a public function to call. Its caller's next instruction tells if it is a statement."""
+    caller = sys._getframe(1).f_back
+    if caller is None:
+        return
+    code, place = caller.f_code.co_code, caller.f_lasti + 2
+    while place < len(code) and code[place] == _CACHE:
+        place += 2
+    if place < len(code) and code[place] == _POP_TOP:
+        warnings.warn(f"{op}: its result is dropped, so it changes nothing; {fix}", stacklevel=3)

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, Self, TypeVar
 
 from gputensor.core.errors import AutogradError
@@ -13,11 +14,26 @@ T = TypeVar("T")
 
 
 class _Mode(threading.local):
+    evaluating = False  # every module acts as if in eval mode
     enabled = True
     outer: tuple[bool, ...] = ()
+    hooked = False  # something watches or changes ops, so `bind` must take no shortcut
 
 
 mode = _Mode()
+
+
+@contextmanager
+def hooking(state: threading.local, **values: object) -> Iterator[None]:
+    """Set some thread-local attributes that change how ops run."""
+    was_hooked, outer = mode.hooked, {name: getattr(state, name) for name in values}
+    try:
+        mode.hooked = True
+        vars(state).update(values)
+        yield
+    finally:
+        vars(state).update(outer)
+        mode.hooked = was_hooked
 
 
 def is_grad_enabled() -> bool:

@@ -1,10 +1,12 @@
 """Where a tensor's elements lie in its storage, and the arithmetic of views."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -153,3 +155,31 @@ def common_shape(a: Shape, b: Shape) -> Shape | None:
     if any(m != n and 1 not in (m, n) for m, n in pairs):
         return None
     return tuple(n if m == 1 else m for m, n in pairs)
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class TensorSpec:
+    """A tensor without its values. `nbytes` is what it allocates, which for a view is 0."""
+
+    shape: Shape
+    layout: Layout
+    dtype: AnyDType
+    nbytes: int
+
+
+@lru_cache(maxsize=4096)
+def spec_of(shape: Shape, dtype: AnyDType) -> TensorSpec:
+    return TensorSpec(shape, row_major(shape), dtype, prod(shape) * dtype.size_in_bytes)
+
+
+def dense_spec(layout: Layout, dtype: AnyDType) -> TensorSpec:
+    """Of a tensor that fills its storage, with its dims in any order."""
+    return TensorSpec(layout.shape, layout, dtype, spec_of(layout.shape, dtype).nbytes)

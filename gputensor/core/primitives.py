@@ -5,11 +5,13 @@ contiguous and share no memory with inputs; and some output has elements. Half-p
 are computed in f32 and rounded once. The same inputs give the same bits every time.
 """
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gputensor.core.program import Program, Step
+from gputensor.core.dtypes import AnyDType, Array
+from gputensor.core.program import Apply, Function, Program, Step
 
 
 class Primitive:
@@ -109,12 +111,12 @@ class Scatter(Primitive):
     unique: bool = False
 
 
-class Drawing(Primitive):
+class RandomPrimitive(Primitive):
     """A primitive whose first input is a generator's state."""
 
 
 @dataclass(frozen=True)
-class Random(Drawing):
+class Random(RandomPrimitive):
     """state (2,), i64: seed and call number -> out. The op advances the call number afterwards.
 
     Block b is Philox4x64-10 of the counter (b + 1, call, 0, 0) under the key (seed, 0), as from
@@ -128,3 +130,532 @@ class Random(Drawing):
     """
 
     distribution: Literal["bits", "uniform", "normal"]
+
+
+# The rest are the primitives of fused ops. Unless its comment says otherwise, a backend may leave
+# one out, and its op then decomposes. Rows lie along the last dim.
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    """x -> softmax of each row, or its logarithm. The output may have any strides.
+
+    A row that holds NaN or +inf, or only -inf, gives NaN throughout.
+    """
+
+    log: bool
+
+
+@dataclass(frozen=True)
+class SoftmaxBackward(Primitive):
+    """grad, y -> the gradient of x, given Softmax's output y. The output may have any strides."""
+
+    log: bool
+
+
+@dataclass(frozen=True)
+class LayerNorm(Primitive):
+    """x, weight, bias; the scalar eps -> (x - mean) / sqrt(variance + eps) * weight + bias.
+
+    The weight and the bias are inputs only if their flags are set. Each has shape (columns,), and
+    x's dtype or, for a half, perhaps f32.
+    """
+
+    weighted: bool
+    biased: bool
+
+
+@dataclass(frozen=True)
+class LayerNormBackward(Primitive):
+    """grad, x, weight if `weighted`; the scalar eps -> the gradients of x and of the parameters.
+
+    The weight's gradient and the bias's are outputs only if they are wanted. If it `adds`, one more
+    input, of x's shape and dtype, is added to the rounded gradient of x.
+    """
+
+    weighted: bool
+    wants_weight: bool
+    wants_bias: bool
+    adds: bool = False
+
+
+@dataclass(frozen=True)
+class RmsNorm(Primitive):
+    """x, weight (columns,); the scalar eps -> x / sqrt(mean(x²) + eps) * weight.
+
+    The weight has x's dtype or, for a half, perhaps f32.
+    """
+
+
+@dataclass(frozen=True)
+class RmsNormBackward(Primitive):
+    """grad, x, weight; the scalar eps -> the gradients of x and of weight, each in its dtype.
+
+    If it `adds`, one more input, of x's shape and dtype, is added to the rounded gradient of x.
+    """
+
+    adds: bool = False
+
+
+# The reductions of batch and group norm, each of which reads its inputs once.
+#
+# `dims` are as in `Reduce`, and outputs have the dtype that x is computed in.
+
+
+@dataclass(frozen=True)
+class Moments(Primitive):
+    """x -> center, residual, variance, which have size 1 at each of `dims`.
+
+    The mean is center + residual. As one number it would be too coarse for values far from zero.
+    """
+
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CenteredSums(Primitive):
+    """grad, x, center -> the sums of grad and of grad * (x - center), stacked along a new dim 0.
+
+    grad has x's shape, and center broadcasts to it with size 1 at each of `dims`.
+    """
+
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rope(Primitive):
+    """x (..., 2n), cos (..., n), sin (..., n); the scalar direction, 1 or -1 -> out.
+
+    Each pair (x[i], x[n + i]) is turned through direction times its angle. cos and sin have x's
+    leading sizes, and its dtype or, for a half, perhaps f32. out may have any strides.
+    """
+
+
+# Dropout, whose mask is a function of a ticket, so that backward can make it again.
+#
+# A ticket (2,), i64, is drawn from a generator, and is read as a state of `Random`. Element i is
+# kept if the stream's 16-bit word i, counting each 64-bit word's low bits first, is at least
+# `threshold`.
+
+
+WORD_VALUES = 2**16
+WORDS_PER_BLOCK = 16
+
+
+def _on_a_gpu_only(*_: Array) -> Array:
+    raise AssertionError("on the CPU, Dropout stays a call of its own")
+
+
+# The mask as a step of a program, so that dropout fuses: of the ticket's two numbers, which are
+# inputs of one element, the position, and the threshold, which is a scalar.
+KEPT = Function("kept", _on_a_gpu_only, "")
+
+
+def drops(program: Program) -> bool:
+    return any(isinstance(step, Apply) and step.function is KEPT for step in program.steps)
+
+
+@dataclass(frozen=True)
+class Dropout(Primitive):
+    """x, ticket; the scalars threshold and gain -> x * gain where it is kept, and 0 elsewhere."""
+
+
+@dataclass(frozen=True)
+class Tickets(RandomPrimitive):
+    """state; the scalar salt -> one ticket or more. Every backend has it.
+
+    Ticket i is the `bits` that `Random` gives i calls later, each xor the salt.
+    """
+
+
+# Attention that never holds all the scores.
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AttentionForm:
+    """Which of the optional inputs (mask, offset, ticket) there are, and how to compute."""
+
+    masked: bool
+    offset_on_device: bool
+    drops: bool
+    causal: bool
+    allow_tf32: bool
+
+    def optional(self, operands: Sequence[T]) -> tuple[list[T | None], Sequence[T]]:
+        """Split the three optional inputs, each perhaps None, off the front of some operands."""
+        rest = iter(operands)
+        present = self.masked, self.offset_on_device, self.drops
+        return [next(rest) if given else None for given in present], tuple(rest)
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """q, k, v, *optional; the scalars scale, offset, threshold and gain -> out, statistics.
+
+    - q (batch, heads, queries, d), k (batch, groups, keys, d) and v (batch, groups, keys, e) give
+      out (batch, heads, queries, e), of any strides. Each run of heads / groups heads is a group.
+    - The scale is positive. The mask (batch, heads, queries, keys) is Bool, true where a key is
+      seen, or is added to the scaled scores. A query that sees no key gives 0.
+    - If causal, query i sees keys up to i + offset, and keys that no query sees are not read. A
+      rank-0 Int offset of any value replaces the scalar one, which is from -queries to keys.
+    - Weights are dropped as by `Dropout` on (batch, heads, queries, keys rounded up to 16).
+    - statistics (2, batch, heads, queries), in the dtype of computation, is whatever the backend
+      needs to compute the weights again.
+    """
+
+    form: AttentionForm
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Primitive):
+    """q, k, v, *optional, out, statistics, grad; the same scalars -> the gradients of q, k and v.
+
+    They may have any strides.
+    """
+
+    form: AttentionForm
+
+
+# The cross-entropy of each row of logits with one class, and its gradient.
+#
+# For a row x whose label is t, the target is q[c] = w[c] * (keep * (c == t) + share), the loss is
+# -sum(q * log_softmax(x)), and its gradient is sum(q) * softmax(x) - q. `keep` and `share` are the
+# two scalars of each call. Labels are i64 and in range, or -1 for a row whose loss and gradient are
+# 0 whatever it holds.
+#
+# Tensors with a value for each row have x's shape less its last dim, and but for the labels the
+# dtype that x is computed in.
+
+
+@dataclass(frozen=True)
+class ClassLoss(Primitive):
+    """The settings that the three share."""
+
+    weighted: bool  # the last input is w (classes,), which is otherwise all ones
+    smoothed: bool  # if not, keep is 1 and share is 0
+    padding: int = 0  # this many last columns of x are not classes, and their gradient is 0
+
+
+@dataclass(frozen=True)
+class CrossEntropy(ClassLoss):
+    """x, labels -> losses, peaks, scales, where sum(q) * softmax(x) = exp(x - peak) * scale."""
+
+
+@dataclass(frozen=True)
+class CrossEntropyBackward(ClassLoss):
+    """grad of each loss, x, labels, peaks, scales -> the gradient of x, with any strides."""
+
+
+@dataclass(frozen=True)
+class CrossEntropyWithGradient(ClassLoss):
+    """grad of each loss, x, labels -> losses and the gradient of x, which may be x itself."""
+
+
+# A convolution and its two gradients. Each one's derivatives are the other two.
+#
+# All three come from one sum over n, k, c, p, q, r and s, in which k and c are of one group:
+#
+#     features[n, k, p, q] * weight[k, c, r, s] * image[n, c, row(p, r), column(q, s)]
+#
+# The weight counts c within its group. Terms outside the image are zero, and no size need follow
+# from the others. All tensors have elements and one Float dtype. An output is dense: row-major, or,
+# unless it is a weight, channels-last. Ops have no decomposition for these, so all backends
+# have them.
+
+
+class Axis(NamedTuple):
+    """Tap r of feature p lies at `p * stride + r * dilation - padding` in the image."""
+
+    stride: int
+    dilation: int
+    padding: int
+
+
+class Geometry(NamedTuple):
+    axes: tuple[Axis, ...]  # down, and across
+    groups: int
+    allow_tf32: bool
+
+
+@dataclass(frozen=True)
+class Convolution(Primitive):
+    """image, weight, perhaps a bias (k,) -> features."""
+
+    geometry: Geometry
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Primitive):
+    """features, weight, perhaps a bias with a value for each of the image's channels -> image."""
+
+    geometry: Geometry
+
+
+@dataclass(frozen=True)
+class ConvolutionWeightGradient(Primitive):
+    """image, features -> weight."""
+
+    geometry: Geometry
+
+
+# Windows that slide over the middle dims of (outer, height, width, inner).
+#
+# These have no decomposition, so every backend provides them. Their gradients are each other.
+# A window's elements are its taps, numbered in row-major order. Taps outside x are left out.
+
+
+class Slide(NamedTuple):
+    """Along one dim, window w has tap t at w * stride - padding + t * dilation."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Windows(Primitive):
+    """`choices`, if `chooses`, is an Int tensor with the number of a tap for each window.
+
+    A sum is divided by `divisor` before it is rounded.
+    """
+
+    down: Slide
+    across: Slide
+    chooses: bool
+    divisor: int = 1
+
+
+@dataclass(frozen=True)
+class WindowMax(Windows):
+    """x -> each window's maximum, choices: the tap of its first NaN, else of its first maximum.
+
+    A window with no tap inside x gives -inf, and the count of taps as its choice.
+    """
+
+
+@dataclass(frozen=True)
+class WindowSum(Windows):
+    """x, choices -> the sum of each window's taps, or its chosen tap alone, in any Float dtype."""
+
+
+@dataclass(frozen=True)
+class WindowSpread(Windows):
+    """values, choices -> out, in any Float dtype: the transpose of `WindowSum`.
+
+    An element is the sum of the values of the windows that hold it, or that chose it.
+    """
+
+
+# Primitives that join an elementwise program or a sum to its neighbour.
+#
+# Their programs have no Check, and their maps are not guarded. Only after a product whose width is
+# a multiple of 16 may they have a Position, and then only for dropout's `KEPT`.
+
+
+@dataclass(frozen=True)
+class MatmulThenMap(Primitive):
+    """a, b, *extras; the map's scalars -> the map's outputs.
+
+    a and b are Floats, as in `Matmul`. The map's input 0 is their product, unrounded, with all its
+    matrices stacked into one of shape (rows, n); its other inputs are the extras. Extras and
+    outputs have that shape and any strides. An output may be the very same elements as an extra.
+    """
+
+    matmul: Matmul
+    map: Map
+
+
+@dataclass(frozen=True)
+class MapThenReduce(Primitive):
+    """*inputs; the map's scalars -> `reduce` of the map's one result, which is never stored.
+
+    There is at least one input, and all have the shape that is reduced, with any strides. The
+    reduction is `sum`, `mean`, `max` or `min`, and the result's step gives the dtype reduced.
+    """
+
+    map: Map
+    reduce: Reduce
+
+
+@dataclass(frozen=True)
+class MatmulWithRowSums(Primitive):
+    """a (m, k), b (k, n) -> their product, and the sums of a's rows (m,), as from `Reduce`.
+
+    a and b are Floats. A linear layer's weight and bias gradients are this, and read the
+    layer's gradient only once.
+    """
+
+    matmul: Matmul
+
+
+@dataclass(frozen=True)
+class PaddedMatmul(Primitive):
+    """a (m, k), b -> out (m, n), where b is (k, n) but for some last rows or columns of zeros.
+
+    So a vocabulary of 50257 gives rows of logits that are aligned, with no copy of the weight.
+    """
+
+    matmul: Matmul
+
+
+Member: TypeAlias = Matmul | MatmulThenMap | MatmulWithRowSums
+MOST_MEMBERS = 16
+
+
+@dataclass(frozen=True)
+class MatmulGroup(Primitive):
+    """`count` calls of `member`: the inputs of each in turn -> the outputs of each in turn.
+
+    Together they fill a GPU that each alone would not. They have the same scalars, dtypes and
+    inner size, their factors are single matrices, and none touches what another writes.
+    """
+
+    member: Member
+    count: int
+
+
+# What the compiler makes of a decoding step's many small calls, to spare their launches.
+
+
+MOST_ROWS = 16
+MOST_PARTS = 6
+
+
+class Projection(NamedTuple):
+    """A map whose first inputs are that many unrounded `products`, as in `MatmulThenMap`."""
+
+    products: int
+    map: Map
+
+
+@dataclass(frozen=True)
+class Projections(Primitive):
+    """x (rows, k), the norm's parameters, then each part's weights (k, n) and extras -> outputs.
+
+    The scalars are the norm's, then each part's. x has few rows, and is not f64. It is normalized
+    and rounded, if there is a `norm`, and multiplied by each weight, whose columns run along
+    memory. No part touches what another writes.
+    """
+
+    matmul: Matmul
+    norm: RmsNorm | LayerNorm | None
+    parts: tuple[Projection, ...]
+
+
+class Placement(NamedTuple):
+    """Whether a tensor goes through `Rope`, and whether it then goes to one row of its target."""
+
+    rotated: bool
+    scattered: bool
+
+
+@dataclass(frozen=True)
+class RotateAndScatter(Primitive):
+    """row (1,) if any part is scattered; each part's x, and cos and sin if rotated -> the targets.
+
+    The scalars are the rotated parts' directions. A scattered part's target is (rows, *x.shape),
+    with as many rows as the others', and is written as by `Scatter` for the op of this name. No
+    part touches what another writes.
+    """
+
+    op: str
+    parts: tuple[Placement, ...]
+
+
+# Primitives over many tensors at once, which spare a GPU one launch for each tensor.
+
+
+@dataclass(frozen=True)
+class MapEach(Primitive):
+    """`map`, once for each of `rows` sets of tensors. It has no Check and no Position.
+
+    Inputs and outputs come column by column: each row's first tensor, then each row's second, and
+    so on. The last `shared` inputs have rank 0 and serve every row. A column has one dtype. A
+    row's tensors have one shape, which is not empty, but for inputs of rank 0. They may have any
+    strides. The first `in_place` output columns are the first input columns; no other memory that
+    is written is shared.
+    """
+
+    map: Map
+    rows: int
+    shared: int
+    in_place: int
+
+
+@dataclass(frozen=True)
+class GlobalNorm(Primitive):
+    """*tensors -> their 2-norm as one vector: rank 0, computed in its dtype, f32 or f64.
+
+    The tensors are contiguous Floats of any dtypes, and none is empty. Squares that would overflow
+    or vanish are scaled first. With `clips` there is the scalar max_norm, and a second output like
+    the first: min(max_norm / (norm + 1e-6), 1), which is right even if the norm overflows.
+    """
+
+    clips: bool = False
+
+
+# For f32 and f64, by size. A sum of squares outside 1 / limit to limit is taken again, of the
+# values divided or multiplied by `shift`. Both are powers of two.
+NORM_LIMITS = {4: (2.0**80, 2.0**90), 8: (2.0**640, 2.0**720)}
+
+
+# One launch of a user's Triton kernel. Only the CUDA backend has it, and nothing decomposes it.
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    """The input with this number."""
+
+    number: int
+    written: bool
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    """The call's scalar with this number."""
+
+    number: int
+    dtype: AnyDType
+
+
+@dataclass(frozen=True)
+class AlignedArgument:
+    """A run-time int that the compiler is told is a multiple of 16."""
+
+    value: int
+    wide: bool
+
+
+@dataclass(frozen=True)
+class ConstantArgument:
+    value: Hashable
+    text: str  # tells 1 from 1.0 and True
+
+
+KernelArgument: TypeAlias = (
+    "TensorArgument | ScalarArgument | AlignedArgument | ConstantArgument"
+    " | tuple[KernelArgument, ...]"
+)
+
+
+@dataclass(frozen=True)
+class UserKernel(Primitive):
+    """*tensors -> those of them that are written, in place and perhaps in part.
+
+    A written tensor is an input too, so what filled it before is never taken for dead work.
+    Tensors may have any strides and may overlap.
+    """
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[KernelArgument, ...]
+    warps: int
+    stages: int

@@ -5,11 +5,10 @@ A program is a list of steps. A step names earlier steps by their position in th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import AnyDType, Scalar, bf16, f16
+from gputensor.core.dtypes import AnyDType, Array, Scalar, bf16, f16
 from gputensor.core.errors import Error
 
 # Makes the error from the op's name and two ints that describe what went wrong.
@@ -21,20 +20,24 @@ class Function:
     """A function of single elements, in each backend's terms.
 
     `triton` is an expression over `{0}`, `{1}`, ... that may use `tl`, `libdevice` and
-    `scalar_math`. `triton_int` replaces it for Int values.
+    `scalar_math`. `triton_int` replaces it for Int values. `in_epilogue` replaces it for f32
+    values while tensor cores wait: it has no branches, and may use `quick_math`.
     """
 
     name: str
     numpy: Callable[..., Array]
     triton: str
     triton_int: str | None = None
+    in_epilogue: str | None = field(default=None, kw_only=True)
 
 
 def _rounding(half: AnyDType) -> Function:
     def rounded(x: Array) -> Array:
         return x.astype(half._numpy).astype(x.dtype)
 
-    return Function(f"round_{half}", rounded, f"{{0}}.to(tl.{half._long_name}).to(tl.float32)")
+    triton = f"{{0}}.to(tl.{half._long_name}).to(tl.float32)"
+    quick = "quick_math.round_bf16({0})" if half is bf16 else None
+    return Function(f"round_{half}", rounded, triton, in_epilogue=quick)
 
 
 # What storing an f32 value as a half, and loading it again, does to it.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gputensor.core.collectives import Carrier, DistributedError
 from gputensor.core.device import Device
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
 from gputensor.core.tracing import tracing
 
 T = TypeVar("T")
@@ -30,9 +30,10 @@ class ReplicatedModel(NamedTuple):
 
     parameter_ids: frozenset[int]
     modules: list[weakref.ref[Any]]
+    is_frozen: bool
 
 
-class Ranks:
+class ProcessGroup:
     """The processes of a job. This base is one process on its own."""
 
     rank, size, local_rank = 0, 1, 0
@@ -40,19 +41,25 @@ class Ranks:
     def __init__(self) -> None:
         self.version = next(_versions)  # a trace holds only while this stays
         # The parameters that every rank has a copy of, and their models, numbered alike on all.
-        self.replicas: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+        self.replicas: weakref.WeakValueDictionary[int, TensorImpl] = weakref.WeakValueDictionary()
         self.models: list[ReplicatedModel] = []
         self.numbers: dict[int, int] = {}  # by the parameter's id
+        self.separate: set[int] = set()  # the ids of parameters that are each rank's own
 
-    def add_replicas(self, modules: Iterable[object], parameters: Sequence[Record]) -> None:
+    def add_replicas(self, modules: Iterable[object], parameters: Sequence[TensorImpl]) -> None:
         for parameter in parameters:
             self.replicas[self.numbers.setdefault(parameter._id, len(self.numbers))] = parameter
         ids = frozenset(parameter._id for parameter in parameters)
         self.models = [model for model in self.models if not model.parameter_ids <= ids]
-        self.models.append(ReplicatedModel(ids, list(map(weakref.ref, modules))))
+        is_frozen = not any(parameter._requires_grad for parameter in parameters)
+        self.models.append(ReplicatedModel(ids, list(map(weakref.ref, modules)), is_frozen))
         self.version = next(_versions)
 
-    def name_of_set(self, parameters: Sequence[Record]) -> str:
+    def add_separate(self, parameters: Iterable[TensorImpl]) -> None:
+        self.separate.update(parameter._id for parameter in parameters)
+        self.version = next(_versions)
+
+    def name_of_set(self, parameters: Sequence[TensorImpl]) -> str:
         """Text that is the same on every rank if they mean the same replicas, in the same order."""
         numbers = [self.numbers[parameter._id] for parameter in parameters]
         return f"{len(numbers)} parameters (set {zlib.crc32(repr(numbers).encode()):x})"
@@ -82,19 +89,19 @@ class Ranks:
 
 
 class _Job:
-    ranks: Ranks | None = None  # until they are joined
-    alone = Ranks()
+    ranks: ProcessGroup | None = None  # until they are joined
+    alone = ProcessGroup()
 
 
 class _Pretence(threading.local):
-    ranks: Ranks | None = None
+    ranks: ProcessGroup | None = None
 
 
 job, _pretence = _Job(), _Pretence()
 
 
 @contextmanager
-def pretending(ranks: Ranks) -> Iterator[None]:
+def pretending(ranks: ProcessGroup) -> Iterator[None]:
     """In this thread, these take the place of the job's ranks."""
     outer, _pretence.ranks = _pretence.ranks, ranks
     try:
@@ -112,7 +119,7 @@ def launched_size() -> tuple[int, str]:
     return 1, ""
 
 
-def _ranks() -> Ranks:
+def _ranks() -> ProcessGroup:
     return _pretence.ranks or job.ranks or job.alone
 
 
@@ -120,14 +127,14 @@ def _version() -> int:
     return _ranks().version
 
 
-def known_ranks() -> Ranks:
+def known_ranks() -> ProcessGroup:
     """The ranks as far as they have been joined."""
     if tracing.tracer is not None:
         tracing.tracer.depend_on_value("the ranks", _version)
     return _ranks()
 
 
-def current_ranks(op: str) -> Ranks:
+def current_ranks(op: str) -> ProcessGroup:
     """As `known_ranks`, but a process that is one of many never passes for the only one."""
     if not (_pretence.ranks or job.ranks) and (size := launched_size()[0]) > 1:
         raise DistributedError(

@@ -1,40 +1,21 @@
 """The bytes behind tensors."""
 
 import itertools
-from dataclasses import dataclass
-from functools import lru_cache
-from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
-from gputensor.core.backend import Bytes
 from gputensor.core.device import Device
-from gputensor.core.dtypes import AnyDType
+from gputensor.core.dtypes import Bytes
 from gputensor.core.errors import OutOfMemoryError
-from gputensor.core.layout import Layout, Shape, row_major
+from gputensor.core.layout import TensorSpec
 from gputensor.core.tracing import tracing
 
 storage_serials = itertools.count()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Form:
-    """A contiguous tensor that fills its storage."""
-
-    shape: Shape
-    layout: Layout
-    dtype: AnyDType
-    nbytes: int
-
-
-@lru_cache(maxsize=4096)
-def form_of(shape: Shape, dtype: AnyDType) -> Form:
-    return Form(shape, row_major(shape), dtype, prod(shape) * dtype.size_in_bytes)
-
-
 class Storage:
     """`nbytes` bytes on a `device`. Tensors that share memory have the same Storage object."""
 
-    # `__del__` is a slot, so that each storage has its own finalizer: the ledger's, or none.
+    # `__del__` is a slot, so that each storage has its own finalizer: the counter's, or none.
     __slots__ = (
         "__del__",
         "__weakref__",
@@ -48,7 +29,7 @@ class Storage:
     )
 
     def __init__(
-        self, device: Device, nbytes: int, meta: bool = False, form: Form | None = None
+        self, device: Device, nbytes: int, meta: bool = False, form: TensorSpec | None = None
     ) -> None:
         self.device = device
         self.nbytes = nbytes
@@ -81,16 +62,24 @@ class Storage:
         try:
             self._array, self._address = backend.allocate(self.nbytes, self._form)
         except MemoryError:
-            raise OutOfMemoryError(
-                f"{device} has no room for {self.nbytes:,} more bytes, with "
-                f"{device._ledger.held():,} held by tensors; use a smaller batch, bf16 or "
-                "gt.checkpoint, and gt.no_grad() where no gradient is needed"
-            ) from None
-        self.__del__ = device._ledger.take(self.nbytes)
+            raise no_room(device, self.nbytes) from None
+        self.__del__ = device._memory.take(self.nbytes)
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """A copy must not give the original's bytes back to the ledger."""
+        """A copy must not give the original's bytes back to the memory counter."""
         return None, {name: getattr(self, name) for name in Storage.__slots__ if name[:2] != "__"}
 
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"
+
+
+# Where a buffer is: a storage, and a number of bytes into it.
+Place: TypeAlias = tuple[Storage, int]
+
+
+def no_room(device: Device, nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{device} has no room for {nbytes:,} more bytes, with {device._memory.held():,} held by "
+        "tensors; use a smaller batch, bf16 or gt.checkpoint, and gt.no_grad() where no gradient "
+        "is needed"
+    )

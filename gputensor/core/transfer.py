@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.core.backend import Array, Bytes
 from gputensor.core.device import Device
-from gputensor.core.dtypes import as_dtype, bool_
-from gputensor.core.record import Record, empty
+from gputensor.core.dtypes import Array, Bytes, as_dtype, bool_
+from gputensor.core.tensor import TensorImpl, empty
 from gputensor.core.tracing import tracing
 
 
 class _Watchers(threading.local):
-    active: tuple[Callable[[Record, Bytes], None], ...] = ()
+    active: tuple[Callable[[TensorImpl, Bytes], None], ...] = ()
 
 
 _watchers = _Watchers()
 
 
 @contextmanager
-def watching_uploads(watcher: Callable[[Record, Bytes], None]) -> Iterator[None]:
+def watching_uploads(watcher: Callable[[TensorImpl, Bytes], None]) -> Iterator[None]:
     """Show `watcher` the host data that this thread brings in, which `dispatch` never sees."""
     outer = _watchers.active
     _watchers.active = (*outer, watcher)
@@ -50,7 +49,7 @@ def upload(array: Array, device: Device) -> Any:
     return record
 
 
-def download(record: Record) -> Array:
+def download(record: TensorImpl) -> Array:
     """A copy of a contiguous tensor that is not meta."""
     if tracing.tracer is not None:
         tracing.tracer.refuse_read()

@@ -15,7 +15,7 @@ from gputensor.distributed.collectives import (
     broadcast,
     reduce_scatter,
 )
-from gputensor.distributed.data_parallel import average_gradients, replicate
+from gputensor.distributed.data_parallel import average_gradients, keep_separate, replicate
 from gputensor.distributed.startup import init
 
 rank: int
@@ -40,6 +40,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "init",
+    "keep_separate",
     "local_rank",
     "rank",
     "reduce_scatter",

@@ -3,7 +3,7 @@
 from typing import Literal, TypeVar, overload
 
 from gputensor.core.device_control import synchronize
-from gputensor.core.errors import TraceError
+from gputensor.core.errors import TraceError, warn_if_dropped
 from gputensor.core.ranks import current_ranks
 from gputensor.core.tracing import tracing
 from gputensor.ops import collectives
@@ -25,6 +25,7 @@ def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
     pass on NaN, and for a moment hold every rank's x.
     """
     result: Tensor = collectives.all_reduce(x, op)
+    warn_if_dropped("all_reduce", "it gives a new tensor, so write x = all_reduce(x)")
     return result
 
 
@@ -35,17 +36,22 @@ def reduce_scatter(x: IntTensor | BoolTensor, op: Literal["sum"] = "sum") -> Int
 def reduce_scatter(x: Tensor, op: str = "sum") -> Tensor:
     """This rank's part of `all_reduce(x, op)`, cut into `world_size` equal parts along dim 0."""
     result: Tensor = collectives.reduce_scatter(x, op)
+    warn_if_dropped("reduce_scatter", "it gives a new tensor, so write part = reduce_scatter(x)")
     return result
 
 
 def all_gather(x: T) -> T:
     """All ranks' x in their order, joined along dim 0. Single numbers give a vector."""
-    return collectives.all_gather(x)
+    result = collectives.all_gather(x)
+    warn_if_dropped("all_gather", "it gives a new tensor, so write whole = all_gather(x)")
+    return result
 
 
 def broadcast(x: T, root: int = 0) -> T:
     """A new tensor with the values of rank `root`'s x. The others' x gives the shape and dtype."""
-    return collectives.broadcast(x, root)
+    result = collectives.broadcast(x, root)
+    warn_if_dropped("broadcast", "it gives a new tensor, so write x = broadcast(x)")
+    return result
 
 
 def barrier() -> None:

@@ -4,26 +4,25 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from gputensor.autograd.grad_store import GradStore
 from gputensor.core.collectives import DistributedError
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
-from gputensor.core.ranks import Ranks, ReplicatedModel, current_ranks
-from gputensor.core.record import Record, alias, empty
-from gputensor.core.rounding import ceil_div
+from gputensor.core.layout import ceil_div
+from gputensor.core.ranks import ProcessGroup, ReplicatedModel, current_ranks
+from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
-from gputensor.distributed.roll_call import AVERAGE, own_share
+from gputensor.distributed.consistency import AVERAGE, own_share
 from gputensor.nn import Module
 from gputensor.ops import collectives
-from gputensor.ops.buckets import copy_each, in_buckets, room_for, slots_in
 from gputensor.ops.checks import check_same_device, describe
-from gputensor.ops.elementwise import cast, filled
-from gputensor.ops.expression import Expr, eq, pick
-from gputensor.ops.tensor_lists import store_each
-from gputensor.ops.writes import check_writable
+from gputensor.ops.indexing.writes import check_writable
+from gputensor.ops.pointwise.elementwise import cast, filled
+from gputensor.ops.pointwise.expression import Expr, eq, pick
+from gputensor.ops.tensor_lists import copy_each, in_buckets, room_for, slots_in, store_each
 from gputensor.optim.checks import as_setting
-from gputensor.tensors import Tensor
+from gputensor.tensors import GradStore, Tensor
 
 M = TypeVar("M", bound=Module)
+S = TypeVar("S", bound=Module | Tensor)
 
 
 def replicate(model: M) -> M:
@@ -49,12 +48,32 @@ def replicate(model: M) -> M:
     return model
 
 
+def keep_separate(model: S) -> S:
+    """Let each rank train its own version of this module or tensor. Gives it back.
+
+    On several ranks, an optimizer refuses parameters that are neither replicated nor separate.
+    """
+    op = "keep_separate"
+    if not isinstance(model, Module | Tensor):
+        raise KindError(f"{op}: needs an nn.Module or a tensor, not {describe(model)}")
+    if tracing.tracer is not None:
+        raise TraceError(f"gt.compile: call {op} once, outside the compiled function")
+    ranks = current_ranks(op)
+    parameters: list[TensorImpl] = (
+        list(model.parameters()) if isinstance(model, Module) else [model]
+    )
+    if any(parameter._id in ranks.numbers for parameter in parameters):
+        raise DistributedError(f"{op}: it has been replicated; pass a copy.deepcopy of it")
+    ranks.add_separate(parameters)
+    return model
+
+
 def _described(name: str, tensor: Tensor) -> str:
     trained = ", trained" if tensor._requires_grad else ""
     return f"{name} ({tensor.dtype} {tensor.shape} on {tensor.device.type}{trained})"
 
 
-def _broadcast_into(ranks: Ranks, op: str, tensors: Sequence[Record]) -> None:
+def _broadcast_into(ranks: ProcessGroup, op: str, tensors: Sequence[TensorImpl]) -> None:
     tensors = list(map(_without_repeats, tensors))
     for tensor in tensors:
         check_writable(op, tensor)
@@ -68,12 +87,12 @@ def _broadcast_into(ranks: Ranks, op: str, tensors: Sequence[Record]) -> None:
             copy_each(slots, bucket)
 
 
-def _without_repeats(x: Record) -> Record:
+def _without_repeats(x: TensorImpl) -> TensorImpl:
     """A buffer may be an expanded view, which cannot be written to as it is."""
     shape = tuple(
         size if stride else min(size, 1) for size, stride in zip(x.shape, x._layout.strides)
     )
-    once: Record = alias(x, x._layout._replace(shape=shape))
+    once: TensorImpl = alias(x, x._layout._replace(shape=shape))
     return once
 
 
@@ -87,7 +106,7 @@ def average_gradients(grads: GradStore, *, weight: float | Tensor = 1.0) -> Grad
     """
     if not isinstance(grads, GradStore):
         raise KindError(f"{AVERAGE}: needs the GradStore of a backward, not {describe(grads)}")
-    if not isinstance(weight, Record):
+    if not isinstance(weight, TensorImpl):
         weight = as_setting(AVERAGE, "weight", weight)
     elif weight.shape:
         raise ShapeError(f"{AVERAGE}: weight must be one number, not shape {weight.shape}")
@@ -99,18 +118,19 @@ def average_gradients(grads: GradStore, *, weight: float | Tensor = 1.0) -> Grad
         parameters: list[Any] = [ranks.replicas[number] for number in numbers]
         for parameter in parameters:
             _prepare(grads, parameter, parameters[0])
-        if isinstance(weight, Record):
+        if isinstance(weight, TensorImpl):
             check_same_device(AVERAGE, parameters[0], weight)
         # A replay cannot ask which gradients the other ranks have, but it does compare this text.
         purpose = f"{AVERAGE} of {ranks.name_of_set(parameters)}"
-        share = own_share(ranks, purpose, weight, parameters)
+        trained = {parameter._id for parameter in parameters}
+        share = own_share(ranks, purpose, weight, parameters, _untrained(ranks, trained))
         _add_up(ranks, [grads[parameter] for parameter in parameters], share)
-        _broadcast_into(ranks, AVERAGE, _buffers(ranks, {p._id for p in parameters}))
+        _broadcast_into(ranks, AVERAGE, _buffers(ranks, trained))
     grads._averaged = True
     return grads
 
 
-def _check_replicated(ranks: Ranks, grads: GradStore) -> None:
+def _check_replicated(ranks: ProcessGroup, grads: GradStore) -> None:
     """Any other gradient would pass for averaged, and would make each rank clip differently."""
     if not ranks.numbers:
         raise DistributedError(f"{AVERAGE}: call gt.distributed.replicate(model) first")
@@ -135,7 +155,7 @@ def _living(models: Sequence[ReplicatedModel]) -> list[Module]:
     return [module for module in modules if module is not None]
 
 
-def _with_gradients(ranks: Ranks, grads: GradStore) -> list[int]:
+def _with_gradients(ranks: ProcessGroup, grads: GradStore) -> list[int]:
     """The numbers of the replicas that have a gradient on any rank; in a trace, on this one."""
     own = sorted(ranks.numbers[x._id] for x in grads)
     if tracing.tracer is not None:
@@ -143,7 +163,7 @@ def _with_gradients(ranks: Ranks, grads: GradStore) -> list[int]:
     return sorted(set().union(*ranks.share(AVERAGE, own)))
 
 
-def _prepare(grads: GradStore, parameter: Any, first: Record) -> None:
+def _prepare(grads: GradStore, parameter: Any, first: TensorImpl) -> None:
     check_same_device(AVERAGE, first, parameter)
     if parameter not in grads:
         grads._put(parameter, filled(parameter, 0.0, dtype=grads._dtype_for(parameter)))
@@ -157,7 +177,7 @@ def _weighted(grad: Expr, share: Expr) -> Expr:
     return pick(eq(share, 0), 0, grad * share)  # the mean loss of no tokens may be NaN
 
 
-def _add_up(ranks: Ranks, grads: Sequence[Record], share: Record) -> None:
+def _add_up(ranks: ProcessGroup, grads: Sequence[TensorImpl], share: TensorImpl) -> None:
     occupied = [grad for grad in grads if prod(grad.shape)]
     for bucket in in_buckets(occupied, lambda grad: grad.dtype, room_for):
         dtype, each = bucket[0].dtype, ceil_div(room_for(*bucket), ranks.size)
@@ -173,7 +193,17 @@ def _add_up(ranks: Ranks, grads: Sequence[Record], share: Record) -> None:
         copy_each(slots_in(flat, bucket), bucket)
 
 
-def _buffers(ranks: Ranks, trained: set[int]) -> list[Record]:
+def _untrained(ranks: ProcessGroup, trained: set[int]) -> list[TensorImpl | None]:
+    """The other parameters of the models that are being trained, and those of frozen models.
+
+    One that has been freed is None, since the ranks do not free it at the same time.
+    """
+    models = [m for m in ranks.models if m.is_frozen or not m.parameter_ids.isdisjoint(trained)]
+    others = {key for model in models for key in model.parameter_ids} - trained
+    return [ranks.replicas.get(number) for number in sorted(ranks.numbers[key] for key in others)]
+
+
+def _buffers(ranks: ProcessGroup, trained: set[int]) -> list[TensorImpl]:
     """The persistent ones, of the models that are being trained."""
     modules = _living([m for m in ranks.models if not m.parameter_ids.isdisjoint(trained)])
     return list(

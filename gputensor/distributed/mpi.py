@@ -21,7 +21,7 @@ from gputensor.core.collectives import Carrier, Collective, DistributedError
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f32, f64, i64
 from gputensor.core.errors import DeviceError
-from gputensor.core.ranks import Ranks
+from gputensor.core.ranks import ProcessGroup
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ GRACE_SECONDS = 5.0
 _SPIN_SECONDS, _SLEEP_SHARE, _LONGEST_SLEEP = 1e-4, 0.05, 0.01
 
 
-class MpiRanks(Ranks):
+class MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         super().__init__()
         # Their own communicators, so that nothing matches a call of the other's or of the user's.

@@ -9,7 +9,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from gputensor.backends.cuda.discovery import NoGpuError, find_driver
+from gputensor.backends.cuda.driver import NoGpuError, find_driver
 from gputensor.backends.cuda.runtimes import nccl
 from gputensor.core.collectives import DistributedError
 from gputensor.core.device import (
@@ -23,7 +23,7 @@ from gputensor.core.device import (
 from gputensor.core.ranks import job, launched_size
 
 if TYPE_CHECKING:
-    from gputensor.distributed.mpi import MpiRanks
+    from gputensor.distributed.mpi import MpiProcessGroup
 
 
 def init(*, device: DeviceLike | None = None) -> None:
@@ -41,7 +41,7 @@ def init(*, device: DeviceLike | None = None) -> None:
         set_default_device(device)
 
 
-def join(ranks: MpiRanks, device: DeviceLike | None) -> None:
+def join(ranks: MpiProcessGroup, device: DeviceLike | None) -> None:
     """Make these the job's ranks, and give each its device."""
     job.ranks = ranks
     atexit.register(ranks.leave)
@@ -54,7 +54,7 @@ def join(ranks: MpiRanks, device: DeviceLike | None) -> None:
         _link_gpus(ranks, chosen)
 
 
-def launched_ranks(op: str) -> MpiRanks | None:
+def launched_ranks(op: str) -> MpiProcessGroup | None:
     """None for a single process. Raises if there are others that it cannot reach."""
     size, setting = launched_size()
     # These give no size: a launcher that speaks only PMIx, and a script that has started MPI.
@@ -77,12 +77,12 @@ def launched_ranks(op: str) -> MpiRanks | None:
         )
     if found == 1:
         return None
-    from gputensor.distributed.mpi import MpiRanks
+    from gputensor.distributed.mpi import MpiProcessGroup
 
-    return MpiRanks()
+    return MpiProcessGroup()
 
 
-def _share_cores(ranks: MpiRanks) -> None:
+def _share_cores(ranks: MpiProcessGroup) -> None:
     """Ranks that may all use the same cores would each start a thread on every one."""
     from gputensor.backends.cpu.threads import thread_count
 
@@ -92,7 +92,7 @@ def _share_cores(ranks: MpiRanks) -> None:
     thread_count.cache_clear()
 
 
-def _own_device(ranks: MpiRanks, asked: DeviceLike | None) -> Device:
+def _own_device(ranks: MpiProcessGroup, asked: DeviceLike | None) -> Device:
     """No other rank's GPU is opened. One that is there but broken is an error, not the CPU."""
     if asked is None or (isinstance(asked, str) and asked == "cuda"):
         try:
@@ -107,7 +107,7 @@ def _own_device(ranks: MpiRanks, asked: DeviceLike | None) -> Device:
     return device
 
 
-def _link_gpus(ranks: MpiRanks, device: Device) -> None:
+def _link_gpus(ranks: MpiProcessGroup, device: Device) -> None:
     nccl.load_nccl()
     places = ranks.share("init", (ranks.machine, nccl.bus_id(device)))
     for rank, place in enumerate(places):
@@ -122,13 +122,13 @@ def _link_gpus(ranks: MpiRanks, device: Device) -> None:
     ranks.gpu_link = nccl.NcclLink(device, unique, ranks.rank, ranks.size, partial(_abort, ranks))
 
 
-def _abort(ranks: MpiRanks, cause: str) -> None:
+def _abort(ranks: MpiProcessGroup, cause: str) -> None:
     print(f"gputensor: rank {ranks.rank}: {cause}", file=sys.stderr)
     ranks.abort(1)
 
 
 def _end_job(
-    ranks: MpiRanks,
+    ranks: MpiProcessGroup,
     outer_hook: Any,
     kind: type[BaseException],
     error: BaseException,

@@ -1,4 +1,4 @@
-"""Writes that either happen whole and last, or leave the old file as it was."""
+"""Writing one file, so that it is whole and lasts, or else is left as it was."""
 
 import errno
 import os
@@ -27,17 +27,17 @@ def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterato
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         # Read before the block, because some writers put a private file of their own in its place.
-        like = like if like.exists() and not like.is_symlink() else temporary
-        mode = stat.S_IMODE(like.stat().st_mode)
-        _set_mode(temporary, mode | stat.S_IRUSR | stat.S_IWUSR)
+        if (mode := mode_of(like)) is None:
+            mode = stat.S_IMODE(temporary.stat().st_mode)
+        set_mode(temporary, mode | stat.S_IRUSR | stat.S_IWUSR)
         yield temporary
         with temporary.open("r+b") as file:
-            _set_mode(temporary, mode)
+            set_mode(temporary, mode)
             os.fsync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -45,20 +45,34 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def _set_mode(path: Path, mode: int) -> None:
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is replaced. A reader of several files compares it afterwards."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def mode_of(path: Path) -> int | None:
+    return stat.S_IMODE(path.stat().st_mode) if path.exists() and not path.is_symlink() else None
+
+
+def set_mode(path: Path, mode: int) -> None:
     if stat.S_IMODE(path.stat().st_mode) != mode:  # a mounted bucket has one mode, and no chmod
         path.chmod(mode)
 
 
-def sync_folder(folder: Path) -> None:
-    """Wait until the folder's names are on the disk, where the system has a way to."""
+def sync(*paths: Path) -> None:
+    """Wait until files, and folders' names, are on the disk, where the system has a way to."""
     if os.name != "posix":
         return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)

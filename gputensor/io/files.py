@@ -9,10 +9,10 @@ from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.device_control import synchronize
 from gputensor.core.errors import FormatError, KindError, MetaTensorError
 from gputensor.io.numpy_files import NpyReader, NpzReader, write_npy, write_npz
-from gputensor.io.reader import Reader
+from gputensor.io.reader import TIES_KEY, Reader, split_ties
 from gputensor.io.safetensors_file import SafetensorsReader, write_safetensors
 from gputensor.io.shards import INDEX_SUFFIX, ShardedReader, write_shards
-from gputensor.io.ties import TIES_KEY, split_ties
+from gputensor.io.transaction import finish_replacing
 from gputensor.ops.checks import as_count, check_tensor, describe
 from gputensor.tensors import Tensor
 
@@ -41,7 +41,7 @@ def save(
     `max_shard_bytes` (5 GB by default) unless one tensor is larger. Safetensors files can carry
     text `metadata`. If the save fails, whatever was at `path` is intact.
     """
-    path, suffix = _format_of("save", path)
+    path, suffix = _prepared("save", path)
     if metadata and "safetensors" not in suffix:
         raise FormatError(f"save: {suffix} files hold no metadata; save to .safetensors")
     if max_shard_bytes is not None and suffix != INDEX_SUFFIX:
@@ -92,16 +92,18 @@ def load_metadata(path: PathLike) -> dict[str, str]:
 
 def open_tensors(path: PathLike) -> Reader:
     """A lazy reader, to be used in a `with` block."""
-    path, suffix = _format_of("load", path)
+    path, suffix = _prepared("load", path)
     return _READERS[suffix](path)
 
 
-def _format_of(op: str, path: PathLike) -> tuple[Path, str]:
+def _prepared(op: str, path: PathLike) -> tuple[Path, str]:
+    """The path and the suffix of its format."""
     if not isinstance(path, str | os.PathLike):
         raise KindError(f"{op}: the first argument must be a path, not {describe(path)}")
     path = Path(path)
     for suffix in _READERS:
         if path.name.endswith(suffix):
+            finish_replacing(path.parent)  # it may be a model's folder
             return path, suffix
     if path.name.endswith(_PICKLE_SUFFIXES):
         raise FormatError(

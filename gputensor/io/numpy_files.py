@@ -12,12 +12,10 @@ from typing import IO
 
 from numpy.lib import format as npy
 
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import as_dtype, bf16
+from gputensor.core.dtypes import Array, as_dtype, bf16
 from gputensor.core.errors import DTypeError, Error
 from gputensor.io.atomic import replacing
-from gputensor.io.reader import Reader
-from gputensor.io.ties import TIES_KEY
+from gputensor.io.reader import TIES_KEY, Reader
 from gputensor.tensors import Tensor
 
 _MOST_HEADER_BYTES = 10_000  # NumPy's own limit, which it applies only after reading them all

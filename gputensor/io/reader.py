@@ -1,24 +1,37 @@
-"""What every format's reader offers, and the checks that they share."""
+"""What every format's reader offers, and the checks and ties that the formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from gputensor.core.backend import Array
 from gputensor.core.device import DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType
+from gputensor.core.dtypes import AnyDType, Array
 from gputensor.core.errors import FormatError, ShapeError
 from gputensor.core.layout import Shape
 from gputensor.core.transfer import upload
 from gputensor.ops.checks import as_shape
 from gputensor.tensors import Tensor
 
+TIES_KEY = "gputensor.ties"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Spec(NamedTuple):
+def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each distinct tensor under its first name; and for every other name, that first one."""
+    first_names: dict[object, str] = {}
+    stored, ties = {}, {}
+    for name, tensor in tensors.items():
+        first = first_names.setdefault((tensor._storage, tensor._layout, tensor._dtype), name)
+        if first == name:
+            stored[name] = tensor
+        else:
+            ties[name] = first
+    return stored, ties
+
+
+class StoredTensor(NamedTuple):
     shape: Shape
     dtype: AnyDType
 
@@ -31,7 +44,7 @@ class Reader(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.specs: dict[str, Spec] = {}
+        self.specs: dict[str, StoredTensor] = {}
         self.ties: dict[str, str] = {}
         self.metadata: dict[str, str] = {}
         with path.open("rb") as file:
@@ -79,6 +92,6 @@ class Reader(ABC):
 
     def _add(self, name: str, sizes: Iterable[int], dtype: AnyDType) -> None:
         try:
-            self.specs[name] = Spec(as_shape(repr(name), tuple(sizes)), dtype)
+            self.specs[name] = StoredTensor(as_shape(repr(name), tuple(sizes)), dtype)
         except ShapeError as error:
             raise self._bad(str(error)) from None

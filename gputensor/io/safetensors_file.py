@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import ALL_DTYPES
+from gputensor.core.dtypes import ALL_DTYPES, Array
 from gputensor.io.atomic import replacing
-from gputensor.io.reader import Reader
-from gputensor.io.ties import TIES_KEY
+from gputensor.io.reader import TIES_KEY, Reader
 from gputensor.tensors import Tensor
 
-_DTYPES = {dtype.name.upper(): dtype for dtype in ALL_DTYPES}
+_DTYPES = {dtype._safetensors_name: dtype for dtype in ALL_DTYPES}
 
 
 class SafetensorsReader(Reader):

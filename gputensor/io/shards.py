@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from gputensor.core.backend import Array
+from gputensor.core.dtypes import Array
 from gputensor.core.errors import FormatError
-from gputensor.io.atomic import write_text
+from gputensor.io.atomic import stamp, write_text
+from gputensor.io.locks import locked
 from gputensor.io.reader import Reader
 from gputensor.io.safetensors_file import SafetensorsReader, write_safetensors
 from gputensor.tensors import Tensor
@@ -20,11 +21,13 @@ INDEX_SUFFIX = ".safetensors.index.json"
 
 class ShardedReader(Reader):
     def _open(self, resources: ExitStack) -> None:
-        weight_map = read_weight_map(self.path)
+        before, weight_map = stamp(self.path), read_weight_map(self.path)
         shards = {
             file: resources.enter_context(SafetensorsReader(self.path.with_name(file)))
             for file in dict.fromkeys(weight_map.values())
         }
+        if stamp(self.path) != before:  # later saves use the shards' names again
+            raise self._bad("it was replaced while its shards were being opened; load it again")
         self._homes = {name: shards[file] for name, file in weight_map.items()}
         for name, shard in self._homes.items():
             if name not in shard.specs:
@@ -64,22 +67,20 @@ def write_shards(
 ) -> None:
     """No existing shard is written over, so replacing the index switches sets in one step."""
     groups = _grouped(stored, max_shard_bytes)
-    old, paths = own_shards(index), _unused_paths(index, len(groups))
-    weight_map = {name: path.name for path, group in zip(paths, groups) for name in group}
     total = sum(map(_size, stored.values()))
-    try:
-        for path, group in zip(paths, groups):
-            tied_here = {name: first for name, first in ties.items() if first in group}
-            write_safetensors(path, group, tied_here, metadata, like=index)
-        contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        write_text(index, json.dumps(contents, indent=2) + "\n")
-    except BaseException:
-        # An interrupt may come just after the switch, so the index says which set is in use.
-        for path in set(paths) - own_shards(index):
-            path.unlink(missing_ok=True)
-        raise
-    for path in old - set(paths):
-        path.unlink(missing_ok=True)
+    with locked(index):
+        old, paths = own_shards(index), _unused_paths(index, len(groups))
+        weight_map = {name: path.name for path, group in zip(paths, groups) for name in group}
+        try:
+            for path, group in zip(paths, groups):
+                tied_here = {name: first for name, first in ties.items() if first in group}
+                write_safetensors(path, group, tied_here, metadata, like=index)
+            contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_text(index, json.dumps(contents, indent=2) + "\n")
+        finally:
+            # An interrupt may come just after the switch, so the index says which set is in use.
+            for path in {*old, *paths} - own_shards(index):
+                path.unlink(missing_ok=True)
 
 
 def _size(tensor: Tensor) -> int:

@@ -1,6 +1,8 @@
 """Quantities in the unit that suits their size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+_KERNELS_SHOWN = 8
 
 
 def size_text(nbytes: int) -> str:
@@ -15,6 +17,17 @@ def time_text(seconds: float) -> str:
         if seconds >= scale:
             return f"{seconds / scale:.2f} {unit}"
     return f"{seconds * 1e6:.0f} µs"
+
+
+def estimate_text(seconds_by_kernel: Mapping[str, float]) -> str:
+    """An estimated time, and the kernels that take the most of it."""
+    total = sum(seconds_by_kernel.values())
+    ranked = sorted(seconds_by_kernel.items(), key=lambda entry: -entry[1])
+    shown, rest = ranked[:_KERNELS_SHOWN], ranked[_KERNELS_SHOWN:]
+    if rest:
+        shown.append(("other kernels", sum(seconds for _, seconds in rest)))
+    lines = (f"{time_text(seconds):>12}{seconds / total:>6.0%}  {name}" for name, seconds in shown)
+    return "\n".join([f"Estimated time on the GPU, not measured: {time_text(total)}", *lines])
 
 
 def number_text(value: float) -> str:

@@ -1,20 +1,27 @@
 """Models that load from, and save to, the layouts of Hugging Face's transformers and timm."""
 
+from gputensor.models.attention import Cache, attend, split_heads
+from gputensor.models.config import Config
 from gputensor.models.gpt2 import GPT2, GPT2Config
 from gputensor.models.language_model import LanguageModel
 from gputensor.models.llama import Llama, LlamaConfig
-from gputensor.models.loading import from_scratch, load
+from gputensor.models.loading import from_scratch, load, register
 from gputensor.models.resnet import ResNet
 from gputensor.models.resnet_config import ResNetConfig
 
 __all__ = [
     "GPT2",
+    "Cache",
+    "Config",
     "GPT2Config",
     "LanguageModel",
     "Llama",
     "LlamaConfig",
     "ResNet",
     "ResNetConfig",
+    "attend",
     "from_scratch",
     "load",
+    "register",
+    "split_heads",
 ]

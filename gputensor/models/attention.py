@@ -3,7 +3,7 @@
 from gputensor.core.device import Device
 from gputensor.core.dtypes import i64
 from gputensor.nn import functional as F
-from gputensor.ops.take_put import Axis, put_in_place
+from gputensor.ops.indexing.take_put import Axis, put_in_place
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 from gputensor.tensors.creation import tensor, zeros
 from gputensor.tensors.ranges import arange
@@ -20,19 +20,19 @@ class Cache:
 
     def __init__(self, capacity: int, padding: list[int], device: Device) -> None:
         self.capacity = capacity
-        self.filled = zeros((), dtype=i64, device=device)
-        self.padding = tensor(padding, dtype=i64, device=device).unsqueeze(1)
+        self.filled: IntTensor = zeros((), dtype=i64, device=device)
+        self.padding: IntTensor = tensor(padding, dtype=i64, device=device).unsqueeze(1)
         self.visible: BoolTensor | None = None
         if any(padding):
             self.visible = (arange(capacity, device=device) >= self.padding)[:, None, None]
         self._layers: dict[int, list[FloatTensor]] = {}
 
-    def begin(self, length: int) -> IntTensor:
+    def _begin(self, length: int) -> IntTensor:
         """Choose slots for `length` more tokens. Gives their positions, row by row."""
-        self._slots = arange(length, device=self.filled.device) + self.filled
+        self._slots: IntTensor = arange(length, device=self.filled.device) + self.filled
         return (self._slots - self.padding).clamp(min=0)
 
-    def extend(self, layer: int, key: FloatTensor, value: FloatTensor) -> list[FloatTensor]:
+    def _extend(self, layer: int, key: FloatTensor, value: FloatTensor) -> list[FloatTensor]:
         """Write to the chosen slots. Gives the layer's keys and values, in all slots."""
         if layer not in self._layers:
             batch, heads, _, head_dim = key.shape
@@ -45,7 +45,7 @@ class Cache:
             put_in_place(_SLOTS, stored, self._slots, new, accumulate=False)
         return self._layers[layer]
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """Count the chosen slots as filled."""
         self.filled += len(self._slots)
         del self._slots  # a compiled step may leave no tensor behind
@@ -63,12 +63,15 @@ def attend(
     value: FloatTensor,
     cache: Cache | None,
     layer: int,
-    dropout_p: float,
+    dropout_p: float = 0.0,
     scale: float | None = None,
 ) -> FloatTensor:
-    """Attention of split heads to their past. Gives (batch, length, heads * head_dim)."""
+    """Causal attention of split heads, as (batch, length, heads * head_dim).
+
+    With a `cache`, they also see the keys and values that `layer` has stored, and add to them.
+    """
     if cache:
-        key, value = cache.extend(layer, key, value)
+        key, value = cache._extend(layer, key, value)
     heads = F.scaled_dot_product_attention(
         query,
         key,

@@ -83,8 +83,11 @@ _FIXED_IN_EVERY_FAMILY: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "sliding_window": (None,),
 }
+# In config.json: the layers in which the saved model differed from what its config builds.
+CHANGED_LAYERS = "gputensor_changed_layers"
 # These describe the files and their writer, so they would be untrue of the next save.
 _ABOUT_THE_FILES = (
+    CHANGED_LAYERS,
     "_name_or_path",
     "architectures",
     "dtype",
@@ -97,11 +100,14 @@ _ABOUT_THE_FILES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Options have the names that they have in config.json."""
+    """A family's options: a frozen, keyword-only dataclass whose fields are keys of config.json.
+
+    A subclass sets `model_type`, and `architecture`, which is the name of transformers' class.
+    """
 
     model_type: ClassVar[str]
-    _architecture: ClassVar[str]
-    _fixed: ClassVar[tuple[tuple[str, tuple[Any, ...]], ...]]  # options, and their supported values
+    architecture: ClassVar[str]
+    _fixed: ClassVar[tuple[tuple[str, tuple[Any, ...]], ...]] = ()  # options, and their values
 
     bos_token_id: TokenId = None
     eos_token_id: int | list[int] | None = None
@@ -130,7 +136,7 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json that transformers reads."""
         options = {name: getattr(self, name) for name in self._option_names()}
-        identity = {"architectures": [self._architecture], "model_type": self.model_type}
+        identity = {"architectures": [self.architecture], "model_type": self.model_type}
         return {**self._other_keys, **options, **identity}
 
     @classmethod
@@ -140,4 +146,4 @@ class Config:
     @classmethod
     def _respelled(cls, options: dict[str, Any]) -> dict[str, Any]:
         """The options under the names of this class's fields."""
-        raise NotImplementedError
+        return options

@@ -1,5 +1,7 @@
 """Reading and writing a model's folder, whatever its family."""
 
+import inspect
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -8,19 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from gputensor import nn
-from gputensor.core.errors import FormatError, ShapeError
+from gputensor.core.errors import FormatError, KindError, ShapeError
 from gputensor.core.layout import Shape
 from gputensor.io import files, shards
-from gputensor.io.atomic import replacing
-from gputensor.io.reader import Reader
-from gputensor.io.ties import split_ties
-from gputensor.models.source import Source, json_text, read_json
+from gputensor.io.reader import Reader, split_ties
+from gputensor.io.transaction import finish_replacing, replacing_files
+from gputensor.models import tokenizer_files
+from gputensor.models.config import CHANGED_LAYERS, require
+from gputensor.models.source import ADAPTER_CONFIG, Source, json_text, read_json
+from gputensor.models.tokenizer_files import TOKENIZER_FILES, Origin
 from gputensor.ops.checks import first_few
 from gputensor.tensors import Tensor
 
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 4
 _ONLY_FOR_TRAINING = ("training", "momentum", "p")
+# The methods that a model's result passes through. A test compares them with a real call.
+_COMPUTING = ("__call__", "forward", "forward_features", "_encoded", "run_layers", "_logits")
 
 
 def is_from_timm(config: Mapping[str, Any]) -> bool:
@@ -46,12 +53,29 @@ def check_fit(needed: Mapping[str, Shape], shapes: Mapping[str, Shape], failure:
             )
 
 
-def warn_of_changed_layers(model: nn.Module, plain: nn.Module, folder: Path, level: int) -> None:
+def check_computes_as(family: type[nn.Module], model: nn.Module, folder: Path) -> None:
+    """A folder holds no code, so it loads as the family's class."""
+    for name in _COMPUTING:
+        if usual := getattr(family, name, None):
+            own = inspect.unwrap(getattr(model, name))  # it may be compiled
+            if getattr(own, "__func__", own) is not inspect.unwrap(usual):
+                raise KindError(
+                    f"cannot save to {folder}: this {type(model).__name__} has its own {name}, and "
+                    f"would load as a plain {family.__name__}; use "
+                    "gt.save('model.safetensors', model.state_dict())"
+                )
+
+
+def changed_layers(model: nn.Module, plain: nn.Module) -> list[str]:
     """`plain` is as the config builds it. No file holds a stride, or a layer without weights."""
-    if changed := list(_changed_layers(model, plain, "")):
+    return list(_changed_layers(model, plain, ""))
+
+
+def warn_of_changed_layers(changed: list[str], name: object, level: int) -> None:
+    if changed:
         warnings.warn(
-            f"the model in {folder} will load as its config describes it, without the changes "
-            f"made to {', '.join(changed[:_LISTED])}; make them again after loading",
+            f"the model in {name} loads as its config describes it, without the changes made to "
+            f"{', '.join(map(str, changed[:_LISTED]))}; make them again after loading",
             stacklevel=level,
         )
 
@@ -77,17 +101,30 @@ def _has_settings_of(layer: nn.Module, built: nn.Module) -> bool:
 
 
 def open_weights(source: Source) -> Reader:
-    path = source.find(_SINGLE) or source.find(_INDEX)
+    """The weights that transformers would read, which are of the same save as the configs."""
+    if source.find(ADAPTER_CONFIG):
+        raise FormatError(
+            f"cannot load {source.name}: it holds an adapter too, which would be left out; merge "
+            f"it with peft's merge_and_unload, or move {ADAPTER_CONFIG} away to load the base model"
+        )
+    if (named := read_json(source.get(_CONFIG)).get("transformers_weights")) is not None:
+        plain = re.fullmatch(r"[^/\\\0]+\.safetensors(\.index\.json)?", str(named))
+        require("transformers_weights", named, bool(plain), "a safetensors file beside the config")
+    path = source.get(named) if named else source.find(_SINGLE) or source.find(_INDEX)
     if path is None:
         raise source.lacks(
             _SINGLE,
             "; pickled weights such as pytorch_model.bin can run code and are never read, so "
             "convert them with save_pretrained in transformers",
         )
-    if path.name == _INDEX:
+    if path.name.endswith(shards.INDEX_SUFFIX):
         for shard in dict.fromkeys(shards.read_weight_map(path).values()):
             source.get(shard)
-    return files.open_tensors(path)
+    with ExitStack() as opened:
+        reader = opened.enter_context(files.open_tensors(path))
+        source.check_unchanged()
+        opened.pop_all()
+    return reader
 
 
 def merged_state(model: nn.Module) -> dict[str, Tensor]:
@@ -104,7 +141,13 @@ def merged_state(model: nn.Module) -> dict[str, Tensor]:
 
 def check_replaceable(folder: Path) -> None:
     """An experiment's own settings often have the same name as a model's."""
-    config = folder / "config.json"
+    finish_replacing(folder)
+    if (folder / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"cannot save to {folder}: it holds an adapter, which other libraries would apply to "
+            "this model; move it, or choose another folder"
+        )
+    config = folder / _CONFIG
     with suppress(FormatError):
         if not config.exists() or read_json(config).keys() & {"model_type", "pretrained_cfg"}:
             return
@@ -114,19 +157,45 @@ def check_replaceable(folder: Path) -> None:
     )
 
 
-def write(folder: Path, state: Mapping[str, Tensor], configs: Mapping[str, Any]) -> None:
-    """No file takes its name until all are written, and the first of `configs` is the last."""
+def write(
+    folder: Path,
+    state: Mapping[str, Tensor],
+    configs: Mapping[str, dict[str, Any]],
+    config: Any,
+    changed: list[str],
+    level: int,
+    origin: Origin | None = None,
+) -> None:
+    """Replace the folder's model. `configs` are the JSON files that describe `config`.
+
+    `level` is the `stacklevel` of the user's call.
+    """
     # Other libraries know no ties but a config's, so any other is written out twice.
     stored = {**state, **{name: state[name].copy() for name in split_ties(state)[1]}}
-    single, index = folder / _SINGLE, folder / _INDEX
     sharded = sum(t.numel() * t.dtype.size_in_bytes for t in stored.values()) > files.SHARD_BYTES
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as staged:
+    if changed:
+        configs = {**configs, _CONFIG: configs[_CONFIG] | {CHANGED_LAYERS: changed}}
+    foreign: list[str] = []
+
+    def stale() -> list[str]:
+        old_shards = [path.name for path in shards.own_shards(folder / _INDEX)]
+        return [_GENERATION, _SINGLE, _INDEX, *old_shards, *foreign]
+
+    with replacing_files(folder, _CONFIG, stale) as new:
         for name, contents in configs.items():
-            staged.enter_context(replacing(folder / name)).write_text(json_text(contents))
-        if sharded:
-            files.save(index, stored, metadata={"format": "pt"}, max_shard_bytes=files.SHARD_BYTES)
-        else:
-            files.save(single, stored, metadata={"format": "pt"})
-        for stale in [single] if sharded else [index, *shards.own_shards(index)]:
-            stale.unlink(missing_ok=True)
+            (new / name).write_text(json_text(contents))
+        path, limit = (new / _INDEX, files.SHARD_BYTES) if sharded else (new / _SINGLE, None)
+        files.save(path, stored, metadata={"format": "pt"}, max_shard_bytes=limit)
+        paired = tokenizer_files.awaits_model(folder)
+        present = [name for name in TOKENIZER_FILES if (folder / name).exists()]
+        if present and not tokenizer_files.fits(folder, config, origin):
+            foreign += present
+        aside = tokenizer_files.set_aside(folder, foreign, new)
+    tokenizer_files.note_save(folder, "model", paired and not aside)
+    if aside:
+        warnings.warn(
+            f"the tokenizer in {folder} was another model's, so its files are now "
+            f"{', '.join(aside)}; put this model's own there",
+            stacklevel=level,
+        )
+    warn_of_changed_layers(changed, folder, level + 1)

@@ -1,25 +1,81 @@
 """Generating text, one token at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 from gputensor.compiler import compile
+from gputensor.core.device import Device
 from gputensor.core.dtypes import i64
-from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.layout import MAX_PIECES
 from gputensor.models.attention import Cache
-from gputensor.models.sampling import Sampler
-from gputensor.ops.checks import as_count, as_ints, describe
-from gputensor.tensors import IntTensor, Tensor
+from gputensor.models.config import is_number
+from gputensor.nn.module import in_eval_mode
+from gputensor.ops.checks import as_count, as_ints, describe, python_number
+from gputensor.ops.generator import Generator
+from gputensor.tensors import FloatTensor, IntTensor, Tensor
 from gputensor.tensors.creation import tensor
-
-if TYPE_CHECKING:
-    from gputensor.models.language_model import LanguageModel
+from gputensor.tensors.sampling import multinomial
 
 StopIds: TypeAlias = int | Iterable[int]
+
+# A lower temperature would round to 0 in f32. This one is already as good as greedy.
+_COLDEST = 1e-30
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    generator: Generator | None
+
+    def __post_init__(self) -> None:
+        if not (is_number(python_number(self.temperature)) and self.temperature >= 0):
+            raise ArgumentError(
+                f"generate: temperature must be 0 or more, not {self.temperature!r}"
+            )
+        if self.top_k is not None:
+            as_count("generate", "top_k", self.top_k, least=1)
+        top_p = self.top_p
+        if top_p is not None and not (is_number(python_number(top_p)) and 0 < top_p <= 1):
+            raise ArgumentError(f"generate: top_p must be above 0 and at most 1, not {top_p!r}")
+
+    def __call__(self, logits: FloatTensor) -> IntTensor:
+        """(batch, 1) ids from (batch, vocabulary) logits."""
+        if self.temperature == 0:
+            return logits.argmax(-1, keepdim=True)
+        logits = logits.cast_float()
+        logits = (logits - logits.max(-1, keepdim=True)) / max(self.temperature, _COLDEST)
+        if self.top_k is None and self.top_p is None:
+            return multinomial(logits.softmax(-1), 1, generator=self.generator)
+        vocabulary = logits.shape[-1]
+        best, ids = logits.topk(min(self.top_k or vocabulary, vocabulary))
+        probs = best.softmax(-1)
+        if self.top_p is not None and self.top_p < 1:
+            # A token stays if those before it fall short of top_p, so the first always stays.
+            probs = probs.masked_fill(probs.cumsum(-1) - probs > self.top_p, 0)
+        return ids.gather(multinomial(probs, 1, generator=self.generator), -1)
+
+
+class Decoder(Protocol):
+    """What generating needs of a language model."""
+
+    max_positions: int
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]: ...
+
+    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache) -> FloatTensor: ...
+
+    def _logits(self, hidden: FloatTensor) -> FloatTensor: ...
+
+    def _check_ids(self, op: str, ids: IntTensor) -> None: ...
 
 
 class Generation:
@@ -27,14 +83,14 @@ class Generation:
 
     def __init__(
         self,
-        model: LanguageModel[Any],
+        model: Decoder,
         ids: IntTensor | Sequence[Sequence[int]],
         max_new_tokens: int,
         sampler: Sampler,
         stop_ids: StopIds | None,
         compiled: bool,
     ) -> None:
-        self.model, self.modules = model, list(model.modules())
+        self.model = model
         self.sample, self.compiled = sampler, compiled
         self.max_new_tokens = as_count("generate", "max_new_tokens", max_new_tokens)
         stops = model.stop_ids if stop_ids is None else stop_ids
@@ -68,17 +124,13 @@ class Generation:
 
     @no_grad()
     def _step(self, tokens: IntTensor, cache: Cache) -> IntTensor:
-        # Modes change for one step at a time, because a stream's reader runs between steps.
-        training = [module for module in self.modules if module.training]
-        try:
-            for module in training:
-                module.training = False
-            hidden = self.model._hidden_states(tokens, cache.begin(tokens.shape[1]), cache)
-            cache.end()
+        def step() -> IntTensor:
+            hidden = self.model.run_layers(tokens, cache._begin(tokens.shape[1]), cache)
+            cache._end()
             return self.sample(self.model._logits(hidden[:, -1]))
-        finally:
-            for module in training:
-                module.training = True
+
+        # For one step at a time, because a stream's reader runs between steps.
+        return in_eval_mode(step)
 
     def trimmed(self, rows: list[list[int]]) -> list[list[int]]:
         """Whole rows without their padding, each ending at its first new stop id."""
@@ -93,7 +145,7 @@ class Generation:
 
 
 def _aligned(
-    model: LanguageModel[Any], ids: IntTensor | Sequence[Sequence[int]]
+    model: Decoder, ids: IntTensor | Sequence[Sequence[int]]
 ) -> tuple[IntTensor, list[int]]:
     """The prompts as the rows of an i64 tensor, and how much padding each has on its left."""
     if isinstance(ids, Tensor):
@@ -107,7 +159,7 @@ def _aligned(
         )
     rows = [as_ints("generate", "a token id", row) for row in ids]
     if not rows or not all(rows):
-        raise ShapeError("generate: needs at least one prompt, and at least one token in each")
+        raise ArgumentError("generate: needs at least one prompt, and at least one token in each")
     padding = [max(map(len, rows)) - len(row) for row in rows]
     padded = [(0,) * count + row for count, row in zip(padding, rows)]
     return tensor(padded, dtype=i64, device=model.device), padding

@@ -35,7 +35,7 @@ class GPT2Config(Config):
     """
 
     model_type = "gpt2"
-    _architecture = "GPT2LMHeadModel"
+    architecture = "GPT2LMHeadModel"
     _fixed = (("activation_function", ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")),)
 
     vocab_size: Count = 50257
@@ -106,12 +106,12 @@ class Block(nn.Module):
 class GPT2(LanguageModel[GPT2Config]):
     """`GPT2(config, dtype=None, device=None)`: a GPT-2 with fresh weights, in training mode."""
 
-    _config_class = GPT2Config
-    _key_prefix = "transformer."
-    _derived_keys = r"h\.\d+\.attn\.(masked_)?bias"
-    _transposed_keys = r".*\.c_(attn|fc|proj)\.weight"
+    config_class = GPT2Config
+    key_prefix = "transformer."
+    derived_keys = r"h\.\d+\.attn\.(masked_)?bias"
+    transposed_keys = r".*\.c_(attn|fc|proj)\.weight"
 
-    def _build(self, config: GPT2Config) -> None:
+    def build(self, config: GPT2Config) -> None:
         self.max_positions = config.n_positions
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
@@ -121,18 +121,15 @@ class GPT2(LanguageModel[GPT2Config]):
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
 
-    @property
-    def _embedding(self) -> nn.Embedding:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.wte
 
-    def _initial_std(self, name: str) -> float:
+    def initial_std(self, name: str) -> float:
         # Two projections a block add to the residual stream, whose variance must not grow.
-        additions = 2 * self.config.n_layer if name.endswith("c_proj.weight") else 1
+        additions = 2 * self.config.n_layer if name.endswith("c_proj") else 1
         return self.config.initializer_range / math.sqrt(additions)
 
-    def _hidden_states(
-        self, ids: IntTensor, positions: IntTensor, cache: Cache | None
-    ) -> FloatTensor:
+    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache | None) -> FloatTensor:
         x = self.drop(self.wte(ids) + self.wpe(positions))
         for block in self.h:
             x = block(x, cache)

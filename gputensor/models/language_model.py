@@ -1,21 +1,25 @@
-"""What every family shares: the output layer, the loss, generating and saving."""
+"""What every family shares: the output layer, fresh weights, the loss, generating and files."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, overload
 
 from gputensor import nn
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
-from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.errors import ArgumentError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
-from gputensor.models import weights
+from gputensor.core.layout import Shape
+from gputensor.io.reader import Reader
+from gputensor.models import folders
 from gputensor.models.attention import Cache
 from gputensor.models.config import Config, token_ids
-from gputensor.models.generation import Generation, StopIds
-from gputensor.models.sampling import Sampler
-from gputensor.models.source import Name
+from gputensor.models.generation import Generation, Sampler, StopIds
+from gputensor.models.source import Name, Source
+from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
 from gputensor.nn.parameter import building, meta_parameters
 from gputensor.ops.checks import check_tensor, describe
@@ -26,68 +30,97 @@ from gputensor.tensors.ranges import arange
 
 C = TypeVar("C", bound=Config)
 
+_HEAD = "lm_head.weight"
+_DEFAULT_RESETS = (nn.Linear.reset_parameters, nn.Embedding.reset_parameters)
+
 
 class LanguageModel(nn.Module, Generic[C]):
-    """Predicts each next token. It has its `config`, and takes up to `max_positions` tokens."""
+    """Predicts each next token. It has its `config`, and takes up to `max_positions` tokens.
+
+    A family sets `config_class`, defines `build`, `get_input_embeddings` and `run_layers`, and is
+    given to `register`.
+    """
 
     config: C
     max_positions: int
     lm_head: nn.Linear | None = None  # None where the embedding is also the output layer
+    _origin: Origin | None = None
 
-    _config_class: ClassVar[type[Config]]
+    config_class: ClassVar[type[Config]]
     # How checkpoints differ from the module. The patterns match names without the prefix.
-    _key_prefix: ClassVar[str]
-    _derived_keys: ClassVar[str]  # masks and angles that older files hold
-    _transposed_keys: ClassVar[str] = ""
+    key_prefix: ClassVar[str] = "model."
+    derived_keys: ClassVar[str] = ""  # masks and angles that older files hold
+    transposed_keys: ClassVar[str] = ""
 
     def __init__(
         self, config: C, dtype: DTypeLike | None = None, device: DeviceLike | None = None
     ) -> None:
-        if not isinstance(config, self._config_class):
-            needed = self._config_class.__name__
+        if not isinstance(config, self.config_class):
+            needed = self.config_class.__name__
             raise KindError(f"{type(self).__name__}: needs a {needed}, not {describe(config)}")
         self.config = config
         self._generation_config: dict[str, Any] = {}
         with usable_device(device), meta_parameters():
-            self._build(config)
+            self.build(config)
         self.to(dtype=dtype)
         if not building.meta:
-            self._initialize()
+            with no_grad():
+                self._initialize(self, "")
 
-    def _build(self, config: C) -> None:
+    def build(self, config: C) -> None:
+        """A family's hook: make the layers, and set `max_positions` and any untied `lm_head`.
+
+        Parameters get no values here. A module that holds some of its own fills them in its
+        `reset_parameters`, which is called after its children's.
+        """
         raise NotImplementedError
 
-    @property
-    def _embedding(self) -> nn.Embedding:
+    def get_input_embeddings(self) -> nn.Embedding:
+        """The tokens' embedding. Without an `lm_head`, it is also the output layer."""
         raise NotImplementedError
 
-    def _hidden_states(
-        self, ids: IntTensor, positions: IntTensor, cache: Cache | None
-    ) -> FloatTensor:
-        """(batch, length, width) from (batch, length) ids, whose positions broadcast to them."""
+    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache | None) -> FloatTensor:
+        """A family's hook: (batch, length, width) from (batch, length) ids and their positions.
+
+        The positions broadcast to the ids. While generating there is a `cache`, for `attend`.
+        """
         raise NotImplementedError
 
-    @no_grad()
-    def _initialize(self) -> None:
-        for name, parameter in self.named_parameters():
-            parameter.copy_(1 if parameter.rank == 1 and name.endswith("weight") else 0)  # type: ignore[arg-type]
-            if parameter.rank == 2:
-                nn.init.normal_(parameter, std=self._initial_std(name))
-        if self._embedding.padding_idx is not None:
-            self._embedding.weight[self._embedding.padding_idx] = 0
-
-    def _initial_std(self, name: str) -> float:
+    def initial_std(self, name: str) -> float:
+        """A family's hook: the std of the fresh weight of this `nn.Linear` or `nn.Embedding`."""
         return self.config.initializer_range
+
+    def _initialize(self, module: nn.Module, name: str) -> None:
+        """Each module fills its own parameters. Linear layers and embeddings follow the config."""
+        for child_name, child in module.named_children():
+            self._initialize(child, f"{name}.{child_name}".lstrip("."))
+        fresh = {n: p for n, p in module.named_parameters(recurse=False) if p.is_meta}
+        versions = {n: p.copy_(0)._storage._version for n, p in fresh.items()}  # type: ignore[arg-type]
+        reset = getattr(type(module), "reset_parameters", None)
+        if reset in _DEFAULT_RESETS:
+            if "weight" in fresh:
+                nn.init.normal_(fresh["weight"], std=self.initial_std(name))
+                if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                    module.weight[module.padding_idx] = 0
+            fresh = {n: p for n, p in fresh.items() if n not in ("weight", "bias")}
+        elif reset and (fresh or module is not self):
+            reset(module)
+        for own, parameter in fresh.items():
+            if parameter._storage._version == versions[own]:
+                raise KindError(
+                    f"{type(self).__name__}: {f'{name}.{own}'.lstrip('.')} got no values; fill it "
+                    f"in {type(module).__name__}.reset_parameters(), as with nn.init.normal_"
+                )
 
     @property
     def device(self) -> Device:
         """Where the weights are."""
-        return self._embedding.weight.device
+        return self.get_input_embeddings().weight.device
 
     @property
     def dtype(self) -> AnyDType:
         """The dtype of the weights."""
-        return self._embedding.weight.dtype
+        return self.get_input_embeddings().weight.dtype
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -109,7 +142,7 @@ class LanguageModel(nn.Module, Generic[C]):
         if targets.shape != ids.shape:
             raise ShapeError(f"loss: targets need the ids' shape {ids.shape}, not {targets.shape}")
         if head is None:
-            return F.linear_cross_entropy(hidden, self._embedding.weight, targets)
+            return F.linear_cross_entropy(hidden, self.get_input_embeddings().weight, targets)
         if type(head) is nn.Linear:
             return F.linear_cross_entropy(hidden, head.weight, targets, head.bias)
         # A wrapped layer, as in LoRA, is more than its weight.
@@ -119,12 +152,12 @@ class LanguageModel(nn.Module, Generic[C]):
         self._check_ids(op, ids)
         positions = arange(ids.shape[-1], device=ids.device).unsqueeze(0)
         if ids.rank == 1:
-            return self._hidden_states(ids.unsqueeze(0), positions, None).squeeze(0)
-        return self._hidden_states(ids, positions, None)
+            return self.run_layers(ids.unsqueeze(0), positions, None).squeeze(0)
+        return self.run_layers(ids, positions, None)
 
     def _logits(self, hidden: FloatTensor) -> FloatTensor:
         if self.lm_head is None:
-            return F.linear(hidden, self._embedding.weight)
+            return F.linear(hidden, self.get_input_embeddings().weight)
         return self.lm_head(hidden)
 
     def _check_ids(self, op: str, ids: IntTensor) -> None:
@@ -211,13 +244,123 @@ class LanguageModel(nn.Module, Generic[C]):
         prompts = ids if isinstance(ids, Tensor) else [ids]
         generation = Generation(self, prompts, max_new_tokens, sampler, stop_ids, compiled)
         if (count := len(generation.prompts)) != 1:
-            raise ShapeError(f"stream: takes one prompt, not {count}; use generate for a batch")
+            raise ArgumentError(f"stream: takes one prompt, not {count}; use generate for a batch")
         return (tokens.item() for tokens in generation.steps())
 
     def save(self, folder: Name) -> None:
         """Write the config and the weights, for `gt.models.load` and transformers to read.
 
         LoRA layers are merged in what is written; the model itself does not change. A model that
-        is in the folder already is replaced, and stays intact if writing fails.
+        is in the folder already is replaced, wholly or not at all. A tokenizer that is there
+        stays, unless it is another model's.
         """
-        weights.save(self, folder)
+        folder = Path(folder).expanduser()
+        folders.check_replaceable(folder)
+        # A subclass inherits the `config_class` of the family that its folder will load as.
+        family = next(cls for cls in type(self).__mro__ if "config_class" in vars(cls))
+        folders.check_computes_as(family, self, folder)
+        merged = folders.merged_state(self)
+        state = {name: _as_stored(self, name, t.into_float()) for name, t in merged.items()}
+        plain: LanguageModel[Any] = object.__new__(family)  # the model as its config describes it
+        plain.config = self.config
+        with self.device, nn.meta_parameters():
+            plain.build(self.config)
+        _check_fit(plain, {name: t.shape for name, t in state.items()}, f"cannot save to {folder}")
+        stored = {name if name == _HEAD else self.key_prefix + name: t for name, t in state.items()}
+
+        config = self.config.to_dict() | dict.fromkeys(
+            ("dtype", "torch_dtype"), self.dtype._long_name
+        )
+        special = ("bos_token_id", "eos_token_id", "pad_token_id")
+        generation = self._generation_config or {
+            k: config[k] for k in special if config[k] is not None
+        }
+        configs = {"config.json": config, "generation_config.json": generation}
+        changed = folders.changed_layers(self, plain)
+        folders.write(folder, stored, configs, self.config, changed, level=3, origin=self._origin)
+
+
+def _as_stored(model: LanguageModel[Any], name: str, tensor: FloatTensor) -> FloatTensor:
+    """The view of a parameter that files hold."""
+    return tensor.T if re.fullmatch(model.transposed_keys, name) else tensor
+
+
+def _check_fit(model: LanguageModel[Any], shapes: Mapping[str, Shape], failure: str) -> None:
+    """Refuse tensors, as files hold them, that are not exactly the model's."""
+    needed = {name: _as_stored(model, name, p).shape for name, p in model.named_parameters()}
+    folders.check_fit(needed, shapes, failure)
+
+
+def _keys_by_name(model: LanguageModel[Any], reader: Reader) -> dict[str, str]:
+    """The file's key for each parameter's name."""
+    keys: dict[str, str] = {}
+    for key, spec in reader.specs.items():
+        name = key.removeprefix(model.key_prefix)
+        if re.fullmatch(model.derived_keys, name):
+            continue
+        if keys.setdefault(name, key) != key:
+            raise FormatError(f"cannot load {reader.path}: it has both {keys[name]} and {key}")
+        if spec.dtype.kind is not Kind.FLOAT:
+            raise FormatError(f"cannot load {reader.path}: {key} is {spec.dtype}, not a Float")
+    return keys
+
+
+@no_grad()
+def fill_from_files(model: LanguageModel[Any], source: Source, dtype: DTypeLike | None) -> None:
+    """Give a meta model its weights, one at a time, after checking every name and shape."""
+    parameters = dict(model.named_parameters())
+    embedding = next(
+        name for name, p in parameters.items() if p is model.get_input_embeddings().weight
+    )
+    with folders.open_weights(source) as reader:
+        keys, failure = _keys_by_name(model, reader), f"cannot load {reader.path}"
+        # A tied weight may be stored under either of its names, or under both.
+        head = keys.pop(_HEAD, None) if model.lm_head is None else None
+        if head and keys.setdefault(embedding, head) != head:
+            first, second = (reader.read(key, "cpu").to_bytes() for key in (keys[embedding], head))
+            if first != second:
+                raise FormatError(
+                    f"{failure}: the config ties {head} to {keys[embedding]}, but their values "
+                    "differ; set tie_word_embeddings to false"
+                )
+        _check_fit(model, {name: reader.specs[key].shape for name, key in keys.items()}, failure)
+        model.to(dtype=reader.specs[keys[embedding]].dtype if dtype is None else dtype)
+        for name, parameter in parameters.items():
+            values = reader.read(keys[name], parameter.device).cast_float(parameter.dtype)
+            parameter.copy_(_as_stored(model, name, values))
+
+
+def continuation(
+    model: LanguageModel[Any],
+    prompt: Sequence[int],
+    count: int,
+    temperature: float,
+    generator: Generator,
+    *,
+    stop_ids: Sequence[int],
+    compiled: bool,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Iterator[int]:
+    """Up to `count` new ids. Whenever the model's positions fill, it keeps the later half."""
+    positions = model.max_positions
+    seen = list(prompt)
+    while count:
+        if len(seen) >= positions:
+            seen = seen[-(positions // 2) :]
+        room = min(count, positions - len(seen))
+        for id_ in model.stream(
+            seen,
+            room,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop_ids=(),
+            generator=generator,
+            compiled=compiled,
+        ):
+            if id_ in stop_ids:
+                return
+            seen.append(id_)
+            yield id_
+        count -= room

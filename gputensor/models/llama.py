@@ -33,7 +33,7 @@ class LlamaConfig(Config):
     """
 
     model_type = "llama"
-    _architecture = "LlamaForCausalLM"
+    architecture = "LlamaForCausalLM"
     _fixed = (
         ("hidden_act", ("silu", "swish")),
         ("partial_rotary_factor", (1, None)),
@@ -144,11 +144,10 @@ class Block(nn.Module):
 class Llama(LanguageModel[LlamaConfig]):
     """`Llama(config, dtype=None, device=None)`: a Llama with fresh weights, in training mode."""
 
-    _config_class = LlamaConfig
-    _key_prefix = "model."
-    _derived_keys = r".*rotary_emb\.inv_freq"
+    config_class = LlamaConfig
+    derived_keys = r".*rotary_emb\.inv_freq"
 
-    def _build(self, config: LlamaConfig) -> None:
+    def build(self, config: LlamaConfig) -> None:
         self.max_positions = config.max_position_embeddings
         width = config.hidden_size
         self.embed_tokens = nn.Embedding(config.vocab_size, width, config.pad_token_id)
@@ -157,13 +156,10 @@ class Llama(LanguageModel[LlamaConfig]):
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
 
-    @property
-    def _embedding(self) -> nn.Embedding:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.embed_tokens
 
-    def _hidden_states(
-        self, ids: IntTensor, positions: IntTensor, cache: Cache | None
-    ) -> FloatTensor:
+    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache | None) -> FloatTensor:
         config, x = self.config, self.embed_tokens(ids)
         rotation = rotary.rotation(
             positions, config._head_dim, config.rope_theta, config.rope_scaling, x.dtype

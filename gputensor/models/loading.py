@@ -5,23 +5,58 @@ from typing import Any, TypeAlias, TypeVar, overload
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import FormatError, KindError
-from gputensor.models import weights
-from gputensor.models.config import require_supported, token_ids
-from gputensor.models.folders import is_from_timm
+from gputensor.models.config import CHANGED_LAYERS, Config, require_supported, token_ids
+from gputensor.models.folders import is_from_timm, warn_of_changed_layers
 from gputensor.models.gpt2 import GPT2
-from gputensor.models.language_model import LanguageModel
+from gputensor.models.language_model import LanguageModel, fill_from_files
 from gputensor.models.llama import Llama
 from gputensor.models.resnet import ResNet
 from gputensor.models.resnet_config import ResNetConfig
 from gputensor.models.source import Name, Source, locate, read_json
+from gputensor.models.tokenizer_files import origin_of
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import meta_parameters
 from gputensor.ops.checks import describe
 
 Model: TypeAlias = LanguageModel[Any] | ResNet
 M = TypeVar("M", bound=Module)
+Family = TypeVar("Family", bound=type[LanguageModel[Any]])
 
-_FAMILIES: dict[str, type[LanguageModel[Any]]] = {"llama": Llama, "gpt2": GPT2}
+_FAMILIES: dict[str, type[LanguageModel[Any]]] = {}
+
+
+def register(family: Family) -> Family:
+    """Let `load` and `from_scratch` build this `LanguageModel` subclass. It is a class decorator.
+
+    They choose it for a config.json with the `model_type` of its `config_class`.
+    """
+    if not (isinstance(family, type) and issubclass(family, LanguageModel)):
+        raise KindError(f"register: needs a subclass of LanguageModel, not {describe(family)}")
+    config = getattr(family, "config_class", None)
+    if not (
+        isinstance(config, type)
+        and issubclass(config, Config)
+        and hasattr(config, "model_type")
+        and hasattr(config, "architecture")
+        and "vocab_size" in config._option_names()
+    ):
+        raise KindError(
+            f"register: {family.__name__}.config_class must be a dataclass that derives from "
+            "gt.models.Config, with a model_type, an architecture and the field vocab_size"
+        )
+    known = _FAMILIES.get(config.model_type, family)
+    # A notebook's cell may be run again, which makes a new class of the same name.
+    if (known.__module__, known.__qualname__) != (family.__module__, family.__qualname__):
+        raise KindError(
+            f"register: the model_type {config.model_type!r} belongs to {known.__name__}; give "
+            f"{family.__name__} a config_class with another"
+        )
+    _FAMILIES[config.model_type] = family
+    return family
+
+
+register(Llama)
+register(GPT2)
 
 
 @overload
@@ -52,10 +87,14 @@ def load(
     device, source = usable_device(device), locate(name_or_folder)
     with meta_parameters():
         model = _build(source, dtype, device, expect or Module)
+    config = source.get("config.json")
+    changed = read_json(config).get(CHANGED_LAYERS)
     if isinstance(model, ResNet):
         model._fill(source, dtype)
     else:
-        weights.fill(model, source, dtype)
+        model._origin = origin_of(config)
+        fill_from_files(model, source, dtype)
+    warn_of_changed_layers(changed if isinstance(changed, list) else [], source.name, level=3)
     return model.eval()
 
 
@@ -101,7 +140,7 @@ def _build(
         require_supported("model_type", options.get("model_type"), tuple(_FAMILIES))
         family = _FAMILIES[options["model_type"]]
         _check_expected(family, expect)
-        config = family._config_class.from_dict(options)
+        config = family.config_class.from_dict(options)
         generation = read_json(source.find("generation_config.json"))
         token_ids("eos_token_id", generation.get("eos_token_id"))
     except FormatError as error:

@@ -5,6 +5,7 @@ results, so they are done on `pixels`: the view whose last dim is the channels.
 """
 
 from pathlib import Path
+from typing import Any
 
 from gputensor import nn
 from gputensor.core.device import Device, DeviceLike, usable_device
@@ -14,8 +15,8 @@ from gputensor.core.layout import Shape
 from gputensor.models import folders
 from gputensor.models.resnet_config import Design, ResNetConfig
 from gputensor.models.source import Name, Source
-from gputensor.ops.channels import channels_to_end, channels_to_front
-from gputensor.ops.checks import as_count, check_tensor, describe, dtype_of_kind
+from gputensor.ops.checks import as_size, check_tensor, describe, dtype_of_kind
+from gputensor.ops.indexing.views import channels_to_end, channels_to_front
 from gputensor.tensors import FloatTensor
 
 _STEM = 64
@@ -29,6 +30,10 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
 
 def _relu(x: FloatTensor) -> FloatTensor:
     return channels_to_front(channels_to_end(x).relu())
+
+
+def _global_pool() -> nn.Sequential:
+    return nn.Sequential({"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()})
 
 
 class Block(nn.Module):
@@ -97,6 +102,8 @@ class ResNet(nn.Module):
     With a half-precision `dtype` the batch norms stay f32, whose running statistics need it.
     """
 
+    act1: nn.Module
+    global_pool: nn.Module
     fc: nn.Module
 
     def __init__(
@@ -107,10 +114,18 @@ class ResNet(nn.Module):
         self.config = config
         with usable_device(device):
             self.conv1, self.bn1 = _conv(config.in_chans, _STEM, 7, 2), nn.BatchNorm2d(_STEM)
-            self.maxpool = nn.MaxPool2d(3, 2, 1)
+            self.act1, self.maxpool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
             self.layer1, self.layer2, self.layer3, self.layer4 = _stages(config)
-        self.fc = self._new_classifier()
+        self.global_pool, self.fc = _global_pool(), self._new_classifier()
         self._cast(dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles lack two children. Each goes before the child that it feeds."""
+        added = {"maxpool": ("act1", nn.ReLU()), "fc": ("global_pool", _global_pool())}
+        for name, value in state.items():
+            if name in added and added[name][0] not in state:
+                setattr(self, added[name][0], added[name][1].train(state.get("training", True)))
+            vars(self)[name] = value
 
     def _new_classifier(self) -> nn.Module:
         if not (classes := self.config.num_classes):
@@ -135,7 +150,7 @@ class ResNet(nn.Module):
 
     def forward(self, images: FloatTensor) -> FloatTensor:
         """Logits (batch, classes) for normalized images (batch, channels, height, width)."""
-        logits: FloatTensor = self.fc(self.forward_features(images).mean((2, 3)))
+        logits: FloatTensor = self.fc(self.global_pool(self.forward_features(images)))
         return logits
 
     def forward_features(self, images: FloatTensor) -> FloatTensor:
@@ -152,24 +167,28 @@ class ResNet(nn.Module):
                 f"convert them with cast({self.dtype!r})"
             )
         x = self.bn1(self.conv1(channels_to_front(channels_to_end(images).contiguous())))
-        x = _relu(self.maxpool(x))  # the same as ReLU first, on a quarter of the values
+        if type(self.act1) is nn.ReLU and type(self.maxpool) is nn.MaxPool2d:
+            x = _relu(self.maxpool(x))  # the same as ReLU first, on a quarter of the values
+        else:
+            x = self.maxpool(self.act1(x))
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = stage(x)
         return x
 
     def reset_classifier(self, num_classes: int) -> None:
         """Replace `fc` by a fresh layer for other classes. With 0 the model gives its features."""
-        count = as_count("reset_classifier", "num_classes", num_classes)
+        count = as_size("reset_classifier", "num_classes", num_classes)
         self.config = self.config._with_new_classes(count)
         self.fc = self._new_classifier().train(self.training)
 
     def save(self, folder: Name) -> None:
         """Write the config and the weights, for `gt.models.load` and timm to read.
 
-        A model that is in the folder already is replaced, and stays intact if writing fails.
+        A model that is in the folder already is replaced, wholly or not at all.
         """
         folder, config = Path(folder).expanduser(), self.config
         folders.check_replaceable(folder)
+        folders.check_computes_as(ResNet, self, folder)
         state = folders.merged_state(self)
         classes = len(state.get("fc.weight", ()))
         if classes != config.num_classes:  # `fc` was assigned
@@ -178,8 +197,8 @@ class ResNet(nn.Module):
             plain = ResNet(config, device="cpu")
         shapes = {name: tensor.shape for name, tensor in state.items()}
         folders.check_fit(plain._shapes(), shapes, f"cannot save to {folder}")
-        folders.write(folder, state, {"config.json": config.to_dict()})
-        folders.warn_of_changed_layers(self, plain, folder, level=3)
+        changed = folders.changed_layers(self, plain)
+        folders.write(folder, state, {"config.json": config.to_dict()}, config, changed, level=3)
 
     def _shapes(self) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self.state_dict().items()}

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 from gputensor.core.errors import FormatError
-from gputensor.core.rounding import ceil_div
+from gputensor.core.layout import ceil_div
 from gputensor.models.config import (
+    CHANGED_LAYERS,
     Count,
     check_options,
     is_count,
@@ -114,7 +115,8 @@ class ResNetConfig:
             "in_chans": size[0],
         }
         known |= {name: arguments[name] for name in _MODEL_ARGS if name in arguments}
-        rest.pop("num_features", None)
+        for derived in ("num_features", "transformers_weights", CHANGED_LAYERS):
+            rest.pop(derived, None)
         return cls(**known, pretrained_cfg=pretrained, _other_keys=rest)
 
     def to_dict(self) -> dict[str, Any]:

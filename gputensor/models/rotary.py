@@ -6,9 +6,9 @@ from typing import Any
 
 from gputensor.core.dtypes import AnyDType, f64
 from gputensor.models.config import is_positive, require, require_supported
-from gputensor.ops import functions
-from gputensor.ops.elementwise import generate
-from gputensor.ops.expression import Expr, position
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import generate
+from gputensor.ops.pointwise.expression import Expr, position
 from gputensor.tensors import FloatTensor, IntTensor
 
 _SCALING_OPTIONS = {

@@ -7,15 +7,20 @@ import os
 import re
 import tempfile
 import warnings
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from gputensor.core.errors import Error, FormatError, KindError
+from gputensor.io.atomic import stamp
+from gputensor.io.transaction import finish_replacing
 from gputensor.ops.checks import describe
 
 Name: TypeAlias = str | os.PathLike[str]
 
+ADAPTER_CONFIG = "adapter_config.json"
+_USUAL_FILES = ("generation_config.json", "tokenizer_config.json")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 
@@ -42,10 +47,19 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._stamps: dict[Path, object] = {}
 
     def find(self, filename: str) -> Path | None:
         path = Path(self.name, filename)
+        if path.is_symlink() and not path.exists():  # as in a copy of the hub's cache
+            raise UnavailableError(f"{path} is a link to a file that does not exist")
+        self._stamps.setdefault(path, stamp(path))
         return path if path.is_file() else None
+
+    def check_unchanged(self) -> None:
+        """Once files are read or open: they must all be of one save."""
+        if any(stamp(path) != before for path, before in self._stamps.items()):
+            raise UnavailableError(f"{self.name} was saved to while it was read; load it again")
 
     def lacks(self, what: str, hint: str = "") -> Error:
         return UnavailableError(f"{self.name} has no {what}{hint}")
@@ -65,6 +79,7 @@ class _Repository(Source):
         self._commit: str | None = None
         self._failure: str | None = None
         self._offline = False
+        self._listing: set[str] | None = None
         self._probe()
 
     def _probe(self) -> None:
@@ -85,14 +100,16 @@ class _Repository(Source):
         try:
             path = self._download(filename)
         except errors.LocalEntryNotFoundError as error:
-            if not self._offline:
+            if self._offline:
+                self._check_not_cached(filename)
+            else:
                 self._note_failure(error)
-                if self._offline and self._commit:  # a tokenizer's settings, say, may be left out
-                    warnings.warn(
-                        f"{self._failure}, so {filename} and any other file of {self.name} that "
-                        "is not in the cache is taken not to exist; load it again to be sure",
-                        stacklevel=1,
-                    )
+                # Before a first file has come, it is the model that is missing: see `lacks`.
+                if self._commit and _status(error) != 404 and self._may_have(filename):
+                    raise UnavailableError(
+                        f"cannot download {self.name}/{filename}: {self._failure}; try again, or "
+                        "download the model's files and name their folder"
+                    ) from None
             return None
         except errors.EntryNotFoundError:
             return None
@@ -113,6 +130,32 @@ class _Repository(Source):
         self._commit = path.parent.name
         return path
 
+    def _may_have(self, filename: str) -> bool:
+        """A mirror may refuse the files that it lacks. Only the list of files can tell."""
+        if self._listing is None and not self._offline:
+            from huggingface_hub import constants
+
+            with suppress(Exception):  # each version's HTTP client has errors of its own
+                info = self._hub.HfApi().model_info(
+                    self.name, revision=self._commit, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
+                self._listing = {file.rfilename for file in info.siblings}
+        if self._listing is not None:
+            return filename in self._listing
+        # Few models have an adapter, and a mirror with no list must still serve the others.
+        return filename != ADAPTER_CONFIG or self._offline
+
+    def _check_not_cached(self, filename: str) -> None:
+        """A cache of a whole model looks like one of a part, unless it has noted the absence."""
+        if self._commit and filename in _USUAL_FILES:
+            noted = self._hub.try_to_load_from_cache(self.name, filename, revision=self._commit)
+            if noted is None:
+                warnings.warn(
+                    f"{self._failure}, and the cache has no {filename} of {self.name}, so the "
+                    "model is taken to have none; load it with a network to be sure",
+                    stacklevel=1,
+                )
+
     def _download(self, filename: str) -> Path:
         options = {"revision": self._commit, "local_files_only": self._offline}
         download = partial(self._hub.hf_hub_download, self.name, filename, **options)
@@ -124,7 +167,7 @@ class _Repository(Source):
         return Path(download(cache_dir=_temporary_cache().name))
 
     def _note_failure(self, error: Exception) -> None:
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        status = _status(error)
         self._failure = (
             f"Hugging Face answered with HTTP status {status}"
             if status
@@ -143,6 +186,10 @@ class _Repository(Source):
         )
 
 
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error.__cause__, "response", None), "status_code", None)
+
+
 @cache
 def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
     warnings.warn(
@@ -159,6 +206,7 @@ def locate(name_or_folder: Name) -> Source:
         raise KindError(f"a model is named by a string or a path, not {describe(name_or_folder)}")
     name = os.path.expanduser(name_or_folder)
     if os.path.isdir(name):
+        finish_replacing(Path(name))
         return Source(name)
     if os.path.exists(name):
         raise UnavailableError(f"{name} is a file; name the folder that holds config.json")

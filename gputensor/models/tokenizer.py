@@ -1,15 +1,18 @@
 """Text to token ids and back, for the command line."""
 
+import json
 import re
 import uuid
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 from gputensor.core.errors import FormatError
-from gputensor.io.atomic import replacing
-from gputensor.models import chat
+from gputensor.io.transaction import replacing_files
+from gputensor.models import tokenizer_files
 from gputensor.models.config import token_ids
 from gputensor.models.folders import is_from_timm
 from gputensor.models.source import (
@@ -21,6 +24,8 @@ from gputensor.models.source import (
     read_json,
     read_text,
 )
+
+Messages: TypeAlias = Sequence[Mapping[str, str]]
 
 _FILES = (
     "tokenizer.json",
@@ -51,7 +56,7 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """What `save` writes, by file name."""
 
-    def encode_chat(self, messages: chat.Messages) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int]:
         """The prompt for the assistant's next turn. A message has a `role` and a `content`."""
         raise FormatError("this model has no chat template; give it a plain prompt")
 
@@ -72,15 +77,27 @@ class Tokenizer(ABC):
         return self.decode(before + ids)[len(self.decode(before)) :]
 
     def save(self, folder: Name) -> None:
-        """Write the files that `load_tokenizer` and transformers read, replacing another's."""
-        files = self.files()
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
-            if name in files:
-                with replacing(Path(folder, name)) as temporary:
-                    temporary.write_bytes(files[name])
-            else:
-                Path(folder, name).unlink(missing_ok=True)
+        """Write the files that `load_tokenizer` and transformers read, replacing another's.
+
+        Those of the old one that are not written over get `.replaced` added to their names.
+        """
+        folder, files, key = Path(folder).expanduser(), self.files(), "tokenizer.json"
+        stale: list[str] = []
+        with replacing_files(folder, key, lambda: stale) as new:
+            for name, contents in files.items():
+                (new / name).write_bytes(contents)
+            # The same tokenizer keeps its other forms, such as a vocab.json.
+            same = (folder / key).exists() and (folder / key).read_bytes() == files[key]
+            old = _FILES if same else tokenizer_files.TOKENIZER_FILES
+            stale += [name for name in old if name not in files]
+            aside = tokenizer_files.set_aside(folder, stale, new)
+            paired = tokenizer_files.is_unpaired(folder, "model")
+        tokenizer_files.note_save(folder, "tokenizer", paired)
+        if aside:
+            warnings.warn(
+                f"{folder} held files of another tokenizer, which are now {', '.join(aside)}",
+                stacklevel=2,
+            )
 
 
 class ByteTokenizer(Tokenizer):
@@ -186,7 +203,7 @@ class PretrainedTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return self._files
 
-    def encode_chat(self, messages: chat.Messages) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int]:
         if not self._template:
             return super().encode_chat(messages)
         # Only the template may write special tokens. A message's look-alikes are broken up by a
@@ -198,7 +215,7 @@ class PretrainedTokenizer(Tokenizer):
             {**m, "content": special.sub(lambda s: s[0][0] + mark + s[0][1:], m["content"])}
             for m in messages
         ]
-        text = chat.render(self._template, marked, self._named_tokens)
+        text = _render_chat(self._template, marked, self._named_tokens)
         if mark not in text:
             return self.encode(text)
         ids: list[int] = []
@@ -220,4 +237,38 @@ def load_tokenizer(name_or_folder: Name) -> Tokenizer:
         raise FormatError(f"{source.name} is an image model, and a language model is needed")
     if read_json(source.get("tokenizer.json")) == _byte_level_definition():
         return ByteTokenizer()
-    return PretrainedTokenizer(source)
+    tokenizer = PretrainedTokenizer(source)
+    source.check_unchanged()
+    return tokenizer
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this does not escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _render_chat(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
+    """The conversation as the model expects it, up to where the assistant's answer starts."""
+    # A template comes with a model, and so runs in a sandbox.
+    sandbox = import_extra("jinja2.sandbox", "a chat template")
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    try:
+        text: str = environment.from_string(template).render(
+            messages=messages,
+            tools=None,
+            documents=None,
+            add_generation_prompt=True,
+            **special_tokens,
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise FormatError(f"the chat template failed: {' '.join(str(error).split())}") from None
+    return text

@@ -11,7 +11,7 @@ from gputensor.nn import init
 from gputensor.nn.functional.channel_norms import as_groups, counted_batch_norm
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
-from gputensor.ops.checks import as_count, check_tensor, dtype_of_kind
+from gputensor.ops.checks import as_size, check_tensor, dtype_of_kind
 from gputensor.tensors import FloatTensor, IntTensor
 from gputensor.tensors.creation import zeros
 
@@ -65,7 +65,7 @@ class _BatchNorm(_ChannelNorm):
         dtype: DTypeLike | None = None,
     ) -> None:
         op = type(self).__name__
-        self.num_features = channels = as_count(op, "num_features", num_features)
+        self.num_features = channels = as_size(op, "num_features", num_features)
         self.eps, self.momentum, self.affine = eps, momentum, affine
         self.track_running_stats = track_running_stats
         self._add_parameters(channels, device, dtype)
@@ -140,7 +140,7 @@ class GroupNorm(_ChannelNorm):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.num_channels = as_count("GroupNorm", "num_channels", num_channels)
+        self.num_channels = as_size("GroupNorm", "num_channels", num_channels)
         self.num_groups = as_groups("GroupNorm", num_groups, self.num_channels)
         self.eps, self.affine = eps, affine
         self._add_parameters(self.num_channels, device, dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
@@ -76,7 +75,9 @@ class _Listed(Module, Generic[T]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return copy.copy(self)._renumber(list(self)[index])
+            part = object.__new__(type(self))  # `copy.copy` would be opaque to the compiler
+            vars(part).update(vars(self))
+            return part._renumber(list(self)[index])
         return getattr(self, self._name(index))
 
     def __setitem__(self, index: int, item: T) -> None:

@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import ShapeError
+from gputensor.core.errors import ArgumentError
 from gputensor.nn import functional as F
 from gputensor.nn import init
 from gputensor.nn.functional.channel_norms import as_groups
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
 from gputensor.nn.spatial import Sizes, as_sizes
-from gputensor.ops.checks import as_count, check_choice
+from gputensor.ops.checks import as_size, check_choice
 from gputensor.tensors import FloatTensor
 
 
@@ -40,15 +40,15 @@ class _Convolution(Module):
     ) -> None:
         op, dims = type(self).__name__, self._dims
         check_choice(op, "padding_mode", padding_mode, ("zeros",))
-        self.in_channels = as_count(op, "in_channels", in_channels)
-        self.out_channels = as_count(op, "out_channels", out_channels)
+        self.in_channels = as_size(op, "in_channels", in_channels)
+        self.out_channels = as_size(op, "out_channels", out_channels)
         self.kernel_size = as_sizes(op, "kernel_size", kernel_size, dims)
         self.stride = as_sizes(op, "stride", stride, dims)
         self.dilation = as_sizes(op, "dilation", dilation, dims)
         if isinstance(padding, str) and not self._transposed:
             check_choice(op, "padding", padding, ("same", "valid"))
             if padding == "same" and max(self.stride) > 1:
-                raise ShapeError(f"{op}: padding 'same' needs stride 1, not {stride}")
+                raise ArgumentError(f"{op}: padding 'same' needs stride 1, not {stride}")
             self.padding = padding
         else:
             self.padding = as_sizes(op, "padding", padding, dims, least=0)

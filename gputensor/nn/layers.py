@@ -6,7 +6,7 @@ from typing import Any
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import IndexRangeError, ShapeError
+from gputensor.core.errors import ArgumentError, IndexRangeError
 from gputensor.nn import functional as F
 from gputensor.nn import init
 from gputensor.nn.module import Module
@@ -170,7 +170,7 @@ class Dropout(Module):
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
-            raise ShapeError(f"Dropout: p must be from 0 to 1, not {p}")
+            raise ArgumentError(f"Dropout: p must be from 0 to 1, not {p}")
         self.p = p
 
     def forward(self, input: FloatTensor) -> FloatTensor:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from gputensor.core.dtypes import f64
-from gputensor.core.errors import KindError, MetaTensorError, ShapeError
+from gputensor.core.errors import ArgumentError, KindError, MetaTensorError
 from gputensor.nn import init
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
 from gputensor.ops.checks import as_count, as_scalar
-from gputensor.ops.elementwise import widened
+from gputensor.ops.pointwise.elementwise import upcast
 from gputensor.tensors import FloatTensor, Tensor
 
 M = TypeVar("M", bound=Module)
@@ -67,7 +67,7 @@ def add_lora(
         chosen = _matching(layers, [targets] if isinstance(targets, str) else list(targets))
         _refuse_tied("add_lora", [name for name in chosen if name in tied])
     if not chosen:
-        raise ShapeError(f"add_lora: found no Linear layer to adapt in {type(model).__name__}")
+        raise ArgumentError(f"add_lora: found no Linear layer to adapt in {type(model).__name__}")
     wrappers = {name: LoRALinear(layers[name], rank, alpha, dropout) for name in chosen}
     model.requires_grad_(False)
     for name, wrapper in wrappers.items():
@@ -92,8 +92,8 @@ def merge_lora(model: M) -> M:
         weight, a, b = (
             layer.weight.detach() for layer in (wrapper.base_layer, wrapper.lora_A, wrapper.lora_B)
         )
-        update = widened(b) @ widened(a) * (wrapper.alpha / wrapper.rank)
-        weight.copy_((widened(weight) + update).cast(weight.dtype))
+        update = upcast(b) @ upcast(a) * (wrapper.alpha / wrapper.rank)
+        weight.copy_((upcast(weight) + update).cast(weight.dtype))
         _replace(model, name, wrapper.base_layer)
     return model
 
@@ -128,7 +128,9 @@ def _matching(layers: Mapping[str, Linear], targets: list[str]) -> list[str]:
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise ShapeError(f"add_lora: no Linear layer is named {target!r}; there are: {endings}")
+            raise ArgumentError(
+                f"add_lora: no Linear layer is named {target!r}; there are: {endings}"
+            )
     return [name for name in layers if any(f".{name}".endswith(f".{end}") for end in targets)]
 
 

@@ -11,10 +11,10 @@ from gputensor.compiler import Compiled
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
 from gputensor.core.errors import KindError
-from gputensor.core.record import empty
+from gputensor.core.grad_mode import mode
+from gputensor.core.tensor import empty
 from gputensor.core.tracing import tracing
-from gputensor.nn.display import outline
-from gputensor.nn.html_view import module_html
+from gputensor.nn.display import module_html, outline
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -31,6 +31,31 @@ class _HasForward(Protocol[P, R_co]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 
+def in_eval_mode(work: Callable[[], T]) -> T:
+    """Run `work` with every module in eval mode. Other threads see no change."""
+    before = mode.evaluating
+    try:
+        mode.evaluating = True
+        return work()
+    finally:
+        mode.evaluating = before
+
+
+class _Training:
+    """The attribute `training`, which `in_eval_mode` overrides for one thread."""
+
+    def __init__(self, default: bool) -> None:
+        self._default = default
+
+    def __get__(self, module: Module | None, owner: type | None = None) -> bool:
+        if module is None:
+            return self._default
+        return not mode.evaluating and vars(module).get("training", self._default)
+
+    def __set__(self, module: Module, training: bool) -> None:
+        vars(module)["training"] = training
+
+
 class Module:
     """Holds Parameters, buffers and other Modules as plain attributes. Calling it runs `forward`.
 
@@ -38,7 +63,7 @@ class Module:
     call `super().__init__()` or not.
     """
 
-    training: bool = True
+    training = _Training(True)
     _roles: Mapping[str, Role] = {}  # replaced on each change, so the class's own stays empty
 
     if TYPE_CHECKING:  # a subclass's forward may have any signature
@@ -63,12 +88,12 @@ class Module:
                     f"{cls.__name__}.{name} belongs to the class, so it would be neither trained "
                     "nor saved; assign it in __init__"
                 )
+        if isinstance(default := vars(cls).get("training"), bool):
+            cls.training = _Training(default)
         if vars(cls).get("__slots__"):
             raise KindError(f"{cls.__name__}: a Module's attributes cannot be in __slots__")
 
     def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if tracing.tracer is not None:
-            tracing.tracer.depend_on_object(self)
         return self.forward(*args, **kwargs)
 
     def __delattr__(self, name: str) -> None:
@@ -91,6 +116,7 @@ class Module:
         _refuse_hidden(where, value, constructing)
 
     def _check_new_name(self, op: str, name: str, taken: bool) -> None:
+        self._use_any_attribute()
         if not isinstance(name, str) or not name or "." in name:
             raise KindError(f"{op}: a name must be text without dots, not {name!r}")
         if taken:
@@ -125,9 +151,13 @@ class Module:
             raise KindError(f"{type(self).__name__}: needs a Module, not {describe(module)}")
         setattr(self, name, module)
 
-    def _children(self) -> list[tuple[str, Module]]:
+    def _use_any_attribute(self) -> None:
+        """A tracer does not watch this file, so it must be told."""
         if tracing.tracer is not None:
             tracing.tracer.depend_on_object(self)
+
+    def _children(self) -> list[tuple[str, Module]]:
+        self._use_any_attribute()
         for name, value in vars(self).items():  # a list may have grown since it was assigned
             _refuse_hidden(f"{type(self).__name__}.{name}", value, False)
         children = [(n, value) for n, value in vars(self).items() if isinstance(value, Module)]
@@ -153,6 +183,7 @@ class Module:
 
     def _tensors(self, *roles: Role, recurse: bool = True) -> Iterator[tuple[str, Any]]:
         """Every tensor in these roles under each of its names, a module's parameters first."""
+        self._use_any_attribute()
         for path, module in self._walk() if recurse else [("", self)]:
             for name in sorted(module._roles, key=lambda name: module._roles[name] != "parameter"):
                 if module._roles[name] in roles and (tensor := getattr(module, name)) is not None:

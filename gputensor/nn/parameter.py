@@ -10,9 +10,9 @@ from typing import Any, final
 from gputensor.core.device import Device, DeviceLike, default_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32
 from gputensor.core.errors import KindError
-from gputensor.core.record import Record, alias, empty
+from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.ops.checks import as_shape, check_tensor, dtype_of_kind
-from gputensor.ops.elementwise import copy
+from gputensor.ops.pointwise.elementwise import copy
 from gputensor.tensors import FloatTensor
 
 
@@ -68,7 +68,7 @@ class Parameter(FloatTensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-def restore(values: Record, requires_grad: bool) -> FloatTensor:
+def restore(values: TensorImpl, requires_grad: bool) -> FloatTensor:
     """A Parameter over the memory of `values`, which nothing else may hold."""
     parameter: FloatTensor = alias(values)
     parameter.__class__ = Parameter
@@ -85,7 +85,7 @@ def unwritten(
     return restore(empty(as_shape(layer, shape), chosen, place, building.meta), True)
 
 
-def rebind(parameter: Record, values: Record) -> None:
+def rebind(parameter: TensorImpl, values: TensorImpl) -> None:
     """Give a Parameter the dtype, device and memory of `values`. It stays the same object."""
     # Whoever remembers a version, as an optimizer does, must see this as a write.
     values._storage._version = parameter._storage._version + 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from gputensor.core.errors import ShapeError
-from gputensor.ops.checks import as_count, has_dims
+from gputensor.ops.checks import as_size, has_dims
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -19,4 +19,4 @@ def for_each_dim(op: str, what: str, value: Any, dims: int) -> tuple[Any, ...]:
 
 
 def as_sizes(op: str, what: str, value: Any, dims: int, least: int = 1) -> tuple[int, ...]:
-    return tuple([as_count(op, what, size, least) for size in for_each_dim(op, what, value, dims)])
+    return tuple([as_size(op, what, size, least) for size in for_each_dim(op, what, value, dims)])

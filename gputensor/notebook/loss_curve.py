@@ -13,7 +13,7 @@ from gputensor.core.tracing import tracing
 from gputensor.markup.charts import line_chart
 from gputensor.markup.elements import card
 from gputensor.markup.units import number_text
-from gputensor.notebook.shell import running_shell
+from gputensor.notebook.tracebacks import running_shell
 from gputensor.ops.checks import as_int, describe
 from gputensor.tensors import FloatTensor
 from gputensor.tensors.display import has_values

@@ -8,7 +8,13 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from gputensor.core.errors import DivisionError, IndexRangeError
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
+
+
+def running_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
 
 # These strike a step that is otherwise right, and the next try needs the memory. Other errors are
 # mistakes, whose variables are worth more to a debugger.
@@ -58,7 +64,7 @@ def _handles_tensors(frame: FrameType) -> bool:
     if str(frame.f_globals.get("__name__")).startswith("gputensor."):
         return True
     variables = {} if frame.f_locals is frame.f_globals else frame.f_locals
-    return any(isinstance(value, Record) for value in variables.values())
+    return any(isinstance(value, TensorImpl) for value in variables.values())
 
 
 def _chain(first: BaseException | None) -> Iterator[BaseException]:

@@ -1,1 +1,1 @@
-"""One definition for each op: its checks, its result's shape and dtype, and its gradient."""
+"""Each op is one object, with its checks, result, decomposition and gradient. See `op.py`."""

@@ -6,8 +6,10 @@ from typing import Any, SupportsIndex, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
+from gputensor.core import layout
 from gputensor.core.dtypes import AnyDType, Kind, Scalar, as_dtype, bool_, f32, f64, i64
 from gputensor.core.errors import (
+    ArgumentError,
     DeviceError,
     DTypeError,
     IndexRangeError,
@@ -15,13 +17,14 @@ from gputensor.core.errors import (
     KindError,
     ShapeError,
 )
-from gputensor.core.layout import MAX_PIECES, MAX_RANK, Shape, check_limits, common_shape
-from gputensor.core.record import Record, new_record
-from gputensor.core.storage import Form, Storage, form_of
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl, new_tensor
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=TensorImpl)
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Dims: TypeAlias = int | Sequence[int] | None
+
+_ALL_DIMS = [tuple(range(rank)) for rank in range(layout.MAX_RANK + 1)]
 
 
 def kind_name(kind: Kind) -> str:
@@ -29,7 +32,7 @@ def kind_name(kind: Kind) -> str:
 
 
 def describe(value: object) -> str:
-    if isinstance(value, Record):
+    if isinstance(value, TensorImpl):
         return f"a tensor of {kind_name(value.dtype.kind)} ({value.dtype}, shape {value.shape})"
     if value is None or isinstance(value, int | float):
         return f"the {type(value).__name__} {value}" if value is not None else "None"
@@ -44,8 +47,8 @@ def first_few(items: Sequence[object], most: int) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def is_float_tensor(value: object) -> TypeGuard[Record]:
-    return isinstance(value, Record) and value._dtype._is_float
+def is_float_tensor(value: object) -> TypeGuard[TensorImpl]:
+    return isinstance(value, TensorImpl) and value._dtype._is_float
 
 
 def has_dims(value: object) -> bool:
@@ -62,7 +65,7 @@ def as_int(op: str, what: str, value: Any) -> int:
     return operator.index(value)
 
 
-def as_ints(op: str, what: str, values: Any, most: int = MAX_RANK) -> tuple[int, ...]:
+def as_ints(op: str, what: str, values: Any, most: int = layout.MAX_RANK) -> tuple[int, ...]:
     """One int or a sequence of them. A range or an array may have `most`."""
     if type(values) is int:
         return (values,)
@@ -73,7 +76,7 @@ def as_ints(op: str, what: str, values: Any, most: int = MAX_RANK) -> tuple[int,
     return (as_int(op, what, values),)
 
 
-def check_length(op: str, values: Any, most: int = MAX_PIECES) -> None:
+def check_length(op: str, values: Any, most: int = layout.MAX_PIECES) -> None:
     """A range or a broadcast array may stand for more numbers than memory could hold."""
     if values[most:] if isinstance(values, range) else len(values) > most:
         raise ShapeError(f"{op}: this is beyond the limit of {most:,} pieces, sizes or dims")
@@ -82,26 +85,34 @@ def check_length(op: str, values: Any, most: int = MAX_PIECES) -> None:
 def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
     count = as_int(op, what, value)
     if count < least:
-        raise ShapeError(f"{op}: {what} must be at least {least}, not {count}")
+        raise ArgumentError(f"{op}: {what} must be at least {least}, not {count}")
     return count
+
+
+def as_size(op: str, what: str, value: Any, least: int = 0) -> int:
+    """A count of elements along a dim, which makes a bad one a fault of shape."""
+    size = as_int(op, what, value)
+    if size < least:
+        raise ShapeError(f"{op}: {what} must be at least {least}, not {size}")
+    return size
 
 
 def as_eps(op: str, eps: object) -> float:
     eps = as_scalar(op, f64, eps)
     if not eps >= 0:
-        raise ShapeError(f"{op}: eps must be at least 0, not {eps}")
+        raise ArgumentError(f"{op}: eps must be at least 0, not {eps}")
     return eps
 
 
-def as_shape(op: str, shape: Any) -> Shape:
+def as_shape(op: str, shape: Any) -> layout.Shape:
     sizes = as_ints(op, "a size", shape)
     if sizes and min(sizes) < 0:
         raise ShapeError(f"{op}: shape {sizes} has a negative size")
-    check_limits(sizes)
+    layout.check_limits(sizes)
     return sizes
 
 
-def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
+def as_dim(op: str, x: TensorImpl, dim: Any, rank: int | None = None) -> int:
     """A dim counted from the front, among x's own or `rank` of them."""
     rank = len(x._layout.shape) if rank is None else rank
     number = dim if type(dim) is int else as_int(op, "dim", dim)
@@ -111,11 +122,11 @@ def as_dim(op: str, x: Record, dim: Any, rank: int | None = None) -> int:
     return number % rank
 
 
-def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
+def as_dims(op: str, x: TensorImpl, dims: Dims) -> tuple[int, ...]:
     """Distinct ascending dims; None is all. Dims 0 and -1 of a rank-0 tensor are none."""
     rank = len(x._layout.shape)
     if dims is None:
-        return tuple(range(rank))
+        return _ALL_DIMS[rank]
     if rank and type(dims) is int:
         return (as_dim(op, x, dims, rank),)
     chosen = sorted([as_dim(op, x, dim, rank or 1) for dim in as_ints(op, "dim", dims)])
@@ -127,11 +138,11 @@ def as_dims(op: str, x: Record, dims: Dims) -> tuple[int, ...]:
 def check_choice(op: str, what: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
-        raise ShapeError(f"{op}: {what} must be one of {listed}, not {value!r}")
+        raise ArgumentError(f"{op}: {what} must be one of {listed}, not {value!r}")
 
 
 def check_tensor(op: str, value: object, kind: Kind | None = None, what: str = "the input") -> None:
-    if not isinstance(value, Record):
+    if not isinstance(value, TensorImpl):
         raise KindError(
             f"{op}: {what} must be a tensor, not {describe(value)}; make one with gt.tensor(...)"
         )
@@ -142,11 +153,11 @@ def check_tensor(op: str, value: object, kind: Kind | None = None, what: str = "
         )
 
 
-def check_same_dtype(op: str, a: Record, b: object) -> None:
-    if isinstance(b, Record) and a._dtype is b._dtype:
+def check_same_dtype(op: str, a: TensorImpl, b: object) -> None:
+    if isinstance(b, TensorImpl) and a._dtype is b._dtype:
         return
     check_tensor(op, b, what="the other operand")
-    assert isinstance(b, Record)
+    assert isinstance(b, TensorImpl)
     kinds = {a.dtype.kind, b.dtype.kind}
     if len(kinds) == 1:
         wider = max(a.dtype, b.dtype, key=lambda dtype: dtype.size_in_bytes)
@@ -161,12 +172,12 @@ def check_same_dtype(op: str, a: Record, b: object) -> None:
     raise KindError(f"{op}: {describe(a)} and {describe(b)} are of different kinds; {fix}")
 
 
-def check_same_shape(op: str, a: Record, b: Record, fix: str) -> None:
+def check_same_shape(op: str, a: TensorImpl, b: TensorImpl, fix: str) -> None:
     if a._layout.shape != b._layout.shape:
         raise ShapeError(f"{op}: shapes {a.shape} and {b.shape} must be equal; {fix}")
 
 
-def check_same_device(op: str, a: Record, b: Record) -> None:
+def check_same_device(op: str, a: TensorImpl, b: TensorImpl) -> None:
     if a._storage.device is not b._storage.device:
         raise DeviceError(
             f"{op}: one tensor is on {a.device} and another on {b.device}, and tensors never "
@@ -174,7 +185,7 @@ def check_same_device(op: str, a: Record, b: Record) -> None:
         )
 
 
-def check_companion(op: str, x: Record, other: Record, what: str) -> None:
+def check_companion(op: str, x: TensorImpl, other: TensorImpl, what: str) -> None:
     """A Float on x's device, with x's dtype or the one that x is computed in."""
     check_tensor(op, other, Kind.FLOAT, what)
     if other.dtype is not x.dtype._compute:
@@ -182,8 +193,8 @@ def check_companion(op: str, x: Record, other: Record, what: str) -> None:
     check_same_device(op, x, other)
 
 
-def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:
-    shape = common_shape(a, b)
+def broadcast_shapes(op: str, a: layout.Shape, b: layout.Shape) -> layout.Shape:
+    shape = layout.common_shape(a, b)
     if shape is None:
         raise ShapeError(
             f"{op}: shapes {a} and {b} do not broadcast; "
@@ -192,8 +203,8 @@ def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:
     return shape
 
 
-def check_broadcasts_to(op: str, shape: Shape, target: Shape) -> None:
-    if shape != target and common_shape(shape, target) != target:
+def check_broadcasts_to(op: str, shape: layout.Shape, target: layout.Shape) -> None:
+    if shape != target and layout.common_shape(shape, target) != target:
         raise ShapeError(
             f"{op}: shape {shape} does not broadcast to {target}; "
             "counted from the last dim, its sizes must be the same or 1"
@@ -206,8 +217,8 @@ def python_number(value: object) -> Scalar | None:
         return value  # type: ignore[return-value]
     if isinstance(value, np.generic):
         if value.dtype.kind in "biuf" or value.dtype.name == "bfloat16":
-            number: Scalar = value.item()
-            return number
+            out: Scalar | None = value.item()
+            return out
         return None
     return value if isinstance(value, int | float) else None
 
@@ -224,7 +235,11 @@ def as_scalar(op: str, dtype: AnyDType, value: object, in_range: bool = True) ->
     """A number that may stand beside a tensor of this dtype."""
     number = python_number(value)
     if number is None:
-        fix = "" if isinstance(value, Record) else "; make arrays into tensors with gt.tensor(...)"
+        fix = (
+            ""
+            if isinstance(value, TensorImpl)
+            else "; make arrays into tensors with gt.tensor(...)"
+        )
         raise KindError(f"{op}: needs a number here, not {describe(value)}{fix}")
     if dtype._is_float:
         try:
@@ -256,9 +271,9 @@ def out_of_range(op: str, number: object, dtype: AnyDType) -> IntRangeError:
     )
 
 
-def as_operand(op: str, x: Record, other: Any) -> Any:
+def as_operand(op: str, x: TensorImpl, other: Any) -> Any:
     """A tensor of x's dtype, or a number that suits it."""
-    if isinstance(other, Record):
+    if isinstance(other, TensorImpl):
         if other._dtype is not x._dtype:
             check_same_dtype(op, x, other)
         return other
@@ -272,12 +287,14 @@ def dtype_of_kind(op: str, dtype: object, kind: Kind) -> AnyDType:
     return chosen
 
 
-def result_of(op: str, shape: Shape, dtype: AnyDType, first: Record, *others: Record) -> Any:
+def result_of(
+    op: str, shape: layout.Shape, dtype: AnyDType, first: TensorImpl, *others: TensorImpl
+) -> Any:
     """An unwritten result on its inputs' one device. It is meta if any of them is."""
-    return result_in(op, form_of(shape, dtype), (first, *others))
+    return result_in(op, layout.spec_of(shape, dtype), (first, *others))
 
 
-def result_in(op: str, form: Form, inputs: Sequence[Record]) -> Any:
+def result_in(op: str, form: layout.TensorSpec, inputs: Sequence[TensorImpl]) -> Any:
     """`result_of` for an op that has worked out its result's form before."""
     device, meta = inputs[0]._storage.device, False
     for tensor in inputs:
@@ -286,4 +303,5 @@ def result_in(op: str, form: Form, inputs: Sequence[Record]) -> Any:
             check_same_device(op, inputs[0], tensor)
         if storage._array is None:
             meta = True
-    return new_record(Storage(device, form.nbytes, meta, form), form.layout, form.dtype)
+    storage = Storage(device, form.nbytes, meta, layout.spec_of(form.shape, form.dtype))
+    return new_tensor(storage, form.layout, form.dtype)

@@ -3,6 +3,7 @@
 Their gradients are those of the sum of all ranks' losses, so backward is collective too.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -10,91 +11,138 @@ from gputensor.core.collectives import Collective, Pattern
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import IndexRangeError, KindError, MetaTensorError, ShapeError
-from gputensor.core.graph import attach, tracked
-from gputensor.core.layout import Shape
-from gputensor.core.ranks import Ranks, current_ranks
-from gputensor.core.record import Record, alias, empty
+from gputensor.core.layout import Shape, TensorSpec, spec_of
+from gputensor.core.ranks import ProcessGroup, current_ranks
+from gputensor.core.tensor import TensorImpl, empty
+from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_int, check_choice, check_tensor
-from gputensor.ops.elementwise import apply, cast, contiguous, copy, filled
-from gputensor.ops.expression import div
+from gputensor.ops.indexing.views import reshape, unsqueeze
+from gputensor.ops.op import InPlace, Op
+from gputensor.ops.pointwise.elementwise import apply, cast, contiguous, copy, filled
+from gputensor.ops.pointwise.expression import div
 from gputensor.ops.reductions import reduce
-from gputensor.ops.views import reshape, unsqueeze
 
 
 def exchange(
-    ranks: Ranks, pattern: Pattern, purpose: str, x: Record, out: Record, root: int = 0
+    ranks: ProcessGroup,
+    pattern: Pattern,
+    purpose: str,
+    x: TensorImpl,
+    out: TensorImpl,
+    root: int = 0,
 ) -> None:
     """One collective on contiguous tensors, among more than one rank and unseen by the graph."""
-    op = purpose.partition(" ")[0]
-    if x.is_meta:
-        raise MetaTensorError(f"{op}: a meta tensor has no values to send")
-    purpose += f" ({x.dtype} {x.shape} on {x.device.type})"
-    if 0 in x.shape:  # nothing to carry, but the ranks must still find that they agree on that
-        x = filled(x, 0, (ranks.size,))
-        out = empty((ranks.size**2,), x.dtype, x.device)
-    carrier = ranks.carrier(op, x.device)
-    out._storage._version += 1
-    dispatch(Collective(pattern, x.dtype, prod(x.shape), purpose, carrier, root), (x,), (out,))
+    bind(Exchange(purpose.partition(" ")[0], pattern, purpose, root), out, x, ranks)
+
+
+class Exchange(InPlace):
+    name: str
+    pattern: Pattern
+    purpose: str
+    root: int
+
+    def write(self, out: TensorImpl, x: TensorImpl, ranks: ProcessGroup) -> None:
+        if x.is_meta:
+            raise MetaTensorError(f"{self.name}: a meta tensor has no values to send")
+        purpose = f"{self.purpose} ({x.dtype} {x.shape} on {x.device.type})"
+        if 0 in x.shape:  # nothing to carry, but the ranks must still find that they agree on that
+            x = filled(x, 0, (ranks.size,))
+            out = empty((ranks.size**2,), x.dtype, x.device)
+        carrier = ranks.carrier(self.name, x.device)
+        out._storage._version += 1
+        primitive = Collective(self.pattern, x.dtype, prod(x.shape), purpose, carrier, self.root)
+        dispatch(primitive, (x,), (out,))
 
 
 def _exchanged(pattern: Pattern, purpose: str, x: R, shape: Shape, root: int = 0) -> R:
     ranks = current_ranks(pattern)
     if ranks.size == 1:
-        return copy(alias(x))  # type: ignore[no-any-return]
+        return copy(x)
     out: R = empty(shape, x.dtype, x.device)
-    exchange(ranks, pattern, purpose, contiguous(alias(x)), out, root)
+    exchange(ranks, pattern, purpose, contiguous(x), out, root)
     return out
 
 
-def _summed(pattern: Pattern, x: Record, how: str, shape: Shape) -> Any:
+def _summed(pattern: Pattern, x: TensorImpl, how: str, shape: Shape) -> Any:
     """Halves are added in f32 and rounded once, and Ints and Bools in i64."""
     is_float = x.dtype.kind is Kind.FLOAT
     if how == "mean" and not is_float:
         raise KindError(f"{pattern}: 'mean' needs a Float tensor, not {x.dtype}; use cast_float()")
-    wide = cast(alias(x), x.dtype._compute if is_float else i64)
+    wide = cast(x, x.dtype._compute if is_float else i64)
     total = _exchanged(pattern, f"{pattern} {how!r}", wide, shape)
     if how == "mean":
         return apply(div, total, current_ranks(pattern).size, dtype=x.dtype)
     return cast(total, x.dtype) if is_float else total
 
 
-def all_reduce(x: Record, how: str) -> Any:
+def all_reduce(x: TensorImpl, how: str) -> Any:
     check_tensor("all_reduce", x)
     check_choice("all_reduce", "op", how, ("sum", "mean", "max", "min"))
     if how in ("max", "min"):  # neither MPI's nor NCCL's own promise to pass on NaN
         each = all_gather(unsqueeze(x, 0), f"all_reduce {how!r}")
         return reduce("max" if how == "max" else "min", each, 0)
-    out = _summed("all_reduce", x, how, x.shape)
-    if tracked(x):
-        attach("all_reduce", out, (x,), lambda grad, _: (all_reduce(grad, how),))
-    return out
+    return bind(AllReduce(how), x)
+
+
+class AllReduce(Op):
+    name = "all_reduce"
+    how: str
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        return spec_of(x.shape, x.dtype if x.dtype._is_float else i64)
+
+    def forward(self, x: TensorImpl) -> Any:
+        return _summed("all_reduce", x, self.how, x.shape)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
+        return (bind(self, grad),)
 
 
 def all_gather(x: R, purpose: str = "all_gather") -> R:
     check_tensor("all_gather", x)
-    x = x if x.shape else reshape(x, (1,))
-    shape = (current_ranks("all_gather").size * x.shape[0], *x.shape[1:])
-    out = _exchanged("all_gather", purpose, x, shape)
-    if tracked(x):
-        attach("all_gather", out, (x,), lambda grad, _: (reduce_scatter(grad, "sum"),))
+    out: R = bind(AllGather(purpose), x if x.shape else reshape(x, (1,)))
     return out
 
 
-def reduce_scatter(x: Record, how: str) -> Any:
+class AllGather(Op):
+    name = "all_gather"
+    purpose: str
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        return spec_of((current_ranks(self.name).size * x.shape[0], *x.shape[1:]), x.dtype)
+
+    def forward(self, x: TensorImpl) -> TensorImpl:
+        return _exchanged("all_gather", self.purpose, x, self.infer(x).shape)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
+        return (reduce_scatter(grad, "sum"),)
+
+
+def reduce_scatter(x: TensorImpl, how: str) -> Any:
     op = "reduce_scatter"
     check_tensor(op, x)
     check_choice(op, "op", how, ("sum", "mean"))
-    size = current_ranks(op).size
-    if not x.shape or x.shape[0] % size:
-        raise ShapeError(f"{op}: needs a dim 0 that the {size} ranks divide, not shape {x.shape}")
-    out = _summed("reduce_scatter", x, how, (x.shape[0] // size, *x.shape[1:]))
+    return bind(ReduceScatter(how, current_ranks(op).size), x)
 
-    def rule(grad: Record, _: object) -> tuple[Record]:
-        return (all_gather(apply(div, grad, size) if how == "mean" else grad),)
 
-    if tracked(x):
-        attach(op, out, (x,), rule)
-    return out
+class ReduceScatter(Op):
+    name = "reduce_scatter"
+    how: str
+    size: int
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        if not x.shape or x.shape[0] % self.size:
+            raise ShapeError(
+                f"{self.name}: needs a dim 0 that the {self.size} ranks divide, not shape {x.shape}"
+            )
+        dtype = x.dtype if x.dtype._is_float else i64
+        return spec_of((x.shape[0] // self.size, *x.shape[1:]), dtype)
+
+    def forward(self, x: TensorImpl) -> Any:
+        return _summed("reduce_scatter", x, self.how, self.infer(x).shape)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
+        return (all_gather(apply(div, grad, self.size) if self.how == "mean" else grad),)
 
 
 def broadcast(x: R, root: int) -> R:
@@ -103,12 +151,21 @@ def broadcast(x: R, root: int) -> R:
     ranks, root = current_ranks(op), as_int(op, "root", root)
     if not 0 <= root < ranks.size:
         raise IndexRangeError(f"{op}: root must be a rank from 0 to {ranks.size - 1}, not {root}")
-    out = _exchanged("broadcast", f"{op} from rank {root}", x, x.shape, root)
-
-    def rule(grad: Record, _: object) -> tuple[Record]:
-        total = all_reduce(grad, "sum")
-        return (total if ranks.rank == root else filled(total, 0),)
-
-    if tracked(x):
-        attach(op, out, (x,), rule)
+    out: R = bind(BroadcastFrom(root, ranks.rank == root), x)
     return out
+
+
+class BroadcastFrom(Op):
+    name = "broadcast"
+    root: int
+    is_root: bool
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        return spec_of(x.shape, x.dtype)
+
+    def forward(self, x: TensorImpl) -> TensorImpl:
+        return _exchanged("broadcast", f"broadcast from rank {self.root}", x, x.shape, self.root)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
+        total = all_reduce(grad, "sum")
+        return (total if self.is_root else filled(total, 0),)

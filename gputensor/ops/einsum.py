@@ -6,20 +6,20 @@ from math import prod
 from typing import NamedTuple
 
 from gputensor.core.dtypes import Kind
-from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.layout import Layout
-from gputensor.core.record import Record
-from gputensor.ops import views
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import R, check_same_dtype, check_tensor
-from gputensor.ops.elementwise import cast, copy, widened
+from gputensor.ops.indexing import views
 from gputensor.ops.matmul import product
+from gputensor.ops.pointwise.elementwise import cast, copy, upcast
 from gputensor.ops.reductions import reduce
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Labelled(NamedTuple):
-    tensor: Record
+    tensor: TensorImpl
     labels: list[str]  # letters, and for dims under `...` their distance from its end
 
 
@@ -44,11 +44,11 @@ def einsum(spec: str, tensors: Sequence[R]) -> R:
     return copy(out) if out._storage is tensors[0]._storage else out
 
 
-def _parse(spec: str, tensors: Sequence[Record]) -> tuple[list[_Labelled], list[str]]:
+def _parse(spec: str, tensors: Sequence[TensorImpl]) -> tuple[list[_Labelled], list[str]]:
     inputs, arrow, written = spec.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(tensors):
-        raise ShapeError(f"einsum: {spec!r} has {len(terms)} terms for {len(tensors)} tensors")
+        raise ArgumentError(f"einsum: {spec!r} has {len(terms)} terms for {len(tensors)} tensors")
     operands = []
     for term, tensor in zip(terms, tensors):
         labels = _labels(spec, term, len(tensor.shape) - len(term.replace("...", "")))
@@ -60,14 +60,16 @@ def _parse(spec: str, tensors: Sequence[Record]) -> tuple[list[_Labelled], list[
         written = "..." + "".join(sorted(c for c in used if c.isalpha() and used.count(c) == 1))
     output = _labels(spec, written, len({label for label in used if label.isdigit()}))
     if len(set(output)) != len(output) or not set(output) <= set(used):
-        raise ShapeError(f"einsum: each output letter of {spec!r} must be an input's, and be new")
+        raise ArgumentError(
+            f"einsum: each output letter of {spec!r} must be an input's, and be new"
+        )
     return operands, output
 
 
 def _labels(spec: str, term: str, unnamed: int) -> list[str]:
     match = _TERM.fullmatch(term)
     if match is None:
-        raise ShapeError(f"einsum: {term!r} in {spec!r} must be letters, with at most one '...'")
+        raise ArgumentError(f"einsum: {term!r} in {spec!r} must be letters, with at most one '...'")
     before, dots, after = match.groups()
     return [*before, *(map(str, range(unnamed, 0, -1)) if dots else ()), *after]
 
@@ -98,7 +100,7 @@ def _diagonals(operand: _Labelled, sizes: dict[str, int]) -> _Labelled:
         return Layout(shape, strides, layout.offset)
 
     if distinct != labels:
-        tensor = views.carve("einsum", tensor, choose)
+        tensor = views.select("einsum", tensor, choose)
     return _Labelled(views.broadcast_as(tensor, [sizes[label] for label in distinct]), distinct)
 
 
@@ -116,13 +118,13 @@ def _contract(
     """Partial results of halves stay in f32, so that the whole is rounded once."""
     a, b = _summed(a, wanted | set(b.labels)), _summed(b, wanted | set(a.labels))
     if a.tensor.dtype is not b.tensor.dtype:
-        a, b = (x._replace(tensor=widened(x.tensor)) for x in (a, b))
+        a, b = (x._replace(tensor=upcast(x.tensor)) for x in (a, b))
     shared = [label for label in a.labels if label in b.labels]
     batch = [label for label in shared if label in wanted]
     inner = [label for label in shared if label not in wanted]
     rows, columns = ([label for label in x.labels if label not in shared] for x in (a, b))
 
-    def matrices(x: _Labelled, first: list[str], second: list[str]) -> Record:
+    def matrices(x: _Labelled, first: list[str], second: list[str]) -> TensorImpl:
         order = [x.labels.index(label) for label in batch + first + second]
         groups = [*([label] for label in batch), first, second]
         shape = [prod(sizes[label] for label in group) for group in groups]

@@ -5,33 +5,86 @@ from __future__ import annotations
 import copy
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from gputensor.core.device import Device, StandIn, usable_device
-from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Scalar, i64
 from gputensor.core.errors import FormatError, IntRangeError, KindError
-from gputensor.core.layout import Layout
+from gputensor.core.layout import Layout, TensorSpec
 from gputensor.core.locks import new_lock
-from gputensor.core.primitives import Drawing
-from gputensor.core.record import Record, alias
+from gputensor.core.primitives import RandomPrimitive
+from gputensor.core.tensor import TensorImpl, empty
 from gputensor.core.tracing import traced_by, tracing
 from gputensor.core.transfer import download, upload
+from gputensor.ops.bind import bind
 from gputensor.ops.checks import as_int, check_tensor, describe
-from gputensor.ops.expression import Expr, add, eq, pick, position
 from gputensor.ops.host import to_numpy
-from gputensor.ops.writes import store
+from gputensor.ops.indexing.views import Slice
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.op import Op
+from gputensor.ops.pointwise import elementwise
+from gputensor.ops.pointwise.expression import Expr, add, eq, pick, position
+
+T = TypeVar("T")
 
 _CALL_NUMBER = Layout((), (), 1)
 _DRAWS = "draws."
 
 
+class Tape(Protocol):
+    """A checkpoint's record of what was taken from generators, which its second run reads back.
+
+    That run must not touch the generators, since other threads may be drawing from them.
+    """
+
+    def take(self, draw: Callable[[], TensorImpl]) -> TensorImpl: ...
+
+    def seed(self, write: Callable[[], None]) -> None: ...
+
+
+class _Taping(threading.local):
+    tape: Tape | None = None
+
+
+taping = _Taping()
+
+
+@contextmanager
+def taped_by(tape: Tape | None) -> Iterator[None]:
+    outer, taping.tape = taping.tape, tape
+    try:
+        yield
+    finally:
+        taping.tape = outer
+
+
+def taken(draw: Callable[[], TensorImpl]) -> TensorImpl:
+    """`draw` advances a generator, and gives a new tensor that nothing will write to."""
+    return draw() if taping.tape is None else taping.tape.take(draw)
+
+
 def _seeded(seed: Expr, draws: Expr) -> Expr:
     return pick(eq(position, 0), seed, draws)
+
+
+class Draw(Op):
+    """Random values from a generator's state, which the generator then moves on."""
+
+    name = "random"
+    source: RandomPrimitive
+    form: TensorSpec
+
+    def infer(self, state: TensorImpl, *scalars: Scalar) -> TensorSpec:
+        return self.form
+
+    def primitive(self, state: TensorImpl, *scalars: Scalar) -> RandomPrimitive:
+        return self.source
 
 
 class Generator:
@@ -42,8 +95,9 @@ class Generator:
 
     def __init__(self, seed: int | None = None) -> None:
         self._lock = new_lock()
-        self._states: dict[Device, Record] = {}
-        self.manual_seed(secrets.randbits(63) if seed is None else seed)
+        self._states: dict[Device, TensorImpl] = {}
+        with taped_by(None):
+            self.manual_seed(secrets.randbits(63) if seed is None else seed)
 
     def manual_seed(self, seed: int) -> Self:
         """Start again from this seed, on every device."""
@@ -77,12 +131,22 @@ class Generator:
 
     def _go_to(self, seed: int, forks: int, draws: dict[str, int]) -> None:
         """States are written in place, since compiled functions hold them."""
+        if taping.tape is not None:
+            taping.tape.seed(partial(self._go_to, seed, forks, draws))
+            return
+        if tracing.tracer is not None and self._states:
+            tracing.tracer.depend_on_value("the seed", self._start)
+        elif tracing.tracer is not None:
+            tracing.tracer.require_python("it seeds a generator that has never drawn")
         with self._lock:
             self._seed, self._forks, self._first_draws = seed, forks, draws
             for device, state in self._states.items():
                 store("manual_seed", _seeded, (state,), seed, draws.get(str(device), 0))
 
-    def _state(self, device: Device) -> Record:
+    def _start(self) -> str:
+        return repr((self._seed, self._forks, self._first_draws, len(self._states)))
+
+    def _state(self, device: Device) -> TensorImpl:
         """The seed and the number of draws so far."""
         if tracing.tracer is not None:  # a fork gives the child new states
             tracing.tracer.depend_on_value("the random stream", partial(vars(self).get, "_states"))
@@ -93,20 +157,21 @@ class Generator:
                     self._states[device] = upload(start, device)
             return self._states[device]
 
-    def _draw(
-        self,
-        primitive: Drawing,
-        inputs: Sequence[Record],
-        outputs: Sequence[Record],
-        scalars: Sequence[Scalar] = (),
-    ) -> None:
-        if outputs[0].is_meta or 0 in outputs[0].shape:
-            return
+    def _draw(self, op: Draw, device: Device, meta: bool, *scalars: Scalar) -> Any:
+        if meta or 0 in op.form.shape:  # which draws nothing, so it needs no state
+            return bind(op, empty((0,), i64, device, meta), *scalars)
+        if taping.tape is None:
+            return self._use(device, lambda state: bind(op, state, *scalars))
+        return bind(op, taken(partial(self._use, device, elementwise.copy)), *scalars)
+
+    def _use(self, device: Device, read: Callable[[TensorImpl], T]) -> T:
+        """Show `read` the state, and move on by one draw."""
         with self._lock:
-            state = self._state(outputs[0].device)
-            dispatch(primitive, (state, *inputs), outputs, scalars)
-            calls = alias(state, _CALL_NUMBER)
+            state = self._state(device)
+            result = read(state)
+            calls = bind(Slice("random", _CALL_NUMBER, _CALL_NUMBER), state)
             store("random", add, (calls,), calls, 1)
+        return result
 
     def __copy__(self) -> Self:
         """A copy draws what this one would, and neither advances the other."""

@@ -1,26 +1,67 @@
 """Moving values to the host, and between devices."""
 
-from gputensor.core.backend import Array
-from gputensor.core.device import DeviceLike, usable_device
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dtypes import Array
 from gputensor.core.errors import MetaTensorError
-from gputensor.core.record import Record, alias
+from gputensor.core.grad_mode import mode, unrecorded
+from gputensor.core.layout import TensorSpec, spec_of
+from gputensor.core.tensor import KIND_CLASSES, MovedFrom, TensorImpl
 from gputensor.core.transfer import download, upload
+from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
-from gputensor.ops.elementwise import contiguous
+from gputensor.ops.op import Op
+from gputensor.ops.pointwise.elementwise import contiguous, detach
 
 
-def to_numpy(op: str, x: Record) -> Array:
+def to_numpy(op: str, x: TensorImpl) -> Array:
     if x.is_meta:
         raise MetaTensorError(
             f"{op}: a meta tensor (shape {x.shape}) has no values; give it some with copy_"
         )
-    return download(contiguous(alias(x)))
+    return download(contiguous(detach(x)))
+
+
+class Transfer(Op):
+    """A copy on the device that is its second input."""
+
+    name: str
+
+    def infer(self, x: TensorImpl, device: Device) -> TensorSpec:
+        return spec_of(x.shape, x.dtype)
+
+    def forward(self, x: TensorImpl, device: Device) -> Any:
+        return upload(to_numpy(self.name, x), device)
+
+    def save(self, out: TensorImpl, x: TensorImpl, device: Device) -> tuple[Device]:
+        return (x.device,)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool], home: Device) -> tuple[TensorImpl]:
+        return (move(grad, home),)
 
 
 def to_device(x: R, device: DeviceLike) -> R:
-    target = usable_device(device)
-    if target is x.device and not x.is_meta:
-        return x
-    out: R = upload(to_numpy("to_device", x), target)
-    out._requires_grad = x._requires_grad
+    """The copy is a leaf. It remembers its origin, so that backward can refuse to stop there."""
+    out = unrecorded(move, x, device, "to_device")
+    if out is not x and x._requires_grad:
+        out._requires_grad = True
+        out._moved_from = _origin(x) if mode.enabled else None
     return out
+
+
+def move(x: R, device: DeviceLike, op: str = "to") -> R:
+    """`to_device`, with a gradient that moves back."""
+    target = usable_device(device)
+    return x if target is x.device and not x.is_meta else bind(Transfer(op), x, target)
+
+
+def _origin(x: TensorImpl) -> MovedFrom:
+    if x._node is not None:
+        return MovedFrom(f"the result of {x._node.name}", ())
+    if type(x) is not KIND_CLASSES[x._dtype.kind]:
+        return MovedFrom("a Parameter", ())
+    earlier = x._moved_from or MovedFrom(None, ())
+    return earlier._replace(originals=tuple(map(weakref.ref, [*earlier.living(), x])))

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
-from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, Kind, f32
 from gputensor.core.errors import DTypeError, KindError, ShapeError
-from gputensor.core.graph import Rule, attach, tracked
-from gputensor.core.layout import Layout, Shape, broadcast, common_shape
+from gputensor.core.layout import Layout, Shape, TensorSpec, broadcast, common_shape, spec_of
 from gputensor.core.primitives import Matmul
-from gputensor.core.record import alias
-from gputensor.core.storage import Form, form_of
-from gputensor.ops.checks import R, check_same_dtype, check_tensor, result_in
-from gputensor.ops.elementwise import cast, filled
-from gputensor.ops.views import reshape, squeeze, transpose, unsqueeze
+from gputensor.core.tensor import TensorImpl, alias
+from gputensor.ops.bind import bind
+from gputensor.ops.checks import R, broadcast_shapes, check_same_dtype, check_tensor
+from gputensor.ops.indexing.views import reshape, squeeze, transpose, unsqueeze
+from gputensor.ops.op import Op, Operands
+from gputensor.ops.pointwise.elementwise import cast, filled
 
 _EXACT, _TF32 = Matmul(allow_tf32=False), Matmul(allow_tf32=True)
 _for_f32 = _EXACT
@@ -41,9 +40,13 @@ def matmul_for(dtype: AnyDType) -> Matmul:
 
 
 def matmul(a: R, b: R) -> R:
-    check_tensor("matmul", a)
-    check_same_dtype("matmul", a, b)
+    if not (isinstance(a, TensorImpl) and isinstance(b, TensorImpl) and a._dtype is b._dtype):
+        check_tensor("matmul", a)
+        check_same_dtype("matmul", a, b)
     left, right = a._layout.shape, b._layout.shape
+    if len(left) == len(right) > 1:  # `product`, written out for speed
+        out: R = bind(_PRODUCTS[a._dtype is f32 and _for_f32.allow_tf32][False], a, b)
+        return out
     _check_operands(a._dtype, left, right)
     if len(right) == 1:
         return squeeze(matmul(a, unsqueeze(b, 1)), -1)
@@ -71,42 +74,60 @@ def _check_operands(dtype: AnyDType, left: Shape, right: Shape) -> None:
         raise ShapeError(f"matmul: the batch dims of shapes {left} and {right} do not broadcast")
 
 
-def product(a: R, b: R, wide: bool = False) -> R:
-    """Of checked stacks of matrices. `wide` leaves the product of halves in f32."""
-    dtype = a._dtype
-    form, a_spread, b_spread, rule = _recipe(a._layout, b._layout, dtype, wide)
-    out: R = result_in("matmul", form, (a, b))
-    if a._layout.shape[-1] == 0:
-        out = filled(out, 0)
-    else:
-        inputs = alias(a, a_spread) if a_spread else a, alias(b, b_spread) if b_spread else b
-        dispatch(matmul_for(dtype), inputs, (out,))
-    if tracked(a, b):
-        saved = a if b._requires_grad else None, b if a._requires_grad else None
-        attach("matmul", out, (a, b), rule, *saved)
-    return out
+class Product(Op):
+    """Of stacks of matrices of one dtype. `wide` leaves the product of halves in f32."""
 
+    name = "matmul"
+    allow_tf32: bool
+    wide: bool
 
-@lru_cache(maxsize=4096)
-def _recipe(
-    a: Layout, b: Layout, dtype: AnyDType, wide: bool
-) -> tuple[Form, Layout | None, Layout | None, Rule]:
-    """The result's form, each input's layout over the whole batch if it lacks some, and a rule."""
-    batch = common_shape(a.shape[:-2], b.shape[:-2]) or ()
-    form = form_of((*batch, a.shape[-2], b.shape[-1]), dtype._compute if wide else dtype)
-    a_spread, b_spread = (
-        None if x.shape[:-2] == batch else broadcast(x, batch + x.shape[-2:]) for x in (a, b)
-    )
-    a_way, b_way = (_is_transposed(a), bool(a_spread)), (_is_transposed(b), bool(b_spread))
+    def infer(self, a: TensorImpl, b: TensorImpl) -> TensorSpec:
+        _check_operands(a._dtype, a.shape, b.shape)
+        batch = broadcast_shapes(self.name, a.shape[:-2], b.shape[:-2])
+        dtype = a._dtype._compute if self.wide else a._dtype
+        return spec_of((*batch, a.shape[-2], b.shape[-1]), dtype)
 
-    def rule(grad: R, needed: Sequence[bool], a: R, b: R) -> tuple[R | None, R | None]:
+    def primitive(self, a: TensorImpl, b: TensorImpl) -> Matmul | None:
+        return Matmul(self.allow_tf32) if a.shape[-1] else None
+
+    def operands(self, out: TensorImpl, a: TensorImpl, b: TensorImpl) -> Operands:
+        batch = out.shape[:-2]
+        inputs = [
+            x if x.shape[:-2] == batch else alias(x, broadcast(x._layout, batch + x.shape[-2:]))
+            for x in (a, b)
+        ]
+        return inputs, (out,), ()
+
+    def forward(self, a: TensorImpl, b: TensorImpl) -> TensorImpl:
+        out: TensorImpl = self.allocate(self.infer(a, b), (a, b))
+        return filled(out, 0)
+
+    def save(self, out: TensorImpl, a: TensorImpl, b: TensorImpl) -> Sequence[Any]:
+        ways = [(_is_transposed(x._layout), x.shape[:-2] != out.shape[:-2]) for x in (a, b)]
+        return a if b._requires_grad else None, b if a._requires_grad else None, a._dtype, *ways
+
+    def vjp(
+        self,
+        grad: TensorImpl,
+        needed: Sequence[bool],
+        a: TensorImpl,
+        b: TensorImpl,
+        dtype: AnyDType,
+        *ways: Any,
+    ) -> Sequence[TensorImpl | None]:
         grad = cast(grad, dtype)
         return (
-            _gradient(grad, transpose(b), *a_way) if needed[0] else None,
-            _gradient(transpose(a), grad, *b_way) if needed[1] else None,
+            _gradient(grad, transpose(b), *ways[0]) if needed[0] else None,
+            _gradient(transpose(a), grad, *ways[1]) if needed[1] else None,
         )
 
-    return form, a_spread, b_spread, rule
+
+_PRODUCTS = [[Product(tf32, wide) for wide in (False, True)] for tf32 in (False, True)]
+
+
+def product(a: R, b: R, wide: bool = False) -> R:
+    out: R = bind(_PRODUCTS[a._dtype is f32 and _for_f32.allow_tf32][wide], a, b)
+    return out
 
 
 def _is_transposed(x: Layout) -> bool:

@@ -7,17 +7,18 @@ import numpy as np
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, Kind, f64, i64
-from gputensor.core.errors import Error, ShapeError
-from gputensor.core.layout import Shape, check_limits
+from gputensor.core.errors import ArgumentError, Error, ShapeError
+from gputensor.core.layout import Shape, check_limits, spec_of
 from gputensor.core.primitives import Random
-from gputensor.core.record import Record, alias, empty
-from gputensor.ops import functions, views
-from gputensor.ops.checks import as_count, as_int, as_scalar, check_tensor, out_of_range
-from gputensor.ops.elementwise import apply, cast, filled
-from gputensor.ops.expression import Expr, checked, div, le, mul, pick
-from gputensor.ops.gathering import gather
-from gputensor.ops.generator import Generator, as_generator
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops.checks import as_int, as_scalar, as_size, check_tensor, out_of_range
+from gputensor.ops.generator import Draw, Generator, as_generator
+from gputensor.ops.indexing import views
+from gputensor.ops.indexing.gathering import gather
 from gputensor.ops.ordering import argsort, cumsum, topk
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, detach, filled
+from gputensor.ops.pointwise.expression import Expr, checked, div, le, mul, pick
 from gputensor.ops.reductions import reduce
 
 
@@ -30,18 +31,17 @@ class Draws(NamedTuple):
     meta: bool = False
 
     @staticmethod
-    def like(op: str, x: Record, generator: Generator | None) -> "Draws":
+    def like(op: str, x: TensorImpl, generator: Generator | None) -> "Draws":
         return Draws(as_generator(op, generator), x.shape, x.device, x.is_meta)
 
     def standard(self, distribution: Literal["bits", "uniform", "normal"], dtype: AnyDType) -> Any:
-        out = empty(self.shape, dtype._compute, self.device, self.meta)
-        self.generator._draw(Random(distribution), (), (out,))
-        return out
+        op = Draw(Random(distribution), spec_of(self.shape, dtype._compute))
+        return self.generator._draw(op, self.device, self.meta)
 
     def normal(self, mean: Any, std: Any, dtype: AnyDType) -> Any:
         mean, std = as_scalar("randn", f64, mean), as_scalar("randn", f64, std)
         if not std >= 0:
-            raise ShapeError(f"randn: std must be at least 0, not {std}")
+            raise ArgumentError(f"randn: std must be at least 0, not {std}")
         values = self.standard("normal", dtype)
         if (mean, std) == (0, 1):
             return cast(values, dtype)
@@ -56,7 +56,9 @@ class Draws(NamedTuple):
             least = float(np.nextafter(least, up) if float(least) < low else least)
             most = float(np.nextafter(most, down) if float(most) >= high else most)
         if not (least <= most and finite):
-            raise ShapeError(f"rand: [{low}, {high}) must hold some {dtype}, and be finite in it")
+            raise ArgumentError(
+                f"rand: [{low}, {high}) must hold some {dtype}, and be finite in it"
+            )
         unit = self.standard("uniform", dtype)
         return apply(_between, unit, low, high, least, most, dtype=dtype)
 
@@ -64,7 +66,7 @@ class Draws(NamedTuple):
         low, high = as_int("randint", "lo", low), as_int("randint", "hi", high)
         width = high - low
         if not 0 < width < 2**63:
-            raise ShapeError(f"randint: [{low}, {high}) must hold from 1 to 2**63 - 1 ints")
+            raise ArgumentError(f"randint: [{low}, {high}) must hold from 1 to 2**63 - 1 ints")
         for bound in (low, high - 1):
             if bound not in dtype._int_range:
                 raise out_of_range("randint", bound, dtype)
@@ -96,7 +98,7 @@ def _within(word: Expr, low: Expr, width: Expr) -> Expr:
 
 
 def _bad_weights(op: str, positive: int, needed: int) -> Error:
-    return ShapeError(
+    return ArgumentError(
         f"multinomial: each row needs finite probabilities, none negative and at least {needed} "
         f"above 0; a row has {'an invalid one' if positive < 0 else f'{positive} above 0'}"
     )
@@ -125,10 +127,10 @@ def _advanced(passed: Expr, probe: Expr, found: Expr, last: Expr) -> Expr:
 
 
 def multinomial(
-    probs: Record, n: int, replacement: bool, dtype: AnyDType, generator: Generator
+    probs: TensorImpl, n: int, replacement: bool, dtype: AnyDType, generator: Generator
 ) -> Any:
     check_tensor("multinomial", probs, Kind.FLOAT, "probs")
-    n = as_count("multinomial", "n", n)
+    n = as_size("multinomial", "n", n)
     needed = 1 if replacement else max(n, 1)
     if not probs.shape or probs.shape[-1] < needed:
         raise ShapeError(
@@ -138,7 +140,7 @@ def multinomial(
     if probs.shape[-1] - 1 not in dtype._int_range:
         raise out_of_range("multinomial", probs.shape[-1] - 1, dtype)
     check_limits((*probs.shape[:-1], n))
-    size, weights = probs.shape[-1], cast(alias(probs), f64)
+    size, weights = probs.shape[-1], cast(detach(probs), f64)
     score = reduce("sum", apply(_weight_score, weights, size), -1, keepdim=True)
     weights = apply(_valid_weights, weights, score, needed)
     shape = (*probs.shape[:-1], n if replacement else size)
@@ -152,11 +154,11 @@ def multinomial(
     return cast(_search(weights, unit), dtype)
 
 
-def _search(weights: Record, unit: Record) -> Record:
+def _search(weights: TensorImpl, unit: TensorImpl) -> TensorImpl:
     """A binary search for the first running total above each draw."""
     size, totals = weights.shape[-1], cumsum(weights, -1)
     targets = apply(mul, unit, views.narrow(totals, -1, -1, 1))
-    found: Record = filled(unit, 0, dtype=i64)
+    found: TensorImpl = filled(unit, 0, dtype=i64)
     for bit in reversed(range((size - 1).bit_length())):
         probe = apply(_probe, found, 1 << bit, size - 1)
         passed = apply(le, gather(totals, probe, -1), targets)

@@ -1,88 +1,92 @@
 """Reductions over any dims."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from gputensor.core.dispatch import dispatch
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import AnyDType, Kind, f64, i64
-from gputensor.core.errors import ShapeError
-from gputensor.core.graph import Rule, attach, tracked
-from gputensor.core.layout import Layout, Shape, row_major
-from gputensor.core.primitives import Reduce, Reduction
-from gputensor.core.record import Record, alias
-from gputensor.core.storage import Form, form_of
-from gputensor.ops import functions, views
-from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar, result_in
-from gputensor.ops.elementwise import apply, cast, filled, widened
-from gputensor.ops.expression import Expr, div, eq, mul, pick
-from gputensor.ops.joining import cat, stack
-
-if TYPE_CHECKING:
-    from gputensor.tensors import IntTensor
+from gputensor.core.errors import ArgumentError, ShapeError
+from gputensor.core.layout import Shape, TensorSpec, row_major, spec_of
+from gputensor.core.primitives import Primitive, Reduction
+from gputensor.core.tensor import TensorImpl, alias
+from gputensor.ops.bind import bind
+from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar
+from gputensor.ops.indexing import views
+from gputensor.ops.indexing.joining import cat, stack
+from gputensor.ops.op import Op, Operands
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, detach, filled, upcast
+from gputensor.ops.pointwise.expression import Expr, div, eq, mul, pick
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
 
 
-def _shapes(shape: Shape, dims: Sequence[int]) -> tuple[Shape, Shape]:
+@lru_cache(maxsize=4096)
+def _shapes(shape: Shape, dims: tuple[int, ...]) -> tuple[Shape, Shape]:
     """The result's shape with the reduced dims dropped, and with them kept."""
     dropped = tuple([size for dim, size in enumerate(shape) if dim not in dims])
     return dropped, tuple([1 if dim in dims else size for dim, size in enumerate(shape)])
 
 
-class _Recipe(NamedTuple):
-    primitive: Reduce | None  # None when there are no elements to reduce
-    form: Form
-    with_dims: Layout  # the result as the primitive writes it, with the reduced dims at size 1
-    rule: Rule
+class Reduce(Op):
+    """`wide` leaves the sum, mean or product of a half in f32."""
+
+    name: Reduction
+    dims: tuple[int, ...]
+    keepdim: bool
+    wide: bool
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        if self.name not in _OF_NOTHING and not all(x.shape[dim] for dim in self.dims):
+            raise ShapeError(f"{self.name}: shape {x.shape} has no elements along dims {self.dims}")
+        shape = _shapes(x.shape, self.dims)[self.keepdim]
+        return spec_of(shape, _result_dtype(self.name, x._dtype, self.wide))
+
+    def primitive(self, x: TensorImpl) -> Primitive | None:
+        has_elements = all(x.shape[dim] for dim in self.dims)
+        return prims.Reduce(self.name, self.dims) if has_elements else None
+
+    def operands(self, out: TensorImpl, x: TensorImpl) -> Operands:
+        return (x,), (alias(out, row_major(_shapes(x.shape, self.dims)[1])),), ()
+
+    def forward(self, x: TensorImpl) -> TensorImpl:
+        form = self.infer(x)
+        return filled(x, _OF_NOTHING[self.name], form.shape, form.dtype)
+
+    def save(self, out: TensorImpl, x: TensorImpl) -> Sequence[Any]:
+        values = (x, out) if self.name in ("max", "min") else (x,) if self.name == "prod" else ()
+        return x.shape, *values
+
+    def vjp(
+        self, grad: TensorImpl, needed: Sequence[bool], shape: Shape, *saved: Any
+    ) -> tuple[TensorImpl]:
+        dims, kept = self.dims, _shapes(shape, self.dims)[1]
+        grad = views.reshape(grad, kept)
+        if self.name == "mean":
+            grad = apply(div, grad, float(prod(shape[dim] for dim in dims)))
+        elif self.name == "prod":
+            grad = apply(mul, _products_of_others(upcast(saved[0]), dims), grad)
+        elif self.name != "sum":
+            chosen = apply(_is_extreme, saved[0], views.reshape(saved[1], kept))
+            grad = apply(_shared, chosen, grad, reduce("sum", chosen, dims, keepdim=True))
+        return (views.broadcast_as(grad, shape),)
 
 
-@lru_cache(maxsize=4096)
-def _recipe(
-    reduction: Reduction,
-    shape: Shape,
-    dtype: AnyDType,
-    dims: tuple[int, ...],
-    keepdim: bool,
-    wide: bool,
-) -> _Recipe:
-    dropped, kept = _shapes(shape, dims)
-    primitive = Reduce(reduction, dims) if all(shape[dim] for dim in dims) else None
-    form = form_of(kept if keepdim else dropped, _result_dtype(reduction, dtype, wide))
-    return _Recipe(primitive, form, row_major(kept), _rule(reduction, shape, dims))
+_reduce_op = lru_cache(maxsize=4096)(Reduce)  # quicker than calling the class
 
 
 def reduce(
     reduction: Reduction, x: R, dim: Dims = None, keepdim: bool = False, wide: bool = False
 ) -> R:
-    """`wide` leaves the sum, mean or product of a half in f32."""
-    dims, shape = as_dims(reduction, x, dim), x._layout.shape
-    primitive, form, with_dims, rule = _recipe(
-        reduction, shape, x._dtype, dims, bool(keepdim), wide
-    )
-    out: R
-    if primitive:
-        out = result_in(reduction, form, (x,))
-        dispatch(primitive, (x,), (out if keepdim else alias(out, with_dims),))
-    elif reduction in _OF_NOTHING:
-        out = filled(x, _OF_NOTHING[reduction], form.shape, form.dtype)
-    else:
-        raise ShapeError(f"{reduction}: shape {shape} has no elements along dims {dims}")
-    if form.dtype._is_float and tracked(x):
-        saved = (x, out) if reduction in ("max", "min") else (x,) if reduction == "prod" else ()
-        attach(reduction, out, (x,), rule, *saved)
+    out: R = bind(_reduce_op(reduction, as_dims(reduction, x, dim), bool(keepdim), wide), x)
     return out
 
 
-def find_extreme(reduction: Reduction, x: Any, dim: int | None, keepdim: bool) -> IntTensor:
-    indices: IntTensor = reduce(
-        reduction, x, None if dim is None else as_int(reduction, "dim", dim), keepdim
-    )
-    return indices
+def find_extreme(reduction: Reduction, x: Any, dim: int | None, keepdim: bool) -> Any:
+    return reduce(reduction, x, None if dim is None else as_int(reduction, "dim", dim), keepdim)
 
 
 def _result_dtype(reduction: Reduction, dtype: AnyDType, wide: bool) -> AnyDType:
@@ -93,23 +97,6 @@ def _result_dtype(reduction: Reduction, dtype: AnyDType, wide: bool) -> AnyDType
     return dtype._compute if wide else dtype
 
 
-def _rule(reduction: Reduction, shape: Shape, dims: tuple[int, ...]) -> Rule:
-    kept = _shapes(shape, dims)[1]
-
-    def rule(grad: Record, needed: Sequence[bool], *saved: Record) -> tuple[Record]:
-        grad = views.reshape(grad, kept)
-        if reduction == "mean":
-            grad = apply(div, grad, float(prod(shape[dim] for dim in dims)))
-        elif reduction == "prod":
-            grad = apply(mul, _products_of_others(widened(saved[0]), dims), grad)
-        elif reduction != "sum":
-            chosen = apply(_is_extreme, saved[0], views.reshape(saved[1], kept))
-            grad = apply(_shared, chosen, grad, reduce("sum", chosen, dims, keepdim=True))
-        return (views.broadcast_as(grad, shape),)
-
-    return rule
-
-
 def _is_extreme(x: Expr, extreme: Expr) -> Expr:
     return eq(x, extreme) | functions.isnan(x)
 
@@ -118,7 +105,7 @@ def _shared(chosen: Expr, grad: Expr, count: Expr) -> Expr:
     return pick(chosen, grad / count, 0)
 
 
-def _products_of_others(x: Record, dims: tuple[int, ...]) -> Record:
+def _products_of_others(x: TensorImpl, dims: tuple[int, ...]) -> TensorImpl:
     """For each element, the product of the rest. A tree needs no division, so zeros are safe."""
     order = [dim for dim in range(len(x.shape)) if dim not in dims] + list(dims)
     moved = views.permute(x, order)
@@ -167,7 +154,7 @@ def _standard_deviation(squares: Expr, count: Expr) -> Expr:
 
 def variance(op: str, x: R, dim: Dims, keepdim: bool, correction: float) -> R:
     """`var` or `std`, in two passes: a difference of sums of squares would cancel."""
-    dims, wide = as_dims(op, x, dim), widened(x)
+    dims, wide = as_dims(op, x, dim), upcast(x)
     count = max(prod(x.shape[d] for d in dims) - as_scalar(op, f64, correction), 0.0)
     deviations = apply(_squared_deviation, wide, reduce("mean", wide, dims, keepdim=True))
     squares = reduce("sum", deviations, dims, keepdim)
@@ -187,14 +174,13 @@ def _shifted_ln(total: Expr, shift: Expr) -> Expr:
 
 
 def logsumexp(x: R, dim: Dims, keepdim: bool) -> R:
-    dims, wide = as_dims("logsumexp", x, dim), widened(x)
+    dims, wide = as_dims("logsumexp", x, dim), upcast(x)
     if all(x.shape[d] for d in dims):
-        shift = apply(_finite_or_zero, reduce("max", alias(wide), dims, keepdim=True))
+        shift = apply(_finite_or_zero, reduce("max", detach(wide), dims, keepdim=True))
     else:
         shift = filled(wide, 0, _shapes(x.shape, dims)[1])
     total = reduce("sum", apply(_shifted_exp, wide, shift), dims, keepdim)
-    out: R = apply(_shifted_ln, total, views.reshape(shift, total.shape), dtype=x.dtype)
-    return out
+    return apply(_shifted_ln, total, views.reshape(shift, total.shape), dtype=x.dtype)
 
 
 def _abs_power(x: Expr, p: Expr) -> Expr:
@@ -204,9 +190,9 @@ def _abs_power(x: Expr, p: Expr) -> Expr:
 
 
 def norm(x: R, p: Any, dim: Dims, keepdim: bool) -> R:
-    dims, p, wide = as_dims("norm", x, dim), as_scalar("norm", f64, p), widened(x)
+    dims, p, wide = as_dims("norm", x, dim), as_scalar("norm", f64, p), upcast(x)
     if not p > 0:
-        raise ShapeError(f"norm: p must be above 0, not {p}")
+        raise ArgumentError(f"norm: p must be above 0, not {p}")
     if p == 2:
         total = reduce("sum", apply(functions.sqr, wide), dims, keepdim)
         return apply(functions.norm_sqrt, total, dtype=x.dtype)

@@ -1,26 +1,35 @@
 """One formula over many tensors, in a few launches however many they are."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import prod
+from typing import Any, TypeAlias, TypeVar
 
+from gputensor.core import primitives as prims
+from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import AnyDType, Scalar
-from gputensor.core.fused.tensor_lists import MapEach
+from gputensor.core.dtypes import AnyDType, Scalar, f32, f64
+from gputensor.core.grad_mode import unrecorded
 from gputensor.core.graph import tracked
-from gputensor.core.record import Record
-from gputensor.ops.checks import R, result_of
-from gputensor.ops.elementwise import apply, separate
-from gputensor.ops.expression import Formula, name_of
-from gputensor.ops.fusion import has_fast_form
-from gputensor.ops.lowering import lower
+from gputensor.core.layout import Layout, TensorSpec, is_contiguous, rounded_up, row_major, spec_of
+from gputensor.core.primitives import NORM_LIMITS, MapEach, Primitive
+from gputensor.core.tensor import TensorImpl, alias
+from gputensor.ops.bind import bind
+from gputensor.ops.checks import R, check_same_device, result_of
+from gputensor.ops.indexing.joining import stack
+from gputensor.ops.op import InPlace, Op, has_kernel
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, contiguous, generate, separate
+from gputensor.ops.pointwise.expression import Expr, Formula, div, name_of, pick
+from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.reductions import reduce
 
-Row: TypeAlias = Sequence[Record]
+Row: TypeAlias = Sequence[TensorImpl]
 
 
 def store_each(
     formula: Formula,
     rows: Sequence[Row],
-    *shared: Record | Scalar,
+    *shared: TensorImpl | Scalar,
     working: AnyDType,
     updated: int = 0,
     written: int = 0,
@@ -43,15 +52,31 @@ def store_each(
         each = lower(formula, signature, working, results, guarded).primitive
         columns = list(zip(*batch))
         outputs = [tensor for column in columns[:updated] + columns[read:] for tensor in column]
+        inputs = [tensor for column in columns[:read] for tensor in column]
+        op = StoreEach(each.program.name, MapEach(each, len(batch), len(tensors), updated))
+        bind(op, *outputs, *inputs, *tensors, *scalars)
+
+
+class StoreEach(InPlace):
+    """Its inputs are the outputs, the inputs and the scalars of the primitive."""
+
+    name: str
+    each: MapEach
+
+    def targets(self, *inputs: Any) -> Sequence[TensorImpl]:
+        return inputs[: self.each.rows * len(self.each.map.program.results)]
+
+    def write(self, *given: Any) -> None:
+        each, outputs = self.each, self.targets(*given)
+        inputs, scalars, _ = separate(given[len(outputs) :])
         for output in outputs:
             output._storage._version += 1
-        primitive = MapEach(each, len(batch), len(tensors), updated)
-        if has_fast_form(primitive, outputs[0]):
-            inputs = [tensor for column in columns[:read] for tensor in column]
-            dispatch(primitive, inputs + tensors, outputs, scalars)
-        else:
-            for row in batch:
-                dispatch(each, (*row[:read], *tensors), (*row[:updated], *row[read:]), scalars)
+        if has_kernel(each, outputs[0]):
+            dispatch(each, inputs, outputs, scalars)
+            return
+        end, rows = len(inputs) - each.shared, each.rows
+        for row in range(rows):
+            dispatch(each.map, inputs[row:end:rows] + inputs[end:], outputs[row::rows], scalars)
 
 
 def apply_each(
@@ -59,7 +84,7 @@ def apply_each(
 ) -> list[R]:
     """`formula(*row, *shared)` for each row of tensors of one shape, computed in its dtype."""
     common = separate(shared)[0]
-    every: list[Record] = [*common, *(tensor for row in rows for tensor in row)]
+    every: list[TensorImpl] = [*common, *(tensor for row in rows for tensor in row)]
     if tracked(*every) or any(tensor._storage._array is None for tensor in every):
         return [apply(formula, *row, *shared, working=dtype) for row, dtype in zip(rows, dtypes)]
     name = name_of(formula)
@@ -71,3 +96,143 @@ def apply_each(
     for working, batch in by_working.items():
         store_each(formula, batch, *shared, working=working, written=1)
     return results
+
+
+# Many tensors laid end to end in a few flat ones, so that a few collectives carry them all.
+
+
+T = TypeVar("T")
+
+# Enough that a collective's latency does not count, and little beside a large model's memory.
+BUCKET_ELEMENTS = 2**25
+# Each tensor starts at a multiple of this many elements, which keeps the kernels' loads wide.
+ALIGNMENT = 16
+
+
+def in_buckets(
+    items: Iterable[T], kind: Callable[[T], Hashable], size: Callable[[T], int], scale: int = 1
+) -> list[list[T]]:
+    """Runs of one kind, of at most `scale` buckets' elements unless one item has more."""
+    buckets: list[list[T]] = []
+    filling: dict[Hashable, tuple[list[T], int]] = {}
+    for item in items:
+        bucket, used = filling.get(kind(item), ([], 0))
+        if not bucket or used + size(item) > scale * BUCKET_ELEMENTS:
+            buckets.append(bucket := [])
+            used = 0
+        bucket.append(item)
+        filling[kind(item)] = bucket, used + size(item)
+    return buckets
+
+
+def room_for(*tensors: TensorImpl) -> int:
+    return sum(rounded_up(prod(tensor.shape), ALIGNMENT) for tensor in tensors)
+
+
+def slots_in(flat: TensorImpl, tensors: Sequence[TensorImpl], start: int = 0) -> list[TensorImpl]:
+    """A view of `flat` for each of the tensors. Nothing is read from the gaps between them."""
+    slots = []
+    for tensor in tensors:
+        slots.append(alias(flat, row_major(tensor.shape)._replace(offset=start)))
+        start += room_for(tensor)
+    return slots
+
+
+def copy_each(sources: Sequence[TensorImpl], targets: Sequence[TensorImpl]) -> None:
+    """The sources have one dtype."""
+    if sources:
+        rows = list(zip(sources, targets, strict=True))
+        store_each(functions.copy, rows, working=sources[0].dtype, written=1)
+
+
+# A few elements of each of many tensors, by which copies are told apart without reading them.
+
+
+SAMPLED = 16  # saved optimizer state depends on this
+
+
+def sampled(
+    tensors: Sequence[TensorImpl | None], dtype: AnyDType, device: Device, otherwise: float = 0.0
+) -> TensorImpl:
+    """A row with each tensor's first elements. It has `otherwise` where there are none here."""
+    table: TensorImpl = generate(functions.copy, (len(tensors), SAMPLED), dtype, device, otherwise)
+    rows = []
+    for number, x in enumerate(tensors):
+        if x is not None and x.device is device and not x.is_meta and 0 not in x.shape:
+            shape, strides, offset = x._layout
+            run, step = (prod(shape), 1) if is_contiguous(x._layout) else (shape[-1], strides[-1])
+            length = (min(run, SAMPLED),)
+            slot = Layout(length, (1,), number * SAMPLED)
+            rows.append((alias(x, Layout(length, (step,), offset)), alias(table, slot)))
+    store_each(functions.copy, rows, working=dtype, written=1)
+    return table
+
+
+def global_norm(tensors: Sequence[R]) -> R:
+    return _norm(tensors, None)[0]
+
+
+def clipped(tensors: Sequence[R], max_norm: float) -> tuple[list[R], R]:
+    """The tensors with a norm of at most `max_norm`, and their norm from before."""
+    norm, factor = _norm(tensors, max_norm)
+    dtypes = [x._dtype for x in tensors]
+    return apply_each(_clip, [(x,) for x in tensors], factor, dtypes=dtypes), norm
+
+
+def _norm(tensors: Sequence[R], max_norm: float | None) -> Sequence[R]:
+    """The norm; and with a `max_norm`, the factor that clips it."""
+    working: AnyDType = f64 if any(tensor._dtype is f64 for tensor in tensors) else f32
+    for x in tensors:
+        check_same_device("global_norm", tensors[0], x)
+    # An empty tensor adds nothing, and would make the op decompose.
+    counted = [x for x in tensors if 0 not in x._layout.shape or x.is_meta or tracked(x)]
+    out: Sequence[R] = bind(GlobalNorm(working), max_norm, *(counted or tensors))
+    return out
+
+
+class GlobalNorm(Op):
+    name = "global_norm"
+    is_composite = True
+    working: AnyDType
+
+    def infer(self, max_norm: float | None, *tensors: TensorImpl) -> tuple[TensorSpec, ...]:
+        return (spec_of((), self.working),) * (1 if max_norm is None else 2)
+
+    def primitive(self, max_norm: float | None, *tensors: TensorImpl) -> Primitive:
+        return prims.GlobalNorm(max_norm is not None)
+
+    def forward(self, max_norm: float | None, *tensors: TensorImpl) -> tuple[TensorImpl, ...]:
+        out = tuple(self.allocate(form, tensors) for form in self.infer(max_norm, *tensors))
+        bounds = () if max_norm is None else (max_norm,)
+        dispatch(self.primitive(max_norm), [contiguous(x) for x in tensors], out, bounds)
+        return out
+
+    def decompose(self, max_norm: float | None, *tensors: TensorImpl) -> tuple[TensorImpl, ...]:
+        working = self.working
+
+        def sum_of_squares(scale: TensorImpl | float) -> Any:
+            squares = (apply(_scaled_square, x, scale, working=working) for x in tensors)
+            return reduce("sum", stack([reduce("sum", x) for x in squares]))
+
+        limits = NORM_LIMITS[working.size_in_bytes]
+        scale: Any = apply(_scale_for, unrecorded(sum_of_squares, 1.0), *limits)
+        root = apply(functions.norm_sqrt, sum_of_squares(scale))
+        norm = apply(div, root, scale)
+        return (norm,) if max_norm is None else (norm, apply(_clip_scale, root, scale, max_norm))
+
+
+def _scaled_square(x: Expr, scale: Expr) -> Expr:
+    return functions.sqr(x * scale)
+
+
+def _scale_for(total: Expr, limit: Expr, shift: Expr) -> Expr:
+    return pick(total > limit, 1 / shift, pick(total < 1 / limit, shift, 1))
+
+
+def _clip_scale(root: Expr, scale: Expr, max_norm: Expr) -> Expr:
+    divisor = pick(scale < 1, root, root / scale + 1e-6)
+    return functions.clamp_max(max_norm / divisor * functions.clamp_max(scale, 1), 1)
+
+
+def _clip(x: Expr, scale: Expr) -> Expr:
+    return x * scale

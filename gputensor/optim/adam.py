@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gputensor.ops.expression import Expr
-from gputensor.ops.functions import expm1, maximum, sqrt
+from gputensor.ops.pointwise.expression import Expr
+from gputensor.ops.pointwise.functions import expm1, maximum, sqrt
 from gputensor.optim.checks import as_flag, as_setting, as_tuple
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer

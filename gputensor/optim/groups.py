@@ -6,14 +6,14 @@ from itertools import combinations
 from typing import Any, TypeAlias
 
 from gputensor.core.dtypes import Kind
-from gputensor.core.errors import AutogradError, DeviceError, KindError, ShapeError
+from gputensor.core.errors import ArgumentError, AutogradError, DeviceError, KindError, ShapeError
 from gputensor.core.layout import may_overlap, overlaps_itself
-from gputensor.core.record import Record
 from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
 from gputensor.core.tracing import tracing
-from gputensor.ops import functions
 from gputensor.ops.checks import check_tensor, describe
-from gputensor.ops.writes import store
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
 from gputensor.optim.checks import as_setting
 from gputensor.tensors import FloatTensor
 
@@ -26,27 +26,42 @@ class ParamGroup(Mapping[str, Any]):
     def __init__(self, settings: dict[str, Any], lr: FloatTensor) -> None:
         self._settings = settings
         self._lr = lr
+        self._lr_before_zero = 0.0  # while `Optimizer.lr = 0` hides the groups' proportions
         self["lr"] = settings["lr"]
 
     def __getitem__(self, name: str) -> Any:
         if name == "lr":
             self._guard_lr()
+        elif tracing.tracer is not None and name == "params":
+            for parameter in self._settings[name]:
+                tracing.tracer.depend_on_tensor(parameter)
+        elif tracing.tracer is not None:
+            tracing.tracer.depend_on_value(
+                f"the optimizer's {name}", partial(self._settings.get, name)
+            )
         return self._settings[name]
 
     def __setitem__(self, name: str, value: float) -> None:
         if name != "lr":
             raise KindError(
                 f"param_groups: only 'lr' can be assigned; to change {name!r}, make a new "
-                "optimizer and give it this one's state_dict()"
+                "optimizer and give it this one's state_dict() without the key 'settings'"
             )
-        self._settings["lr"] = as_setting("param_groups", "lr", value)
-        store("lr", functions.copy, (self._lr,), self._settings["lr"])
         self._guard_lr()
+        self._settings["lr"] = as_setting("param_groups", "lr", value)
+        self._lr_before_zero = 0.0
+        store("lr", functions.copy, (self._lr,), self._settings["lr"])
 
     def _guard_lr(self) -> None:
         """A replay can neither read nor set the Python number."""
         if tracing.tracer is not None:
             tracing.tracer.depend_on_value("the optimizer's lr", partial(self._settings.get, "lr"))
+            paused = partial(vars(self).get, "_lr_before_zero")
+            tracing.tracer.depend_on_value("the optimizer's lr", paused)
+
+    def _fixed(self) -> dict[str, Any]:
+        """The settings that cannot be assigned."""
+        return {key: value for key, value in self._settings.items() if key not in ("params", "lr")}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._settings)
@@ -71,9 +86,9 @@ def as_groups(op: str, params: Params, defaults: dict[str, Any]) -> list[dict[st
         if unknown := [name for name in group if name != "params" and name not in defaults]:
             raise KindError(f"{op}: a group cannot set {unknown[0]!r}; use {', '.join(defaults)}")
         listed = group["params"]
-        tensors = [listed] if isinstance(listed, Record) else _ordered(op, listed)
+        tensors = [listed] if isinstance(listed, TensorImpl) else _ordered(op, listed)
         for tensor in tensors:
-            if not isinstance(tensor, Record):
+            if not isinstance(tensor, TensorImpl):
                 raise KindError(
                     f"{op}: a parameter must be a tensor, not {describe(tensor)}; "
                     "pass model.parameters()"
@@ -87,7 +102,9 @@ def as_groups(op: str, params: Params, defaults: dict[str, Any]) -> list[dict[st
 
 def _ordered(op: str, params: object) -> list[Any]:
     # A set's order differs from run to run, and saved state is matched by position.
-    if isinstance(params, Record | Mapping | set | frozenset) or not isinstance(params, Iterable):
+    if isinstance(params, TensorImpl | Mapping | set | frozenset) or not isinstance(
+        params, Iterable
+    ):
         raise KindError(
             f"{op}: needs a list of parameters or of groups, such as model.parameters(), "
             f"not {describe(params)}"
@@ -95,9 +112,9 @@ def _ordered(op: str, params: object) -> list[Any]:
     return list(params)
 
 
-def _check_parameters(op: str, parameters: list[Record]) -> None:
+def _check_parameters(op: str, parameters: list[TensorImpl]) -> None:
     if not parameters:
-        raise ShapeError(f"{op}: there are no parameters; was a generator of them used before?")
+        raise ArgumentError(f"{op}: there are no parameters; was a generator of them used before?")
     sharing: dict[Storage, list[int]] = {}
     for index, tensor in enumerate(parameters):
         if tensor._node is not None:
@@ -116,9 +133,9 @@ def _check_parameters(op: str, parameters: list[Record]) -> None:
     for indices in sharing.values():
         for a, b in combinations(indices, 2):
             if parameters[a] is parameters[b]:
-                raise ShapeError(f"{op}: {describe(parameters[a])} is in two groups; choose one")
+                raise ArgumentError(f"{op}: {describe(parameters[a])} is in two groups; choose one")
             if may_overlap(parameters[a]._layout, parameters[b]._layout):
-                raise ShapeError(
+                raise ArgumentError(
                     f"{op}: parameters {a} and {b} lie in the same memory; to tie weights use "
                     "one tensor in both places, and otherwise give each a copy()"
                 )

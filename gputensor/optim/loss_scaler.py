@@ -1,26 +1,44 @@
 """Dynamic loss scaling, which keeps small f16 gradients from rounding to zero."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
-from gputensor.autograd.grad_store import GradStore, backward
+from gputensor.autograd.grad_store import backward
 from gputensor.core.device import DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import Kind, bool_, f32, f64, i64
-from gputensor.core.errors import DeviceError, DTypeError, FormatError, KindError, ShapeError
+from gputensor.core.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    FormatError,
+    KindError,
+    warn_if_dropped,
+)
 from gputensor.core.grad_mode import unrecorded
 from gputensor.core.interrupts import uninterrupted
 from gputensor.core.ranks import known_ranks
-from gputensor.core.record import Record, alias, empty
-from gputensor.ops import functions
+from gputensor.core.tensor import TensorImpl, alias, empty
+from gputensor.core.tracing import tracing
 from gputensor.ops.checks import as_count, check_tensor, describe
 from gputensor.ops.collectives import all_reduce
-from gputensor.ops.elementwise import copy, generate
-from gputensor.ops.expression import Expr, pick
 from gputensor.ops.host import to_numpy
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import copy, generate
+from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.ops.tensor_lists import apply_each
-from gputensor.ops.writes import store
-from gputensor.optim.checks import LOAD, as_setting, check_state, restore
+from gputensor.optim.checks import (
+    LOAD,
+    SETTINGS,
+    as_setting,
+    check_state,
+    restore,
+    saved_settings,
+    settings_tensor,
+)
 from gputensor.optim.optimizer import Optimizer
-from gputensor.tensors import FloatTensor, Tensor
+from gputensor.tensors import FloatTensor, GradStore, Tensor
 
 # The scale and its reciprocal stay normal f32 numbers, so that it can always come back.
 _LEAST, _MOST = 2.0**-126, 2.0**126
@@ -47,6 +65,20 @@ def _adapt_scale(
     return scale, pick(finite & ~grows, streak + 1, 0), True
 
 
+def _checked_settings(
+    op: str, growth_factor: float, backoff_factor: float, growth_interval: int
+) -> dict[str, float]:
+    growth = as_setting(op, "growth_factor", growth_factor)
+    backoff = as_setting(op, "backoff_factor", backoff_factor, below=1)
+    if growth < 1 or not backoff:
+        raise ArgumentError(
+            f"{op}: backoff_factor ({backoff}) must be above 0, and growth_factor ({growth}) at "
+            "least 1"
+        )
+    interval = as_count(op, "growth_interval", growth_interval, 1)
+    return {"growth_factor": growth, "backoff_factor": backoff, "growth_interval": interval}
+
+
 class LossScaler:
     """Runs the backward pass on a multiple of the loss, and skips steps in which that overflows.
 
@@ -65,16 +97,11 @@ class LossScaler:
     ) -> None:
         op = "LossScaler"
         scale = as_setting(op, "init_scale", init_scale, most=_MOST)
-        growth = as_setting(op, "growth_factor", growth_factor)
-        backoff = as_setting(op, "backoff_factor", backoff_factor, below=1)
-        if scale < _LEAST or growth < 1 or not backoff:
-            raise ShapeError(
-                f"{op}: init_scale ({scale}) and backoff_factor ({backoff}) must be above 0, "
-                f"and growth_factor ({growth}) at least 1"
-            )
-        self._settings = growth, backoff, float(as_count(op, "growth_interval", growth_interval, 1))
+        if scale < _LEAST:
+            raise ArgumentError(f"{op}: init_scale ({scale}) must be above 0")
+        self._settings = _checked_settings(op, growth_factor, backoff_factor, growth_interval)
         self._device = default_device() if device is None else usable_device(device)
-        self._scale = generate(functions.copy, (), f32, self._device, scale)
+        self._scale: FloatTensor = generate(functions.copy, (), f32, self._device, scale)
         self._streak = generate(functions.copy, (), i64, self._device, 0)
         self._finite = generate(functions.copy, (), bool_, self._device, True)
 
@@ -115,6 +142,8 @@ class LossScaler:
             dtypes = [leaf.dtype._compute for leaf in leaves]
             totals += apply_each(formula, rows, self._scale, dtypes=dtypes)
         grads._put_all(new + old, totals)
+        if into is None:
+            warn_if_dropped(op, "write scaler.step(optimizer, scaler.backward(loss))")
         return grads
 
     def step(self, optimizer: Optimizer | Iterable[Optimizer], grads: GradStore) -> None:
@@ -135,27 +164,45 @@ class LossScaler:
             everywhere = all_reduce(self._finite, "min")
             store(op, functions.copy, (self._finite,), everywhere, guarded=True)
 
+        if tracing.tracer is not None:
+            current = partial(vars(self).get, "_settings")
+            tracing.tracer.depend_on_value("the scaler's settings", current)
+        settings = list(map(float, self._settings.values()))
+
         def step_all() -> None:
             for write in [each._prepare(own, self._finite) for each, own in zip(optimizers, work)]:
                 write()
             state = self._scale, self._streak, self._finite
-            store(op, _adapt_scale, state, *state, *self._settings, working=f64, guarded=True)
+            store(op, _adapt_scale, state, *state, *settings, working=f64, guarded=True)
 
         uninterrupted(step_all)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """`scale`, and `good_steps`: how many steps in a row it has held."""
-        return {"scale": alias(self._scale), "good_steps": alias(self._streak)}
+        """`scale`; `good_steps`: how many steps in a row it has held; and the `settings`."""
+        return {
+            "scale": alias(self._scale),
+            "good_steps": alias(self._streak),
+            SETTINGS: settings_tensor(self, self._settings),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy in what `state_dict` gave, from any device. If it is refused, nothing changes."""
+        settings = _checked_settings(LOAD, **saved_settings(self, state_dict, self._settings))
         check_state(self, state_dict, {"scale": ((), f32), "good_steps": ((), i64)})
         scale, streak = (to_numpy(LOAD, state_dict[key]).item() for key in ("scale", "good_steps"))
         if not _LEAST <= scale <= _MOST or streak < 0:
             raise FormatError(f"{LOAD}: no LossScaler has scale {scale} and good_steps {streak}")
+        if settings != self._settings:  # a trace holds for as long as this is the same object
+            self._settings = settings
         restore(self._scale, state_dict["scale"])
         restore(self._streak, state_dict["good_steps"])
         store(LOAD, functions.copy, (self._finite,), True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_settings"], tuple):  # as the first release pickled them
+            growth, backoff, interval = state["_settings"]
+            self._settings = _checked_settings("LossScaler", growth, backoff, int(interval))
 
     def _note_overflow(self, op: str, grads: GradStore) -> None:
         if len(grads):
@@ -163,7 +210,7 @@ class LossScaler:
             finite = self._finite
             store(op, _still_finite, (finite,), finite, norm, working=norm.dtype, guarded=True)
 
-    def _check_device(self, op: str, tensor: Record) -> None:
+    def _check_device(self, op: str, tensor: TensorImpl) -> None:
         if tensor.device is not self._device:
             raise DeviceError(
                 f"{op}: the scaler is on {self._device} and the model on {tensor.device}; "

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from gputensor.core.dtypes import bf16, f32, f64
-from gputensor.core.errors import ShapeError
+from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.core.record import Record, empty
-from gputensor.ops import functions
+from gputensor.core.tensor import TensorImpl, empty
 from gputensor.ops.checks import as_count, as_scalar
-from gputensor.ops.elementwise import apply
-from gputensor.ops.expression import Expr, pick
+from gputensor.ops.indexing.views import slices, squeeze, transpose
 from gputensor.ops.matmul import product
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.ops.reductions import reduce
 from gputensor.ops.tensor_lists import store_each
-from gputensor.ops.views import slices, squeeze, transpose
 from gputensor.optim.checks import as_flag, as_setting, as_tuple
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
@@ -46,7 +46,7 @@ def _combine(x: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
     return a * x + b * y
 
 
-def _orthogonalized(x: Record, group: Mapping[str, Any]) -> Record:
+def _orthogonalized(x: TensorImpl, group: Mapping[str, Any]) -> TensorImpl:
     """Newton-Schulz steps on a stack of bf16 matrices, which take singular values towards 1."""
     a, b, c = group["ns_coefficients"]
     tall = x.shape[1] > x.shape[2]
@@ -106,7 +106,7 @@ class Muon(Optimizer):
         coefficients = as_tuple(op, "ns_coefficients", settings["ns_coefficients"], 3)
         settings["ns_coefficients"] = tuple(as_scalar(op, f64, value) for value in coefficients)
         if (adjust := settings["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
-            raise ShapeError(
+            raise ArgumentError(
                 f"{op}: adjust_lr_fn must be 'original' or 'match_rms_adamw', not {adjust!r}"
             )
         for parameter in settings.get("params", ()):
@@ -148,13 +148,13 @@ def _part(batch: Batch, places: Sequence[int]) -> Batch:
     return batch._replace(states=states, grads=grads)
 
 
-def _momentum_rows(batch: Batch) -> list[tuple[Record, Record]]:
+def _momentum_rows(batch: Batch) -> list[tuple[TensorImpl, TensorImpl]]:
     return [(s.tensors["momentum_buffer"], grad) for s, grad in zip(batch.states, batch.grads)]
 
 
-def _directions(group: Mapping[str, Any], batch: Batch) -> list[Record]:
+def _directions(group: Mapping[str, Any], batch: Batch) -> list[TensorImpl]:
     first, rows = batch.states[0], _momentum_rows(batch)
-    stack: Record = empty((len(rows), *first.shape), bf16, first.device)
+    stack: TensorImpl = empty((len(rows), *first.shape), bf16, first.device)
     store_each(
         _muon_direction,
         [(*row, out) for row, out in zip(rows, _matrices(stack))],
@@ -166,7 +166,7 @@ def _directions(group: Mapping[str, Any], batch: Batch) -> list[Record]:
     return _matrices(_orthogonalized(stack, group))
 
 
-def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[Record]) -> None:
+def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[TensorImpl]) -> None:
     first, rows = batch.states[0], _momentum_rows(batch)
     height, width = first.shape
     working, share = first.dtype._compute, 1 - group["momentum"]
@@ -180,5 +180,5 @@ def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[R
     run_rule(_muon, batch, weight_decay=group["weight_decay"], lr_ratio=lr_ratio)
 
 
-def _matrices(stack: Record) -> list[Record]:
+def _matrices(stack: TensorImpl) -> list[TensorImpl]:
     return [squeeze(part, 0) for part in slices("Muon", stack, 0)]

@@ -7,39 +7,43 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NoReturn
 
-from gputensor.autograd.grad_store import GradStore
+from gputensor.autograd.engine import check_not_moved
 from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64, i64
-from gputensor.core.errors import AutogradError, FormatError, KindError, ShapeError
+from gputensor.core.errors import ArgumentError, AutogradError, FormatError, KindError
 from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import Layout
 from gputensor.core.ranks import check_averaged, current_ranks, known_ranks
-from gputensor.core.record import Record, alias
-from gputensor.core.tracing import tracing
-from gputensor.ops import functions
+from gputensor.core.tensor import TensorImpl, alias
+from gputensor.core.tracing import traced_by, tracing
 from gputensor.ops.checks import R, check_same_device, describe
-from gputensor.ops.elementwise import contiguous, copy, generate
-from gputensor.ops.expression import Expr, pick
 from gputensor.ops.host import to_device, to_numpy
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, contiguous, copy, generate
+from gputensor.ops.pointwise.expression import Expr, mul, pick
 from gputensor.ops.tensor_lists import store_each
-from gputensor.ops.writes import store
+from gputensor.optim import parameter_order
 from gputensor.optim.checks import (
     LOAD,
-    Form,
+    SETTINGS,
+    Expected,
     as_flag,
     as_setting,
-    check_mapping,
     check_state,
     restore,
+    saved_settings,
+    settings_tensor,
 )
 from gputensor.optim.groups import ParamGroup, Params, as_groups
 from gputensor.optim.parameter_state import ParameterState
-from gputensor.optim.shards import Shards
+from gputensor.optim.shards import Shards, check_rates
 from gputensor.optim.updates import Batch
-from gputensor.tensors import Tensor
+from gputensor.tensors import GradStore, Tensor
 
-_Work = list[tuple[list[ParameterState], list[Record]]]
+_Work = list[tuple[list[ParameterState], list[TensorImpl]]]
+_PAUSED = "lr_before_zero"
 
 
 def _count_step(count: Expr, allowed: Expr | None = None) -> Expr:
@@ -72,6 +76,8 @@ class Optimizer(ABC):
         self._lrs = generate(functions.copy, (len(groups),), f64, device, 0.0)
         self._lr_factor = generate(functions.copy, (), f64, device, 1.0)
         self._schedule_serial = 0
+        self._loads = 0  # those that a compiled step must notice
+        self._unchecked: tuple[TensorImpl, ...] | None = None  # for `check_values`
         self._first_lrs = [group["lr"] for group in groups]
         self._groups = tuple(
             ParamGroup(group, _element(self._lrs, index)) for index, group in enumerate(groups)
@@ -114,21 +120,25 @@ class Optimizer(ABC):
     def lr(self) -> float:
         """The first group's learning rate, before any schedule's factor.
 
-        Assigning it sets every group's, in the proportions that they were made with.
+        Assigning it sets every group's, in their present proportions. So one at 0 stays there.
         """
         return float(self._groups[0]["lr"])
 
     @lr.setter
     def lr(self, value: float) -> None:
-        name, first = type(self).__name__, self._first_lrs[0]
+        name = type(self).__name__
         value = as_setting(name, "lr", value)
-        if not first and any(self._first_lrs):
-            raise ShapeError(
-                f"{name}: the first group was made with lr 0, so the others have no proportion "
-                "to it; assign param_groups[i]['lr'] for each"
+        present = [group["lr"] for group in self._groups]
+        paused = [group._lr_before_zero for group in self._groups]
+        first, *_ = rates = next(filter(any, (present, paused)), self._first_lrs)
+        if not first and any(rates):
+            raise ArgumentError(
+                f"{name}: the first group has lr 0, so the others have no proportion to it; "
+                "assign param_groups[i]['lr'] for each"
             )
-        for group, own in zip(self._groups, self._first_lrs):
+        for group, own in zip(self._groups, rates):
             group["lr"] = value if own == first else value * (own / first)
+            group._lr_before_zero = 0.0 if value else own
 
     def step(self, grads: GradStore) -> None:
         """Update each parameter that has a gradient in `grads`, without waiting for the GPU.
@@ -146,6 +156,7 @@ class Optimizer(ABC):
                 f"{op}: needs the GradStore that loss.backward() gives, not {describe(grads)}"
             )
         grads._check_whole(op)
+        check_not_moved(op, grads, {s.parameter._id for s in self._states}, reached=False)
         work: _Work = []
         written = {state.parameter._storage for state in self._states}
         for states in self._states_by_group:
@@ -163,6 +174,7 @@ class Optimizer(ABC):
                     work[-1][0].append(state)
                     work[-1][1].append(copy(alias(grad)) if grad._storage in written else grad)
         self._check_replicas(op, [state for states, _ in work for state in states], grads)
+        self._follow_load()
         if not any(states for states, _ in work):
             warnings.warn(
                 f"{op}: none of its parameters has a gradient, so nothing is trained. Make the "
@@ -172,13 +184,16 @@ class Optimizer(ABC):
         return work
 
     def _check_replicas(self, op: str, stepped: list[ParameterState], grads: GradStore) -> None:
-        if self._shards or self._has_replicas():
-            numbers = known_ranks().numbers
+        ranks = known_ranks()
+        if ranks.size > 1 or self._has_replicas():
+            separate = () if self._shards else ranks.separate
             for state in stepped:
-                if state.parameter._id not in numbers:
+                if state.parameter._id not in ranks.numbers and state.parameter._id not in separate:
                     raise DistributedError(
                         f"{op}: parameter {state.index} is not in a replicated model, so the ranks "
-                        "would drift apart; give its module to gt.distributed.replicate"
+                        "would drift apart; give its module to gt.distributed.replicate. For a "
+                        "separate model on each rank, give it to gt.distributed.keep_separate, and "
+                        "do not shard its optimizer"
                     )
             check_averaged(op, [state.parameter._id for state in stepped], grads._averaged)
 
@@ -189,7 +204,7 @@ class Optimizer(ABC):
     def _step(self, work: _Work) -> None:
         self._prepare(work, None)()
 
-    def _prepare(self, work: _Work, allowed: Record | None) -> Callable[[], None]:
+    def _prepare(self, work: _Work, allowed: TensorImpl | None) -> Callable[[], None]:
         """Take the memory that a step needs, and give what does its writes."""
         batches = []
         with set_grad_enabled(False):
@@ -201,21 +216,26 @@ class Optimizer(ABC):
                     batches.append((group, self._with_directions(group, batch)))
         return partial(self._write, batches, allowed)
 
-    def _write(self, batches: list[tuple[ParamGroup, Batch]], allowed: Record | None) -> None:
+    def _write(self, batches: list[tuple[ParamGroup, Batch]], allowed: TensorImpl | None) -> None:
         op = f"{type(self).__name__}.step"
         stepped = [state.index for _, batch in batches for state in batch.states]
+        all_rates = None
         try:
             with set_grad_enabled(False):
                 for group, batch in batches:
                     self._update(group, batch)
                 if self._shards:
-                    self._shards.share_weights(op, set(stepped))
+                    purpose = f"{op} with {[group._fixed() for group in self._groups]}"
+                    rates = apply(mul, self._lrs, self._lr_factor)
+                    all_rates = self._shards.share_weights(purpose, set(stepped), rates)
             self._advance_counts(stepped, allowed)
         except BaseException as error:
             error.add_note(f"{op} may have updated only some parameters; load a checkpoint.")
             raise
+        if all_rates is not None:  # last, so that the step is whole and the ranks stay alike
+            check_rates(all_rates, self._lr_factor)
 
-    def _advance_counts(self, indices: list[int], allowed: Record | None) -> None:
+    def _advance_counts(self, indices: list[int], allowed: TensorImpl | None) -> None:
         shared = () if allowed is None else (allowed,)
         runs = []
         for _, pairs in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
@@ -230,15 +250,18 @@ class Optimizer(ABC):
     def state_dict(self) -> dict[str, Tensor]:
         """The state as a flat dict of tensors, which later steps go on changing.
 
-        The keys are `lr` (one for each group), `step` (one for each parameter) and
-        `state.{i}.{name}`, where i counts the parameters through all groups. A sharded optimizer
-        gives a whole copy on the CPU, so every rank must call this.
+        The keys are `lr` (one for each group), `step` (one for each parameter), `settings`,
+        `state.{i}.{name}`, where i counts the parameters through all groups, and `samples` and
+        `order`, by which the parameters are known again. A sharded optimizer gives a whole copy on
+        the CPU, so every rank must call this.
         """
         return self._whole_state(keep=True)
 
     def _whole_state(self, keep: bool) -> dict[str, Tensor]:
         """Without `keep`, a rank only helps another to gather the shards."""
         tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
+        tensors |= parameter_order.marks(self._parameters())
+        tensors[SETTINGS] = settings_tensor(self, self._saved_groups())
         if self._shards and keep:  # these must not run ahead of the copied moments
             tensors = {key: copy(to_device(x, "cpu")) for key, x in tensors.items()}
         for state in self._states:
@@ -250,17 +273,43 @@ class Optimizer(ABC):
                     tensors[state.key(name)] = alias(whole)
         return tensors
 
+    def _saved_groups(self) -> list[dict[str, Any]]:
+        return [
+            {**group._fixed(), "params": len(group["params"]), _PAUSED: group._lr_before_zero}
+            for group in self._groups
+        ]
+
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy in what `state_dict` gave, from any device. If it is refused, nothing changes.
 
-        Settings other than the learning rates stay as this optimizer was made. If it is sharded,
+        The settings become the saved ones, unless the key `settings` is left out. The state of
+        another class, or of parameters in another order, is refused. If the optimizer is sharded,
         every rank must call this.
         """
         if self._shards:
             self._shards.ranks.share("load_state_dict of a sharded optimizer", None)
-        lrs, saved = self._check_saved(state_dict)
-        for state in saved:
-            state.allocate()
+        groups = self._check_saved_groups(state_dict)
+        names = {
+            state: state.names_with(self._moments(group))
+            for group, states in zip(groups, self._states_by_group)
+            for state in states
+        }
+        lrs, saved = self._check_saved(state_dict, names)
+        has_state = [bool(saved.get(state) and names[state]) for state in self._states]
+        unchecked = parameter_order.check_order(self._parameters(), state_dict, has_state)
+
+        changed = unchecked is not None
+        for group, settings in zip(self._groups, groups):
+            fixed = {name: settings[name] for name in group._fixed()}
+            changed |= fixed != group._fixed()
+            group._settings.update(fixed)
+        self._loads += changed
+        self._unchecked = unchecked
+        for state in self._states:
+            if state.names != names[state]:
+                state.names, state.tensors = names[state], {}
+            if state in saved or state.parameter._requires_grad:
+                state.allocate()
         for state in self._states:
             if state in saved:
                 for name, tensor in state.tensors.items():
@@ -268,28 +317,58 @@ class Optimizer(ABC):
             else:
                 state.reset()
         restore(self._counts, state_dict["step"])
-        for group, lr in zip(self._groups, lrs):
+        for group, lr, settings in zip(self._groups, lrs, groups):
             group["lr"] = lr
+            group._lr_before_zero = settings[_PAUSED] if SETTINGS in state_dict else 0.0
+
+    def _check_saved_groups(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = saved_settings(self, tensors, self._saved_groups())
+        for number, (group, saved) in enumerate(zip(self._groups, groups)):
+            if saved["params"] != len(group["params"]):
+                raise ArgumentError(
+                    f"{LOAD}: group {number} has {len(group['params'])} parameters, and had "
+                    f"{saved['params']}; build the {type(self).__name__} as the one that was saved"
+                )
+            saved["params"] = group["params"]
+            saved[_PAUSED] = as_setting(LOAD, _PAUSED, saved[_PAUSED])
+            self._check_settings(LOAD, saved)
+        return groups
 
     def _check_saved(
-        self, tensors: Mapping[str, Tensor]
-    ) -> tuple[list[float], set[ParameterState]]:
-        """The saved learning rates, and the parameters that have saved state."""
-        check_mapping(tensors)
-        forms: dict[str, Form] = {"lr": (self._lrs.shape, f64), "step": (self._counts.shape, i64)}
+        self, tensors: Mapping[str, Tensor], names: Mapping[ParameterState, Sequence[str]]
+    ) -> tuple[list[float], dict[ParameterState, int]]:
+        """The saved learning rates, and the step counts of the parameters that have saved state."""
+        forms: dict[str, Expected] = {
+            "lr": (self._lrs.shape, f64),
+            "step": (self._counts.shape, i64),
+        }
         check_state(self, {key: tensors[key] for key in forms if key in tensors}, forms)
         lrs = [as_setting(LOAD, "lr", lr) for lr in to_numpy(LOAD, tensors["lr"]).tolist()]
-        saved = set()
+        saved = {}
         for state, count in zip(self._states, to_numpy(LOAD, tensors["step"]).tolist()):
             state.check_unchanged(LOAD)
             if count < 0:
                 raise FormatError(f"{LOAD}: 'step' holds the negative count {count}")
-            keys = [state.key(name) for name in state.names]
+            keys = [state.key(name) for name in names[state]]
             if count or any(key in tensors for key in keys):  # else it was frozen all along
                 forms |= dict.fromkeys(keys, (state.shape, state.dtype._compute))
-                saved.add(state)
-        check_state(self, tensors, forms)
+                saved[state] = count
+        marks = parameter_order.forms_of_marks(len(self._states))
+        check_state(self, tensors, forms | {key: marks[key] for key in marks if key in tensors})
         return lrs, saved
+
+    def _parameters(self) -> list[TensorImpl]:
+        return [state.parameter for state in self._states]
+
+    def _follow_load(self) -> None:
+        """Settings are constants of a trace. And the weights may have been loaded only since."""
+        if tracing.tracer is not None:
+            loads = partial(vars(self).get, "_loads")
+            tracing.tracer.depend_on_value("the optimizer's loaded state", loads)
+        if self._unchecked is not None:
+            with traced_by(None):
+                parameter_order.check_values(self._parameters(), *self._unchecked)
+            self._unchecked = None
 
     def __reduce__(self) -> NoReturn:
         # Its tensors are views of each other, and their copies would not be.
@@ -299,7 +378,7 @@ class Optimizer(ABC):
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
 
 
-def _described(x: Record) -> str:
+def _described(x: TensorImpl) -> str:
     """All that decides how it is sharded."""
     frozen = "" if x._requires_grad else "frozen "
     return f"{frozen}{x.dtype} {x.shape} with strides {x._layout.strides}"

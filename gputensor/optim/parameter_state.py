@@ -1,35 +1,15 @@
 """What an optimizer keeps for one parameter."""
 
 from collections.abc import Sequence
-from functools import cache
 
-from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import DeviceError, DTypeError, MetaTensorError, ShapeError
-from gputensor.core.program import ROUNDINGS
-from gputensor.core.record import Record
-from gputensor.ops import functions
-from gputensor.ops.elementwise import generate
-from gputensor.ops.expression import Entry, Expr, Formula, eq, pick
-from gputensor.ops.writes import store
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import generate
 from gputensor.optim.shards import Shards
 
 MASTER = "master"
-
-
-@cache
-def followed(half: AnyDType) -> Formula:
-    """The master, where it still rounds to the parameter; elsewhere the parameter.
-
-    Every step starts from this, so a write from outside needs no bookkeeping, which a replayed
-    step could not do. And a checkpoint's weights and masters may be loaded in either order.
-    """
-    rounding = ROUNDINGS[half]
-    rounded = Entry(rounding.name, rounding.numpy, rounding.triton)
-
-    def follow(master: Expr, parameter: Expr) -> Expr:
-        return pick(eq(rounded(master), parameter), master, parameter)
-
-    return follow
 
 
 class ParameterState:
@@ -42,22 +22,25 @@ class ParameterState:
     def __init__(
         self,
         index: int,
-        parameter: Record,
-        count: Record,
+        parameter: TensorImpl,
+        count: TensorImpl,
         moments: Sequence[str],
         shards: Shards | None,
     ) -> None:
         self.index, self.parameter, self.count = index, parameter, count
         self.shape, self.dtype, self.device = parameter.shape, parameter.dtype, parameter.device
         self.has_master = self.dtype._compute is not self.dtype
-        self.names = (MASTER, *moments) if self.has_master else tuple(moments)
-        self.tensors: dict[str, Record] = {}
+        self.names = self.names_with(moments)
+        self.tensors: dict[str, TensorImpl] = {}
         self._part = shards and (shards.cuts[index], shards.ranks.rank)
         self.own_shape = self.own(parameter).shape
 
-    def own(self, tensor: Record) -> Record:
+    def own(self, tensor: TensorImpl) -> TensorImpl:
         """This rank's part of a tensor of the parameter's shape."""
         return self._part[0].part(tensor, self._part[1]) if self._part else tensor
+
+    def names_with(self, moments: Sequence[str]) -> tuple[str, ...]:
+        return (MASTER, *moments) if self.has_master else tuple(moments)
 
     def key(self, name: str) -> str:
         return f"state.{self.index}.{name}"
@@ -93,7 +76,7 @@ class ParameterState:
                     "since the optimizer was made; make it after moving or converting the model"
                 )
 
-    def check_has_values(self, op: str, grad: Record) -> None:
+    def check_has_values(self, op: str, grad: TensorImpl) -> None:
         if self.parameter._storage._array is None or grad._storage._array is None:
             raise MetaTensorError(
                 f"{op}: parameter {self.index} or its gradient is a meta tensor, which has no "

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gputensor.ops.expression import Expr
-from gputensor.ops.functions import sqrt
+from gputensor.ops.pointwise.expression import Expr
+from gputensor.ops.pointwise.functions import sqrt
 from gputensor.optim.checks import as_flag, as_setting
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer

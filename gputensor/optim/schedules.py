@@ -5,16 +5,23 @@ from collections.abc import Mapping
 from functools import partial
 
 from gputensor.core.dtypes import f64, i64
-from gputensor.core.errors import FormatError, KindError, ShapeError
-from gputensor.core.record import alias
+from gputensor.core.errors import ArgumentError, FormatError, KindError
+from gputensor.core.tensor import alias
 from gputensor.core.tracing import tracing
-from gputensor.ops import functions
 from gputensor.ops.checks import as_count, describe
-from gputensor.ops.elementwise import apply, generate
-from gputensor.ops.expression import Expr, Formula, mul, pick
 from gputensor.ops.host import to_numpy
-from gputensor.ops.writes import store
-from gputensor.optim.checks import LOAD, as_setting, check_state
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, generate
+from gputensor.ops.pointwise.expression import Expr, Formula, mul, pick
+from gputensor.optim.checks import (
+    LOAD,
+    SETTINGS,
+    as_setting,
+    check_state,
+    saved_settings,
+    settings_tensor,
+)
 from gputensor.optim.optimizer import Optimizer
 from gputensor.tensors import FloatTensor, Tensor
 
@@ -39,6 +46,17 @@ def _cosine_schedule(count: Expr, by: Expr, warmup: Expr, total: Expr, final: Ex
     return step, _warmed(step, warmup, final + (1 - final) * left)
 
 
+def _checked_settings(
+    op: str, warmup_steps: int, total_steps: int, final_factor: float
+) -> dict[str, float]:
+    warmup = as_count(op, "warmup_steps", warmup_steps)
+    total = as_count(op, "total_steps", total_steps)
+    if warmup > total:
+        raise ArgumentError(f"{op}: warmup_steps ({warmup}) is more than total_steps ({total})")
+    final = as_setting(op, "final_factor", final_factor)
+    return {"warmup_steps": warmup, "total_steps": total, "final_factor": final}
+
+
 class Schedule:
     """The base of the schedules. Each multiplies the rate of all an optimizer's groups by a factor.
 
@@ -51,10 +69,7 @@ class Schedule:
         self._op = op = type(self).__name__
         if not isinstance(optimizer, Optimizer):
             raise KindError(f"{op}: needs an optimizer, not {describe(optimizer)}")
-        warmup, total = as_count(op, "warmup_steps", warmup), as_count(op, "total_steps", total)
-        if warmup > total:
-            raise ShapeError(f"{op}: warmup_steps ({warmup}) is more than total_steps ({total})")
-        self._settings = float(warmup), float(total), as_setting(op, "final_factor", final)
+        self._settings = _checked_settings(op, warmup, total, final)
         self._optimizer, self._formula = optimizer, formula
         self._count = generate(functions.copy, (), i64, optimizer._device, 0)
         self._serial = optimizer._schedule_serial = optimizer._schedule_serial + 1
@@ -70,25 +85,38 @@ class Schedule:
         self._move(self._count, 1.0, guarded=True)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The number of steps taken, under the key `step`."""
-        return {"step": alias(self._count)}
+        """The number of steps taken, under the key `step`, and the `settings`."""
+        return {"step": alias(self._count), SETTINGS: settings_tensor(self, self._settings)}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Go to the step that `state_dict` gave."""
+        """Go to the step that `state_dict` gave. Other `settings` than this one's are refused."""
+        saved = saved_settings(self, state_dict, self._settings)
+        if differences := [
+            f"{name}={saved[name]} was saved, and this {self._op} has {name}={own}"
+            for name, own in self._settings.items()
+            if saved[name] != own
+        ]:
+            raise FormatError(
+                f"{LOAD}: {'; '.join(differences)}. Build it as the one that was saved, or, to go "
+                f'on from the saved step with the new settings, del state["{SETTINGS}"] first'
+            )
         check_state(self, state_dict, {"step": ((), i64)})
         count = int(to_numpy(LOAD, state_dict["step"]))
         if count < 0:
             raise FormatError(f"{LOAD}: 'step' is the negative count {count}")
         self._move(count, 0.0)
 
-    def _move(self, start: Tensor | int, by: float, guarded: bool = False) -> None:
+    def _check_latest(self) -> None:
         if tracing.tracer is not None:
             latest = partial(vars(self._optimizer).get, "_schedule_serial")
             tracing.tracer.depend_on_value("the optimizer's schedule", latest)
         if self._serial != self._optimizer._schedule_serial:
-            raise ShapeError(f"{self._op}: its optimizer has since been given another schedule")
+            raise ArgumentError(f"{self._op}: its optimizer has since been given another schedule")
+
+    def _move(self, start: Tensor | int, by: float, guarded: bool = False) -> None:
+        self._check_latest()
         targets = self._count, self._optimizer._lr_factor
-        arguments = start, by, *self._settings
+        arguments = start, by, *map(float, self._settings.values())
         store(self._op, self._formula, targets, *arguments, working=f64, guarded=guarded)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gputensor.core.errors import ShapeError
-from gputensor.ops.expression import Expr, eq, pick
+from gputensor.core.errors import ArgumentError
+from gputensor.ops.pointwise.expression import Expr, eq, pick
 from gputensor.optim.checks import as_flag, as_setting
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
@@ -66,7 +66,7 @@ class SGD(Optimizer):
         for name in ("nesterov", "maximize"):
             as_flag(op, name, settings[name])
         if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
-            raise ShapeError(f"{op}: nesterov needs a momentum above 0 and no dampening")
+            raise ArgumentError(f"{op}: nesterov needs a momentum above 0 and no dampening")
 
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         return ["momentum_buffer"] if group["momentum"] else []

@@ -7,14 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from gputensor.core import layout as layouts
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import usable_device
 from gputensor.core.errors import ShapeError
-from gputensor.core.layout import Shape
-from gputensor.core.ranks import Ranks
-from gputensor.core.record import Record, alias, empty
+from gputensor.core.layout import Layout, Shape, rounded_up
+from gputensor.core.ranks import ProcessGroup
+from gputensor.core.tensor import TensorImpl, alias, empty, new_tensor
 from gputensor.core.transfer import download, upload
-from gputensor.ops.buckets import ALIGNMENT, copy_each, in_buckets, room_for, slots_in
 from gputensor.ops.collectives import exchange
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, copy
+from gputensor.ops.pointwise.expression import Expr, checked
+from gputensor.ops.reductions import reduce
+from gputensor.ops.tensor_lists import ALIGNMENT, copy_each, in_buckets, room_for, slots_in
 
 
 class Cut(NamedTuple):
@@ -26,14 +32,14 @@ class Cut(NamedTuple):
     def part_shape(self, rank: int) -> Shape:
         return self.bounds[rank + 1] - self.bounds[rank], *self.shape[1:]
 
-    def part(self, tensor: Record, rank: int) -> Record:
+    def part(self, tensor: TensorImpl, rank: int) -> TensorImpl:
         whole = layouts.reshape(tensor._layout, self.shape)
         if whole is None:
             raise ShapeError(
                 f"a parameter of shape {tensor.shape} has changed its strides since it was "
                 "sharded; make the optimizer after converting the model"
             )
-        part: Record = alias(
+        part: TensorImpl = alias(
             tensor, layouts.narrow(whole, 0, self.bounds[rank], self.part_shape(rank)[0])
         )
         return part
@@ -42,7 +48,7 @@ class Cut(NamedTuple):
 class Shards:
     """Cuts each bucket of parameters into equal runs, or deals the parameters out `whole`."""
 
-    def __init__(self, ranks: Ranks, parameters: Sequence[Record], whole: bool) -> None:
+    def __init__(self, ranks: ProcessGroup, parameters: Sequence[TensorImpl], whole: bool) -> None:
         self.ranks, self._parameters = ranks, parameters
         sizes = [prod(parameter.shape) for parameter in parameters]
         self._buckets = in_buckets(
@@ -60,8 +66,15 @@ class Shards:
             cuts = _dealt(chosen, load) if whole else _cut_evenly(chosen, ranks.size)
             self.cuts |= zip(bucket, cuts)
 
-    def share_weights(self, op: str, stepped: set[int]) -> None:
-        """Give every rank the parts of these parameters that the others have stepped."""
+    def share_weights(
+        self, purpose: str, stepped: set[int], rates: TensorImpl
+    ) -> TensorImpl | None:
+        """Give every rank the parts of these parameters that the others have stepped.
+
+        The f64 `rates` travel with the first bucket, since an exchange of their own would cut a
+        CUDA graph in two. It gives those of all ranks, a row for each, if anything was sent.
+        """
+        all_rates = None
         ranks = self.ranks
         # Parameters of one shape in another order, as a set gives them, would be mixed up.
         named = ranks.name_of_set([self._parameters[index] for index in sorted(stepped)])
@@ -73,18 +86,26 @@ class Shards:
             ]
             if length := max(room_for(*each) for each in parts):
                 like = chosen[0][1]
+                room = rounded_up(8 * rates.shape[0] // like.dtype.size_in_bytes, ALIGNMENT)
+                end, length = length, length + (room if all_rates is None else 0)
                 own, every = (
                     empty((n * length,), like.dtype, like.device) for n in (1, ranks.size)
                 )
                 copy_each(parts[ranks.rank], slots_in(own, parts[ranks.rank]))
-                exchange(ranks, "all_gather", f"{op} of {named}", own, every)
+                if all_rates is None:
+                    store("step", functions.copy, (_rates_in(own, 1, end, rates),), rates)
+                    all_rates = _rates_in(every, ranks.size, end, rates)
+                exchange(ranks, "all_gather", f"{purpose} of {named}", own, every)
                 others = [rank for rank in range(ranks.size) if rank != ranks.rank]
                 copy_each(
                     [slot for r in others for slot in slots_in(every, parts[r], r * length)],
                     [part for r in others for part in parts[r]],
                 )
+                if end < length:  # a copy, so that the bucket can be freed
+                    all_rates = copy(all_rates)
+        return all_rates
 
-    def gathered(self, index: int, own: Record, keep: bool) -> Record | None:
+    def gathered(self, index: int, own: TensorImpl, keep: bool) -> TensorImpl | None:
         """A whole state tensor from each rank's part. It goes to the CPU: the GPU has no room."""
         cut, pieces = self.cuts[index], []
         for rank in range(self.ranks.size):
@@ -97,11 +118,45 @@ class Shards:
         if not keep:
             return None
         values = np.concatenate(pieces) if pieces else np.empty(0, own.dtype._numpy)
-        whole: Record = upload(values.reshape(self._parameters[index].shape), usable_device("cpu"))
+        whole: TensorImpl = upload(
+            values.reshape(self._parameters[index].shape), usable_device("cpu")
+        )
         return whole
 
 
-def _dealt(parameters: Sequence[Record], load: list[int]) -> Iterator[Cut]:
+def _rates_in(flat: TensorImpl, rows: int, start: int, rates: TensorImpl) -> TensorImpl:
+    """The bytes from element `start` on, in each of the equal rows of `flat`, seen as f64."""
+    step, offset = (n * flat.dtype.size_in_bytes // 8 for n in (flat.shape[0] // rows, start))
+    layout = Layout((rows, *rates.shape), (step, 1), offset)
+    view: TensorImpl = new_tensor(flat._storage, layout, rates.dtype)
+    return view
+
+
+def check_rates(all_rates: TensorImpl, factor: TensorImpl) -> None:
+    """On the device. Shared weights would hide that their parts are stepped at other rates."""
+    first = alias(all_rates, all_rates._layout._replace(strides=(0, 1)))
+    # Written back, or the compiler would drop the check as unused.
+    store("step", _if_alike, (factor,), factor, reduce("max", apply(_differs, all_rates, first)))
+
+
+def _differs(theirs: Expr, first: Expr) -> Expr:
+    # Unequal machines may round a cosine differently.
+    return functions.abs_(theirs - first) > 1e-9 * first
+
+
+def _if_alike(factor: Expr, differs: Expr) -> Expr:
+    return checked(factor, differs, _has_other_rates, differs, differs)
+
+
+def _has_other_rates(*_: object) -> DistributedError:
+    return DistributedError(
+        "step: the ranks of a sharded optimizer have different learning rates, and each has "
+        "stepped its part of the weights once at its own; set the rate, and step the schedule, on "
+        "every rank"
+    )
+
+
+def _dealt(parameters: Sequence[TensorImpl], load: list[int]) -> Iterator[Cut]:
     """Each goes to the rank whose `load` of elements is least so far."""
     for parameter in parameters:
         owner, rows = load.index(min(load)), parameter.shape[0]
@@ -109,7 +164,7 @@ def _dealt(parameters: Sequence[Record], load: list[int]) -> Iterator[Cut]:
         yield Cut(parameter.shape, tuple(rows * (rank > owner) for rank in range(len(load) + 1)))
 
 
-def _cut_evenly(parameters: Sequence[Record], size: int) -> Iterator[Cut]:
+def _cut_evenly(parameters: Sequence[TensorImpl], size: int) -> Iterator[Cut]:
     """One that is not contiguous has no flat view, and is cut between its rows."""
     start, total = 0, sum(prod(parameter.shape) for parameter in parameters)
     for parameter in parameters:

@@ -6,10 +6,10 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from gputensor.core.dtypes import AnyDType
-from gputensor.core.record import Record
-from gputensor.ops.expression import Expr, Formula, name_of, pick
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops.pointwise.expression import Expr, Formula, followed, name_of, pick
 from gputensor.ops.tensor_lists import Row, store_each
-from gputensor.optim.parameter_state import MASTER, ParameterState, followed
+from gputensor.optim.parameter_state import MASTER, ParameterState
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Batch(NamedTuple):
     """The parameters of one group that have gradients, and what their step shares."""
 
     states: Sequence[ParameterState]
-    grads: Sequence[Record]
-    lr: Record
-    lr_factor: Record
-    allowed: Record | None  # a Bool on the device: where it is false, nothing may change
-    directions: Sequence[Record] = ()  # of each step, for an optimizer that finds them first
+    grads: Sequence[TensorImpl]
+    lr: TensorImpl
+    lr_factor: TensorImpl
+    allowed: TensorImpl | None  # a Bool on the device: where it is false, nothing may change
+    directions: Sequence[TensorImpl] = ()  # of each step, for an optimizer that finds them first
 
 
 def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
@@ -72,7 +72,7 @@ def _formula(
     def formula(*arguments: Expr) -> tuple[Expr, ...]:
         weight, state = arguments[0], dict(zip(names, arguments[1:]))
         grad, count, lr, lr_factor, *rest = arguments[1 + len(names) :]
-        if MASTER in state:
+        if MASTER in state:  # so a checkpoint's weights and masters load in either order
             weight = followed(dtype)(state.pop(MASTER), weight)
         old = (weight, *state.values())
         element = Element(weight, state, grad, count + 1, lr * lr_factor)

@@ -13,11 +13,11 @@ from gputensor.autograd.engine import propagate, root_of, sorted_nodes
 from gputensor.core import graph
 from gputensor.core.dtypes import Kind, f32
 from gputensor.core.grad_mode import set_grad_enabled
-from gputensor.core.record import Record, alias
+from gputensor.core.tensor import Node as GradNode
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.checks import check_tensor
-from gputensor.ops.elementwise import filled
-from gputensor.symbolic.node import Node, Op
-from gputensor.symbolic.values import as_tensor, meta
+from gputensor.ops.pointwise.elementwise import filled
+from gputensor.symbolic.node import Node, Op, as_tensor, meta
 from gputensor.tensors.creation import zeros
 
 
@@ -55,26 +55,26 @@ class Gradient(Op):
         return [f"[{', '.join(node._label for node in nodes)}]" for nodes in (self.ys, self.xs)]
 
 
-def probed(value: Any) -> tuple[Record, graph.Node]:
+def probed(value: Any) -> tuple[TensorImpl, GradNode]:
     """The value to use from here on, and the target that gets its gradient."""
     value = as_tensor(value)
     check_tensor("grad", value, Kind.FLOAT, "each of xs")
     joined, probe = alias(value), meta(value.shape, value.dtype)
     probe._requires_grad = True
-    graph.attach("probe", joined, (value, probe), lambda grad, _: (grad, grad))
+    graph.record_vjp("probe", joined, (value, probe), lambda grad, _: (grad, grad))
     return joined, joined._node.inputs[-1]
 
 
 def gradients(
-    ys: Sequence[Record], probes: Sequence[graph.Node], retain_graph: bool, create_graph: bool
-) -> tuple[Record, ...]:
+    ys: Sequence[TensorImpl], probes: Sequence[GradNode], retain_graph: bool, create_graph: bool
+) -> tuple[TensorImpl, ...]:
     """Of the sum of all the ys' elements; zeros for a probe that they do not reach."""
     for y in ys:
         check_tensor("grad", y, Kind.FLOAT, "each of ys")
     total, seeds = meta((), f32), [filled(y, 1) for y in ys]
-    found: dict[graph.Node, Record] = {}
+    found: dict[GradNode, TensorImpl] = {}
     with set_grad_enabled(True):
-        graph.attach("grad", total, ys, lambda *_: seeds)
+        graph.record_vjp("grad", total, ys, lambda *_: seeds)
     propagate(
         sorted_nodes(root_of(total)),
         alias(total),

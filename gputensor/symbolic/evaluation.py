@@ -11,16 +11,22 @@ from gputensor.core.dtypes import Kind
 from gputensor.core.errors import DeviceError, KindError
 from gputensor.core.grad_mode import no_grad, set_grad_enabled
 from gputensor.core.layout import Shape
-from gputensor.core.record import Record, alias
-from gputensor.ops import functions
+from gputensor.core.tensor import Node as GradNode
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.checks import check_broadcasts_to, check_tensor, describe
-from gputensor.ops.elementwise import contiguous, copy, filled
-from gputensor.ops.writes import store
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import contiguous, copy, filled
 from gputensor.symbolic.backward import Expansion, Gradient, Incoming, gradients, probed
-from gputensor.symbolic.custom import Custom
-from gputensor.symbolic.node import GraphError, Node, blame, differentiable_inputs, reachable
-from gputensor.symbolic.state import Assign, Constant, Placeholder
-from gputensor.symbolic.values import as_tensor
+from gputensor.symbolic.node import (
+    GraphError,
+    Node,
+    as_tensor,
+    blame,
+    differentiable_inputs,
+    reachable,
+)
+from gputensor.symbolic.ops import Assign, Constant, Custom, Placeholder
 
 
 def evaluate(targets: Sequence[Node], feeds: Mapping[Any, Any] | None) -> list[Any]:
@@ -28,13 +34,13 @@ def evaluate(targets: Sequence[Node], feeds: Mapping[Any, Any] | None) -> list[A
     fed = _needed_feeds(nodes, {} if feeds is None else feeds)
     assigns = _assigns(nodes)
     held = [node._op.array for node in nodes if isinstance(node._op, Constant)]
-    held += [data for data in fed.values() if isinstance(data, Record)]
+    held += [data for data in fed.values() if isinstance(data, TensorImpl)]
     with _device_for(held), no_grad():
         values = Evaluation(nodes, targets, fed).run()
         taken = {tensor._storage for tensor in held}
 
-        def owned(node: Node) -> Record:
-            value: Record = alias(as_tensor(values[node]))
+        def owned(node: Node) -> TensorImpl:
+            value: TensorImpl = alias(as_tensor(values[node]))
             value = copy(value) if value._storage in taken else contiguous(value)
             taken.add(value._storage)
             return value
@@ -70,7 +76,7 @@ def _assigns(nodes: Sequence[Node]) -> dict[Node, Assign]:
     return assigns
 
 
-def _device_for(held: Sequence[Record]) -> Device:
+def _device_for(held: Sequence[TensorImpl]) -> Device:
     """Host data may go to a GPU, but work never leaves one unasked."""
     devices = {tensor.device for tensor in held if tensor.device.type != "cpu"}
     if len(devices) > 1:
@@ -97,7 +103,7 @@ class Evaluation:
         ys = [y for gradient in self.passes for y in gradient.ys]
         self.recorded = set(reachable(ys, differentiable_inputs))
         self.xs = {x for gradient in self.passes for x in gradient.xs}
-        self.probes: dict[Node, graph.Node] = {}
+        self.probes: dict[Node, GradNode] = {}
         self.expansions: dict[Node, Expansion] = {}  # of the gradient that is running
 
     def run(self) -> dict[Node, Any]:
@@ -152,18 +158,18 @@ class Evaluation:
         operands = [as_tensor(value) for value in inputs[: op.arity]]
         if output.dtype.kind is Kind.FLOAT and graph.tracked(*operands):
             rule = partial(self._user_rule, node, [x.shape for x in operands])
-            graph.attach(op.name, output, operands, rule)
+            graph.record_vjp(op.name, output, operands, rule)
         return output
 
     def _user_rule(
-        self, node: Node, shapes: Sequence[Shape], gy: Record, needed: Sequence[bool]
-    ) -> list[Record | None]:
+        self, node: Node, shapes: Sequence[Shape], gy: TensorImpl, needed: Sequence[bool]
+    ) -> list[TensorImpl | None]:
         expansion, op = self.expansions[node], f"the grad of {node._label}"
         self.values[expansion.gy] = gy
         for waiting in expansion.after_gy:
             if self._is_ready(waiting):
                 self._step(waiting)
-        grads: list[Record | None] = [None] * len(shapes)
+        grads: list[TensorImpl | None] = [None] * len(shapes)
         for number, (source, shape) in enumerate(zip(expansion.grads, shapes)):
             if needed[number]:
                 grad = filled(gy, 0, shape) if source is None else as_tensor(self.values[source])

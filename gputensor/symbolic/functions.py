@@ -6,13 +6,12 @@ from typing import Any, TypeAlias
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike, as_dtype, f32
 from gputensor.core.errors import KindError
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import ShapeLike, python_number
 from gputensor.symbolic.evaluation import evaluate
-from gputensor.symbolic.node import Node, check_node, node_list
-from gputensor.symbolic.state import Assign, Constant, Placeholder, Variable
+from gputensor.symbolic.node import Node, as_pattern, check_node, converted, node_list
+from gputensor.symbolic.ops import Assign, Constant, Placeholder, Variable
 from gputensor.symbolic.tensor import Tensor, call
-from gputensor.symbolic.values import as_pattern, converted
 from gputensor.tensors import creation
 
 SymbolicShape: TypeAlias = ShapeLike | Tensor | Sequence[int | Tensor]
@@ -23,8 +22,8 @@ def placeholder(shape: ShapeLike, dtype: DTypeLike = f32) -> Tensor:
     return Tensor(Placeholder(as_pattern("placeholder", shape), as_dtype(dtype)))
 
 
-def _copied(array: object, dtype: DTypeLike | None, device: DeviceLike | None) -> Record:
-    if device is None and isinstance(array, Record):
+def _copied(array: object, dtype: DTypeLike | None, device: DeviceLike | None) -> TensorImpl:
+    if device is None and isinstance(array, TensorImpl):
         device = array.device
     return creation.tensor(array, dtype=dtype, device=device)
 

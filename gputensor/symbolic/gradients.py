@@ -5,8 +5,8 @@ from operator import getitem
 
 from gputensor.core.errors import AutogradError
 from gputensor.symbolic.backward import Expansion, Gradient, Incoming
-from gputensor.symbolic.custom import Custom
 from gputensor.symbolic.node import Node, check_node, differentiable_inputs, node_list, reachable
+from gputensor.symbolic.ops import Custom
 from gputensor.symbolic.tensor import Tensor, call
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gputensor.symbolic.node import Op
-from gputensor.symbolic.values import as_tensor
+from gputensor.symbolic.node import Op, as_tensor
 
 
 class Hook(enum.Enum):

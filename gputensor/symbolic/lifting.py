@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gputensor.core.errors import KindError
-from gputensor.core.record import KIND_CLASSES
-from gputensor.symbolic.values import Sizes, as_tensor
+from gputensor.core.tensor import KIND_CLASSES
+from gputensor.symbolic.node import Sizes, as_tensor
 from gputensor.tensors.hints import WrongKindError
 
 Result = TypeVar("Result")

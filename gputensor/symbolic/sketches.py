@@ -8,9 +8,8 @@ from typing import Any
 
 from gputensor.core.device import Device
 from gputensor.core.errors import Error
-from gputensor.core.record import Record
-from gputensor.symbolic.node import Node, reachable
-from gputensor.symbolic.values import meta
+from gputensor.core.tensor import TensorImpl
+from gputensor.symbolic.node import Node, meta, reachable
 
 _ANY_SIZES = (120, 240)  # with many divisors, for the reshapes on the way
 
@@ -33,4 +32,4 @@ def _sketch(node: Node, turn: int) -> Any:
         value = node._op.sketch(inputs, _ANY_SIZES[turn])
     except (Error, ArithmeticError):
         return None
-    return meta(value.shape, value.dtype) if isinstance(value, Record) else value
+    return meta(value.shape, value.dtype) if isinstance(value, TensorImpl) else value

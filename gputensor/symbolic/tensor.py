@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import describe, python_number
-from gputensor.symbolic import calls
-from gputensor.symbolic.custom import Custom, UserOp
+from gputensor.symbolic import ops as calls
 from gputensor.symbolic.evaluation import evaluate
 from gputensor.symbolic.hooks import Hook, Watch
 from gputensor.symbolic.lifting import Lifted, missing_attribute
-from gputensor.symbolic.node import Node, node_list
+from gputensor.symbolic.node import Node, as_tensor, node_list, read_only_copy
+from gputensor.symbolic.ops import Constant, Custom, UserOp, Variable
 from gputensor.symbolic.sketches import piece_count
-from gputensor.symbolic.state import Constant, Variable
-from gputensor.symbolic.values import as_tensor, read_only_copy
 from gputensor.tensors import creation
 
 # Nothing before these needs recording for the sake of what comes after.
@@ -32,8 +30,8 @@ def call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     inputs: list[Node] = []
 
     def mark(leaf: Any) -> Any:
-        if isinstance(leaf, Record | np.ndarray):
-            device = leaf.device if isinstance(leaf, Record) else "cpu"
+        if isinstance(leaf, TensorImpl | np.ndarray):
+            device = leaf.device if isinstance(leaf, TensorImpl) else "cpu"
             leaf = Tensor(Constant(creation.tensor(leaf, dtype=None, device=device)))
         if not isinstance(leaf, Node):
             return leaf
@@ -74,7 +72,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     run = calls.python_operator(name)
 
     def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, Node | Record | np.ndarray) and python_number(other) is None:
+        if not isinstance(other, Node | TensorImpl | np.ndarray) and python_number(other) is None:
             raise KindError(f"{name}: needs a tensor or a number, not {describe(other)}")
         return call(name, run, other, self) if reflected else call(name, run, self, other)
 

@@ -1,5 +1,5 @@
 """The public tensor classes and the functions that make tensors."""
 
-from gputensor.tensors.kinds import BoolTensor, DynTensor, FloatTensor, IntTensor, Tensor
+from gputensor.tensors.kinds import BoolTensor, DynTensor, FloatTensor, GradStore, IntTensor, Tensor
 
-__all__ = ["BoolTensor", "DynTensor", "FloatTensor", "IntTensor", "Tensor"]
+__all__ = ["BoolTensor", "DynTensor", "FloatTensor", "GradStore", "IntTensor", "Tensor"]

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import Generic, Self, TypeVar
 
-from gputensor.core.record import Record
-from gputensor.ops import expression as ex
-from gputensor.ops import functions as fn
-from gputensor.ops.arithmetic import (
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops.matmul import matmul
+from gputensor.ops.pointwise import expression as ex
+from gputensor.ops.pointwise import functions as fn
+from gputensor.ops.pointwise.arithmetic import (
     clamp_form,
     compute,
     compute_in_place,
@@ -20,13 +21,12 @@ from gputensor.ops.arithmetic import (
     power_form,
     same_shape,
 )
-from gputensor.ops.elementwise import copy
-from gputensor.ops.matmul import matmul
+from gputensor.ops.pointwise.elementwise import copy
 
 Number = TypeVar("Number", int, float)
 
 
-class Arithmetic(Record, Generic[Number]):
+class Arithmetic(TensorImpl, Generic[Number]):
     __slots__ = ()
 
     def add(self, other: Self) -> Self:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from gputensor.core.dtypes import Scalar
-from gputensor.core.record import Record
-from gputensor.ops.arithmetic import compare, number, same_shape
-from gputensor.ops.expression import eq, ge, gt, le, lt, ne
-
-if TYPE_CHECKING:
-    from gputensor.tensors import BoolTensor
+from gputensor.core.tensor import Bools, TensorImpl
+from gputensor.ops.pointwise.arithmetic import compare, number, same_shape
+from gputensor.ops.pointwise.expression import eq, ge, gt, le, lt, ne
 
 Number = TypeVar("Number", int, float)
 
-_NUMERIC = (Record, int, float, list, tuple, range, numbers.Number)
+_NUMERIC = (TensorImpl, int, float, list, tuple, range, numbers.Number)
 
 
 def _is_numeric(value: object) -> bool:
@@ -23,105 +20,129 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, _NUMERIC) or hasattr(value, "__array__")
 
 
-class Equality(Record):
+class Equality(TensorImpl, Generic[Bools]):
     __slots__ = ()
 
-    def eq(self, other: Self) -> BoolTensor:
+    def eq(self, other: Self) -> Bools:
         """x == other, for equal shapes."""
-        return compare(eq, self, same_shape(eq, self, other))
+        out: Bools = compare(eq, self, same_shape(eq, self, other))
+        return out
 
-    def eq_scalar(self, value: Scalar) -> BoolTensor:
+    def eq_scalar(self, value: Scalar) -> Bools:
         """x == a number."""
-        return compare(eq, self, number(eq, value))
+        out: Bools = compare(eq, self, number(eq, value))
+        return out
 
-    def broadcast_eq(self, other: Self) -> BoolTensor:
+    def broadcast_eq(self, other: Self) -> Bools:
         """x == other, broadcasting."""
-        return compare(eq, self, other)
+        out: Bools = compare(eq, self, other)
+        return out
 
-    def ne(self, other: Self) -> BoolTensor:
+    def ne(self, other: Self) -> Bools:
         """x != other, for equal shapes."""
-        return compare(ne, self, same_shape(ne, self, other))
+        out: Bools = compare(ne, self, same_shape(ne, self, other))
+        return out
 
-    def ne_scalar(self, value: Scalar) -> BoolTensor:
+    def ne_scalar(self, value: Scalar) -> Bools:
         """x != a number."""
-        return compare(ne, self, number(ne, value))
+        out: Bools = compare(ne, self, number(ne, value))
+        return out
 
-    def broadcast_ne(self, other: Self) -> BoolTensor:
+    def broadcast_ne(self, other: Self) -> Bools:
         """x != other, broadcasting."""
-        return compare(ne, self, other)
+        out: Bools = compare(ne, self, other)
+        return out
 
-    def __eq__(self, other: Self | Scalar) -> BoolTensor:  # type: ignore[override]
+    def __eq__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
         if not _is_numeric(other):
             return NotImplemented
-        return compare(eq, self, other)
+        out: Bools = compare(eq, self, other)
+        return out
 
-    def __ne__(self, other: Self | Scalar) -> BoolTensor:  # type: ignore[override]
+    def __ne__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
         if not _is_numeric(other):
             return NotImplemented
-        return compare(ne, self, other)
+        out: Bools = compare(ne, self, other)
+        return out
 
     __hash__ = object.__hash__
 
 
-class Ordering(Record, Generic[Number]):
+class Ordering(TensorImpl, Generic[Number, Bools]):
     __slots__ = ()
 
-    def lt(self, other: Self) -> BoolTensor:
+    def lt(self, other: Self) -> Bools:
         """x < other, for equal shapes."""
-        return compare(lt, self, same_shape(lt, self, other))
+        out: Bools = compare(lt, self, same_shape(lt, self, other))
+        return out
 
-    def lt_scalar(self, value: Number) -> BoolTensor:
+    def lt_scalar(self, value: Number) -> Bools:
         """x < a number."""
-        return compare(lt, self, number(lt, value))
+        out: Bools = compare(lt, self, number(lt, value))
+        return out
 
-    def broadcast_lt(self, other: Self) -> BoolTensor:
+    def broadcast_lt(self, other: Self) -> Bools:
         """x < other, broadcasting."""
-        return compare(lt, self, other)
+        out: Bools = compare(lt, self, other)
+        return out
 
-    def le(self, other: Self) -> BoolTensor:
+    def le(self, other: Self) -> Bools:
         """x <= other, for equal shapes."""
-        return compare(le, self, same_shape(le, self, other))
+        out: Bools = compare(le, self, same_shape(le, self, other))
+        return out
 
-    def le_scalar(self, value: Number) -> BoolTensor:
+    def le_scalar(self, value: Number) -> Bools:
         """x <= a number."""
-        return compare(le, self, number(le, value))
+        out: Bools = compare(le, self, number(le, value))
+        return out
 
-    def broadcast_le(self, other: Self) -> BoolTensor:
+    def broadcast_le(self, other: Self) -> Bools:
         """x <= other, broadcasting."""
-        return compare(le, self, other)
+        out: Bools = compare(le, self, other)
+        return out
 
-    def gt(self, other: Self) -> BoolTensor:
+    def gt(self, other: Self) -> Bools:
         """x > other, for equal shapes."""
-        return compare(gt, self, same_shape(gt, self, other))
+        out: Bools = compare(gt, self, same_shape(gt, self, other))
+        return out
 
-    def gt_scalar(self, value: Number) -> BoolTensor:
+    def gt_scalar(self, value: Number) -> Bools:
         """x > a number."""
-        return compare(gt, self, number(gt, value))
+        out: Bools = compare(gt, self, number(gt, value))
+        return out
 
-    def broadcast_gt(self, other: Self) -> BoolTensor:
+    def broadcast_gt(self, other: Self) -> Bools:
         """x > other, broadcasting."""
-        return compare(gt, self, other)
+        out: Bools = compare(gt, self, other)
+        return out
 
-    def ge(self, other: Self) -> BoolTensor:
+    def ge(self, other: Self) -> Bools:
         """x >= other, for equal shapes."""
-        return compare(ge, self, same_shape(ge, self, other))
+        out: Bools = compare(ge, self, same_shape(ge, self, other))
+        return out
 
-    def ge_scalar(self, value: Number) -> BoolTensor:
+    def ge_scalar(self, value: Number) -> Bools:
         """x >= a number."""
-        return compare(ge, self, number(ge, value))
+        out: Bools = compare(ge, self, number(ge, value))
+        return out
 
-    def broadcast_ge(self, other: Self) -> BoolTensor:
+    def broadcast_ge(self, other: Self) -> Bools:
         """x >= other, broadcasting."""
-        return compare(ge, self, other)
+        out: Bools = compare(ge, self, other)
+        return out
 
-    def __lt__(self, other: Self | Number) -> BoolTensor:
-        return compare(lt, self, other)
+    def __lt__(self, other: Self | Number) -> Bools:
+        out: Bools = compare(lt, self, other)
+        return out
 
-    def __le__(self, other: Self | Number) -> BoolTensor:
-        return compare(le, self, other)
+    def __le__(self, other: Self | Number) -> Bools:
+        out: Bools = compare(le, self, other)
+        return out
 
-    def __gt__(self, other: Self | Number) -> BoolTensor:
-        return compare(gt, self, other)
+    def __gt__(self, other: Self | Number) -> Bools:
+        out: Bools = compare(gt, self, other)
+        return out
 
-    def __ge__(self, other: Self | Number) -> BoolTensor:
-        return compare(ge, self, other)
+    def __ge__(self, other: Self | Number) -> Bools:
+        out: Bools = compare(ge, self, other)
+        return out

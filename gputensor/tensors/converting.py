@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, overload
 
 from gputensor.core.device import Device, DeviceLike
 from gputensor.core.dtypes import (
@@ -16,30 +16,26 @@ from gputensor.core.dtypes import (
     f32,
     i64,
 )
-from gputensor.core.record import alias
-from gputensor.ops import views
-from gputensor.ops.checks import as_operand, dtype_of_kind
-from gputensor.ops.elementwise import cast, contiguous, copy, filled
-from gputensor.ops.host import to_device
-from gputensor.ops.writes import assign, copy_into
+from gputensor.core.tensor import AnyKind, Bools, Floats, Ints
+from gputensor.ops.checks import ShapeLike, as_operand, dtype_of_kind
+from gputensor.ops.host import move, to_device
+from gputensor.ops.indexing import views
+from gputensor.ops.indexing.writes import assign, copy_into
+from gputensor.ops.pointwise.elementwise import cast, contiguous, copy, detach, filled
 from gputensor.tensors import pickling
 from gputensor.tensors.host_data import Buffer, decode_bytes
 from gputensor.tensors.sharing import Sharing
 
-if TYPE_CHECKING:
-    from gputensor.ops.checks import ShapeLike
-    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
-
 T = TypeVar("T")
 
 
-class Converting(Sharing):
+class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
     __slots__ = ()
 
     @overload
     def cast(self, dtype: DType[T]) -> T: ...
     @overload
-    def cast(self, dtype: DTypeLike) -> Tensor: ...
+    def cast(self, dtype: DTypeLike) -> AnyKind: ...
     def cast(self, dtype: DTypeLike) -> Any:
         """In another dtype; or this very tensor, if it has that one.
 
@@ -48,25 +44,26 @@ class Converting(Sharing):
         """
         return cast(self, as_dtype(dtype))
 
-    def cast_float(self, dtype: DTypeLike = f32) -> FloatTensor:
+    def cast_float(self, dtype: DTypeLike = f32) -> Floats:
         """`cast` to a Float dtype."""
-        target: DType[FloatTensor] = dtype_of_kind("cast_float", dtype, Kind.FLOAT)
-        return cast(self, target)
+        out: Floats = cast(self, dtype_of_kind("cast_float", dtype, Kind.FLOAT))
+        return out
 
-    def cast_int(self, dtype: DTypeLike = i64) -> IntTensor:
+    def cast_int(self, dtype: DTypeLike = i64) -> Ints:
         """`cast` to an Int dtype."""
-        target: DType[IntTensor] = dtype_of_kind("cast_int", dtype, Kind.INT)
-        return cast(self, target)
+        out: Ints = cast(self, dtype_of_kind("cast_int", dtype, Kind.INT))
+        return out
 
-    def cast_bool(self, dtype: DTypeLike = bool_) -> BoolTensor:
+    def cast_bool(self, dtype: DTypeLike = bool_) -> Bools:
         """Where x is not 0."""
-        target: DType[BoolTensor] = dtype_of_kind("cast_bool", dtype, Kind.BOOL)
-        return cast(self, target)
+        out: Bools = cast(self, dtype_of_kind("cast_bool", dtype, Kind.BOOL))
+        return out
 
     def to_device(self, device: DeviceLike) -> Self:
         """This very tensor if it is there; else a contiguous copy that is a leaf.
 
-        The graph is cut, and `requires_grad` is kept.
+        It keeps `requires_grad`. Backward raises if the original should have had its gradient: use
+        `to` for that, or `detach()` first.
         """
         return to_device(self, device)
 
@@ -88,16 +85,15 @@ class Converting(Sharing):
     @overload
     def to(self, device: DeviceLike | None = None, dtype: DTypeLike | None = None) -> Any: ...
     def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Any:
-        """`to_device`, `cast`, or both. A dtype may also be the only argument."""
+        """A differentiable move, `cast`, or both. A dtype may also be the only argument."""
         if dtype is None and names_a_dtype(device):
             device, dtype = None, device
         moved = self if dtype is None else cast(self, as_dtype(dtype))
-        return moved if device is None else to_device(moved, device)
+        return moved if device is None else move(moved, device)
 
     def detach(self) -> Self:
         """The same memory, outside the graph."""
-        detached: Self = alias(self)
-        return detached
+        return detach(self)
 
     def copy(self) -> Self:
         """A contiguous copy, which is differentiable."""
@@ -134,16 +130,16 @@ class Converting(Sharing):
     @staticmethod
     def from_bytes(
         data: Buffer, dtype: DTypeLike, shape: ShapeLike, device: DeviceLike | None = None
-    ) -> Tensor:
+    ) -> AnyKind:
         """A tensor from little-endian values in row-major order. The length must match."""
-        tensor: Tensor = decode_bytes(data, as_dtype(dtype), shape, device)
-        return tensor
+        out: AnyKind = decode_bytes(data, as_dtype(dtype), shape, device)
+        return out
 
     def __copy__(self) -> Self:
         return views.reshape(self, self.shape, "view")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        leaf: Self = copy(alias(self))
+        leaf: Self = copy(detach(self))
         leaf._requires_grad = self._requires_grad
         return leaf
 

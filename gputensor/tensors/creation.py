@@ -14,17 +14,12 @@ from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.record import Record
-from gputensor.core.record import empty as unwritten
-from gputensor.ops import functions, views
-from gputensor.ops.checks import (
-    ShapeLike,
-    as_scalar,
-    as_shape,
-    dtype_of_numbers,
-    python_number,
-)
-from gputensor.ops.elementwise import generate
+from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import empty as unwritten
+from gputensor.ops.checks import ShapeLike, as_scalar, as_shape, dtype_of_numbers, python_number
+from gputensor.ops.indexing import views
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import generate
 from gputensor.tensors.host_data import Buffer, decode_bytes, from_data
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
@@ -38,7 +33,7 @@ class Options(TypedDict, total=False):
     requires_grad: bool
 
 
-def as_leaf(op: str, x: Record, requires_grad: bool) -> Any:
+def as_leaf(op: str, x: TensorImpl, requires_grad: bool) -> Any:
     if requires_grad and x.dtype.kind is not Kind.FLOAT:
         raise KindError(f"{op}: only Float tensors can require grad, and this one is {x.dtype}")
     x._requires_grad, x._base = bool(requires_grad), None
@@ -77,7 +72,7 @@ def tensor(
     Python floats give f32 and ints i64. An array keeps its dtype, and a tensor its device too. The
     copy is outside any graph.
     """
-    if device is None and isinstance(data, Record):
+    if device is None and isinstance(data, TensorImpl):
         device = data.device
     made = from_data(
         "tensor", data, None if dtype is None else as_dtype(dtype), usable_device(device)
@@ -131,7 +126,10 @@ def from_vec_f32(
     requires_grad: bool = False,
 ) -> FloatTensor:
     """`from_slice` in f32."""
-    return from_slice(values, shape, dtype=dtypes.f32, device=device, requires_grad=requires_grad)
+    out: FloatTensor = from_slice(
+        values, shape, dtype=dtypes.f32, device=device, requires_grad=requires_grad
+    )
+    return out
 
 
 def from_vec_f64(
@@ -142,42 +140,50 @@ def from_vec_f64(
     requires_grad: bool = False,
 ) -> FloatTensor:
     """`from_slice` in f64."""
-    return from_slice(values, shape, dtype=dtypes.f64, device=device, requires_grad=requires_grad)
+    out: FloatTensor = from_slice(
+        values, shape, dtype=dtypes.f64, device=device, requires_grad=requires_grad
+    )
+    return out
 
 
 def from_vec_i64(
     values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
 ) -> IntTensor:
     """`from_slice` in i64."""
-    return from_slice(values, shape, dtype=dtypes.i64, device=device)
+    out: IntTensor = from_slice(values, shape, dtype=dtypes.i64, device=device)
+    return out
 
 
 def from_vec_i32(
     values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
 ) -> IntTensor:
     """`from_slice` in i32."""
-    return from_slice(values, shape, dtype=dtypes.i32, device=device)
+    out: IntTensor = from_slice(values, shape, dtype=dtypes.i32, device=device)
+    return out
 
 
 def from_vec_u32(
     values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
 ) -> IntTensor:
     """`from_slice` in u32."""
-    return from_slice(values, shape, dtype=dtypes.u32, device=device)
+    out: IntTensor = from_slice(values, shape, dtype=dtypes.u32, device=device)
+    return out
 
 
 def from_vec_u8(
     values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
 ) -> IntTensor:
     """`from_slice` in u8."""
-    return from_slice(values, shape, dtype=dtypes.u8, device=device)
+    out: IntTensor = from_slice(values, shape, dtype=dtypes.u8, device=device)
+    return out
 
 
 def from_vec_bool(
     values: Sequence[bool], shape: ShapeLike, *, device: DeviceLike | None = None
 ) -> BoolTensor:
     """`from_slice` in bool."""
-    return from_slice(values, shape, dtype=dtypes.bool_, device=device)
+    out: BoolTensor = from_slice(values, shape, dtype=dtypes.bool_, device=device)
+    return out
 
 
 @overload
@@ -207,15 +213,15 @@ def from_bytes(
 
 def _constant(
     op: str, shape: ShapeLike, value: Any, dtype: AnyDType, device: DeviceLike | None
-) -> Record:
+) -> TensorImpl:
     number = python_number(value)
     if dtype.kind is not Kind.FLOAT and number is not None and number % 1 == 0:
         value = bool(number) if dtype.kind is Kind.BOOL and number in (0, 1) else int(number)
     value = as_scalar(op, dtype, value)
-    made: Record = generate(
+    out: TensorImpl = generate(
         functions.copy, as_shape(op, shape), dtype, usable_device(device), value
     )
-    return made
+    return out
 
 
 def one_shape(op: str, shape: Any, extra: tuple[Any, ...]) -> None:

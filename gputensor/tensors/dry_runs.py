@@ -10,7 +10,8 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
 from gputensor.core.collectives import Carrier, Collective
 from gputensor.core.device import Device, StandIn, standing_in
 from gputensor.core.errors import DeviceError
-from gputensor.core.ranks import Ranks, pretending
+from gputensor.core.ranks import ProcessGroup, pretending
+from gputensor.markup.units import time_text
 from gputensor.ops.checks import as_count
 from gputensor.ops.generator import default_generator
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from gputensor.backends.cuda.runtimes.dry import Counts, DryRuntime
 
 
-class _DryRanks(Ranks):
+class _DryRanks(ProcessGroup):
     """This process as the first of several, which counts what it would send around a ring."""
 
     def __init__(self, device: Device, size: int) -> None:
@@ -42,7 +43,7 @@ class DryRunReport:
     """What a `dry_run` has counted since it began, or since `reset()`. Nothing is measured."""
 
     def __init__(self, device: Device, runtime: DryRuntime, ranks: _DryRanks) -> None:
-        self._ledger, self._runtime, self._ranks = device._ledger, runtime, ranks
+        self._memory, self._runtime, self._ranks = device._memory, runtime, ranks
         self._final: Counts | None = None
 
     @property
@@ -71,6 +72,16 @@ class DryRunReport:
         return self._counts.flops
 
     @property
+    def estimated_seconds(self) -> float:
+        """An estimate of the GPU's time for the launches, if the host never kept it waiting."""
+        return sum(self._counts.seconds.values())
+
+    @property
+    def estimated_seconds_by_kernel(self) -> dict[str, float]:
+        """Where that time goes, by the kernel's name, the largest share first."""
+        return dict(sorted(self._counts.seconds.items(), key=lambda entry: -entry[1]))
+
+    @property
     def collectives(self) -> int:
         """The number of exchanges with other GPUs."""
         return self._ranks.collectives
@@ -83,7 +94,7 @@ class DryRunReport:
     @property
     def peak_bytes(self) -> int:
         """The most memory that tensors and workspaces held at once."""
-        return self._ledger.peak
+        return self._memory.peak
 
     @property
     def capacity_bytes(self) -> int:
@@ -94,9 +105,10 @@ class DryRunReport:
         """Count from zero again. The peak starts again from the memory that is held now."""
         counts = self._counts
         counts.launches.clear()
+        counts.seconds.clear()
         counts.bytes_moved = counts.flops = counts.graph_replays = 0
         self._ranks.bytes_sent = self._ranks.collectives = 0
-        self._ledger.peak = self._ledger.held()
+        self._memory.peak = self._memory.held()
 
     @property
     def _counts(self) -> Counts:
@@ -107,6 +119,7 @@ class DryRunReport:
         return (
             f"<dry run on {self._runtime.gpu.name}: {self.launches:,} launches, "
             f"{self.bytes_moved:,} bytes moved, {self.flops:,} flops, "
+            f"an estimated {time_text(self.estimated_seconds)}, "
             f"peak {self.peak_bytes:,} {verdict} {self.capacity_bytes:,} bytes>"
         )
 

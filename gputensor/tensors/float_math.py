@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Self
+from typing import Generic, Self
 
-from gputensor.core.record import Record
-from gputensor.ops import functions as fn
-from gputensor.ops.arithmetic import compute, compute_in_place, compute_reflected, holds
-from gputensor.ops.expression import div
+from gputensor.core.tensor import Bools, TensorImpl
 from gputensor.ops.generator import Generator
+from gputensor.ops.nn.norms import rms_norm
+from gputensor.ops.nn.softmax import softmax
+from gputensor.ops.pointwise import functions as fn
+from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected, holds
+from gputensor.ops.pointwise.expression import div
 from gputensor.ops.random import Draws
-from gputensor.ops.rms_norm import rms_norm
-from gputensor.ops.softmax import softmax
-
-if TYPE_CHECKING:
-    from gputensor.tensors import BoolTensor
 
 
-class FloatMath(Record):
+class FloatMath(TensorImpl, Generic[Bools]):
     __slots__ = ()
 
     def exp(self) -> Self:
@@ -192,17 +189,20 @@ class FloatMath(Record):
         """ln(1 + eˣ), without overflow."""
         return compute(fn.softplus, self)
 
-    def isnan(self) -> BoolTensor:
+    def isnan(self) -> Bools:
         """Where x is NaN."""
-        return holds(fn.isnan, self)
+        out: Bools = holds(fn.isnan, self)
+        return out
 
-    def isinf(self) -> BoolTensor:
+    def isinf(self) -> Bools:
         """Where x is +inf or -inf."""
-        return holds(fn.isinf, self)
+        out: Bools = holds(fn.isinf, self)
+        return out
 
-    def isfinite(self) -> BoolTensor:
+    def isfinite(self) -> Bools:
         """Where x is neither NaN nor infinite."""
-        return holds(fn.isfinite, self)
+        out: Bools = holds(fn.isfinite, self)
+        return out
 
     def softmax(self, dim: int) -> Self:
         """eˣ / Σ eˣ along a dim. A row of only -inf gives NaN."""
@@ -220,15 +220,15 @@ class FloatMath(Record):
         self, lo: float = 0.0, hi: float = 1.0, *, generator: Generator | None = None
     ) -> Self:
         """Uniform draws from [lo, hi), with this tensor's shape, dtype and device."""
-        drawn: Self = Draws.like("rand_like", self, generator).uniform(lo, hi, self._dtype)
-        return drawn
+        out: Self = Draws.like("rand_like", self, generator).uniform(lo, hi, self._dtype)
+        return out
 
     def randn_like(
         self, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
     ) -> Self:
         """Normal draws, with this tensor's shape, dtype and device."""
-        drawn: Self = Draws.like("randn_like", self, generator).normal(mean, std, self._dtype)
-        return drawn
+        out: Self = Draws.like("randn_like", self, generator).normal(mean, std, self._dtype)
+        return out
 
     def __truediv__(self, other: Self | float) -> Self:
         return compute(div, self, other)

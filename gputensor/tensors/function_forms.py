@@ -8,11 +8,12 @@ from typing import Any, TypeVar, overload
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Shape
 from gputensor.ops import einsum as einsum_op
-from gputensor.ops import functions, joining
 from gputensor.ops import matmul as matmul_op
-from gputensor.ops.arithmetic import compute, pick
 from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor, result_of
-from gputensor.ops.expression import Entry
+from gputensor.ops.indexing import joining
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.arithmetic import compute, pick
+from gputensor.ops.pointwise.expression import ScalarOp
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
 T = TypeVar("T", bound=Tensor)
@@ -63,7 +64,7 @@ def where(mask: BoolTensor, on_true: Any, on_false: Any) -> Any:
     return pick("where", mask, on_true, on_false)
 
 
-def _extreme(entry: Entry, a: Any, b: Any) -> Any:
+def _extreme(entry: ScalarOp, a: Any, b: Any) -> Any:
     x, other = (a, b) if isinstance(a, Tensor) else (b, a)
     is_mask = isinstance(x, BoolTensor)
     check_tensor(entry.name, x, Kind.INT if is_mask else None)
@@ -72,14 +73,14 @@ def _extreme(entry: Entry, a: Any, b: Any) -> Any:
 
 def maximum(a: N | float, b: N | float) -> N:
     """The greater of each pair; NaN wins. One side may be a number."""
-    greater: N = _extreme(functions.maximum, a, b)
-    return greater
+    out: N = _extreme(functions.maximum, a, b)
+    return out
 
 
 def minimum(a: N | float, b: N | float) -> N:
     """The lesser of each pair; NaN wins. One side may be a number."""
-    lesser: N = _extreme(functions.minimum, a, b)
-    return lesser
+    out: N = _extreme(functions.minimum, a, b)
+    return out
 
 
 def _given(op: str, x: T) -> T:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Generic, Self, TypeVar
 
 from gputensor.autograd.engine import root_of, sorted_nodes
 from gputensor.autograd.grad_store import GradStore, backward
-from gputensor.core.errors import AutogradError
-from gputensor.core.graph import Node
-from gputensor.core.record import Record
+from gputensor.core.errors import AutogradError, warn_if_dropped
+from gputensor.core.tensor import Node, TensorImpl
+
+Store = TypeVar("Store", bound=GradStore[Any])
 
 
-class Differentiable(Record):
+class Differentiable(TensorImpl, Generic[Store]):
     __slots__ = ()
 
     @property
@@ -28,6 +29,8 @@ class Differentiable(Record):
         if self._node is None:
             if mode:
                 self._base = None  # a leaf's history is its own, even if it began as a view
+            else:
+                self._moved_from = None
             self._requires_grad = bool(mode)
         elif not mode:
             raise AutogradError(
@@ -42,19 +45,23 @@ class Differentiable(Record):
 
     def backward(
         self, grad: Self | None = None, retain_graph: bool = False, create_graph: bool = False
-    ) -> GradStore:
+    ) -> Store:
         """The gradients of the leaves that require grad, seeded with `grad` or with ones.
 
         What the graph saved is freed as it goes, unless `retain_graph` is set. With
         `create_graph` the gradients can be differentiated in turn.
         """
-        store = GradStore()
+        store: Any = GradStore()
         backward(self, grad, store, retain_graph, create_graph)
-        return store
+        warn_if_dropped(
+            "backward", "tensors have no .grad here, so write optimizer.step(loss.backward())"
+        )
+        out: Store = store
+        return out
 
     def backward_into(
-        self, store: GradStore, grad: Self | None = None, retain_graph: bool = False
-    ) -> GradStore:
+        self, store: Store, grad: Self | None = None, retain_graph: bool = False
+    ) -> Store:
         """`backward`, adding to the gradients in `store`, which it gives back."""
         backward(self, grad, store, retain_graph, create_graph=False)
         return store

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import KindError
-from gputensor.core.record import KIND_CLASSES, Record
+from gputensor.core.tensor import KIND_CLASSES, TensorImpl
 from gputensor.ops.checks import kind_name
 
 _GRADS = (
@@ -98,7 +98,7 @@ class _Missing:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, x: Record | None, owner: type) -> NoReturn:
+    def __get__(self, x: TensorImpl | None, owner: type) -> NoReturn:
         if x is None:
             raise AttributeError(f"type object {owner.__name__!r} has no attribute {self.name!r}")
         if self.name in _HABITS:
@@ -109,7 +109,7 @@ class _Missing:
 class _Refused(_Missing):
     """For what PyTorch code assigns to, as in `w.grad = None`."""
 
-    def __set__(self, x: Record, value: object) -> NoReturn:
+    def __set__(self, x: TensorImpl, value: object) -> NoReturn:
         self.__get__(x, type(x))
 
 
@@ -118,7 +118,7 @@ class _Listed(type):
         return [name for name in super().__dir__() if hasattr(cls, name)]
 
 
-class Hinted(Record, metaclass=_Listed):
+class Hinted(TensorImpl, metaclass=_Listed):
     """A tensor's last base class, which has a `_Missing` for each name that it is known to lack.
 
     `__getattr__` would be simpler, but on Python 3.11 it makes every op a quarter slower.
@@ -132,7 +132,7 @@ class Hinted(Record, metaclass=_Listed):
 
 def explain_missing_attributes() -> None:
     names = {name for cls in KIND_CLASSES.values() for name in dir(cls) if name[0] != "_"}
-    for name in (names | _HABITS.keys()) - set(dir(Record)):
+    for name in (names | _HABITS.keys()) - set(dir(TensorImpl)):
         setattr(Hinted, name, _Refused(name) if name in ("grad", "data") else _Missing(name))
 
 
@@ -147,7 +147,7 @@ def missing_function(name: str) -> AttributeError:
 
 
 def _wrong_kind(
-    x: Record, name: str, shown: str, owners: list[Kind] | None = None
+    x: TensorImpl, name: str, shown: str, owners: list[Kind] | None = None
 ) -> WrongKindError:
     owners = owners or [kind for kind, cls in KIND_CLASSES.items() if hasattr(cls, name)]
     if owners == [Kind.BOOL]:
@@ -169,7 +169,7 @@ def refuse_missing_operators() -> None:
             owners = [kind for kind, cls in KIND_CLASSES.items() if _defines(cls, method)]
 
             def refuse(
-                self: Record, *other: Any, symbol: str = symbol, owners: list[Kind] = owners
+                self: TensorImpl, *other: Any, symbol: str = symbol, owners: list[Kind] = owners
             ) -> NoReturn:
                 raise _wrong_kind(self, symbol, f"`{symbol}`", owners)
 

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gputensor.core.backend import Array
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, Kind, as_dtype, bf16, f32, f64, i64
+from gputensor.core.dtypes import AnyDType, Array, Kind, as_dtype, bf16, f32, f64, i64
 from gputensor.core.errors import (
     FormatError,
     IntRangeError,
@@ -18,19 +17,19 @@ from gputensor.core.errors import (
     ShapeError,
 )
 from gputensor.core.layout import MAX_PIECES, MAX_RANK, check_limits
-from gputensor.core.record import Record, alias
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import traced_by
 from gputensor.core.transfer import download, upload
 from gputensor.ops.checks import ShapeLike, as_shape, describe, out_of_range
-from gputensor.ops.elementwise import cast, copy
 from gputensor.ops.host import to_device
+from gputensor.ops.pointwise.elementwise import cast, copy
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 
 def from_data(op: str, data: Any, dtype: AnyDType | None, device: Device) -> Any:
     """A copy of `data`. It is converted on the host, so only the result takes device memory."""
-    if isinstance(data, Record):
+    if isinstance(data, TensorImpl):
         converted = alias(data) if dtype is None else cast(alias(data), dtype)
         return copy(converted) if data.device is device else to_device(converted, device)
     array = _foreign_array(data)
@@ -69,14 +68,14 @@ def _foreign_array(data: Any) -> Array | None:
 def _python_values(op: str, data: Any, dtype: AnyDType | None) -> tuple[Array, AnyDType]:
     _check_room(op, data)
     held = _types_within(data)
-    if any(issubclass(t, Record) for t in held):  # NumPy would read each, and drop its gradient
+    if any(issubclass(t, TensorImpl) for t in held):  # NumPy would read each, and drop its gradient
         raise KindError(f"{op}: got a list of tensors; join them with gt.stack")
     try:
         array = np.array(data)
     except ValueError as error:
         raise ShapeError(f"{op}: the nested lists must be of equal lengths ({error})") from None
     inferred = array.dtype
-    default_float = f64 if held == {np.ndarray} and inferred == np.float64 else f32
+    default_float = f64 if np.float64 in held else f32
     if inferred.kind == "O" or inferred == np.uint64 or (inferred.kind == "f" and _huge(array)):
         # NumPy may have met ints beyond i64, and turned them into something else.
         exact = np.array(data, object)
@@ -114,13 +113,16 @@ def _check_room(op: str, data: Any) -> None:
 
 
 def _types_within(data: Any) -> set[type]:
-    """The types of whatever lies inside nested lists and tuples."""
+    """The types of whatever lies inside nested lists and tuples; of an array, its elements'."""
     found: set[type] = set()
     level = [data]
     for _ in range(MAX_RANK + 1):  # a list may hold itself
         types = set(map(type, level))
         nested = {t for t in types if issubclass(t, list | tuple)}
         found |= types - nested
+        arrays = {t for t in types if hasattr(t, "__array__")}
+        if arrays := {t for t in arrays if not issubclass(t, np.generic | TensorImpl)}:
+            found |= {np.asarray(item).dtype.type for item in level if type(item) in arrays}
         if not nested:
             break
         level = list(chain.from_iterable(item for item in level if type(item) in nested))

@@ -10,13 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputensor.core.dtypes import Kind, i64
-from gputensor.core.errors import IndexRangeError, IntRangeError, KindError, ShapeError, bad_index
+from gputensor.core.dtypes import Kind, i64, u8
+from gputensor.core.errors import (
+    ArgumentError,
+    IndexRangeError,
+    IntRangeError,
+    KindError,
+    ShapeError,
+    bad_index,
+)
 from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits, row_major
-from gputensor.core.record import Record
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import as_int, check_same_device, describe
-from gputensor.ops.elementwise import cast
 from gputensor.ops.ordering import true_positions
+from gputensor.ops.pointwise.elementwise import cast
 from gputensor.tensors.host_data import from_data
 
 
@@ -31,7 +38,7 @@ class Stepping(NamedTuple):
 class Pick(NamedTuple):
     """An Int tensor that indexes `dims` of the view, taken as one dim of this `size`."""
 
-    indices: Record
+    indices: TensorImpl
     dims: range
     size: int
 
@@ -54,7 +61,7 @@ class Key:
         return Layout(shape, tuple(strides), layout.offset + (0 if 0 in shape else skipped))
 
 
-def as_indexer(op: str, x: Record, item: Any) -> Any:
+def as_indexer(op: str, x: TensorImpl, item: Any) -> Any:
     """None, ..., a slice, an int, or an Int or Bool tensor on x's device."""
     if item is None or item is ... or type(item) is int or isinstance(item, slice):
         return item
@@ -67,17 +74,22 @@ def as_indexer(op: str, x: Record, item: Any) -> Any:
         except IntRangeError:
             raise IndexRangeError(f"{op}: an index is too large for any tensor") from None
         item = cast(tensor, i64) if 0 in tensor.shape and isinstance(item, Sequence) else tensor
-    if not isinstance(item, Record) or item.dtype.kind is Kind.FLOAT:
+    if not isinstance(item, TensorImpl) or item.dtype.kind is Kind.FLOAT:
         raise KindError(
             f"{op}: cannot index with {describe(item)}; use ints, slices, None, ..., lists, "
             "Int tensors (cast_int() makes one) or masks"
+        )
+    if item.dtype is u8:
+        raise KindError(
+            f"{op}: PyTorch takes u8 values as a mask, and NumPy as indices; use cast_bool() for "
+            "a mask or cast_int() for indices, or astype() on an array"
         )
     check_same_device(op, x, item)
     return item
 
 
 def is_mask(item: Any) -> bool:
-    return isinstance(item, Record) and item.dtype.kind is Kind.BOOL
+    return isinstance(item, TensorImpl) and item.dtype.kind is Kind.BOOL
 
 
 def _dims_used(item: Any) -> int:
@@ -133,7 +145,7 @@ def parse(op: str, shape: Shape, items: Sequence[Any]) -> Key:
             _add_slice(op, key, item, dim, shape[dim])
         else:
             picking[place] = len(key.steppings)
-            if isinstance(item, Record):
+            if isinstance(item, TensorImpl):
                 _add_pick(op, key, item, dim, shape)
             elif -shape[dim] <= item < shape[dim]:
                 key.starts[dim] = item % shape[dim]
@@ -151,7 +163,7 @@ def _add_slice(op: str, key: Key, item: slice, dim: int, size: int) -> None:
     parts = (item.start, item.stop, item.step)
     start, stop, step = (None if p is None else as_int(op, "a slice's bound", p) for p in parts)
     if step == 0:
-        raise ShapeError(f"{op}: a slice's step cannot be 0")
+        raise ArgumentError(f"{op}: a slice's step cannot be 0")
     chosen = range(size)[start:stop:step]
     if chosen.step < 0:
         key.reversed_dims.append(len(key.steppings))
@@ -160,7 +172,7 @@ def _add_slice(op: str, key: Key, item: slice, dim: int, size: int) -> None:
     key.steppings.append(Stepping(dim, len(chosen), chosen.step if len(chosen) > 1 else 1))
 
 
-def _add_pick(op: str, key: Key, item: Record, dim: int, shape: Shape) -> None:
+def _add_pick(op: str, key: Key, item: TensorImpl, dim: int, shape: Shape) -> None:
     covered = shape[dim : dim + _dims_used(item)]
     if is_mask(item):
         if item.shape != covered:

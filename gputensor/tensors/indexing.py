@@ -8,21 +8,16 @@ from gputensor.core.device import Device
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import IndexRangeError, KindError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.core.record import Record, alias
-from gputensor.ops import views
-from gputensor.ops.checks import (
-    R,
-    as_operand,
-    check_broadcasts_to,
-    describe,
-    has_dims,
-    python_number,
-)
-from gputensor.ops.elementwise import filled
-from gputensor.ops.expression import Expr, pick
-from gputensor.ops.gathering import flip
-from gputensor.ops.take_put import Axis, put, put_in_place, row_numbers, take
-from gputensor.ops.writes import assign, check_writable, update, write_is_recorded
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops import checks
+from gputensor.ops.bind import bind
+from gputensor.ops.checks import R
+from gputensor.ops.indexing import views
+from gputensor.ops.indexing.gathering import flip
+from gputensor.ops.indexing.take_put import Axis, put, put_in_place, row_numbers, take
+from gputensor.ops.indexing.writes import assign, check_writable, update, write_is_recorded
+from gputensor.ops.pointwise.elementwise import detach, filled
+from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.tensors.host_data import from_data
 from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse, plain_view
 
@@ -32,7 +27,7 @@ class _Picking(NamedTuple):
 
     order: list[int]
     axis: Axis
-    rows: Record
+    rows: TensorImpl
     shape: Shape  # of the result
     reversed_dims: list[int]  # of the result
 
@@ -55,41 +50,46 @@ def _picking(op: str, key: Key) -> _Picking:
     return _Picking(order, axis, views.flatten(rows), shape, reversed_dims)
 
 
-def _items(op: str, x: Record, key: Any) -> list[Any]:
+def _items(op: str, x: TensorImpl, key: Any) -> list[Any]:
     return [as_indexer(op, x, item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
 def get(x: R, expression: Any) -> R:
     if plain := plain_view(x._layout, expression):
-        return views.view_as("index", x, plain[0], views.as_patch, plain[1])
+        result: R = bind(views.Slice("index", *plain), x)
+        return result
     key = parse("index", x.shape, _items("index", x, expression))
-    out, reversed_dims = views.carve("index", x, key.view_of), key.reversed_dims
+    out, reversed_dims = views.select("index", x, key.view_of), key.reversed_dims
     if key.picks:
         order, axis, rows, shape, reversed_dims = _picking("index", key)
         out = views.reshape(take(axis, views.permute(out, order), rows), shape)
     return flip(out, reversed_dims) if reversed_dims else out
 
 
-def _spans_one_dim(indexer: Record) -> bool:
+def _spans_one_dim(indexer: TensorImpl) -> bool:
     return len(indexer.shape) == 1 or not (indexer.shape or is_mask(indexer))
 
 
 def get_each(x: R, indexers: Sequence[Any]) -> R:
     if not isinstance(indexers, Sequence):
-        raise KindError(f"indexes: needs a list of indexers, not {describe(indexers)}")
+        raise KindError(f"indexes: needs a list of indexers, not {checks.describe(indexers)}")
     if len(indexers) > len(x.shape):
         raise IndexRangeError(f"indexes: {len(indexers)} indexers are too many for shape {x.shape}")
     items = [as_indexer("indexes", x, item) for item in indexers]
     for item in items:
-        if item is None or item is ... or (isinstance(item, Record) and not _spans_one_dim(item)):
+        if (
+            item is None
+            or item is ...
+            or (isinstance(item, TensorImpl) and not _spans_one_dim(item))
+        ):
             raise ShapeError(
                 "indexes: each indexer must be an int, a slice, or a 1-D mask or list of indices; "
                 "use x[...] for the rest"
             )
-    out = get(x, tuple(slice(None) if isinstance(item, Record) else item for item in items))
+    out = get(x, tuple(slice(None) if isinstance(item, TensorImpl) else item for item in items))
     kept = [item for item in items if not isinstance(item, int)]
     for dim, item in reversed(list(enumerate(kept))):
-        if isinstance(item, Record):
+        if isinstance(item, TensorImpl):
             out = get(out, (slice(None),) * dim + (item,))
     return out
 
@@ -98,11 +98,11 @@ def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
     return pick(mask, value, x)
 
 
-def set_(x: Record, expression: Any, value: Any) -> None:
+def set_(x: TensorImpl, expression: Any, value: Any) -> None:
     op = "setitem"
     check_writable(op, x)  # even one row of a broadcast view is every other row too
     items, value = _items(op, x, expression), _as_value(op, x, value)
-    if len(items) == 1 and is_mask(items[0]) and not has_dims(value):
+    if len(items) == 1 and is_mask(items[0]) and not checks.has_dims(value):
         mask = items[0]
         if mask.shape == x.shape[: len(mask.shape)]:  # no count is needed, so nothing waits
             mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
@@ -115,34 +115,37 @@ def set_(x: Record, expression: Any, value: Any) -> None:
         return
     order, axis, rows, shape, reversed_dims = _picking(op, key)
     value = _fitted(op, value, shape, reversed_dims)
-    source = views.broadcast_as(value if isinstance(value, Record) else filled(x, value, ()), shape)
+    source = views.broadcast_as(
+        value if isinstance(value, TensorImpl) else filled(x, value, ()), shape
+    )
     region = layouts.permute(region, order)
     source = views.reshape(source, axis.resized(region.shape, *rows.shape))
-    if write_is_recorded(op, x, (x, source)):
-        target = views.permute(views.carve(op, x, key.view_of), order)
+    recorded = write_is_recorded(op, x, (x, source))
+    target = views.permute(views.select(op, x if recorded else detach(x), key.view_of), order)
+    if recorded:
         assign(op, x, put(axis, target, rows, source, accumulate=False), region)
     else:
-        put_in_place(axis, alias(x, region), rows, source, accumulate=False)
+        put_in_place(axis, target, rows, source, accumulate=False)
 
 
-def _as_value(op: str, x: Record, value: Any) -> Any:
-    if isinstance(value, Record) or python_number(value) is not None:
-        return as_operand(op, x, value)
+def _as_value(op: str, x: TensorImpl, value: Any) -> Any:
+    if isinstance(value, TensorImpl) or checks.python_number(value) is not None:
+        return checks.as_operand(op, x, value)
     if hasattr(value, "dtype"):  # an array keeps its dtype, as a tensor does
-        return as_operand(op, x, from_data(op, value, None, x.device))
+        return checks.as_operand(op, x, from_data(op, value, None, x.device))
     written = from_data(op, value, None, Device("cpu"))
     if written.dtype.kind is x.dtype.kind or x.dtype.kind is Kind.FLOAT or 0 in written.shape:
         return from_data(op, value, x.dtype, x.device)
-    return as_operand(op, x, written)
+    return checks.as_operand(op, x, written)
 
 
 def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> Any:
     """The value as it is to be written to a place of this shape, which is walked forwards."""
-    if not isinstance(value, Record):
+    if not isinstance(value, TensorImpl):
         return value
     extra = len(value.shape) - len(shape)
     if extra > 0 and set(value.shape[:extra]) == {1}:
         value, extra = views.reshape(value, value.shape[extra:]), 0
-    check_broadcasts_to(op, value.shape, shape)
+    checks.check_broadcasts_to(op, value.shape, shape)
     dims = [dim + extra for dim in reversed_dims if dim + extra >= 0]
     return flip(value, dims) if dims else value

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import Generic, NoReturn, Self
 
 from gputensor.core.errors import KindError
-from gputensor.core.record import Record
-from gputensor.ops.arithmetic import true_divide
+from gputensor.core.tensor import Floats, TensorImpl
+from gputensor.ops.pointwise.arithmetic import true_divide
 from gputensor.tensors.reading import only_element
 
-if TYPE_CHECKING:
-    from gputensor.tensors import FloatTensor
 
-
-class IntMath(Record):
+class IntMath(TensorImpl, Generic[Floats]):
     __slots__ = ()
 
-    def __truediv__(self, other: Self | int) -> FloatTensor:
-        return true_divide(self, other)
+    def __truediv__(self, other: Self | int) -> Floats:
+        out: Floats = true_divide(self, other)
+        return out
 
-    def __rtruediv__(self, other: int) -> FloatTensor:
-        return true_divide(other, self)
+    def __rtruediv__(self, other: int) -> Floats:
+        out: Floats = true_divide(other, self)
+        return out
 
     def __itruediv__(self, other: NoReturn) -> NoReturn:  # type: ignore[misc]
         raise KindError("`/=` would turn an Int tensor into a Float one; use `//=` or x = x / y")

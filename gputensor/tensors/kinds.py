@@ -1,10 +1,12 @@
 """The tensor classes. Their methods live in this package's other modules, by topic."""
 
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
+from gputensor.autograd import functional, grad_store
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import KindError
-from gputensor.core.record import KIND_CLASSES
+from gputensor.core.tensor import KIND_CLASSES
 from gputensor.tensors import hints
 from gputensor.tensors.arithmetic import Arithmetic
 from gputensor.tensors.comparing import Equality, Ordering
@@ -18,8 +20,35 @@ from gputensor.tensors.reducing import FloatReducing, Reducing
 from gputensor.tensors.selecting import Selecting
 from gputensor.tensors.shaping import Shaping
 
+# Autograd cannot name FloatTensor, so its public names are typed with it here.
+if TYPE_CHECKING:
 
-class Tensor(Shaping, Selecting, Equality, Converting, Narrowing, hints.Hinted):
+    class GradStore(grad_store.GradStore["FloatTensor"]):
+        """Gradients by tensor. An alias with a type argument would not pass in `isinstance`."""
+
+    def grad(
+        f: Callable[..., "FloatTensor"], argnums: int | Sequence[int] = 0
+    ) -> Callable[..., Any]:
+        """A function that gives the gradient of the sum of f's value, by its first argument."""
+
+    def value_and_grad(
+        f: Callable[..., "FloatTensor"], argnums: int | Sequence[int] = 0
+    ) -> Callable[..., tuple["FloatTensor", Any]]:
+        """Like `grad`, with f's value before the gradient."""
+
+else:
+    GradStore = grad_store.GradStore
+    grad, value_and_grad = functional.grad, functional.value_and_grad
+
+
+class Tensor(
+    Shaping,
+    Selecting["Tensor", "IntTensor", "BoolTensor"],
+    Equality["BoolTensor"],
+    Converting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
+    Narrowing["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
+    hints.Hinted,
+):
     """What every kind of tensor has. Make tensors with `gt.tensor`, `gt.zeros` and the like.
 
     As an annotation, or under the name `DynTensor`, it is a tensor whose kind is known only at run
@@ -36,20 +65,31 @@ class Tensor(Shaping, Selecting, Equality, Converting, Narrowing, hints.Hinted):
 
 
 class FloatTensor(
-    Differentiable, FloatMath, FloatReducing, Arithmetic[float], Ordering[float], Tensor
+    Differentiable[GradStore],
+    FloatMath["BoolTensor"],
+    FloatReducing["IntTensor"],
+    Arithmetic[float],
+    Ordering[float, "BoolTensor"],
+    Tensor,
 ):
     """A tensor of f32, f64, bf16 or f16. Only this kind has gradients."""
 
     __slots__ = ()
 
 
-class IntTensor(IntMath, Reducing, Arithmetic[int], Ordering[int], Tensor):
+class IntTensor(
+    IntMath[FloatTensor],
+    Reducing["IntTensor"],
+    Arithmetic[int],
+    Ordering[int, "BoolTensor"],
+    Tensor,
+):
     """A tensor of i64, i32, i16, i8, u32, u16 or u8. Its arithmetic wraps."""
 
     __slots__ = ()
 
 
-class BoolTensor(Logic, Tensor):
+class BoolTensor(Logic[FloatTensor, IntTensor, "BoolTensor"], Tensor):
     """A tensor of True and False: a mask."""
 
     __slots__ = ()

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, overload
 
 from gputensor.core.dtypes import Scalar
-from gputensor.core.record import Record
-from gputensor.ops.arithmetic import compute, compute_in_place, pick, same_shape
+from gputensor.core.tensor import Bools, Floats, Ints, TensorImpl
 from gputensor.ops.checks import Dims
-from gputensor.ops.expression import and_, not_, or_, xor
 from gputensor.ops.ordering import nonzero
+from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, pick, same_shape
+from gputensor.ops.pointwise.expression import and_, not_, or_, xor
 from gputensor.ops.reductions import reduce, truth
 from gputensor.tensors.reading import only_element
 
-if TYPE_CHECKING:
-    from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
-
-T = TypeVar("T", bound="Tensor")
+T = TypeVar("T", bound=TensorImpl)
 
 
-class Logic(Record):
+class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
     __slots__ = ()
 
     def and_(self, other: Self) -> Self:
@@ -63,20 +60,21 @@ class Logic(Record):
         """The number of false elements."""
         return prod(self.shape) - self.true_count()
 
-    def nonzero(self) -> IntTensor:
+    def nonzero(self) -> Ints:
         """The i64 coordinates of the true elements, one a row. It waits for the device."""
-        return nonzero(self)
+        out: Ints = nonzero(self)
+        return out
 
     @overload
     def pick(self, on_true: T, on_false: T | Scalar) -> T: ...
     @overload
     def pick(self, on_true: Scalar, on_false: T) -> T: ...
     @overload
-    def pick(self, on_true: bool, on_false: bool) -> BoolTensor: ...
+    def pick(self, on_true: bool, on_false: bool) -> Bools: ...
     @overload
-    def pick(self, on_true: int, on_false: int) -> IntTensor: ...
+    def pick(self, on_true: int, on_false: int) -> Ints: ...
     @overload
-    def pick(self, on_true: float, on_false: float) -> FloatTensor: ...
+    def pick(self, on_true: float, on_false: float) -> Floats: ...
     def pick(self, on_true: Any, on_false: Any) -> Any:
         """`on_true` where this mask is true, else `on_false`. All three broadcast.
 

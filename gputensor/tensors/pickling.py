@@ -5,7 +5,7 @@ from typing import Any
 from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype
 from gputensor.core.errors import FormatError
-from gputensor.core.record import empty
+from gputensor.core.tensor import empty
 from gputensor.ops.checks import as_shape
 from gputensor.tensors.host_data import decode_bytes
 

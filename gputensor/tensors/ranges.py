@@ -9,8 +9,8 @@ from typing import Any, TypeVar, Unpack, overload
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DType, DTypeLike, Kind, f32
 from gputensor.core.errors import KindError
-from gputensor.ops import patterns
-from gputensor.ops.checks import as_count, describe, dtype_of_kind, dtype_of_numbers
+from gputensor.ops.checks import as_size, describe, dtype_of_kind, dtype_of_numbers
+from gputensor.ops.indexing import patterns
 from gputensor.tensors.creation import Options, as_leaf, dtype_or, tensor
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
@@ -82,8 +82,8 @@ def linspace(
     """n evenly spaced Floats, with both ends."""
     chosen = dtype_of_kind("linspace", dtype_or(f32, dtype), Kind.FLOAT)
     made = patterns.linspace(start, stop, n, chosen, usable_device(device))
-    leaf: FloatTensor = as_leaf("linspace", made, requires_grad)
-    return leaf
+    out: FloatTensor = as_leaf("linspace", made, requires_grad)
+    return out
 
 
 def _square(
@@ -96,7 +96,7 @@ def _square(
 ) -> Any:
     if isinstance(n, Tensor) and n.shape and op != "eye":
         raise KindError(f"{op}: makes a matrix of ones from its size; for a tensor use x.{op}()")
-    n = as_count(op, "n", n)
+    n = as_size(op, "n", n)
     made = patterns.band((n, n), *diagonals, dtype_or(f32, dtype), usable_device(device))
     return as_leaf(op, made, requires_grad)
 

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import itertools
 from math import prod
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Generic, Self, overload
 
 import numpy as np
 
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import Kind, f64
+from gputensor.core.dtypes import Array, Kind, f64
 from gputensor.core.errors import ShapeError, bad_index
-from gputensor.core.graph import Node
 from gputensor.core.layout import Layout, Shape, common_shape, is_contiguous
-from gputensor.core.record import Record, alias
 from gputensor.core.storage import Storage
-from gputensor.ops import functions
+from gputensor.core.tensor import AnyKind, Node, TensorImpl, alias
 from gputensor.ops.checks import as_dim, as_int, as_scalar, check_same_dtype, check_tensor
-from gputensor.ops.elementwise import apply
-from gputensor.ops.expression import Expr, eq
 from gputensor.ops.host import to_numpy
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import Expr, eq
 from gputensor.ops.reductions import truth
-from gputensor.tensors.display import show
-from gputensor.tensors.html_view import tensor_html
-
-if TYPE_CHECKING:
-    from gputensor.tensors import Tensor
+from gputensor.tensors.display import show, tensor_html
 
 
-def only_element(op: str, x: Record) -> Any:
+def only_element(op: str, x: TensorImpl) -> Any:
     if prod(x.shape) != 1:
         fix = "all() or any()" if x.dtype.kind is Kind.BOOL else "item(i), or a reduction"
         raise ShapeError(f"{op}: needs a tensor of one element, not shape {x.shape}; use {fix}")
@@ -43,7 +37,7 @@ def _close(a: Expr, b: Expr, rtol: Expr, atol: Expr) -> Expr:
 class BroadcastIter:
     """Pairs of Python values from two tensors, broadcast to `output_shape`, in row-major order."""
 
-    def __init__(self, a: Record, b: Record, output_shape: Shape) -> None:
+    def __init__(self, a: TensorImpl, b: TensorImpl, output_shape: Shape) -> None:
         self.output_shape = output_shape
         self._left = prod(output_shape)
         arrays = [np.broadcast_to(to_numpy("broadcast_iter", x), output_shape) for x in (a, b)]
@@ -62,7 +56,7 @@ class BroadcastIter:
         return self._left
 
 
-class Reading(Record):
+class Reading(TensorImpl, Generic[AnyKind]):
     __slots__ = ()
 
     @property
@@ -191,8 +185,7 @@ class Reading(Record):
 
     def to_vec(self) -> list[Any]:
         """The values as a flat list, in row-major order."""
-        values: list[Any] = to_numpy("to_vec", self).reshape(-1).tolist()
-        return values
+        return to_numpy("to_vec", self).reshape(-1).tolist()
 
     def to_bytes(self) -> bytes:
         """The values in row-major order, little-endian. A Bool is one byte."""
@@ -230,7 +223,7 @@ class Reading(Record):
             agrees = apply(eq, self, other)
         return bool(only_element("allclose", truth("all", agrees, None, False)))
 
-    def broadcast_iter(self, other: Tensor) -> BroadcastIter | None:
+    def broadcast_iter(self, other: AnyKind) -> BroadcastIter | None:
         """Pairs of both tensors' values as they broadcast; or None if their shapes clash."""
         check_tensor("broadcast_iter", other)
         shape = common_shape(self.shape, other.shape)

@@ -6,35 +6,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from gputensor.core.errors import KindError
-from gputensor.core.record import Record
+from gputensor.core.tensor import Ints, TensorImpl
 from gputensor.ops import ordering
 from gputensor.ops.checks import Dims
 from gputensor.ops.reductions import find_extreme, logsumexp, norm, reduce, variance
 
-if TYPE_CHECKING:
-    from gputensor.tensors import IntTensor
-
 T = TypeVar("T")
 
 
-class Ranked(NamedTuple, Generic[T]):
+class Ranked(NamedTuple, Generic[T, Ints]):
     """`values` in order, and the `indices` along the dim that they came from."""
 
     values: T
-    indices: IntTensor
+    indices: Ints
 
 
 def _not_an_operand(op: str, dim: Dims) -> Dims:
     """In PyTorch `a.max(b)` is elementwise, so an Int tensor must not pass for a dim."""
-    if isinstance(dim, Record):
+    if isinstance(dim, TensorImpl):
         raise KindError(f"{op}: dim must be an int; to compare two tensors use gt.{op}imum(a, b)")
     return dim
 
 
-class Reducing(Record):
+class Reducing(TensorImpl, Generic[Ints]):
     __slots__ = ()
 
     def sum(self, dim: Dims = None, keepdim: bool = False) -> Self:
@@ -89,19 +86,21 @@ class Reducing(Record):
         """The sum over these dims. An empty list reduces nothing."""
         return self.sum(dims, keepdim)
 
-    def argmax(self, dim: int | None = None, keepdim: bool = False) -> IntTensor:
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Ints:
         """The i64 index of the first NaN, else of the first greatest value; flat with no dim."""
-        return find_extreme("argmax", self, dim, keepdim)
+        out: Ints = find_extreme("argmax", self, dim, keepdim)
+        return out
 
-    def argmax_keepdim(self, dim: int) -> IntTensor:
+    def argmax_keepdim(self, dim: int) -> Ints:
         """`argmax`, leaving the dim at size 1."""
         return self.argmax(dim, keepdim=True)
 
-    def argmin(self, dim: int | None = None, keepdim: bool = False) -> IntTensor:
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Ints:
         """The i64 index of the first NaN, else of the first least value; flat with no dim."""
-        return find_extreme("argmin", self, dim, keepdim)
+        out: Ints = find_extreme("argmin", self, dim, keepdim)
+        return out
 
-    def argmin_keepdim(self, dim: int) -> IntTensor:
+    def argmin_keepdim(self, dim: int) -> Ints:
         """`argmin`, leaving the dim at size 1."""
         return self.argmin(dim, keepdim=True)
 
@@ -109,20 +108,21 @@ class Reducing(Record):
         """Running sums along a dim. Ints give i64."""
         return ordering.cumsum(self, dim)
 
-    def sort(self, dim: int = -1, descending: bool = False) -> Ranked[Self]:
+    def sort(self, dim: int = -1, descending: bool = False) -> Ranked[Self, Ints]:
         """The sorted values and their indices. Ties keep their order, and NaN is the greatest."""
         return Ranked(*ordering.sort(self, dim, descending))
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> IntTensor:
+    def argsort(self, dim: int = -1, descending: bool = False) -> Ints:
         """The indices of `sort`."""
-        return ordering.argsort(self, dim, descending)
+        out: Ints = ordering.argsort(self, dim, descending)
+        return out
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Ranked[Self]:
+    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Ranked[Self, Ints]:
         """The first k values and indices of `sort`, from the greatest unless `largest` is off."""
         return Ranked(*ordering.topk(self, k, dim, largest))
 
 
-class FloatReducing(Reducing):
+class FloatReducing(Reducing[Ints]):
     __slots__ = ()
 
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Self:

@@ -8,7 +8,13 @@ from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
 from gputensor.core.errors import KindError
 from gputensor.ops import random
-from gputensor.ops.checks import ShapeLike, as_count, as_shape, dtype_of_kind, python_number
+from gputensor.ops.checks import (
+    ShapeLike,
+    as_shape,
+    as_size,
+    dtype_of_kind,
+    python_number,
+)
 from gputensor.ops.generator import Generator, as_generator
 from gputensor.tensors.creation import as_leaf, dtype_or
 from gputensor.tensors.kinds import FloatTensor, IntTensor
@@ -109,8 +115,8 @@ def randint(
 ) -> IntTensor:
     """Uniform ints from [lo, hi), i64 by default."""
     chosen = dtype_of_kind("randint", dtype_or(i64, dtype), Kind.INT)
-    drawn: IntTensor = _draws("randint", shape, device, generator).integers(lo, hi, chosen)
-    return drawn
+    out: IntTensor = _draws("randint", shape, device, generator).integers(lo, hi, chosen)
+    return out
 
 
 def randperm(
@@ -122,9 +128,9 @@ def randperm(
 ) -> IntTensor:
     """The ints from 0 to n - 1 in a random order, i64 by default."""
     chosen = dtype_of_kind("randperm", dtype_or(i64, dtype), Kind.INT)
-    draws = _draws("randperm", as_count("randperm", "n", n), device, generator)
-    drawn: IntTensor = draws.permutation(chosen)
-    return drawn
+    draws = _draws("randperm", as_size("randperm", "n", n), device, generator)
+    out: IntTensor = draws.permutation(chosen)
+    return out
 
 
 def multinomial(
@@ -145,5 +151,5 @@ def multinomial(
     drawn = random.multinomial(
         probs, n, replacement, chosen, as_generator("multinomial", generator)
     )
-    moved: IntTensor = drawn.to(device)
-    return moved
+    out: IntTensor = drawn.to(device)
+    return out

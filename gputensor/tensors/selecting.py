@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Generic, Self
 
 from gputensor.core.dtypes import Scalar
-from gputensor.ops import gathering
-from gputensor.ops.arithmetic import compare, pick
+from gputensor.core.tensor import AnyKind, Bools, Ints
 from gputensor.ops.checks import check_broadcasts_to, check_tensor
-from gputensor.ops.expression import eq
+from gputensor.ops.indexing import gathering
+from gputensor.ops.pointwise.arithmetic import compare, pick
+from gputensor.ops.pointwise.expression import eq
 from gputensor.tensors import indexing
 from gputensor.tensors.reading import Reading
 
-if TYPE_CHECKING:
-    from gputensor.tensors import BoolTensor, IntTensor
 
-
-class Selecting(Reading):
+class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> Self:
@@ -30,7 +28,8 @@ class Selecting(Reading):
         return map(self.get, range(len(self)))
 
     def __contains__(self, value: Scalar) -> bool:
-        return compare(eq, self, value).any_all()
+        out: bool = compare(eq, self, value).any_all()
+        return out
 
     def get(self, index: int) -> Self:
         """`x[index]`."""
@@ -48,25 +47,25 @@ class Selecting(Reading):
         """`indexes`, with the indexers as separate arguments."""
         return indexing.get_each(self, indexers)
 
-    def index_select(self, indices: IntTensor, dim: int) -> Self:
+    def index_select(self, indices: Ints, dim: int) -> Self:
         """The entries along a dim that 1-D indices name."""
         return gathering.index_select(self, indices, dim)
 
-    def gather(self, indices: IntTensor, dim: int) -> Self:
+    def gather(self, indices: Ints, dim: int) -> Self:
         """Elements by indices of the same rank: for dim 1, `out[i, j] = x[i, indices[i, j]]`."""
         return gathering.gather(self, indices, dim)
 
-    def index_add(self, indices: IntTensor, src: Self, dim: int) -> Self:
+    def index_add(self, indices: Ints, src: Self, dim: int) -> Self:
         """A copy with src's entries added where `index_select` would read. Repeats add up."""
         return gathering.index_add(self, indices, src, dim)
 
-    def scatter_add(self, indices: IntTensor, src: Self, dim: int) -> Self:
+    def scatter_add(self, indices: Ints, src: Self, dim: int) -> Self:
         """A copy with src's elements added where `gather` would read. Repeats add up."""
         return gathering.scatter_add(self, indices, src, dim)
 
-    def masked_fill(self, mask: BoolTensor, value: Scalar) -> Self:
+    def masked_fill(self, mask: Bools, value: Scalar) -> Self:
         """A copy with `value` where the mask, which broadcasts to this shape, is true."""
         check_tensor("masked_fill", mask, what="the mask")
         check_broadcasts_to("masked_fill", mask.shape, self.shape)
-        filled: Self = pick("masked_fill", mask, value, self)
-        return filled
+        out: Self = pick("masked_fill", mask, value, self)
+        return out

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import KindError
-from gputensor.core.record import Record
-from gputensor.ops import joining, views
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import Dims, ShapeLike, as_ints
-from gputensor.ops.gathering import flip
-from gputensor.ops.patterns import triangle
+from gputensor.ops.indexing import joining, views
+from gputensor.ops.indexing.gathering import flip
+from gputensor.ops.indexing.patterns import triangle
 
 
 def _one_or_many(op: str, first: Any, rest: tuple[Any, ...]) -> tuple[int, ...]:
@@ -19,7 +19,7 @@ def _one_or_many(op: str, first: Any, rest: tuple[Any, ...]) -> tuple[int, ...]:
     return as_ints(op, "each of the sizes or dims", (first, *rest) if rest else first)
 
 
-class Shaping(Record):
+class Shaping(TensorImpl):
     __slots__ = ()
 
     @property

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.core.backend import Array
-from gputensor.core.record import Record
+from gputensor.core.dtypes import Array
+from gputensor.core.tensor import TensorImpl
 from gputensor.ops.host import to_numpy
 from gputensor.tensors.interop import exporting
 
 
-class Sharing(Record):
+class Sharing(TensorImpl):
     __slots__ = ()
 
     def cupy(self) -> Any:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputensor.core.backend import Array
-from gputensor.core.dtypes import Kind, f64, i64, u8
-from gputensor.core.rounding import ceil_div
+from gputensor.core.dtypes import Array, Kind, f64, i64, u8
+from gputensor.core.layout import ceil_div
 from gputensor.core.transfer import upload
-from gputensor.ops.joining import cat
+from gputensor.ops.indexing.joining import cat
 
 _PIECE_ELEMENTS = 2**21
 _BINS = 32

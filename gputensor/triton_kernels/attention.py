@@ -1,9 +1,13 @@
 """Flash attention: a program holds a block of queries, and walks over the keys that they see.
 
-It keeps each row's greatest score so far, and rescales its sums when that rises, so the scores
-never leave the registers. Key blocks above the causal diagonal are skipped, and only those on it
-are compared with it. For backward, `peaks` gets each row's greatest score and `log_totals` log2 of
-its sum of weights. Tensors and sizes are as in `attention_tiles`.
+The scores never leave the registers. Key blocks above the causal diagonal are skipped. Tensors and
+sizes are as in `attention_tiles`.
+
+A key's weight is exp(score - peak), and softmax is the same whatever the peak. It is usually the
+row's greatest score so far, and the sums are rescaled when that rises. But bf16 has the range of
+f32, so there a first walk takes 0 as the peak, which needs no maximum, subtraction or rescaling.
+That holds for rows whose greatest scaled score is from about -40 to 75. Any other row takes a
+second walk. For backward, `peaks` gets the peak and `log_totals` log2 of the sum of weights.
 
 Decoding has too few queries to fill a GPU, so there `splits` programs share a row's keys. Each
 writes its raw sums as a batch of its own, and `merge_splits` joins them.
@@ -13,20 +17,27 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.attention_tiles import (
+    any_of,
     causal_limits,
-    exponent,
-    kept_weights,
+    chained,
+    kept_words,
     key_range,
     load_tile,
+    locate,
+    log2_scale,
     masked_scores,
     multiply_add,
+    padded_range,
+    read_dropout,
     row_numbers,
     row_products,
     schedule,
+    select,
     split_program,
     store_tile,
 )
 from gputensor.triton_kernels.common import quick_exp2
+from gputensor.triton_kernels.dropout import spread_flags
 
 
 @triton.jit
@@ -45,6 +56,7 @@ def attention(
     together: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
+    ZERO_PEAK_FIRST: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     batches, heads, group, queries, _keys = sizes
@@ -53,8 +65,8 @@ def attention(
     all_heads = batches * heads * (1 if splits is None else splits)
     number, turn = schedule(program, all_heads, blocks, together)
     out_batch, head, first = number // heads, number % heads, (blocks - 1 - turn) * FORM.queries
-    batch = out_batch % batches
-    place = batch, head, first, queries
+    batch = out_batch if splits is None else out_batch % batches
+    place, out_place = (batch, head, first, queries), (out_batch, head, first, queries)
 
     shift, seen = causal_limits(offset, sizes, FORM)
     edge, stop = key_range(first, shift, seen, FORM)
@@ -63,41 +75,98 @@ def attention(
         share = tl.cdiv(stop, splits * FORM.keys) * FORM.keys
         start = out_batch // batches * share
         stop = tl.minimum(start + share, stop)
-        edge = tl.minimum(tl.maximum(edge, start), start + share)
 
     q_tile = load_tile(q, place, column, FORM.queries, FORM.key_width)
-    query = first + tl.arange(0, FORM.queries)[:, None]
-    peak = tl.full((FORM.queries,), -float("inf"), FORM.compute)
-    total = tl.full((FORM.queries,), 0, FORM.compute)
-    sums = tl.full((FORM.queries, FORM.value_width), 0, FORM.compute)
-    for EDGE in tl.static_range(2):
-        for first_key in range(edge if EDGE else start, stop if EDGE else edge, FORM.keys):
-            key_place = batch, head // group, first_key, seen
-            key = first_key + tl.arange(0, FORM.keys)[None, :]
-            k_tile = load_tile(k, key_place, column, FORM.keys, FORM.key_width, EDGE)
-            scores = row_products(q_tile, k_tile, q, place, k, key_place, FORM)
-            scores = masked_scores(scores, mask, place, query, key, shift, seen, scale, EDGE, FORM)
-            risen = tl.maximum(peak, tl.max(scores, 1))
-            level = _finite(risen)
-            weights = quick_exp2(exponent(scores, level[:, None], scale, FORM))
-            fading = quick_exp2(exponent(peak, level, scale, FORM))
-            peak, total = risen, total * fading + tl.sum(weights, 1)
-            if dropout is not None:
-                row = row_numbers(place, sizes, FORM)[0]
-                weights *= kept_weights(dropout, row, first_key, sizes, FORM).to(FORM.compute)
-            v_tile = load_tile(v, key_place, column, FORM.keys, FORM.value_width, EDGE)
-            sums = multiply_add(weights, v_tile, sums * fading[:, None], FORM)
+    first_padded, last_padded = padded_range(mask, batch, stop, FORM)
+    limits = shift, seen, edge, first_padded, last_padded
+    walk = q_tile, place, head // group, column, start, stop, limits
+    sums, peak, total = _walk(q, k, v, mask, dropout, sizes, scale, walk, ZERO_PEAK_FIRST, FORM)
+    results = out, peaks, log_totals, out_place, column
+    wanted = tl.arange(0, FORM.queries) < queries - first
+    if ZERO_PEAK_FIRST:
+        # Nothing may have overflowed, and what underflowed must be negligible. NaN fails too.
+        size = tl.sum(tl.abs(sums), 1)
+        in_range = (tl.minimum(total, size) > 2.0**-60) & (total + size < 2.0**120)
+        _store(results, sums, peak, total, wanted & in_range, dropout, sizes, False, FORM)
+        # The other rows keep what they have, so that no row's bits depend on its neighbours.
+        wanted &= ~in_range
+        if any_of(wanted):
+            sums, peak, total = _walk(q, k, v, mask, dropout, sizes, scale, walk, False, FORM)
+            _store(results, sums, peak, total, wanted, dropout, sizes, False, FORM)
+    else:
+        _store(results, sums, peak, total, wanted, dropout, sizes, splits is not None, FORM)
 
-    if dropout is not None:
-        sums *= dropout[2]
-    if splits is None:
+
+@triton.jit
+def _store(
+    results: tl.tuple,
+    sums: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    wanted: tl.tensor,
+    dropout: tl.tuple,
+    sizes: tl.tuple,
+    RAW: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    out, peaks, log_totals, place, column = results
+    if not RAW:
         total = _nonzero(total)
         sums, peak, total = sums * (1 / total)[:, None], _finite(peak), tl.log2(total)
-    out_place = out_batch, head, first, queries
-    store_tile(out, out_place, column, sums)
-    rows, inside = row_numbers(out_place, sizes, FORM)
-    tl.store(peaks + rows, peak, inside & (column == 0))
-    tl.store(log_totals + rows, total, inside & (column == 0))
+    if dropout is not None:
+        sums *= dropout[2]
+    address, inside = locate(out, place, column, FORM.queries, FORM.value_width)
+    tl.store(address, sums, inside & wanted[:, None])
+    rows = row_numbers(place, sizes, FORM)[0]
+    tl.store(peaks + rows, peak, wanted & (column == 0))
+    tl.store(log_totals + rows, total, wanted & (column == 0))
+
+
+@triton.jit
+def _walk(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    mask: tl.tuple,
+    dropout: tl.tuple,
+    sizes: tl.tuple,
+    scale: tl.tensor,
+    walk: tl.tuple,
+    ZERO_PEAK: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Each row's weighted sum of values, its peak, and its sum of weights."""
+    q_tile, place, key_head, column, start, stop, limits = walk
+    peak = tl.full((FORM.queries,), 0 if ZERO_PEAK else -float("inf"), FORM.compute)
+    total = tl.full((FORM.queries,), 0, FORM.compute)
+    sums = tl.full((FORM.queries, FORM.value_width), 0, FORM.compute)
+    if dropout is not None:
+        dropout = read_dropout(dropout)
+    if start < stop:
+        for first_key in range(start, stop, FORM.keys):
+            key_place = place[0], key_head, first_key, limits[1]
+            k_tile = load_tile(k, key_place, column, FORM.keys, FORM.key_width)
+            v_tile = load_tile(v, key_place, column, FORM.keys, FORM.value_width)
+            products = row_products(q_tile, k_tile, q, place, k, key_place, FORM)
+            scores = masked_scores(products, mask, place, first_key, limits, scale, FORM)
+            scores = chained(scores, products)
+            if ZERO_PEAK:
+                # No weight is exactly 1 here. Summing them as rounded cancels the greatest's error.
+                used = quick_exp2(scores * log2_scale(scale, FORM)).to(tl.bfloat16)
+                weights = _widen_pairs(used)
+            else:
+                risen = tl.maximum(peak, tl.max(scores, 1))
+                level = _finite(risen)
+                weights = _weight(scores, level[:, None], scale, FORM)
+                used = weights
+                fading = _weight(peak, level, scale, FORM)
+                peak, total, sums = risen, total * fading, sums * fading[:, None]
+            if dropout is not None:
+                kept = spread_flags(kept_words(dropout, place, first_key, sizes, FORM), 16)
+                used = select(kept, weights, 0.0)
+            sums = multiply_add(used, v_tile, sums, FORM)
+            total += tl.sum(weights, 1)
+    return sums, peak, total
 
 
 @triton.jit
@@ -122,7 +191,7 @@ def merge_splits(
     parts = split.to(FORM.index) * batches * heads * queries + row
     split_peak = tl.load(split_peaks + parts, split < splits, -float("inf"))
     peak = _finite(tl.max(split_peak))
-    fading = quick_exp2(exponent(split_peak, peak, scale, FORM))
+    fading = _weight(split_peak, peak, scale, FORM)
     total = _nonzero(tl.sum(tl.load(split_totals + parts, split < splits, 0) * fading))
 
     column = first_column + tl.arange(0, FORM.value_width)[None, :]
@@ -134,6 +203,22 @@ def merge_splits(
     if first_column == 0:
         tl.store(peaks + row, peak)
         tl.store(log_totals + row, tl.log2(total))
+
+
+@triton.jit
+def _weight(score: tl.tensor, peak: tl.tensor, scale: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Subtracting before scaling keeps the peak's own weight exactly 1, however large the scores,
+    and keeps a mask of the least finite number from overflowing.
+    """
+    return quick_exp2((score - peak) * log2_scale(scale, FORM))
+
+
+@triton.jit
+def _widen_pairs(x: tl.tensor) -> tl.tensor:
+    """bf16 as f32. Before a `.to`, each would be rounded alone, on the busy unit that does exp2."""
+    return tl.inline_asm_elementwise(
+        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [x], tl.float32, True, 2
+    )
 
 
 @triton.jit

@@ -2,6 +2,10 @@
 
 A tensor is (pointer, its four strides, the size of its last dim). A `place` in one is (batch, head,
 first row, number of rows). `sizes` is (batches, heads, heads in a group, queries, keys).
+
+Each kernel walks in one loop, so that its loads' pipeline fills only once. Work that few tiles need
+is in branches of that loop, which all threads take or skip together. Each loop stands under an
+`if`: where one may be empty, ptxas sometimes makes every product in it wait for the last.
 """
 
 from dataclasses import dataclass
@@ -11,7 +15,9 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import LOG2_E
-from gputensor.triton_kernels.dropout import kept_mask
+from gputensor.triton_kernels.dropout import kept_bits, spread_flags
+
+SCANNED = tl.constexpr(1024)  # elements in one step of a search that comes before a walk
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Form:
     Heads wider than a tile are `sliced`: a program then owns one slice of its result's columns, and
     walks over all the slices for each product of rows. If `packed`, the queries of a "head" are
     really the heads of a group, at one position, so that they share each tile of keys and values.
+    A mask `by_key` is the same for all queries. One that is Bool too is `padding`, and must be the
+    same for all heads.
     """
 
     queries: int
@@ -29,8 +37,12 @@ class Form:
     value_width: int
     sliced: bool
     causal: bool
+    grouped: bool
     packed: bool
     additive: bool
+    by_key: bool
+    padding: bool
+    half: bool
     precision: str
     compute: Any
     index: Any
@@ -38,31 +50,21 @@ class Form:
 
 @triton.jit
 def load_tile(
-    x: tl.tuple,
-    place: tl.tuple,
-    first_column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    EDGE: tl.constexpr = True,
+    x: tl.tuple, place: tl.tuple, first_column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """Zero outside the tensor. Only a tile at the EDGE may reach past the last row."""
-    address, row_inside, column_inside = _locate(x, place, first_column, ROWS, COLUMNS)
-    if EDGE:
-        return tl.load(address, row_inside & column_inside, 0)
-    else:
-        return tl.load(address, column_inside, 0)
+    """Zero outside the tensor."""
+    address, inside = locate(x, place, first_column, ROWS, COLUMNS)
+    return tl.load(address, inside, 0)
 
 
 @triton.jit
 def store_tile(x: tl.tuple, place: tl.tuple, first_column: tl.tensor, tile: tl.tensor) -> None:
-    address, row_inside, column_inside = _locate(
-        x, place, first_column, tile.shape[0], tile.shape[1]
-    )
-    tl.store(address, tile, row_inside & column_inside)
+    address, inside = locate(x, place, first_column, tile.shape[0], tile.shape[1])
+    tl.store(address, tile, inside)
 
 
 @triton.jit
-def _locate(
+def locate(
     x: tl.tuple, place: tl.tuple, first_column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     batch, head, first, rows = place
@@ -70,7 +72,24 @@ def _locate(
     column = first_column + tl.arange(0, COLUMNS).to(batch.dtype)[None, :]
     # The offsets within a tile are the same at every step, and only its corner moves.
     corner = x[0] + (batch * x[1] + head * x[2] + first * x[3])
-    return corner + (row * x[3] + column * x[4]), row < rows - first, column < x[5]
+    offsets = row * x[3] + column * x[4]
+    if offsets.dtype == tl.int32:
+        offsets = offsets.to(tl.uint32)  # a sign would take a second register for each address
+    return corner + offsets, (row < rows - first) & (column < x[5])
+
+
+@triton.jit
+def load_row(address: tl.tensor, inside: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A tile whose rows all hold what these addresses do. `inside` may be None.
+
+    A load with fewer elements than threads is repeated in each thread that uses an element. This
+    one has a copy for each warp's 16 rows, which a thread fetches with one instruction.
+    """
+    COPIES: tl.constexpr = ROWS // 16
+    address = tl.broadcast_to(address[None, :], (COPIES, address.shape[0]))
+    copies = tl.load(address) if inside is None else tl.load(address, inside[None, :], 0)
+    tile = tl.broadcast_to(copies[:, None, :], (COPIES, 16, copies.shape[1]))
+    return tl.reshape(tile, (ROWS, copies.shape[1]))
 
 
 @triton.jit
@@ -127,6 +146,26 @@ def key_range(first: tl.tensor, shift: tl.tensor, seen: tl.tensor, FORM: tl.cons
 
 
 @triton.jit
+def padded_range(mask: tl.tuple, batch: tl.tensor, stop: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The first and last keys before `stop` that are padding. If none is, the first is greater."""
+    if FORM.padding:
+        lowest, highest = tl.full((SCANNED,), stop, FORM.index), tl.full((SCANNED,), -1, FORM.index)
+        for first_key in range(0, stop, SCANNED):
+            key = first_key + tl.arange(0, SCANNED)
+            hidden = tl.load(mask[0] + (batch * mask[1] + key * mask[4]), key < stop, 1) == 0
+            lowest = tl.where(hidden, tl.minimum(lowest, key), lowest)
+            highest = tl.where(hidden, key, highest)
+        return tl.min(lowest, 0), tl.max(highest, 0)
+    else:
+        return stop, -1
+
+
+@triton.jit
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) != 0
+
+
+@triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision=FORM.precision, out_dtype=FORM.compute)
 
@@ -158,43 +197,81 @@ def masked_scores(
     products: tl.tensor,
     mask: tl.tuple,
     place: tl.tuple,
-    query: tl.tensor,
-    key: tl.tensor,
-    shift: tl.tensor,
-    seen: tl.tensor,
+    first_key: tl.tensor,
+    limits: tl.tuple,
     scale: tl.tensor,
-    EDGE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """-inf where a key is hidden. `query` and `key` broadcast to the block, either way round."""
+    """A (queries, keys) block with -inf where a key is hidden."""
+    shift, seen, edge, first_padded, last_padded = limits
     scores = products
     if mask is not None:
-        address = mask[0] + (place[0] * mask[1] + place[1] * mask[2])
-        inside = (query < place[3]) & (key < mask[5])
-        entries = tl.load(address + (query * mask[3] + key * mask[4]), inside, 0)
-        if FORM.additive:
-            scores = scores * scale + entries.to(FORM.compute)
-        else:
-            scores = tl.where(entries != 0, scores, -float("inf"))
-    if EDGE:
+        if not FORM.padding or (first_padded < first_key + FORM.keys and first_key <= last_padded):
+            if FORM.by_key:
+                address, inside = locate_keys(mask, place, first_key, FORM)
+                entries = load_row(address, inside, FORM.queries)
+            else:
+                entries = load_mask(mask, place, first_key, FORM)
+            scores = apply_mask(scores, entries, scale, FORM)
+    if first_key >= edge:
+        last = seen - 1
         if FORM.causal:
-            scores = tl.where(key <= tl.minimum(query + shift, seen - 1), scores, -float("inf"))
-        else:
-            scores = tl.where(key < seen, scores, -float("inf"))
+            last = tl.minimum(place[2] + shift + tl.arange(0, FORM.queries)[:, None], last)
+        scores = tl.where(columns_up_to(last - first_key, FORM.keys), scores, -float("inf"))
     return scores
 
 
 @triton.jit
-def exponent(score: tl.tensor, peak: tl.tensor, scale: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """log2 of a score's weight beside the peak's.
-
-    Subtracting before scaling keeps the peak's own exponent exactly 0, however large the scores,
-    and keeps a mask of the least finite number from overflowing.
+def chained(scores: tl.tensor, products: tl.tensor) -> tl.tensor:
+    """The scores, at no cost. Triton lays out two products alike only if it sees that one feeds
+    the other, and it does not see through a branch. The scores would go through shared memory.
     """
+    return tl.where(tl.program_id(0) >= 0, scores, products)
+
+
+@triton.jit
+def load_mask(
+    mask: tl.tuple, place: tl.tuple, first_key: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """A (queries, keys) block. A u32 holds four Bools, which are tested where they lie."""
+    if mask[0].dtype.element_ty == tl.uint32:
+        words = load_tile(mask, place, first_key // 4, FORM.queries, FORM.keys // 4)
+        return spread_flags(words, 4, 8)
+    else:
+        return load_tile(mask, place, first_key, FORM.queries, FORM.keys)
+
+
+@triton.jit
+def locate_keys(
+    mask: tl.tuple, place: tl.tuple, first_key: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The addresses of a block's entries in a mask by key, and which exist."""
+    key = first_key + tl.arange(0, FORM.keys)
+    return mask[0] + (place[0] * mask[1] + place[1] * mask[2]) + key * mask[4], key < mask[5]
+
+
+@triton.jit
+def apply_mask(
+    products: tl.tensor, entries: tl.tensor, scale: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    if FORM.additive:
+        return products * scale + entries.to(FORM.compute)
+    else:
+        return select(entries.to(tl.uint32), products, -float("inf"))
+
+
+@triton.jit
+def columns_up_to(last: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """column <= last. Beside tensor cores only bits 1 and 2 of a column depend on the thread."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    return (column & ~6) <= last - (column & 6)  # so the left is a constant, and takes no register
+
+
+@triton.jit
+def log2_scale(scale: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What turns a score into log2 of its weight. With an additive mask it is scaled already."""
     factor = tl.full((), LOG2_E, FORM.compute)
-    if not FORM.additive:
-        factor *= scale
-    return (score - peak) * factor
+    return factor if FORM.additive else factor * scale
 
 
 @triton.jit
@@ -206,10 +283,32 @@ def row_numbers(place: tl.tuple, sizes: tl.tuple, FORM: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def kept_weights(
-    dropout: tl.tuple, row: tl.tensor, first_key: tl.tensor, sizes: tl.tuple, FORM: tl.constexpr
+def read_dropout(dropout: tl.tuple) -> tl.tuple:
+    """(ticket, threshold, gain), with the ticket loaded before a loop."""
+    return (tl.load(dropout[0]), tl.load(dropout[0] + 1)), dropout[1], dropout[2]
+
+
+@triton.jit
+def select(flags: tl.tensor, x: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    """x where a u32 is not 0. Given `tl.where`, LLVM moves flags or halves in and out of words."""
+    if x.dtype == tl.float32:
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.f32 $0, $2, $3, p; }",
+            "=f,r,f,f",
+            [flags, x, tl.full((), other, x.dtype)],
+            x.dtype,
+            True,
+            1,
+        )
+    else:
+        return tl.where(flags != 0, x, other)
+
+
+@triton.jit
+def kept_words(
+    dropout: tl.tuple, place: tl.tuple, first_key: tl.tensor, sizes: tl.tuple, FORM: tl.constexpr
 ) -> tl.tensor:
-    """The (queries, keys) mask of a block. `dropout` is (ticket, threshold, gain)."""
-    row_start = row.to(tl.int64) * tl.cdiv(sizes[4], 16) + first_key // 16
-    blocks = row_start[:, None] + tl.arange(0, FORM.keys // 16)[None, :]
-    return kept_mask(dropout[0], blocks, dropout[1])
+    """A block's (queries, keys / 16) words of flags. `dropout` is from `read_dropout`."""
+    row = row_numbers(place, sizes, FORM)[0].to(tl.int64)
+    block = row[:, None] * tl.cdiv(sizes[4], 16) + tl.arange(0, FORM.keys // 16)[None, :]
+    return kept_bits(dropout[0], block + first_key // 16, dropout[1])

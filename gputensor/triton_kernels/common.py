@@ -34,6 +34,15 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pick(arguments: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """`arguments[index]`, for an index that is known only at run time."""
+    chosen = arguments[0]
+    for place in tl.static_range(1, len(arguments)):
+        chosen = tl.where(index == place, arguments[place], chosen)
+    return chosen
+
+
+@triton.jit
 def strided_offset(position: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """The element offset of a row-major position. `sizes[0]` is not used."""
     offset = position * 0

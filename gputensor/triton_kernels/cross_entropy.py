@@ -12,7 +12,7 @@ A tensor with a value for each row is (pointer, sizes, strides), in the order of
 import triton
 import triton.language as tl
 
-from gputensor.triton_kernels.common import quick_exp, strided_offset
+from gputensor.triton_kernels.common import quick_exp, strided_offset, widen
 from gputensor.triton_kernels.rows import (
     add_exponentials,
     column_numbers,
@@ -106,6 +106,56 @@ def cross_entropy(
             for first in range(start, stop, COLUMNS):
                 again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
                 _store_gradient(x, grad_x, shape, row, again, each_row, weight, share, classes)
+
+
+@triton.jit
+def cross_entropy_long_rows(
+    x: tl.tuple,
+    labels: tl.tuple,
+    losses: tl.tuple,
+    grad: tl.tuple,
+    grad_x: tl.tuple,
+    classes: tl.tensor,
+    shape: tl.tuple,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """The plain loss and its gradient, for a language model's aligned rows: one to a program.
+
+    Arithmetic would otherwise hold up the memory. So only the last tile is masked, the label is
+    dealt with apart, and until the scan ends each run of 8 logits keeps a peak of its own.
+    """
+    row, lane = tl.program_id(0).to(INDEX), tl.arange(0, COLUMNS)
+    logits = x[0] + strided_offset(row, shape[0], x[1])
+    gradient = grad_x[0] + strided_offset(row, shape[0], grad_x[1])
+    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    chosen = widen(tl.load(logits + tl.maximum(label, 0)))
+    whole = classes // COLUMNS * COLUMNS
+
+    peaks = tl.full((COLUMNS // 8, 1), float("-inf"), tl.float32)
+    totals = tl.zeros((COLUMNS // 8, 1), tl.float32)
+    for first in tl.range(0, whole, COLUMNS, num_stages=STAGES):
+        runs = widen(tl.load(logits + first + lane)).reshape(COLUMNS // 8, 8)
+        peaks, totals = add_exponentials(peaks, totals, runs, 1)
+    last = widen(tl.load(logits + whole + lane, lane < shape[2] - whole, 0))
+    last = tl.where(lane < classes - whole, last, float("-inf"))
+    peaks, totals = add_exponentials(peaks, totals, last.reshape(COLUMNS // 8, 8), 1)
+    peak = tl.max(peaks)
+    total = tl.sum(totals * quick_exp(peaks - peak))
+    _store_per_row(losses, shape, row, tl.where(label < 0, 0, peak - chosen + tl.log(total)))
+
+    pull = _load_per_row(grad, shape, row, 0)
+    scale = pull / total
+    tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
+    values = tl.where(label < 0, 0, quick_exp(last - peak) * scale)
+    tl.store(gradient + whole + lane, values, lane < shape[2] - whole)
+    for step in tl.range(COLUMNS, whole + 1, COLUMNS, num_stages=STAGES):
+        again = tl.multiple_of(whole - step, COLUMNS) + lane  # the freshest in L2 come first
+        values = quick_exp(widen(tl.load(logits + again)) - peak) * scale
+        tl.store(gradient + again, tl.where(label < 0, 0, values))
+    tl.debug_barrier()
+    tl.store(gradient + label, quick_exp(chosen - peak) * scale - pull, label >= 0)
 
 
 @triton.jit

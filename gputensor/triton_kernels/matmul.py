@@ -42,6 +42,7 @@ def matmul(
     steps: tl.tensor,
     EPILOGUE: tl.constexpr,
     SLICE: tl.constexpr,
+    AHEAD: tl.constexpr,
     PRECISION: tl.constexpr,
     COMPUTE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -86,7 +87,9 @@ def matmul(
     if EPILOGUE is None:
         tl.store(out + (matrix * m + row) * n + column, total, (row < m) & (column < n))
     else:
-        in_slices(out, (matrix, tile_m * BLOCK_M, tile_n * BLOCK_N), m, n, total, EPILOGUE, SLICE)
+        in_slices(
+            out, (matrix, tile_m * BLOCK_M, tile_n * BLOCK_N), m, n, total, EPILOGUE, SLICE, AHEAD
+        )
 
 
 @triton.jit
@@ -111,26 +114,49 @@ def in_slices(
     total: tl.tensor,
     EPILOGUE: tl.constexpr,
     SLICE: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """SLICE columns at a time: a large tile of sums leaves few registers for anything else.
 
-    `corner` is the matrix, row and column of the tile's first element.
+    `corner` is the matrix, row and column of the tile's first element. The assembler moves no
+    load past a store, so here what a slice needs is fetched AHEAD slices before its turn.
     """
-    HEIGHT: tl.constexpr = total.shape[0]
-    WIDTH: tl.constexpr = total.shape[1]
-    matrix, top, first = corner
-    if WIDTH > SLICE:
-        left, right = total.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
-        in_slices(operands, corner, m, n, left, EPILOGUE, SLICE)
-        in_slices(operands, (matrix, top, first + WIDTH // 2), m, n, right, EPILOGUE, SLICE)
+    slices = _cut(total, SLICE)
+    fetched: tl.tuple = ()
+    for number in tl.static_range(-AHEAD, len(slices)):
+        if EPILOGUE is not None and number + AHEAD < len(slices):
+            place = _place(corner, m, n, total.shape[0], SLICE, number + AHEAD)
+            fetched = fetched + (EPILOGUE.loads(operands, place),)
+        if number >= 0:
+            place = _place(corner, m, n, total.shape[0], SLICE, number)
+            if EPILOGUE is None:
+                tiles.store(operands[0], place, slices[number])
+            else:
+                EPILOGUE(operands, place, (slices[number],), fetched[number])
+
+
+@triton.jit
+def _cut(total: tl.tensor, SLICE: tl.constexpr) -> tl.tuple:
+    if total.shape[1] > SLICE:
+        left, right = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+        return _cut(left, SLICE) + _cut(right, SLICE)
     else:
-        row = top + tl.arange(0, HEIGHT)[:, None]
-        column = first + tl.arange(0, WIDTH)[None, :]
-        place = (matrix * m + row, (n,), row < m, column, (n,), column < n, corner)
-        if EPILOGUE is None:
-            tiles.store(operands[0], place, total)
-        else:
-            EPILOGUE(operands, place, total)
+        return (total,)
+
+
+@triton.jit
+def _place(
+    corner: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    NUMBER: tl.constexpr,
+) -> tl.tuple:
+    matrix, top, first = corner[0], corner[1], corner[2] + NUMBER * WIDTH
+    row = top + tl.arange(0, HEIGHT)[:, None]
+    column = first + tl.arange(0, WIDTH)[None, :]
+    return matrix * m + row, (n,), row < m, column, (n,), column < n, (matrix, top, first)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ one matrix shares it with every batch.
 import triton
 import triton.language as tl
 
+from gputensor.triton_kernels.common import pick
 from gputensor.triton_kernels.matmul import ONES, add_rows, in_slices, locate_tile, store_row_sums
 
 
@@ -24,7 +25,7 @@ def matmul_persistent(
     extras: tl.tuple,
     outputs: tl.tuple,
     scalars: tl.tuple,
-    row_sums: tl.tensor,
+    b_extents: tl.tuple,
     tile_count: tl.tensor,
     batches: tl.tensor,
     m: tl.tensor,
@@ -33,6 +34,7 @@ def matmul_persistent(
     steps: tl.tensor,
     EPILOGUE: tl.constexpr,
     SLICE: tl.constexpr,
+    AHEAD: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -43,38 +45,141 @@ def matmul_persistent(
     """The epilogue's operands are its `extras`, a stack for each of its `outputs`, and `scalars`.
 
     Every split takes all its `steps`, since only loops of one length are joined. What the last
-    split loads from past the end of K is zeros.
+    split loads from past the end of K is zeros, and so is what lies past `b_extents`.
     """
     a_blocks = _describe(a, m, k, BLOCK_M, BLOCK_K, A_TRANSPOSED)
-    b_blocks = _describe(b, k, n, BLOCK_K, BLOCK_N, B_TRANSPOSED)
+    b_blocks = _describe(b, b_extents[0], b_extents[1], BLOCK_K, BLOCK_N, B_TRANSPOSED)
     described = [(_describe(output, m, n, BLOCK_M, SLICE, False),) for output in outputs]
     tl.assume(steps > 0)  # or the epilogue is compiled a second time, for an empty loop
 
     # The loads run some steps ahead of the epilogue. A count of its own spares it their registers.
     finished = tl.program_id(0)
-    # With a second product in a joined loop, ptxas would wait after each matrix instruction.
-    JOINED: tl.constexpr = row_sums is None
-    for number in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), flatten=JOINED):
+    for number in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), flatten=True):
         matrix, tile_m, tile_n = locate_tile(number, m, n, BLOCK_M, BLOCK_N, tl.int32)
         split, batch = matrix // batches, matrix % batches
         a_matrix, b_matrix = tl.minimum(batch, a[1] - 1), tl.minimum(batch, b[1] - 1)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        sums = tl.zeros((BLOCK_M, ONES), tl.float32)
         for step in range(steps):
             depth = (split * steps + step) * BLOCK_K
             a_tile = _load(a_blocks, a_matrix, tile_m * BLOCK_M, depth, A_TRANSPOSED)
             b_tile = _load(b_blocks, b_matrix, depth, tile_n * BLOCK_N, B_TRANSPOSED)
             total = tl.dot(a_tile, b_tile, total)
-            if row_sums is not None:
-                sums = add_rows(a_tile, sums)
 
         result, down, across = locate_tile(finished, m, n, BLOCK_M, BLOCK_N, INDEX)
         finished += tl.num_programs(0)
-        if row_sums is not None:
-            row = down * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-            store_row_sums(row_sums + result * m + row, sums, (row < m) & (across == 0))
         corner = (result, down * BLOCK_M, across * BLOCK_N)
-        in_slices(extras + described + scalars, corner, m, n, total, EPILOGUE, SLICE)
+        in_slices(extras + described + scalars, corner, m, n, total, EPILOGUE, SLICE, AHEAD)
+
+
+@triton.jit
+def matmul_specialized(
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    b_extents: tl.tuple,
+    tile_count: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    steps: tl.tensor,
+    B_TRANSPOSED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One plain product, for which Triton gives the loads warps of their own on sm_90.
+
+    Two more groups of warps take half of each tile. That pass is skipped for a flattened loop, and
+    fails on a reshape, so there are no stacks here, and no slices for an epilogue.
+    """
+    rows, columns = b_extents
+    a_blocks = tl.make_tensor_descriptor(a[0], [m, k], [a[3], 1], [BLOCK_M, BLOCK_K])
+    if B_TRANSPOSED:
+        b_blocks = tl.make_tensor_descriptor(b[0], [columns, rows], [b[3], 1], [BLOCK_N, BLOCK_K])
+    else:
+        b_blocks = tl.make_tensor_descriptor(b[0], [rows, columns], [b[3], 1], [BLOCK_K, BLOCK_N])
+    out_blocks = tl.make_tensor_descriptor(out[0], [m, n], [out[3], 1], [BLOCK_M, BLOCK_N])
+    for number in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), warp_specialize=True):
+        _, down, across = locate_tile(number, m, n, BLOCK_M, BLOCK_N, tl.int32)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(steps):
+            a_tile = a_blocks.load([down * BLOCK_M, step * BLOCK_K])
+            if B_TRANSPOSED:
+                b_tile = b_blocks.load([across * BLOCK_N, step * BLOCK_K]).T
+            else:
+                b_tile = b_blocks.load([step * BLOCK_K, across * BLOCK_N])
+            total = tl.dot(a_tile, b_tile, total)
+        out_blocks.store([down * BLOCK_M, across * BLOCK_N], total.to(out_blocks.dtype))
+
+
+@triton.jit
+def matmul_grouped(
+    a: tl.tuple,
+    b: tl.tuple,
+    extras: tl.tuple,
+    outputs: tl.tuple,
+    scalars: tl.tuple,
+    row_sums: tl.tuple,
+    first_tiles: tl.tuple,
+    ms: tl.tuple,
+    ns: tl.tuple,
+    k: tl.tensor,
+    splits: tl.tensor,
+    steps: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    SLICE: tl.constexpr,
+    AHEAD: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A program for each tile of several long products, such as a few layers' weight gradients.
+
+    What differs between the members is a tuple with an entry for each, and a matrix is (pointers,
+    strides that are not 1). `row_sums` is None, or where the sums of a's rows go: (splits, m).
+    """
+    member = 0
+    for later in tl.static_range(1, len(first_tiles)):
+        member += (tl.program_id(0) >= first_tiles[later]).to(tl.int32)
+    m, n, number = pick(ms, member), pick(ns, member), tl.program_id(0) - pick(first_tiles, member)
+    split, down, across = locate_tile(number, m, n, BLOCK_M, BLOCK_N, tl.int32)
+    top, left, first = down * BLOCK_M, across * BLOCK_N, split * steps * BLOCK_K
+    a_blocks = _describe(_stack(a, member, 1, m), m, k, BLOCK_M, BLOCK_K, A_TRANSPOSED)
+    b_blocks = _describe(_stack(b, member, 1, k), k, n, BLOCK_K, BLOCK_N, B_TRANSPOSED)
+    described = [
+        (_describe(_stack(output, member, splits, m), m, n, BLOCK_M, SLICE, False),)
+        for output in outputs
+    ]
+    tl.assume(steps > 0)
+
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if row_sums is not None and across == 0:
+        sums = tl.zeros((BLOCK_M, ONES), tl.float32)
+        for step in range(steps):
+            a_tile = _load(a_blocks, 0, top, first + step * BLOCK_K, A_TRANSPOSED)
+            b_tile = _load(b_blocks, 0, first + step * BLOCK_K, left, B_TRANSPOSED)
+            total = tl.dot(a_tile, b_tile, total)
+            sums = add_rows(a_tile, sums)
+        row = top + tl.arange(0, BLOCK_M)[:, None]
+        store_row_sums(pick(row_sums, member) + split * m + row, sums, row < m)
+    else:
+        for step in range(steps):
+            a_tile = _load(a_blocks, 0, top, first + step * BLOCK_K, A_TRANSPOSED)
+            b_tile = _load(b_blocks, 0, first + step * BLOCK_K, left, B_TRANSPOSED)
+            total = tl.dot(a_tile, b_tile, total)
+
+    loaded = [(pick(extra[0], member), (pick(extra[1], member),), (1,)) for extra in extras]
+    corner = split.to(INDEX), top.to(INDEX), left.to(INDEX)
+    in_slices(loaded + described + scalars, corner, m, n, total, EPILOGUE, SLICE, AHEAD)
+
+
+@triton.jit
+def _stack(matrices: tl.tuple, member: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    stride = pick(matrices[1], member).to(tl.int64)
+    return pick(matrices[0], member), count, stride * rows if count > 1 else stride, stride
 
 
 @triton.jit

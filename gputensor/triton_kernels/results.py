@@ -57,4 +57,4 @@ def store_sums(
         tl.store(out + position, total, inside)
     else:
         row, column = position // width, position % width
-        EPILOGUE(out, (row, (width,), inside, column, (width,), inside), total)
+        EPILOGUE(out, (row, (width,), inside, column, (width,), inside), (total,), None)

@@ -51,6 +51,34 @@ def pointer_at(
     return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), ALIGNMENT)
 
 
+# Roots of blocks are stored times this, so that none overflows.
+HEADROOM = tl.constexpr(2.0**-7)
+
+
+@triton.jit
+def _scale_for(total: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    """What brings values back into range, if the sum of their squares is out of it. Else 1."""
+    one = tl.full((), 1, total.dtype)
+    up = tl.where(total < tl.full((), 1 / LIMIT, total.dtype), tl.full((), SHIFT, total.dtype), one)
+    down = tl.full((), 1 / SHIFT, total.dtype)
+    return tl.where(total > tl.full((), LIMIT, total.dtype), down, up)
+
+
+@triton.jit
+def _block_squares(
+    x: tl.tensor, count: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    whole = count // RUN * RUN
+    position = tl.arange(0, BLOCK)
+    values = common.widen(tl.load(x + position, position < whole, 0)).to(scale.dtype) * scale
+    total = tl.sum(values * values)
+    if whole < count:
+        last = whole + tl.arange(0, RUN)
+        rest = common.widen(tl.load(x + last, last < count, 0)).to(scale.dtype) * scale
+        total += tl.sum(rest * rest)
+    return total
+
+
 @triton.jit
 def sum_squares(
     table: tl.tensor,
@@ -59,25 +87,55 @@ def sum_squares(
     DTYPE: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
 ) -> None:
-    """Each program stores its block's sum, so the order of the additions is fixed."""
+    """Each program stores the root of its block's sum, so the order of the additions is fixed."""
     row, first, count = find_block(table, rows, BLOCK)
     x = pointer_at(table + rows + row, first, DTYPE, ALIGNMENT)
-    whole = count // RUN * RUN
-    position = tl.arange(0, BLOCK)
-    values = common.widen(tl.load(x + position, position < whole, 0)).to(sums.dtype.element_ty)
-    total = tl.sum(values * values)
-    if whole < count:
-        last = whole + tl.arange(0, RUN)
-        rest = common.widen(tl.load(x + last, last < count, 0)).to(sums.dtype.element_ty)
-        total += tl.sum(rest * rest)
-    tl.store(sums + tl.program_id(0), total)
+    total = _block_squares(x, count, tl.full((), 1, sums.dtype.element_ty), BLOCK)
+    scale = _scale_for(total, LIMIT, SHIFT)
+    unit = tl.full((), HEADROOM, total.dtype)
+    if scale != 1:
+        total = _block_squares(x, count, scale, BLOCK)
+        down = tl.full((), HEADROOM / SHIFT, total.dtype)
+        unit = tl.where(scale > 1, down, tl.full((), HEADROOM * SHIFT, total.dtype))
+    tl.store(sums + tl.program_id(0), scalar_math.square_root(total) * unit)
 
 
 @triton.jit
-def root_of_sum(sums: tl.tensor, count: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
-    totals = tl.zeros((BLOCK,), sums.dtype.element_ty)
+def _all_squares(
+    roots: tl.tensor, count: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    totals = tl.zeros((BLOCK,), scale.dtype)
     for start in range(0, count, BLOCK):
         position = start + tl.arange(0, BLOCK)
-        totals += tl.load(sums + position, position < count, 0)
-    tl.store(out, scalar_math.square_root(tl.sum(totals)))
+        values = tl.load(roots + position, position < count, 0) * scale
+        totals += values * values
+    return tl.sum(totals)
+
+
+@triton.jit
+def root_of_sum(
+    sums: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
+    factor: tl.tensor,
+    max_norm: tl.tensor,
+    BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> None:
+    """The norm, from the blocks' roots; and unless `factor` is None, what clips it."""
+    total = _all_squares(sums, count, tl.full((), 1, sums.dtype.element_ty), BLOCK)
+    scale = _scale_for(total, LIMIT, SHIFT)
+    if scale != 1:
+        total = _all_squares(sums, count, scale, BLOCK)
+    root = scalar_math.square_root(total) * (1 / HEADROOM)
+    norm = scalar_math.divide(root, scale)
+    tl.store(out, norm)
+    if factor is not None:
+        is_huge = scale < 1
+        divisor = tl.where(is_huge, root, norm + tl.full((), 1e-6, norm.dtype))
+        ratio = scalar_math.divide(max_norm, divisor) * tl.where(is_huge, scale, 1)
+        tl.store(factor, tl.where(ratio > 1, 1, ratio))

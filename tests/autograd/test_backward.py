@@ -52,7 +52,7 @@ def test_micro_batches_add_up_in_f32(device):
         for scale in (256, 1, 1):
             (w * scale).backward_into(store)
     assert (wide[w].dtype, wide[w].item()) == (gt.f32, 258)
-    assert (narrow[w].dtype, narrow[w].item()) == (gt.bf16, 256)
+    assert (narrow[w].dtype, narrow[w].item()) == (gt.bf16, 258)
 
 
 @pytest.mark.parametrize("use", [lambda w: w * 1, lambda w: w[:1]], ids=["whole", "slice"])

@@ -178,10 +178,16 @@ def test_checkpoint_never_repeats_a_write_to_an_older_tensor(write):
 def test_checkpoint_with_a_generator_that_the_function_makes_or_seeds(device):
     x, outer = gt.ones(2, requires_grad=True), gt.Generator(0)
     x.rand_like(generator=outer)
-    for source in (lambda: gt.Generator(1), lambda: outer.manual_seed(1), lambda: outer):
+    for source in (
+        gt.Generator,
+        lambda: gt.Generator(1),
+        lambda: outer.manual_seed(1),
+        lambda: outer,
+    ):
         h = gt.checkpoint(lambda y, source: y * y.rand_like(generator=source()), x, source)
         assert h.backward()[x].tolist() == h.tolist()
-    h = gt.checkpoint(lambda y: y * y.rand_like(generator=gt.Generator()), x)
+    counts = iter([1, 2])
+    h = gt.checkpoint(lambda y: y * sum(y.rand_like() for _ in range(next(counts))), x)
     with pytest.raises(gt.AutogradError, match="did something else"):
         h.backward()
 

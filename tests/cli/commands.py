@@ -2,14 +2,17 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from gputensor.cli.main import main
+from gputensor.train import Trainer
 
 CHECKOUT = Path(__file__).parents[2]
 TINY = ("--width", 16, "--layers", 1, "--context", 8, "--batch", 4)
@@ -31,6 +34,18 @@ def succeed(*arguments):
     result = call(*arguments)
     assert result.status == 0, result.err
     return result.out
+
+
+def stop_after(step, *arguments):
+    """Leave an unfinished run, as Ctrl-C in this step does."""
+
+    def take_step(self, number, windows, plain=Trainer.take_step):
+        if number == step:
+            signal.raise_signal(signal.SIGINT)
+        return plain(self, number, windows)
+
+    with mock.patch.object(Trainer, "take_step", take_step):
+        assert call(*arguments).status == 130
 
 
 def refusal(*arguments):

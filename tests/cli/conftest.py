@@ -1,7 +1,7 @@
 import pytest
 
 import gputensor as gt
-from gputensor.cli.text import python_text
+from gputensor.data.corpus import python_text
 from gputensor.models import GPT2, GPT2Config
 from gputensor.models.tokenizer import ByteTokenizer
 

@@ -37,6 +37,7 @@ def test_python_dash_m_runs_doctor_and_gives_the_version():
         ("train --from-scratch", "--from-scratch needs --model"),
         ("train --model m --lora-rank 4", "--lora-rank needs --lora"),
         ("train --resume", "--resume needs --out"),
+        ("train --out run --no-save", "--no-save cannot go with --out"),
         ("train --save-every 5", "--save-every needs --out"),
         ("train --out run --log run/config.json", "is a name that --out needs"),
         ("train --out run --log run/training-state/log.jsonl", "is a name that --out needs"),

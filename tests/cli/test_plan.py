@@ -42,6 +42,9 @@ def test_the_compiled_step_is_one_graph_and_moves_less(plan, config_only, dtype)
     assert (compiled["graph_replays"], eager["graph_replays"]) == (1, 0)
     assert compiled["bytes_moved"] < eager["bytes_moved"]
     assert compiled["context"] == 128
+    assert 0 < compiled["estimated_seconds"] < eager["estimated_seconds"]
+    parts = compiled["estimated_seconds_by_kernel"]
+    assert sum(parts.values()) == pytest.approx(compiled["estimated_seconds"])
 
 
 def test_accumulation_and_lora_save_what_they_should(plan, config_only):

@@ -16,7 +16,7 @@ AT_STEP = """
 import os, signal, sys
 import gputensor as gt
 from gputensor.cli.main import main
-from gputensor.cli.trainer import Trainer
+from gputensor.train import Trainer
 
 def take_step(self, number, windows, plain=Trainer.take_step):
     if (gt.distributed.rank, number) == ({rank}, {step}):
@@ -72,6 +72,7 @@ def test_a_whole_run_without_a_folder_logs_what_one_process_does(command):
     succeed(*command, "--log", "alone.log")
     status, out, err = jobs.run(2, "-m", "gputensor", *command, "--log", "run.log", "--eager")
     assert status == 0 and out.count("Validation loss") == out.count("Sample:") == 1, err
+    assert "Saved the model in gputensor-run-2" in out and not Path("gputensor-run-3").exists()
     assert losses_in("run.log") == pytest.approx(losses_in("alone.log"), abs=1e-5)
 
 

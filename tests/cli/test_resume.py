@@ -2,17 +2,30 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.commands import TINY, contents, finish, losses_in, refusal, start, succeed
+from gputensor.train import Trainer, checkpoints, trainer
+from tests.cli.commands import (
+    TINY,
+    call,
+    contents,
+    finish,
+    losses_in,
+    refusal,
+    start,
+    stop_after,
+    succeed,
+)
+from tests.models import tiny
 
 FIXTURE = Path(__file__).parent / "checkpoint_v1"
 
 # Sends the process a real signal just before the nth call of a function.
 SIGNAL_AT = """
 import itertools, os, pathlib, shutil
-from gputensor.cli import checkpoint, trainer
+from gputensor.train import checkpoints, trainer
 original, calls = {function}, itertools.count(1)
 def signalling(*arguments, **options):
     if next(calls) == {nth}:
@@ -44,10 +57,10 @@ def result_of(command):
 @pytest.mark.parametrize(
     ("function", "nth", "newest"),
     [
-        pytest.param("checkpoint.write", 1, None, id="before the first step"),
+        pytest.param("checkpoints.write", 1, None, id="before the first step"),
         pytest.param(STEP, 22, 0, id="with steps logged but none saved"),
-        pytest.param("checkpoint.files.save", 2, 0, id="in the first save"),
-        pytest.param("checkpoint.files.save", 5, 22, id="in a later save"),
+        pytest.param("checkpoints.files.save", 2, 0, id="in the first save"),
+        pytest.param("checkpoints.files.save", 5, 22, id="in a later save"),
         pytest.param("shutil.rmtree", 8, 22, id="before the old checkpoint goes"),
         pytest.param("pathlib.Path.replace", 2, 30, id="with half the model in place"),
     ],
@@ -79,10 +92,65 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(
     assert result_of(advice.split()) == unbroken
 
 
-def test_a_signal_without_a_folder_says_that_nothing_was_saved(text):
-    status, _, err = signalled(["train", text, *TINY, "--log", "log"], signal.SIGINT, STEP, 3)
-    assert status == 130 and err.endswith("step 3; nothing was saved, as there is no --out\n")
-    assert len(Path("log").read_text().splitlines()) == 3
+def test_a_run_without_out_is_kept_in_a_folder_that_it_names(text):
+    command = "train", text, *TINY, "--steps", 5
+    assert "Saved the model in gputensor-run-1\n" in succeed(*command)
+    status, out, err = signalled(command, signal.SIGINT, STEP, 3)
+    assert status == 130 and "go to gputensor-run-2;" in out
+    succeed(*err.rpartition("go on with: gputensor ")[2].split())
+    assert contents("gputensor-run-2") == contents("gputensor-run-1")
+
+
+def test_a_run_without_out_in_a_folder_that_takes_no_files(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    Path("gone").mkdir()
+    monkeypatch.chdir("gone")
+    (tmp_path / "gone").rmdir()  # root could write to a read-only one
+    out = succeed("train", text, *TINY, "--steps", 1)
+    [model] = tmp_path.glob("gputensor-run-*/model.safetensors")
+    assert f"Saved the model in {model.parent}\n" in out
+
+
+def test_no_save_saves_nothing_and_says_so(text):
+    command = "train", text, *TINY, "--no-save", "--log", "log"
+    status, _, err = signalled(command, signal.SIGINT, STEP, 3)
+    assert status == 130 and err.endswith("step 3; nothing was saved, because of --no-save\n")
+    assert len(contents(".").pop("log").splitlines()) == 3 and list(contents(".")) == ["log"]
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(text, nohup):
+    terminal = f"""
+import os, pty, signal
+signal.signal(signal.SIGHUP, signal.{"SIG_IGN" if nohup else "SIG_DFL"})
+master, slave = pty.openpty()
+os.dup2(slave, 1), os.dup2(slave, 2)
+"""
+    before = SIGNAL_AT.format(function=STEP, nth=7, number=int(signal.SIGHUP))
+    before = terminal + before.replace("os.kill(", "os.close(master); os.kill(")
+    finish(start(*train(text, *TINY), *([] if nohup else ["--log", "/dev/stdout"]), before=before))
+    assert [path.name for path in Path().glob("run/*/step-*")] == [f"step-{30 if nohup else 7}"]
+
+
+@pytest.mark.parametrize(("saving_seconds", "steps"), [(0, [3, 6, 9, 10]), (50, [3, 8, 10])])
+def test_slow_steps_are_saved_every_few_minutes(text, monkeypatch, saving_seconds, steps):
+    now, saved, take_step, write = [0], [], Trainer.take_step, checkpoints.write
+
+    def take_100_seconds(*arguments):
+        now[0] += 100
+        return take_step(*arguments)
+
+    def note(folder, step, *rest):
+        now[0] += saving_seconds
+        saved.append(step)
+        write(folder, step, *rest)
+
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Trainer, "take_step", take_100_seconds)
+    monkeypatch.setattr(checkpoints, "write", note)
+    succeed("train", text, *TINY, "--steps", 10, "--out", "run")
+    assert saved == [0, *steps]
 
 
 def test_a_run_saves_though_its_output_pipes_have_closed(text):
@@ -108,6 +176,41 @@ def test_a_live_run_keeps_others_off_its_folder_and_its_log(text):
 def finished(text):
     succeed(*train(text, *TINY))
     return contents(".")
+
+
+def test_a_finished_run_holds_no_copy_of_its_text(text, finished):
+    data = text.read_bytes()
+    pieces = [data[start : start + 40] for start in range(0, len(data) - 40, 40)]
+    assert not [name for name, held in finished.items() if any(p in held for p in pieces)]
+
+
+@pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: data[::-1]])
+def test_other_tokens_are_refused(text, damage):
+    stop_after(3, *train(text, *TINY))
+    tokens = Path("run/training-state/tokens.bin")
+    tokens.write_bytes(damage(tokens.read_bytes()))
+    before = contents(".")
+    assert "tokens.bin is damaged" in refusal("train", "--resume", "--out", "run")
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("part", ["weights", "optimizer"])
+def test_zeroed_tensors_are_refused(text, part):
+    stop_after(3, *train(text, *TINY))
+    [file] = Path().glob(f"run/*/step-3/{part}-*")
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    assert f"{file.name}: it is damaged" in refusal("train", "--resume", "--out", "run")
+
+
+def test_a_run_with_no_step_yet_refuses_a_model_whose_tokenizer_has_changed(
+    text, gpt2, monkeypatch
+):
+    base = shutil.copytree(gpt2, "base")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "gradients", lambda *_: bytes(2**62))
+        assert call(*train(text, "--model", base)).status == 1
+    tiny.edit_json(Path("base/tokenizer.json"), post_processor=None)
+    assert "has another tokenizer" in refusal("train", "--resume", "--out", "run")
 
 
 def test_resuming_a_finished_run_changes_nothing(text, finished):
@@ -151,9 +254,10 @@ def test_a_run_or_a_log_is_not_overwritten_unasked(text, finished):
 
 
 @pytest.mark.parametrize(
-    "name", ["tokens.bin", "log.jsonl", "step-30/run.json", "step-30/optimizer-*", "*/weights-*"]
+    "name", ["tokens.bin", "log.jsonl", "step-3/run.json", "step-3/optimizer-*", "*/weights-*"]
 )
-def test_a_file_that_is_cut_short_is_named(finished, name):
+def test_a_file_that_is_cut_short_is_named(text, name):
+    stop_after(3, *train(text, *TINY))
     [file] = Path("run/training-state").glob(name)
     file.write_bytes(file.read_bytes()[:-3])
     assert file.name in refusal("train", "--resume", "--out", "run")

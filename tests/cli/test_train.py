@@ -6,12 +6,13 @@ import torch
 import transformers
 
 import gputensor as gt
-from gputensor.cli import trainer
-from gputensor.cli.settings import Settings
 from gputensor.core.dispatch import observing
+from gputensor.data.windows import shifted
 from gputensor.models import load
 from gputensor.models.tokenizer import ByteTokenizer
-from tests.cli.commands import TINY, call, finish, losses_in, read_log, start, succeed
+from gputensor.train import Trainer
+from gputensor.train.recipe import Settings, new_model, new_trainer
+from tests.cli.commands import TINY, call, finish, losses_in, read_log, start, stop_after, succeed
 
 BASE_INSTALL = """
 import os, sys
@@ -46,9 +47,13 @@ def test_kernels_give_the_losses_of_the_cpu(kernel_device, dtype, tolerance):
     assert losses_in(f"{kernel_device}.log") == pytest.approx(expected, abs=tolerance)
 
 
+def batch(windows):
+    return lambda step: shifted(windows, gt.Device("cpu"))
+
+
 def test_steps_match_pytorch():
     settings = Settings(width=32, layers=2, steps=20, batch=4, context=8, lr=1e-2)
-    ours = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
+    ours = new_trainer(new_model(settings, gt.Device("cpu")), settings)
     ours.model.save("model")
     theirs = transformers.AutoModelForCausalLM.from_pretrained("model")
     pairs = [(p, theirs.model.get_parameter(name)) for name, p in ours.model.named_parameters()]
@@ -63,14 +68,14 @@ def test_steps_match_pytorch():
         loss = torch.nn.functional.cross_entropy(theirs(ids).logits.mT, targets)
         optimizer.zero_grad()
         loss.backward()
-        _, grads = ours.gradients(gt.tensor(windows[:, :-1]), gt.tensor(windows[:, 1:]))
+        _, grads = ours.gradients(batch(windows)(step))
         for mine, reference in pairs:
             np.testing.assert_allclose(grads[mine].numpy(), reference.grad, rtol=1e-3, atol=1e-5)
         assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0) > 1
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
-        assert ours.take_step(step, windows).item() == pytest.approx(loss.item(), abs=1e-5)
+        assert ours.take_step(step, batch(windows)).item() == pytest.approx(loss.item(), abs=1e-5)
         for mine, reference in pairs:
             # Adam magnifies the rounding of the few gradients that are as small as its eps.
             errors = abs(mine.numpy() - reference.detach().numpy())
@@ -91,21 +96,21 @@ def test_accumulated_gradients_are_those_of_the_mean():
     norms = []
     for parts in (1, 4):
         settings = Settings(width=16, layers=1, steps=1, batch=4, context=8, lr=1, accumulate=parts)
-        each = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
-        norms.append(each.gradients(ids, ids.flip(1))[1].global_norm().item())
+        each = new_trainer(new_model(settings, gt.Device("cpu")), settings)
+        norms.append(each.gradients((ids, ids.flip(1)))[1].global_norm().item())
     assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
 def test_a_step_launches_the_same_work_and_reads_nothing_back(dtype, monkeypatch):
     settings = Settings(width=16, layers=1, steps=9, batch=2, context=8, lr=1e-3, dtype=dtype)
-    each = trainer.Trainer(trainer.new_model(settings, gt.Device("cpu")), settings)
+    each = new_trainer(new_model(settings, gt.Device("cpu")), settings)
     for waiting in ("download", "synchronize"):
         monkeypatch.setattr(type(gt.Device("cpu")._backend), waiting, None)
     steps = [[], [], []]
     for number, seen in enumerate(steps, 1):
         with observing(lambda primitive, *_, seen=seen: seen.append(primitive)):
-            each.take_step(number, np.full((2, 9), number))
+            each.take_step(number, batch(np.full((2, 9), number)))
     assert steps[1] == steps[2] != []
 
 
@@ -159,7 +164,7 @@ def test_text_in_any_script_from_several_files(tmp_path):
     texts = {"a.txt": "Привет, мир!\n" * 9, "b.txt": "你好🙂\n" * 9}
     for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-    succeed("train", "a.txt", *TINY, "b.txt", "--steps", 1, "--out", "run")
+    stop_after(1, "train", "a.txt", *TINY, "b.txt", "--out", "run")
     tokens = (tmp_path / "run/training-state/tokens.bin").read_bytes()
     assert ByteTokenizer().decode(tokens) == "".join(texts.values())
 
@@ -168,6 +173,6 @@ def test_running_out_of_memory_names_the_flag_that_helps(text, monkeypatch):
     def exhaust(*_):
         raise gt.OutOfMemoryError("no room for 9 GiB")
 
-    monkeypatch.setattr(trainer.Trainer, "gradients", exhaust)
+    monkeypatch.setattr(Trainer, "gradients", exhaust)
     status, _, err = call("train", text, *TINY)
     assert status == 1 and err.endswith("(no room for 9 GiB); a larger --accumulate needs less\n")

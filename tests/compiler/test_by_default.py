@@ -38,7 +38,7 @@ def test_train_is_compiled_unless_it_is_told_to_be_eager(tmp_path, monkeypatch):
 
     def losses(name, *flags):
         size = ["--steps", "6", "--width", "16", "--context", "8", "--batch", "2"]
-        assert main(["train", *size, "--log", str(tmp_path / name), *flags]) == 0
+        assert main(["train", "--no-save", *size, "--log", str(tmp_path / name), *flags]) == 0
         return [json.loads(line)["loss"] for line in (tmp_path / name).read_text().splitlines()]
 
     eager = losses("eager", "--eager")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import gputensor as gt
-from gputensor.compiler.folding import _may_share
-from gputensor.core.calls import Ref
+from gputensor.compiler.passes.simplify import may_share
+from gputensor.core.calls import BufferView
 from gputensor.core.layout import Layout
 from gputensor.nn import functional as F
 
@@ -133,7 +133,7 @@ def test_layouts_that_share_an_element_are_never_taken_for_apart():
             )
         ]
         a, b = ({x.offset + np.dot(i, x.strides) for i in np.ndindex(x.shape)} for x in layouts)
-        if not _may_share(*(Ref(0, gt.f32, layout) for layout in layouts)):
+        if not may_share(*(BufferView(0, gt.f32, layout) for layout in layouts)):
             assert a.isdisjoint(b), layouts
             apart += min(a) < max(b) and min(b) < max(a)
     assert apart > 100

@@ -29,8 +29,11 @@ def settled(function, *args):
 
 
 def counting(function):
-    traces = []
-    return gt.compile(lambda *a, **k: traces.append(None) or function(*a, **k)), traces
+    """A log of its own would make the function run its Python in every call."""
+    compiled, traces = gt.compile(function), []
+    trace = compiled._trace
+    compiled._trace = lambda *a, **k: traces.append(None) or trace(*a, **k)
+    return compiled, traces
 
 
 def test_new_values_and_offsets_replay_and_new_forms_trace_again(device):
@@ -187,12 +190,12 @@ def test_a_few_shapes_in_turn_give_no_warning():
         lambda x, n: (x, n),
     ],
 )
-def test_an_unguarded_change_is_caught_by_the_second_trace(changing):
+def test_a_trace_that_differs_in_each_call_is_never_taken_for_the_last(changing):
     counter = itertools.count()
     compiled = gt.compile(lambda x: changing(x, next(counter)))
-    compiled(gt.ones(1))
-    with pytest.raises(gt.TraceError, match="second trace"):
-        compiled(gt.ones(1))
+    with pytest.warns(UserWarning, match="because it uses counter"):
+        for n in range(6):
+            assert repr(compiled(gt.ones(1))) == repr(changing(gt.ones(1), n))
 
 
 @pytest.mark.parametrize(
@@ -225,25 +228,107 @@ def test_a_cache_that_the_first_call_fills_is_fine(device):
     assert [compiled(gt.full(3, float(n))).item(2) for n in range(5)] == [4, 5, 6, 7, 8]
 
 
-def test_state_that_is_rebound_in_each_call_is_refused():
-    state = argparse.Namespace(total=gt.zeros(1))
+def test_state_that_is_rebound_in_each_call_is_as_in_eager_code(device):
+    state = argparse.Namespace(total=gt.zeros(1), history=[])
 
     @gt.compile
     def accumulate(x):
         state.total = state.total + x
+        state.history.append(x * 2)
 
-    accumulate(gt.ones(1))
-    with pytest.raises(gt.TraceError, match="copy_"):
-        accumulate(gt.ones(1))
-    assert state.total.item() == 2
+    with pytest.warns(UserWarning, match="stores a new tensor in state.total"):
+        for n in range(6):
+            accumulate(gt.full(1, float(n)))
+    assert state.total.item() == 15 and [x.item() for x in state.history] == [0, 2, 4, 6, 8, 10]
+
+
+def test_python_that_had_to_run_twice_for_one_call_is_refused():
+    state, counter = gt.zeros(2), itertools.count()
+    compiled = gt.compile(lambda x: x + state.add_scalar_(next(counter)))
+    with pytest.raises(gt.TraceError, match="had to run twice, but it uses counter"):
+        compiled(state)
+    assert state.tolist() == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:gt.compile")
+def test_an_argument_without_tensors_is_the_callers_own():
+    options = {"gain": 0.0}
+
+    @gt.compile
+    def function(given):
+        options["gain"] = min(options["gain"] + 1, 4)
+        return gt.ones(1) * given["gain"]
+
+    assert [function(options).item() for _ in range(8)] == [1, 2, 3, 4, 4, 4, 4, 4]
+    options["gain"] = 0.0
+    assert function(options).item() == 1
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    data: object = None
+
+
+@pytest.mark.parametrize("make", [Task, lambda: gt.ones(1), lambda: Task(gt.ones(1))])
+@pytest.mark.parametrize("how", ["key", "is", "id"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_argument_that_the_function_knows(make, how, first):
+    known = make()
+    weights, ids = {known: 4.0}, {id(known)}
+    gain = {
+        "key": lambda given: weights.get(given, 1.0),
+        "is": lambda given: 4.0 if given is known else 1.0,
+        "id": lambda given: 4.0 if id(given) in ids else 1.0,
+    }[how]
+    compiled = gt.compile(lambda given: gt.ones(1) * gain(given))
+    for turn in (first, 1 - first, first):
+        assert [compiled(known if turn else make()).item() for _ in range(3)] == [1 + 3 * turn] * 3
+
+
+def test_a_returned_argument_is_the_callers_own():
+    compiled = gt.compile(lambda state: (state, state.data * 2))
+    for _ in range(4):
+        state = Task(gt.ones(1))
+        assert compiled(state)[0] is state
+
+
+def test_batches_from_a_list_that_the_function_measures_share_a_trace():
+    batches = [gt.ones(1) for _ in range(6)]
+    compiled, traces = counting(lambda x: x / len(batches) * (x.dtype is gt.f32))
+    assert [compiled(x).item() for x in batches] == [np.float32(1 / 6)] * 6 and len(traces) == 2
+
+
+def test_explain_never_leaves_a_stored_tensor_without_values():
+    w, state = gt.ones(1), {"average": gt.ones(1)}
+
+    @gt.compile
+    def step():
+        state["average"] = (state["average"] + w.add_scalar_(2)) / 2
+
+    with pytest.warns(UserWarning, match="has been run once"):
+        assert step.explain().why_python == "it stores a new tensor in state['average']"
+    step()
+    step.explain()
+    assert (w.item(), state["average"].item()) == (5, 3.5)
+
+
+@pytest.mark.filterwarnings("ignore:gt.compile")
+def test_explain_names_what_keeps_changing_between_calls():
+    config = {"scale": 2.0, "step": 0}
+    compiled = gt.compile(lambda x: x * config["scale"])
+    for config["step"] in range(1, 8):
+        compiled(gt.ones(1))
+    config["step"] = 9
+    assert compiled.explain(gt.ones(1)).why_python == "config keeps changing"
 
 
 @pytest.mark.parametrize(
     ("function", "argument", "words"),
     [
-        (lambda items: items.append(1), [], "changed a list"),
+        (lambda items: items.append(1), [gt.ones(1, device="cpu")], "changed a list"),
         (lambda array: gt.tensor(array), np.ones(1), "gt.tensor"),
         (lambda _: object(), 0, "returned"),
+        ([].append, gt.ones(1, device="cpu"), "stores an argument"),
         (lambda _: [gt.ones(1), gt.ones(1, device="emulated")], 0, "emulated"),
     ],
 )

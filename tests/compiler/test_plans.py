@@ -7,7 +7,7 @@ import random
 import pytest
 
 import gputensor as gt
-from gputensor.compiler.arena import Lifetime, packed
+from gputensor.compiler.executable import Lifetime, packed
 
 
 def launches(function, *args):

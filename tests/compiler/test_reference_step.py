@@ -5,17 +5,23 @@ from contextlib import contextmanager
 import pytest
 
 import gputensor as gt
-from benchmarks.reference_step import build
-from gputensor.backends.cuda.audit import serializes_products
+from benchmarks.reference_step import BUDGETS, build, counts
+from gputensor.backends.cuda.audit.report import serializes_products
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from tests.compile_check import check_compiles, spill_budget
 
 GB = 10**9
 MATRIX_INSTRUCTIONS = {"a100": "mma.sync", "h100": "wgmma"}
-MATMULS = {"a100": "matmul", "h100": "matmul_persistent"}
+MATMULS = {"a100": {"matmul"}, "h100": {"matmul_persistent", "matmul_grouped"}}
 
 # Kernels that go through whole activations, or all the parameters.
-STREAMING = ("layer_norm", "layer_norm_backward", "cross_entropy", "gather_rows", "sum_squares")
+STREAMING = (
+    "layer_norm",
+    "layer_norm_backward",
+    "cross_entropy_long_rows",
+    "gather_rows",
+    "sum_squares",
+)
 
 
 @contextmanager
@@ -25,33 +31,30 @@ def reference_step(gpu, layers=12):
         yield report, *build(layers)
 
 
-def test_the_compiled_step_meets_its_targets():
-    with reference_step("h100") as (report, step, batch):
+@pytest.mark.parametrize("mode", BUDGETS)
+def test_the_step_keeps_to_its_budgets(mode):
+    found = counts(mode)
+    assert {name: found[name] for name, most in BUDGETS[mode].items() if found[name] > most} == {}
+    assert found["graph replays"] == (mode != "eager")
+    # Nothing may go uncounted. The last is the time at the tensor cores' peak.
+    assert found["bytes moved"] > 30 * GB
+    assert found["arithmetic"] > 6 * 124e6 * 16 * 1024
+    assert found["estimated time"] > found["arithmetic"] / 989e12
+
+
+def test_explain_describes_the_graph():
+    with reference_step("h100", layers=2) as (report, step, batch):
         compiled = gt.compile(step)
         for _ in range(2):
             compiled(*batch)
-        first_peak = report.peak_bytes
         report.reset()
         compiled(*batch)
         planned = compiled.explain(*batch)
 
-    assert report.graph_replays == 1
     assert report.launches - planned.launches == 3  # two arguments are copied in, the loss out
-    assert report.launches <= 400
-    assert 30 * GB < report.bytes_moved <= 48 * GB
-    assert 6 * 124e6 * 16 * 1024 < report.flops <= 14.5e12
-    assert max(first_peak, report.peak_bytes) <= 9 * GB
+    assert planned.estimated_seconds == pytest.approx(report.estimated_seconds, abs=2e-5)
+    assert "Estimated time on the GPU, not measured" in str(planned)
     assert "def add_bias___gelu_tile(" in planned.source
-
-
-def test_the_eager_step_meets_its_targets():
-    with reference_step("h100") as (report, step, batch):
-        step(*batch)
-        report.reset()
-        step(*batch)
-
-    assert 30 * GB < report.bytes_moved <= 62 * GB
-    assert report.peak_bytes <= 12 * GB
 
 
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
@@ -63,11 +66,11 @@ def test_every_kernel_of_the_compiled_step_passes_the_audit(gpu, monkeypatch):
 
     audited = check_compiles(launches, gpu)
     kernels = {found.kernel for _, found in audited}
-    assert {"attention", "adam_each_kernel", *STREAMING} <= kernels
-    assert {name for name in kernels if name.startswith("matmul")} == {MATMULS[gpu]}
+    assert {"attention", "clip___adam_each_kernel", *STREAMING} <= kernels
+    assert {name for name in kernels if name.startswith("matmul")} == MATMULS[gpu]
     for launch, found in audited:
         assert found.spill_bytes <= spill_budget(found.kernel), found
-        if found.kernel == "matmul_persistent":
+        if found.kernel in MATMULS["h100"]:
             assert found.tma_loads and found.tma_stores, found
             assert found.shared_memory >= 96 * 1024, found  # three stages of the smallest blocks
             assert not serializes_products(launch, KNOWN_GPUS[gpu]), found

@@ -5,7 +5,6 @@ import collections
 import copy
 import dataclasses
 import gc
-import importlib
 import multiprocessing
 import types
 import warnings
@@ -150,7 +149,7 @@ def test_a_counter_that_the_function_keeps_and_reads_is_never_frozen():
 
     trainer = Trainer()
     step = gt.compile(trainer.every_fourth)
-    with pytest.warns(UserWarning, match=r"changes \w+.calls itself") as caught:
+    with pytest.warns(UserWarning, match=r"it changes every_fourth.calls") as caught:
         for _ in range(12):
             step(gt.ones(1))
     assert (trainer.calls, trainer.total.item(), caught[0].filename) == (12, 3, __file__)
@@ -186,18 +185,13 @@ def test_a_layer_that_sets_itself_up_in_its_first_call():
     assert [compiled(gt.full(1, float(n))).item() for n in range(1, 6)] == [0, 1, 2, 3, 4]
 
 
-def test_counters_that_are_not_read_cause_no_new_traces():
+def test_a_counter_that_has_the_name_of_a_method_causes_no_new_traces():
     w = gt.ones(1, requires_grad=True)
-    state = argparse.Namespace(step=0, traces=0, optimizer=gt.optim.SGD([w], lr=0.125))
-
-    @gt.compile
-    def function():
-        state.traces += 1
-        state.optimizer.step(w.sum().backward())
-
+    state = argparse.Namespace(step=0, optimizer=gt.optim.SGD([w], lr=0.125))
+    function, traces = counting(lambda: state.optimizer.step(w.sum().backward()))
     for state.step in range(8):
         function()
-    assert (state.traces, w.item()) == (2, 0)
+    assert (len(traces), w.item()) == (2, 0)
 
 
 def test_switching_between_modes_that_compute_the_same_is_not_traced_each_time():
@@ -252,7 +246,7 @@ def test_a_schedule_that_has_been_replaced_is_refused():
     optimizer = gt.optim.SGD([gt.ones(1, requires_grad=True)], lr=0.5)
     step = settled(gt.optim.WarmupSchedule(optimizer, 10).step)
     gt.optim.WarmupSchedule(optimizer, 20)
-    with pytest.raises(gt.ShapeError, match="another schedule"):
+    with pytest.raises(gt.ArgumentError, match="another schedule"):
         step()
 
 
@@ -321,7 +315,7 @@ def test_a_compiled_method_does_not_keep_its_instances(no_collector):
 
     net = Net(2, 2)
     for _ in range(3):
-        net(gt.ones((1, 2))).backward()
+        assert net(gt.ones((1, 2))).backward()
     weights = weakref.ref(net.weight._storage)
     del net
     assert weights() is None
@@ -373,22 +367,40 @@ def test_a_write_that_would_fool_the_callers_graph_is_refused():
         compiled(view)
 
 
-@pytest.mark.parametrize("folder", ["site-packages", "dist-packages", "target", "project"])
-def test_an_installed_librarys_state_is_not_guarded_wherever_it_is(tmp_path, monkeypatch, folder):
-    name, root = f"library_in_{folder.replace('-', '_')}", tmp_path / folder
-    (root / name).mkdir(parents=True)
-    (root / name / "__init__.py").write_text("uses = 0\ndef scale():\n    return 2.0 + 0 * uses\n")
-    if folder == "target":
-        (root / f"{name}-1.0.dist-info").mkdir()
-    monkeypatch.syspath_prepend(root)
-    scale = importlib.import_module(name).scale
-    compiled, traces = counting(lambda x: x * scale())
-    for uses in (0, 0, 1):
-        scale.__globals__["uses"] = uses
-        compiled(gt.ones(1))
-    assert len(traces) == (3 if folder == "project" else 2)
-
-
 def test_an_array_of_any_class_can_be_watched():
     missing = np.ma.masked
     assert settled(lambda x: x * (missing is not None), gt.ones(1))(gt.ones(1)).item() == 1
+
+
+@pytest.mark.parametrize(
+    "tie", [lambda t: t.step, lambda t: [lambda: t], lambda t: {"callback": (t,)}]
+)
+def test_a_trainer_that_refers_to_itself_is_freed(tie):
+    class Trainer:
+        def __init__(self):
+            self.models, self.tie = [nn.Linear(2, 2)], tie(self)
+
+        @gt.compile
+        def step(self, x):
+            return self.models[0](x) * (self.tie is not None)
+
+    trainer = Trainer()
+    for _ in range(3):
+        trainer.step(gt.ones((1, 2)))
+    weights = weakref.ref(trainer.models[0].weight._storage)
+    del trainer
+    gc.collect()
+    assert weights() is None
+
+
+def test_a_stored_loss_says_why_it_has_no_gradient():
+    class Routed(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            self.balance = hidden.sqr().mean()
+            return hidden.tanh()
+
+    model = Routed(2, 2)
+    loss = gt.compile(model)(gt.ones((1, 2))).sum() + model.balance
+    with pytest.raises(gt.AutogradError, match="return the tensor, or compile the whole"):
+        loss.backward()

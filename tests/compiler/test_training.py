@@ -6,6 +6,7 @@ import pytest
 import gputensor as gt
 from gputensor import nn
 from gputensor.nn import functional as F
+from tests.compiler.test_guards import counting
 
 
 def uncompiled(function):
@@ -52,14 +53,9 @@ def test_twenty_steps_with_dropout_a_schedule_clipping_and_accumulation(device, 
 
 
 def test_the_learning_rate_advances_on_replay_without_a_new_trace(device):
-    p, traces = gt.ones(1, requires_grad=True), []
+    p = gt.ones(1, requires_grad=True)
     optimizer = gt.optim.SGD([p], lr=0.1)
-
-    @gt.compile
-    def step():
-        traces.append(None)
-        optimizer.step(p.sum().backward())
-
+    step, traces = counting(lambda: optimizer.step(p.sum().backward()))
     for lr in (0.1, 0.01, 0.001):
         optimizer.lr = lr
         step()
@@ -220,3 +216,35 @@ def test_a_result_that_is_not_used_cannot_spoil_the_gradient(device):
         total = (tripled + roots).sum()
         for retain_graph in (True, False):
             assert total.backward(retain_graph=retain_graph)[x].tolist() == [gt.inf, 3.25]
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_what_reaches_only_an_unused_result_gets_no_gradient(device, used):
+    def weights_after_steps(wrap):
+        weights = [gt.ones(2, requires_grad=True) for _ in range(4)]
+        shared, *own, earlier = weights
+        optimizer = gt.optim.AdamW(weights, lr=0.1, weight_decay=0.5)
+        heads = wrap(lambda y: ((shared * own[0]).sum(), (shared * own[1] * y).sum()))
+        for _ in range(4):
+            optimizer.step(heads(earlier.exp() * 2)[used].backward())
+        return gt.stack(weights, 0).detach()
+
+    compiled = weights_after_steps(gt.compile)
+    assert compiled.allclose(weights_after_steps(lambda f: f))
+    assert compiled[2 - used].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("direction", ["out", "in and out"])
+def test_a_grad_store_keeps_its_f32_sums_across_the_boundary(device, direction):
+    w = gt.ones(2, dtype=gt.bf16, requires_grad=True)
+
+    def added(grads, *terms):
+        for term in terms:
+            (w * term).sum().backward_into(grads)
+        return grads
+
+    begin = gt.compile(lambda: added(gt.GradStore(), 256, 1))
+    passed_on = gt.compile(lambda grads: (grads, grads.global_norm()))
+    for _ in range(4):
+        grads = begin() if direction == "out" else passed_on(added(gt.GradStore(), 256, 1))[0]
+        assert added(grads, 1)[w].tolist() == [258, 258]

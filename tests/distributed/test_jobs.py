@@ -2,7 +2,7 @@
 
 import pytest
 
-from gputensor.backends.cuda.discovery import find_driver
+from gputensor.backends.cuda.driver import find_driver
 from tests.distributed import jobs
 from tests.fake_driver import machine
 

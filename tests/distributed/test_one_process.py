@@ -12,8 +12,8 @@ from gputensor import distributed as dist
 from gputensor import nn, optim
 from gputensor.backends.cuda.runtimes import nccl
 from gputensor.core.collectives import Collective
-from gputensor.core.ranks import Ranks
-from gputensor.ops import buckets
+from gputensor.core.ranks import ProcessGroup
+from gputensor.ops import tensor_lists
 from gputensor.optim.shards import Shards
 from tests import fake_driver
 from tests.cli.commands import TINY, call, refusal
@@ -22,7 +22,7 @@ from tests.distributed import jobs
 
 @pytest.fixture(autouse=True)
 def no_replicas_left_behind(monkeypatch):
-    monkeypatch.setattr("gputensor.core.ranks.job.alone", Ranks())
+    monkeypatch.setattr("gputensor.core.ranks.job.alone", ProcessGroup())
 
 
 def test_a_single_process_needs_no_mpi(monkeypatch):
@@ -33,6 +33,16 @@ def test_a_single_process_needs_no_mpi(monkeypatch):
     for collective in dist.all_reduce, dist.all_gather, dist.reduce_scatter, dist.broadcast:
         assert collective(x).add_(x).tolist() == [2, 4]
     dist.barrier()
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "all_gather", "broadcast"])
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_a_collective_whose_result_is_dropped_warns(wrap, name):
+    def as_in_pytorch(x):
+        getattr(dist, name)(x)
+
+    with pytest.warns(UserWarning, match=rf"= {name}\(x\)"):
+        wrap(as_in_pytorch)(gt.ones(2))
 
 
 @pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
@@ -50,7 +60,7 @@ def test_one_of_many_never_passes_for_the_only_one(monkeypatch, variable):
 def test_without_mpi_the_tasks_of_srun_are_separate_runs_and_say_so(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    command = "train", *TINY, "--steps", 1, "--eager", "--device", "cpu"
+    command = "train", *TINY, "--steps", 1, "--no-save", "--eager", "--device", "cpu"
     status, out, err = call(*command)
     assert status == 0 and "Validation loss" in out
     assert "pip install mpi4py" in err and "a separate run" in err
@@ -111,13 +121,15 @@ def test_parameters_that_were_not_replicated_are_refused():
     ("attempt", "error", "message"),
     [
         (lambda: dist.all_reduce(1.0), gt.KindError, "all_reduce"),
-        (lambda: dist.all_reduce(gt.ones(1), "avg"), gt.ShapeError, "'mean'"),
+        (lambda: dist.all_reduce(gt.ones(1), "avg"), gt.ArgumentError, "'mean'"),
         (lambda: dist.all_reduce(gt.tensor(1), "mean"), gt.KindError, "cast_float"),
         (lambda: dist.reduce_scatter(gt.tensor(1.0)), gt.ShapeError, "dim 0"),
         (lambda: dist.broadcast(gt.ones(1), 1), gt.IndexRangeError, "from 0 to 0"),
         (lambda: dist.replicate([gt.ones(1)]), gt.KindError, "nn.Module"),
+        (lambda: dist.keep_separate([gt.ones(1)]), gt.KindError, "nn.Module"),
+        (lambda: dist.keep_separate(dist.replicate(nn.Linear(1, 1))), gt.Error, "replicated"),
         (lambda: dist.average_gradients({}), gt.KindError, "GradStore"),
-        (lambda: dist.average_gradients(gt.GradStore(), weight=-1), gt.ShapeError, "at least 0"),
+        (lambda: dist.average_gradients(gt.GradStore(), weight=-1), gt.ArgumentError, "at least 0"),
         (lambda: dist.average_gradients(gt.GradStore(), weight=gt.ones(2)), gt.ShapeError, "one"),
         (lambda: gt.compile(dist.barrier)(), gt.TraceError, "barrier"),
         (lambda: dist.init(device="gpu"), gt.DeviceError, "not a device"),
@@ -132,8 +144,8 @@ def test_bad_arguments(attempt, error, message):
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("size", [2, 3, 8])
 def test_shards_cover_every_element_once_and_are_even(monkeypatch, size, whole):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 5000)
-    rng, ranks = np.random.default_rng(size), Ranks()
+    monkeypatch.setattr(tensor_lists, "BUCKET_ELEMENTS", 5000)
+    rng, ranks = np.random.default_rng(size), ProcessGroup()
     ranks.size = size
     tensors = [gt.zeros(rng.integers(0, 40, 2).tolist()) for _ in range(100)]
     tensors = [x.T if rng.random() < 0.3 else x for x in tensors]
@@ -159,7 +171,7 @@ def test_a_dry_run_counts_what_a_ring_would_send():
             (dist.broadcast, 400),
         ):
             report.reset()
-            collective(x)
+            _ = collective(x)
             assert (report.collectives, report.bytes_exchanged) == (1, nbytes)
     assert dist.world_size == 1
 

@@ -10,14 +10,15 @@ import struct
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
+from gputensor.backends.cuda.compiling import sass
+from gputensor.backends.cuda.compiling.compiler import TRITON_LOCK, variant_of
+from gputensor.backends.cuda.emulator.runtime import interpret
 from gputensor.backends.cuda.launch import Access, Address, CallScalar, Const, Int, Pointer
 from gputensor.backends.cuda.runtimes import cupy_runtime
-from gputensor.backends.cuda.runtimes.compiler import variant_of
-from gputensor.backends.cuda.runtimes.emulated.interpreter import interpret
-from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 from gputensor.core.layout import row_major
 from tests.fake_driver.errors import Misuse
 from tests.fake_driver.streams import Touch
@@ -39,7 +40,7 @@ class Kernels:
         self.compiled = {}  # by cubin
         self.variants = defaultdict(set)  # by cubin
         self.caller = threading.local()
-        self.launch_count = 0
+        self.launch_count = self.early_count = 0
 
     def load(self, address):
         device = self._machine.driver_device()
@@ -64,6 +65,19 @@ class Kernels:
         if attribute != _MAX_DYNAMIC_SHARED_SIZE_BYTES or value > limit:
             raise Misuse(f"attribute {attribute} cannot be {value}")
         function.shared_memory_limit = value
+
+    def launch_ex(self, config, handle, table, extra):
+        """The layouts are those of CUlaunchConfig and CUlaunchAttribute in cuda.h."""
+        *sizes, stream, attribute, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        if count != 1 or struct.unpack("i4xi", ctypes.string_at(attribute, 12)) != (6, 1):
+            raise Misuse("a launch has other attributes than programmatic stream serialization")
+        function = self._machine.get(handle, Function)
+        if self._machine.gpus[function.device].arch < 90 or self._machine.driver < (12, 3):
+            raise Misuse("a launch starts early on a GPU or a driver that cannot")
+        if not waits_first(function.cubin):
+            raise Misuse(f"{function.compiled.name} starts early, and does not wait")
+        self.launch(handle, *sizes, stream, table, extra)
+        self.early_count += 1
 
     def launch(self, handle, *call):
         grid, block, (shared_memory, stream, table, extra) = call[:3], call[3:6], call[6:]
@@ -142,6 +156,19 @@ class _Decoder:
         return np.frombuffer(raw, dtype).item()
 
 
+@cache
+def waits_first(cubin):
+    """Whether every thread meets griddepcontrol.wait before it can branch or touch memory."""
+    for instruction in sass.disassemble(cubin):
+        if instruction.opcode == "ACQBULK":
+            return not instruction.guard
+        if instruction.targets or re.match(
+            r"LDG|LD$|ST$|STG|ATOM|RED|UTMA|UBLK|EXIT", instruction.opcode
+        ):
+            return False
+    return False
+
+
 def _touches(pointers, addresses):
     for pointer in pointers:
         operand = pointer.operand
@@ -179,12 +206,20 @@ def install(machine):
     kernels = machine.kernels = Kernels(machine)
     compile_launch, make_launcher = cupy_runtime.compile_launch, cupy_runtime.make_launcher
 
+    waiting_first = cupy_runtime.waiting_first
+
     def noting_compile_launch(launch, *arguments):
         with TRITON_LOCK:
             compiled = compile_launch(launch, *arguments)
             kernels.compiled[compiled.cubin] = compiled
             kernels.variants[compiled.cubin].add(variant_of(launch))
         return compiled
+
+    def noting_waiting_first(kernel):
+        if waiting := waiting_first(kernel):
+            kernels.compiled[waiting.cubin] = waiting
+            kernels.variants[waiting.cubin] = kernels.variants[kernel.cubin]
+        return waiting
 
     def noting_make_launcher(launch, *arguments):
         launcher = make_launcher(launch, *arguments)
@@ -197,3 +232,4 @@ def install(machine):
 
     cupy_runtime.compile_launch = noting_compile_launch
     cupy_runtime.make_launcher = noting_make_launcher
+    cupy_runtime.waiting_first = noting_waiting_first

@@ -111,6 +111,7 @@ def make_library(machine):
     export("cuModuleGetFunction", [_HANDLE, c_size_t, c_char_p], kernels("function"), True)
     export("cuFuncSetAttribute", [c_size_t, c_int, c_int], kernels("set_attribute"))
     export("cuLaunchKernel", [c_size_t, *[c_uint] * 7, *[c_size_t] * 3], kernels("launch"))
+    export("cuLaunchKernelEx", [c_void_p] * 4, kernels("launch_ex"))
     library.cuGetErrorName = ctypes.CFUNCTYPE(c_int, c_int, POINTER(c_char_p))(error_name)
     library.cuGetErrorString = library.cuGetErrorName
     return library

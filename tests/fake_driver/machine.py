@@ -7,8 +7,8 @@ import threading
 import traceback
 from contextlib import nullcontext
 
+from gputensor.backends.cuda.compiling.compiler import TRITON_LOCK
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
 from tests.fake_driver.errors import Failure, Misuse, Status
 from tests.fake_driver.graphs import Graphs
 from tests.fake_driver.memory import PINNED, Memory

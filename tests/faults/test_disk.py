@@ -9,12 +9,12 @@ from contextlib import contextmanager
 import pytest
 
 import gputensor as gt
+from gputensor.backends.cuda.compiling import compiler
+from gputensor.backends.cuda.compiling.kernel_cache import CheckedCache
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.backends.cuda.runtimes import compiler
-from gputensor.backends.cuda.runtimes.kernel_cache import CheckedCache
-from gputensor.cli import checkpoint
+from gputensor.train import checkpoints
+from tests.backends.cuda.kernels import scale_launch
 from tests.cli.commands import TINY, call, contents, losses_in, succeed
-from tests.runtimes.kernels import scale_launch
 
 
 @contextmanager
@@ -41,15 +41,15 @@ def test_a_full_disk_leaves_the_old_model(tmp_path, room):
 def test_a_run_resumes_after_a_full_disk(tmp_path, monkeypatch, room):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_text("".join(map(str, range(1000))))
-    flags, write = ("a.txt", *TINY, "--steps", 3, "--save-every", 1), checkpoint.write
+    flags, write = ("a.txt", *TINY, "--steps", 3, "--save-every", 1), checkpoints.write
 
-    def write_until_full(folder, manifest, *rest):
-        with files_of_at_most(room if manifest.step == 2 else 2**30):
-            write(folder, manifest, *rest)
+    def write_until_full(folder, step, *rest):
+        with files_of_at_most(room if step == 2 else 2**30):
+            write(folder, step, *rest)
 
     succeed("train", *flags, "--out", "whole", "--log", "whole.jsonl")
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "write", write_until_full)
+        patch.setattr(checkpoints, "write", write_until_full)
         status, _, err = call("train", *flags, "--out", "cut", "--log", "cut.jsonl")
     assert status == 1 and "too large" in err
     succeed("train", "--resume", "--out", "cut", "--log", "cut.jsonl")

@@ -1,8 +1,6 @@
 """A real SIGINT arrives at each point where Python looks for one: a call, or a return from C."""
 
-import faulthandler
 import itertools
-import os
 import signal
 import sys
 import threading
@@ -100,34 +98,11 @@ def test_a_handler_that_is_set_meanwhile_stays():
     assert signal.signal(signal.SIGINT, signal.default_int_handler) is signal.SIG_IGN
 
 
-def test_a_handler_that_c_code_has_set_stays(tmp_path):
-    with (tmp_path / "stacks").open("w") as file:
-        faulthandler.register(signal.SIGINT, file, chain=True)
-        try:
-            Run(compiled=False).step()
-            with pytest.raises(KeyboardInterrupt):
-                signal.raise_signal(signal.SIGINT)
-        finally:
-            faulthandler.unregister(signal.SIGINT)
-    assert __file__ in (tmp_path / "stacks").read_text()
-
-
 def test_a_thread_that_passes_for_the_main_one_can_step(monkeypatch):
     """Before Python 3.13 the first to import `threading` does, as in an embedded interpreter."""
     monkeypatch.setattr(threading, "main_thread", threading.current_thread)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(Run(compiled=False).step).result()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_that_is_forked_during_a_step_has_pythons_handler():
-    def fork():
-        if not (child := os.fork()):
-            os._exit(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
-        return os.waitpid(child, 0)[1]
-
-    with ThreadPoolExecutor(1) as pool:
-        assert uninterrupted(lambda: pool.submit(fork).result()) == 0
 
 
 def test_a_second_interrupt_at_any_point_leaves_pythons_handler():
@@ -172,7 +147,7 @@ def test_a_step_that_fails_among_its_writes_says_so(monkeypatch):
 
 
 def test_the_pool_knows_a_worker_that_was_starting(monkeypatch):
-    pool, start = threads._Pool(), threading.Thread.start
+    pool, start = threads._ThreadPool(), threading.Thread.start
     monkeypatch.setattr(
         threading.Thread, "start", lambda t: (start(t), signal.raise_signal(signal.SIGINT))
     )

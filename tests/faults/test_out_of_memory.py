@@ -22,6 +22,9 @@ def allocations_failing_from(number):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(backend), "allocate", allocate_or_fail)
+        # Or a specialized op would make its small array itself.
+        patch.setitem(vars(backend), "is_plain_array", lambda _: False)
+        patch.setattr("gputensor.ops.bind._specialized", {})
         yield
 
 

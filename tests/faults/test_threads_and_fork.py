@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gputensor as gt
-from gputensor.backends.cuda import faults
-from gputensor.backends.cuda.runtimes.triton_lock import TRITON_LOCK
+from gputensor.backends.cuda import launch
+from gputensor.backends.cuda.compiling.compiler import TRITON_LOCK
 from tests.faults.training import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -43,7 +43,7 @@ def test_a_child_is_not_left_waiting_for_a_thread_that_it_lacks(inside):
         "Triton": TRITON_LOCK,
         "generator": generator._lock,
         "heap": x.device._backend.runtime._heap._lock,
-        "faults": faults._lock,
+        "faults": launch._lock,
     }[inside]
 
     def stay_inside():
@@ -63,5 +63,31 @@ def test_a_child_is_not_left_waiting_for_a_thread_that_it_lacks(inside):
             status = int(double(x).index_select(rows, 0).tolist() != [2, 2])
         finally:
             os._exit(status)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_child_can_call_a_compiled_function_that_a_thread_was_running():
+    entered, forked = threading.Event(), threading.Event()
+
+    @gt.compile
+    def double(x):
+        if not entered.is_set():
+            entered.set()
+            forked.wait()
+        return x + x
+
+    thread = threading.Thread(target=double, args=[gt.ones(2, device="cpu")])
+    thread.start()
+    entered.wait()
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            status = int(double(gt.ones(2)).tolist() != [2, 2])
+        finally:
+            os._exit(status)
+    forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0

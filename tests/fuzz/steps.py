@@ -34,8 +34,11 @@ def any_dim(s, x):
     return s.rng.randrange(-len(x.shape), len(x.shape))
 
 
-def indices(s, shape, size):
-    dtype = s.rng.choice(INTS)
+KEYS = [gt.u16 if dtype is gt.u8 else dtype for dtype in INTS]  # x[u8] is refused
+
+
+def indices(s, shape, size, dtypes=INTS):
+    dtype = s.rng.choice(dtypes)
     low = 0 if "u" in dtype.name else -size
     if size > 127:
         raise UnsuitableError
@@ -273,9 +276,9 @@ def select(s):
     shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
     name = s.rng.choice(["take", "index_select", "gather", "pairs", "index_add", "scatter_add"])
     if name == "take":
-        s.compute(name, lambda x, i: x[(*lead, i)], None, x, indices(s, (count, 2), size))
+        s.compute(name, lambda x, i: x[(*lead, i)], None, x, indices(s, (count, 2), size, KEYS))
     elif name == "pairs" and len(x.shape) > 1:
-        at = indices(s, (count, 1), x.shape[0]), indices(s, (2,), x.shape[-1])
+        at = indices(s, (count, 1), x.shape[0], KEYS), indices(s, (2,), x.shape[-1], KEYS)
         s.compute(name, lambda x, i, j: x[i, ..., j] if x.ndim > 2 else x[i, j], None, x, *at)
     elif name != "pairs" and not ("add" in name and x.dtype is gt.bool):
         at = indices(s, (count,) if name.startswith("index") else shape, size)
@@ -311,7 +314,7 @@ def assignment(s):
 
     name, count = s.rng.choice(["rows", "shift", "mask", "slice"]), s.rng.randint(1, 4)
     if name == "rows":
-        operands = indices(s, (count,), x.shape[0]), s.shaped((count, *x.shape[1:]), x.dtype)
+        operands = indices(s, (count,), x.shape[0], KEYS), s.shaped((count, *x.shape[1:]), x.dtype)
         s.write(name, assigning(lambda at, _: at), last_wins, x, *operands)
     elif name == "shift":
         ours = lambda x: x.__setitem__(slice(1, None), x[:-1])  # noqa: E731

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import itertools
 import json
 import os
@@ -5,7 +7,9 @@ import resource
 import stat
 import subprocess
 import sys
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ import safetensors.torch
 import torch
 
 import gputensor as gt
+from gputensor.io import shards
 
 INDEX = "m.safetensors.index.json"
 FILES = ["m.safetensors", INDEX, "m.npz", "m.npy"]
@@ -250,3 +255,50 @@ def test_a_nested_dict_and_bare_metadata_are_told_the_fix(tmp_path):
     with pytest.raises(gt.KindError, match="metadata must be a dict"):
         gt.save(tmp_path / "m.safetensors", flat, metadata="step 3")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_file_is_byte_for_byte_what_the_library_writes(tmp_path):
+    x = gt.ones((2, 3))
+    gt.save(path := tmp_path / "m.safetensors", {"x": x}, metadata={"a": "b"})
+    assert path.read_bytes() == safetensors.numpy.save({"x": x.numpy()}, {"a": "b"})
+
+
+def test_values_that_another_tool_has_edited_load(tmp_path):
+    gt.save(path := tmp_path / "m.safetensors", {"é": gt.ones(2)}, metadata={"a": "é\n"})
+    with safetensors.safe_open(path, "np") as file:
+        edited, metadata = {"é": file.get_tensor("é") * 2}, file.metadata()
+    safetensors.numpy.save_file(edited, path, metadata)
+    assert stored(path) == {2.0} and gt.load_metadata(path) == {"a": "é\n"}
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_two_savers_of_one_index_leave_one_whole_set(tmp_path, monkeypatch, locks):
+    """The second starts when the first has chosen its names, and runs as far as it can."""
+    write, flock, stuck, second = shards.write_safetensors, fcntl.flock, threading.Event(), []
+
+    def note_waiting(file, operation):
+        if not locks:
+            raise OSError(errno.ENOSYS, "no locks")
+        if second:
+            stuck.set()
+        flock(file, operation)
+
+    def start_second(*arguments, **options):
+        if not second:
+            second.append(None)
+            second[0] = pool.submit(save, tmp_path / INDEX, 2.0)
+            second[0].add_done_callback(lambda _: stuck.set())
+            assert stuck.wait(60)
+        elif threading.current_thread() is threading.main_thread():
+            assert stored_so_far() <= {1.0}, "the first saver writes over the second's shards"
+        write(*arguments, **options)
+
+    def stored_so_far():
+        return {value for path in tmp_path.glob("*.safetensors") for value in stored(path)}
+
+    monkeypatch.setattr(fcntl, "flock", note_waiting)
+    monkeypatch.setattr(shards, "write_safetensors", start_second)
+    with ThreadPoolExecutor(1) as pool:
+        save(tmp_path / INDEX, 1.0)
+    assert isinstance(second[0].exception(), type(None) if locks else FileExistsError)
+    assert stored(tmp_path / INDEX) == {2.0 if locks else 1.0} and len(snapshot(tmp_path)) == 3

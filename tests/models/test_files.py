@@ -1,6 +1,8 @@
 """Loading and saving: the forms that checkpoints take, and the faults that they have."""
 
 import json
+import os
+import shutil
 import sys
 import tracemalloc
 
@@ -11,6 +13,7 @@ import torch
 
 import gputensor as gt
 from gputensor.models import GPT2, GPT2Config, Llama, LlamaConfig, folders
+from gputensor.models.tokenizer import ByteTokenizer
 from tests.models import tiny
 from tests.models.tiny import IDS, assert_close
 
@@ -240,6 +243,11 @@ def test_saving_warns_only_of_a_change_that_alters_the_results(saved, tmp_path):
     with pytest.warns(UserWarning, match="without the changes made to ln_f;") as caught:
         model.save(tmp_path)
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="without the changes made to ln_f;") as caught:
+        plain = gt.models.load(tmp_path)
+    assert caught[0].filename == __file__
+    plain.save(tmp_path)
+    gt.models.load(tmp_path)
 
 
 def test_a_model_is_saved_only_as_its_config_describes_it(tmp_path):
@@ -259,3 +267,213 @@ def test_a_config_that_is_not_a_models_is_not_overwritten(tmp_path, settings):
     with pytest.raises(FileExistsError, match="is not a model's"):
         model.save(tmp_path)
     assert contents(tmp_path) == {"config.json": settings}
+
+
+def byte_llama(**options):
+    return Llama(LlamaConfig(**tiny.LLAMA | {"vocab_size": 256} | options))
+
+
+def with_tokenizer(folder, reverse=False):
+    byte_llama().save(folder)
+    ByteTokenizer().save(folder)
+    if reverse:
+        model = json.loads((folder / "tokenizer.json").read_text())["model"]
+        model["vocab"] = {token: 255 - id_ for token, id_ in model["vocab"].items()}
+        tiny.edit_json(folder / "tokenizer.json", model=model)
+    return folder
+
+
+@pytest.mark.parametrize("other", ["another vocabulary", "another config", "a ResNet"])
+def test_another_models_tokenizer_is_set_aside(tmp_path, other):
+    folder = with_tokenizer(tmp_path / "out")
+    (folder / "merges.txt").write_text("a b")
+    old = contents(folder)
+    model = {
+        "another vocabulary": lambda: gt.models.load(with_tokenizer(tmp_path / "b", reverse=True)),
+        "another config": lambda: byte_llama(num_hidden_layers=1),
+        "a ResNet": lambda: gt.models.ResNet(
+            gt.models.ResNetConfig(layers=(1,) * 4, channels=(1,) * 4)
+        ),
+    }[other]()
+    with pytest.warns(UserWarning, match="was another model's") as caught:
+        model.save(folder)
+    assert caught[0].filename == __file__
+    new = contents(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "merges.txt"):
+        assert name not in new and new[f"{name}.replaced"] == old[name]
+    assert ("generation_config.json" in new) == (other != "a ResNet")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_models_own_tokenizer_stays(tmp_path):
+    home = with_tokenizer(tmp_path / "home")
+    model = gt.models.load(home)
+    model.save(home)
+    byte_llama().save(home)  # as a script does that builds its model in code
+    edited = shutil.copytree(home, tmp_path / "edited")
+    tiny.edit_json(edited / "tokenizer.json", post_processor=None)
+    tiny.edit_json(edited / "config.json", rope_theta=5.0)
+    model.save(edited)
+    ByteTokenizer().save(first := tmp_path / "first")
+    byte_llama().save(first)
+    assert all((folder / "tokenizer.json").exists() for folder in (home, edited, first))
+
+
+def test_a_tokenizer_leaves_no_file_of_the_one_that_it_replaces(tmp_path):
+    with_tokenizer(tmp_path, reverse=True)
+    (tmp_path / "added_tokens.json").write_text('{"<old>": 256}')
+    with pytest.warns(UserWarning, match="added_tokens.json.replaced"):
+        ByteTokenizer().save(tmp_path)
+    assert "added_tokens.json" not in contents(tmp_path)
+    (tmp_path / "vocab.json").write_text("{}")
+    ByteTokenizer().save(tmp_path)
+    assert "vocab.json" in contents(tmp_path)
+
+
+def test_a_tokenizer_keeps_a_copy_of_what_it_removes(tmp_path):
+    old = {name: name.encode() for name in ("vocab.json", "merges.txt", "tokenizer.model")}
+    for name, data in old.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.warns(UserWarning, match="files of another tokenizer") as caught:
+        ByteTokenizer().save(tmp_path)
+    assert caught[0].filename == __file__
+    aside = {f"{name}.replaced": data for name, data in old.items()}
+    assert contents(tmp_path) == ByteTokenizer().files() | aside
+
+
+def test_nothing_that_was_set_aside_is_overwritten(tmp_path):
+    byte_llama().save(tmp_path)
+    savers = byte_llama(num_hidden_layers=1), byte_llama(num_hidden_layers=3), ByteTokenizer()
+    for number, saver in enumerate(savers):
+        (tmp_path / "tokenizer.model").write_text(str(number))
+        with pytest.warns(UserWarning, match="tokenizer.model.replaced"):
+            saver.save(tmp_path)
+    aside = {file.suffix: file.read_text() for file in tmp_path.glob("tokenizer.model*")}
+    assert aside == {".replaced": "0", ".2": "1", ".3": "2"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tokenizer_that_is_saved_first_belongs_to_the_next_model_alone(tmp_path):
+    for layers in (1, 2):
+        ByteTokenizer().save(tmp_path)
+        byte_llama(num_hidden_layers=layers).save(tmp_path)
+        assert ByteTokenizer().files().items() <= contents(tmp_path).items()
+    with pytest.warns(UserWarning, match="was another model's"):
+        byte_llama(num_hidden_layers=3).save(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:the tokenizer in")
+@pytest.mark.parametrize("writer", ["nobody", "save", "another library"])
+@pytest.mark.parametrize("vocabulary", [256, 100])
+def test_over_an_earlier_programs_pair_only_a_new_tokenizer_stays(tmp_path, writer, vocabulary):
+    folder = shutil.copytree(with_tokenizer(tmp_path / "a", reverse=True), tmp_path / "b")
+    for file in folder.iterdir():
+        os.utime(file, (0, 2000 if "tokenizer" in file.name else 1000))
+    if writer == "save":
+        ByteTokenizer().save(folder)
+    elif writer == "another library":
+        (folder / "tokenizer.json").write_bytes(ByteTokenizer().files()["tokenizer.json"])
+    byte_llama(num_hidden_layers=1, vocab_size=vocabulary).save(folder)
+    assert (folder / "tokenizer.json").exists() == (writer != "nobody" and vocabulary == 256)
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_loaded(saved, tmp_path, name):
+    base = saved("llama")
+    weights = gt.load(tmp_path / "model.safetensors")
+    gt.save(tmp_path / name, {k: w * 2 for k, w in weights.items()}, metadata={"format": "pt"})
+    tiny.edit_json(tmp_path / "config.json", transformers_weights=name)
+    reference = tiny.read_back(tmp_path)
+    assert np.abs(tiny.logits_of(reference) - tiny.logits_of(base)).max() > 1
+    assert_loads_as(tmp_path, reference)
+    for bad in ("../tuned.safetensors", "adapter_model.bin", 3):
+        tiny.edit_json(tmp_path / "config.json", transformers_weights=bad)
+        assert "transformers_weights" in refusal(tmp_path)
+
+
+def test_a_folder_with_an_adapter_is_neither_loaded_without_it_nor_saved_under_it(saved, tmp_path):
+    saved("llama")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    old = contents(tmp_path)
+    assert "holds an adapter too" in refusal(tmp_path)
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        gt.models.from_scratch(tmp_path).save(tmp_path)
+    assert contents(tmp_path) == old
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        (Llama, LlamaConfig(**tiny.LLAMA)),
+        (gt.models.ResNet, gt.models.ResNetConfig(layers=(1,) * 4, channels=(1,) * 4)),
+    ],
+)
+def test_a_model_that_computes_something_else_is_not_saved_as_its_family(tmp_path, family, config):
+    class Doubled(family):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Described(family):
+        def describe(self):
+            return "mine"
+
+    patched = family(config)
+    patched.forward = lambda x: x
+    for model in (Doubled(config), patched):
+        with pytest.raises(gt.KindError, match="has its own forward"):
+            model.save(tmp_path)
+    assert not contents(tmp_path)
+    model = Described(config)
+    model.forward = gt.compile(model.forward)
+    model.save(tmp_path)
+    assert type(gt.models.load(tmp_path)) is family
+
+
+def test_save_checks_every_method_that_a_result_passes_through():
+    resnet = gt.models.ResNet(gt.models.ResNetConfig(layers=(1,) * 4, channels=(1,) * 4))
+    gpt2 = GPT2(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    ids, methods, before = gt.tensor([[1, 2]]), set(), sys.getprofile()
+
+    def note(frame, event, result):
+        if (
+            event == "return"
+            and isinstance(result, gt.Tensor)
+            and frame.f_locals.get("self") is model
+        ):
+            methods.add(frame.f_code.co_name)
+
+    for model, x in ((byte_llama(), ids), (gpt2, ids), (resnet, gt.ones((2, 3, 32, 32)))):
+        sys.setprofile(note)
+        try:
+            model(x)
+        finally:
+            sys.setprofile(before)
+    assert methods == set(folders._COMPUTING)
+
+
+def test_a_link_to_nothing_is_not_an_absent_file(saved, tmp_path):
+    saved("llama")
+    (link := tmp_path / "generation_config.json").unlink()
+    link.symlink_to("../../blobs/gone")
+    assert "generation_config.json is a link" in refusal(tmp_path)
+
+
+def test_a_load_that_a_save_overtakes_mixes_nothing(tmp_path, monkeypatch):
+    byte_llama().save(tmp_path)
+    open_tensors = folders.files.open_tensors
+
+    def save_and_open(path):
+        byte_llama(rope_theta=5.0).save(tmp_path)
+        return open_tensors(path)
+
+    monkeypatch.setattr(folders.files, "open_tensors", save_and_open)
+    assert "was saved to while it was read" in refusal(tmp_path)
+
+
+def test_private_weights_stay_private_under_other_names(tmp_path, monkeypatch):
+    byte_llama().save(tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    byte_llama(rope_theta=5.0).save(tmp_path)
+    monkeypatch.setattr(folders.files, "SHARD_BYTES", 30_000)
+    byte_llama().save(tmp_path)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("model*")} == {0o600}

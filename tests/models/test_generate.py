@@ -1,5 +1,7 @@
 """Cached decoding, batches, stopping and sampling."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,8 @@ import torch
 import gputensor as gt
 from gputensor.core.dispatch import observing
 from gputensor.models.attention import Cache
+from gputensor.models.generation import Sampler
 from gputensor.models.rotary import rotation
-from gputensor.models.sampling import Sampler
 from tests.compile_check import check_compiles, collecting_launches
 from tests.models import tiny
 from tests.models.tiny import IDS
@@ -74,10 +76,10 @@ def test_rope_angles_and_cache_writes_compile():
     keys = [gt.zeros((2, 3, 1, 64), dtype=dtype) for dtype in (gt.f32, gt.bf16)]
     cache = Cache(16, [0, 2], gt.Device("cpu"))
     with collecting_launches("h100") as launches:
-        rotation(cache.begin(1), 64, 1e4, tiny.LLAMA3_ROPE, gt.bf16)
+        rotation(cache._begin(1), 64, 1e4, tiny.LLAMA3_ROPE, gt.bf16)
         for layer, key in enumerate(keys):
-            cache.extend(layer, key, key)
-        cache.end()
+            cache._extend(layer, key, key)
+        cache._end()
     assert all(found.spill_bytes == 0 for _, found in check_compiles(launches, "h100"))
 
 
@@ -183,7 +185,36 @@ def test_bad_arguments(arguments, message):
 
 
 def test_a_stream_checks_its_arguments_before_it_is_read(model):
-    with pytest.raises(gt.ShapeError, match="one prompt"):
+    with pytest.raises(gt.ArgumentError, match="one prompt"):
         model.stream(gt.tensor(IDS), 2)
     with pytest.raises(gt.ShapeError, match="positions"):
         model.stream([1], 48)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_generating_and_training_in_two_threads_keep_their_own_modes(wrap):
+    gt.manual_seed(0)
+    model = gt.models.GPT2(gt.models.GPT2Config(**tiny.GPT2, embd_pdrop=0.9))
+    loss, prompt, losses = wrap(lambda ids: model.loss(ids, ids)), [[3, 5, 60]], []
+
+    def train():
+        with gt.Device("cpu"):
+            gt.manual_seed(1)
+            losses.append(loss(gt.tensor(IDS)).item())
+            model.train()
+
+    def in_the_middle_of_a_step(*_):
+        if len(losses) < 3:
+            with ThreadPoolExecutor() as pool:
+                pool.submit(train).result()
+
+    def generated():
+        return model.generate(prompt, 8, stop_ids=[], compiled=False)
+
+    alone = generated()
+    train()
+    with observing(in_the_middle_of_a_step):
+        for _ in range(2):
+            del losses[1:]
+            assert generated() == alone
+    assert losses == [losses[0]] * 3 and model.training

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import json
 import threading
 
 import pytest
@@ -9,6 +10,8 @@ from huggingface_hub import constants
 
 import gputensor as gt
 from gputensor.models import source
+from gputensor.models.tokenizer import ByteTokenizer, load_tokenizer
+from tests.models import tiny
 from tests.models.test_files import assert_loads_as, refusal
 
 CONFIGS = {"config.json", "generation_config.json"}
@@ -22,9 +25,12 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         _, _, name, *_, filename = self.path.split("/")
         path = self.server.folder / filename
+        served = (200, "") if path.is_file() else (404, "EntryNotFound")
         status, code = {
-            "tiny": (200, "") if path.is_file() else (404, "EntryNotFound"),
+            "tiny": served,
             "mirrored": (200, "") if path.is_file() else (403, ""),
+            "unlisted": (200, "") if path.is_file() else (403, ""),
+            "refusing": (403, "") if filename == self.server.refused else served,
             "faltering": (400, "") if filename == "generation_config.json" else (200, ""),
             "gated": (401, "GatedRepo"),
             "blocked": (403, ""),
@@ -38,9 +44,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         return body
 
+    def list_files(self):
+        files = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
+        body = json.dumps({"id": "team/tiny", "siblings": files}).encode()
+        self.send_response(403 if "/unlisted/" in self.path else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def do_GET(self):
+        if self.path.startswith("/api/models/"):
+            return self.list_files()
         self.server.downloaded.add(self.path.rpartition("/")[2])
-        self.wfile.write(self.do_HEAD())
+        return self.wfile.write(self.do_HEAD())
 
     def log_message(self, *arguments):
         pass
@@ -51,6 +67,7 @@ def hub(tmp_path, tmp_path_factory, monkeypatch):
     """Serves `tmp_path` as the model team/tiny, to a client with an empty cache and no token."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.downloaded, server.down = tmp_path, set(), False
+    server.refused = None
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -136,10 +153,34 @@ def test_a_mirror_may_refuse_the_files_that_it_lacks(hub, saved, tmp_path):
     assert_loads_as("team/mirrored", reference)
 
 
-def test_an_optional_file_that_could_not_be_fetched_is_not_left_out_silently(hub, saved):
+def test_a_file_that_the_hub_does_not_give_is_never_taken_to_be_absent(hub, saved, tmp_path):
+    reference = saved("llama")
+    hub.refused = "generation_config.json"
+    assert "generation_config.json: Hugging Face answered with HTTP status 403" in refusal(
+        "team/refusing"
+    )
+    assert "HTTP status 400" in refusal("team/faltering")
+    assert_loads_as("team/unlisted", reference)
+    ByteTokenizer().save(tmp_path)
+    tiny.edit_json(tmp_path / "tokenizer.json", post_processor=None)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    hub.refused = "chat_template.jinja"
+    with pytest.raises(gt.Error, match=r"chat_template\.jinja: .* 403"):
+        load_tokenizer("team/refusing")
+
+
+def test_a_refusal_that_no_list_of_files_explains_is_an_error(hub, saved, tmp_path):
     saved("llama")
-    with pytest.warns(UserWarning, match="status 400, so generation_config.json and any other"):
-        gt.models.from_scratch("team/faltering")
+    (tmp_path / "generation_config.json").unlink()
+    assert "generation_config.json" in refusal("team/unlisted")
+
+
+def test_offline_a_file_that_was_never_asked_for_is_not_left_out_silently(hub, saved, monkeypatch):
+    saved("llama")
+    source.locate("team/tiny").get("config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="the cache has no generation_config.json"):
+        gt.models.from_scratch("team/tiny")
 
 
 def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):

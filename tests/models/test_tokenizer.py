@@ -67,7 +67,8 @@ def test_transformers_reads_the_saved_files(tokenizer, folder):
     out = folder / "out"
     gt.models.Llama(gt.models.LlamaConfig(**tiny.LLAMA)).save(out)
     (out / "chat_template.jinja").write_text("another model's")
-    tokenizer.save(out)
+    with pytest.warns(UserWarning, match="chat_template.jinja.replaced"):
+        tokenizer.save(out)
     theirs, ids = transformers.AutoTokenizer.from_pretrained(out), tokenizer.encode(TEXT)
     assert theirs.encode(TEXT, add_special_tokens=False) == ids == load_tokenizer(out).encode(TEXT)
     assert theirs.decode(ids) == tokenizer.decode(ids) == TEXT

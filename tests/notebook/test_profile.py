@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 import gputensor as gt
-from gputensor.compiler import roofline
+from gputensor.compiler import profile as roofline
 from gputensor.nn import functional as F
 from tests import fake_driver
 
@@ -159,7 +159,7 @@ def test_on_cuda_it_reads_events_and_compiling_is_announced_once(tmp_path):
     code = textwrap.dedent("""
         import logging
         import gputensor as gt
-        from gputensor.compiler import roofline
+        from gputensor.compiler import profile as roofline
 
         logging.getLogger("gputensor").setLevel(logging.NOTSET)
         roofline._COPIED_BYTES["cuda"] = 4096
@@ -173,3 +173,13 @@ def test_on_cuda_it_reads_events_and_compiling_is_announced_once(tmp_path):
         result = fake_driver.run("-c", code, env={"TRITON_CACHE_DIR": str(tmp_path)})
         assert result.stdout == f"2 0.002 {64 / 8192}\n", result.stderr
         assert result.stderr.count("compiling GPU kernels") == notices
+
+
+def test_ops_that_have_run_before_are_seen():
+    x = gt.ones(4, device="cpu")
+    for _ in range(3):
+        with gt.profile("cpu") as profile:
+            for _ in range(4):
+                x.exp()
+        assert [row.calls for row in profile.rows] == [4]
+        assert all(x.exp().shape == (4,) for _ in range(3))

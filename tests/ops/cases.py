@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 import gputensor as gt
 from gputensor.backends.cpu.arrays import BLOCK as CPU_BLOCK
 from gputensor.core.layout import Layout
-from gputensor.core.record import alias
+from gputensor.core.tensor import alias
 from tests.ops.table.op import ALL, FLOATS, INTS, Given, Indices, Op
 
 
@@ -138,7 +138,8 @@ def _draw_values(operand, shape, dtype, values, place):
 
 
 def _draw_indices(operand, case_shape, case_dtype):
-    dtype = INTS[(ALL.index(case_dtype) + len(case_shape)) % len(INTS)]
+    dtypes = [dtype for dtype in INTS if dtype is not gt.u8]  # which could be meant as a mask
+    dtype = dtypes[(ALL.index(case_dtype) + len(case_shape)) % len(dtypes)]
     size, limits = case_shape[operand.dim], dtype._int_range
     least, end = max(-size, limits.start), min(size, limits.stop)
     rng = np.random.default_rng(case_shape)

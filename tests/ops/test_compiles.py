@@ -6,13 +6,13 @@ With `--full`, every variant is compiled for every known GPU. That takes hours o
 import pytest
 
 import gputensor as gt
+from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.backends.cuda.runtimes.compiler import variant_of
 from gputensor.core.dispatch import observing
 from gputensor.core.primitives import Map
 from gputensor.core.program import Apply
-from gputensor.ops import expression, functions
-from gputensor.ops.writes import store
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import expression, functions
 from tests.compile_check import check_compiles, collecting_launches
 from tests.ops.cases import (
     AROUND_A_BLOCK,
@@ -110,7 +110,7 @@ def entries():
 def test_the_table_reaches_every_elementwise_function(entries):
     defined = [*vars(expression).values(), *vars(functions).values()]
     reached = {entry for by_dtype in entries.values() for entry in by_dtype}
-    assert not {entry for entry in defined if isinstance(entry, expression.Entry)} - reached
+    assert not {entry for entry in defined if isinstance(entry, expression.ScalarOp)} - reached
 
 
 def results_compile(formula, dtypes, dtype, gpu):

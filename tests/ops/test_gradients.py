@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gputensor as gt
-from gputensor.ops.fusion import decomposed
+from gputensor.ops.op import decomposed
 from tests.ops.cases import AROUND_A_BLOCK, SMALL, Stored, all_cases, converted, sampled
 from tests.ops.compare import as_tuple, assert_all
 from tests.ops.derivatives import can_run, differentiable, joined, traced

@@ -11,7 +11,7 @@ import triton.language as tl
 
 import gputensor as gt
 from gputensor.backends.cuda.launch import Const
-from gputensor.core.record import empty
+from gputensor.core.tensor import empty
 from tests.compile_check import collecting_launches
 from tests.ops.table.op import FLOATS, INTS
 

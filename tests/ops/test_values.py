@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gputensor as gt
-from gputensor.core.record import alias
-from gputensor.ops.fusion import decomposed
+from gputensor.core.tensor import alias
+from gputensor.ops.op import decomposed
 from tests.ops.cases import Stored, all_cases, contiguous, converted, repeats_elements, sample_of
 from tests.ops.compare import as_tuple, assert_results, reference_of
 from tests.ops.table import OPS, by_name

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import gputensor as gt
-from gputensor.ops.elementwise import apply
-from gputensor.ops.expression import pick
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import pick
 
 VALUES = np.arange(1.0, 13.0, dtype=np.float32).reshape(3, 4) / 8
 

@@ -2,7 +2,7 @@ import numpy as np
 
 import gputensor as gt
 from gputensor.core.transfer import upload
-from tests.kernels.harness import fetch, random_array
+from tests.backends.cuda.planners.harness import fetch, random_array
 
 
 def tensor(values, dtype=gt.f32):

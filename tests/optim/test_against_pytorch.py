@@ -6,7 +6,7 @@ import torch
 
 import gputensor as gt
 from gputensor import optim
-from tests.kernels.harness import fetch
+from tests.backends.cuda.planners.harness import fetch
 from tests.optim.helpers import gradients, parameters
 
 SHAPES = [(7, 5), (), (16,), (0, 3)]

@@ -5,16 +5,22 @@ import pytest
 
 import gputensor as gt
 from gputensor import optim
+from gputensor.backends.cuda.compiling.compiler import packed_sizes, variant_of
 from gputensor.backends.cuda.launch import Access, Address
-from gputensor.backends.cuda.planners.tensor_lists import MAP_BLOCK, NORM_BLOCK
-from gputensor.backends.cuda.runtimes.compiler import variant_of
-from gputensor.backends.cuda.runtimes.parameters import packed_sizes
+from gputensor.backends.cuda.planners.elementwise import MAP_BLOCK, NORM_BLOCK
 from gputensor.core.dispatch import observing
-from gputensor.core.fused.tensor_lists import GlobalNorm, MapEach
-from gputensor.ops.gradient_norm import global_norm
+from gputensor.core.primitives import GlobalNorm, MapEach
+from gputensor.ops.tensor_lists import global_norm
 from tests import fake_driver
+from tests.backends.cuda.planners.harness import (
+    argument,
+    fetch,
+    place,
+    plan_for,
+    random_array,
+    signature,
+)
 from tests.compile_check import check_compiles, collecting_launches, spill_budget
-from tests.kernels.harness import argument, fetch, place, plan_for, random_array, signature
 from tests.optim.helpers import gradients, parameters, tensor
 
 
@@ -90,12 +96,12 @@ def test_the_launches_for_148_tensors():
     launches = launches_of_step([(n + 1,) for n in range(148)], gt.bf16)
     assert [launch.kernel.__name__ for launch in launches] == [
         *("write_table", "sum_squares", "root_of_sum"),
-        *("clip_scale_kernel", "write_table", "clip_each_kernel"),
+        *("write_table", "clip_each_kernel"),
         *("write_table", "write_table", "write_table", "adam_each_kernel", "count_step_kernel"),
     ]
     assert all(sum(packed_sizes(launch.arguments)) <= 4096 for launch in launches)
-    entries = [entry for launch in launches[6:9] for entry in argument(launch, "entries")]
-    declared = launches[9].indirect
+    entries = [entry for launch in launches[5:8] for entry in argument(launch, "entries")]
+    declared = launches[8].indirect
     assert {e.operand for e in entries if isinstance(e, Address)} == {p.operand for p in declared}
     assert sum(Access.WRITE in pointer.access for pointer in declared) == 4 * 148
 

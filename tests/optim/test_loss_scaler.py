@@ -76,7 +76,7 @@ def test_misuse():
         optim.LossScaler(device="emulated").backward(p.sum())
     with pytest.raises(gt.KindError, match="needs an optimizer"):
         scaler.step(None, gt.GradStore())
-    with pytest.raises(gt.ShapeError, match="at least 1"):
+    with pytest.raises(gt.ArgumentError, match="at least 1"):
         optim.LossScaler(growth_factor=0.5)
     with pytest.raises(gt.FormatError, match="scale 0"):
         scaler.load_state_dict(on_host(scaler) | {"scale": gt.tensor(0.0)})

@@ -39,7 +39,7 @@ def test_the_rate_of_each_step(device, make, factors):
 def test_misuse():
     opt = optim.SGD([tensor(0.0).requires_grad_()], 1.0)
     first = optim.WarmupSchedule(opt, 4)
-    with pytest.raises(gt.ShapeError, match="more than total_steps"):
+    with pytest.raises(gt.ArgumentError, match="more than total_steps"):
         optim.CosineSchedule(opt, 3, warmup_steps=4)
     with pytest.raises(gt.KindError, match="needs an optimizer"):
         optim.CosineSchedule(100, 3)
@@ -48,5 +48,5 @@ def test_misuse():
     first.step()
     assert first.lr.item() == 0.5
     assert optim.WarmupSchedule(opt, 8).lr.item() == 0.125
-    with pytest.raises(gt.ShapeError, match="another schedule"):
+    with pytest.raises(gt.ArgumentError, match="another schedule"):
         first.step()

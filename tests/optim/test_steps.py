@@ -3,7 +3,7 @@ import pytest
 
 import gputensor as gt
 from gputensor import optim
-from tests.kernels.harness import fetch, place
+from tests.backends.cuda.planners.harness import fetch, place
 from tests.optim.helpers import bits, gradients, parameters, tensor
 
 
@@ -28,11 +28,11 @@ def test_assigning_lr(device):
 def test_what_cannot_be_assigned():
     a, b = parameters([(), ()])
     opt = optim.SGD([{"params": a}, {"params": b, "lr": 0.2}], 0)
-    with pytest.raises(gt.ShapeError, match="no proportion"):
+    with pytest.raises(gt.ArgumentError, match="no proportion"):
         opt.lr = 1
     with pytest.raises(gt.KindError, match="only 'lr'"):
         opt.param_groups[0]["momentum"] = 0.5
-    with pytest.raises(gt.ShapeError, match="at least 0"):
+    with pytest.raises(gt.ArgumentError, match="at least 0"):
         opt.param_groups[0]["lr"] = -1
     assert opt.state_dict()["lr"].tolist() == [0, 0.2]
 
@@ -41,25 +41,25 @@ def test_what_cannot_be_assigned():
     ("make", "error", "words"),
     [
         (lambda p: optim.SGD(p), gt.KindError, "list of parameters"),
-        (lambda p: optim.SGD([]), gt.ShapeError, "no parameters"),
+        (lambda p: optim.SGD([]), gt.ArgumentError, "no parameters"),
         (lambda p: optim.SGD([("name", p)]), gt.KindError, "must be a tensor"),
         (lambda p: optim.SGD([gt.tensor([1])]), gt.KindError, "must be Float"),
         (lambda p: optim.SGD([p * 2]), gt.AutogradError, "only leaves"),
-        (lambda p: optim.SGD([p, p.detach()]), gt.ShapeError, "same memory"),
+        (lambda p: optim.SGD([p, p.detach()]), gt.ArgumentError, "same memory"),
         (lambda p: optim.SGD([p.detach().broadcast_as((2, 3))]), gt.ShapeError, "broadcast"),
         (lambda p: optim.SGD([p, p.to_device("emulated")]), gt.DeviceError, "each device"),
-        (lambda p: optim.SGD([{"params": p}, {"params": p}]), gt.ShapeError, "two groups"),
+        (lambda p: optim.SGD([{"params": p}, {"params": p}]), gt.ArgumentError, "two groups"),
         (lambda p: optim.SGD([{"params": p}, p]), gt.KindError, "each group"),
         (lambda p: optim.SGD([{"params": p, "decay": 0}]), gt.KindError, "'decay'"),
-        (lambda p: optim.SGD([{"params": p, "momentum": -1}]), gt.ShapeError, "momentum"),
-        (lambda p: optim.SGD([p], nesterov=True), gt.ShapeError, "nesterov"),
+        (lambda p: optim.SGD([{"params": p, "momentum": -1}]), gt.ArgumentError, "momentum"),
+        (lambda p: optim.SGD([p], nesterov=True), gt.ArgumentError, "nesterov"),
         (lambda p: optim.SGD([p], lr="1"), gt.KindError, "lr"),
-        (lambda p: optim.Adam([p], betas=(0.9, 1)), gt.ShapeError, "below 1"),
-        (lambda p: optim.Adam([p], betas=0.9), gt.ShapeError, "2 numbers"),
+        (lambda p: optim.Adam([p], betas=(0.9, 1)), gt.ArgumentError, "below 1"),
+        (lambda p: optim.Adam([p], betas=0.9), gt.ArgumentError, "2 numbers"),
         (lambda p: optim.Adam([p], amsgrad=1), gt.KindError, "True or False"),
-        (lambda p: optim.RMSprop([p], alpha=2), gt.ShapeError, "at most 1"),
+        (lambda p: optim.RMSprop([p], alpha=2), gt.ArgumentError, "at most 1"),
         (lambda p: optim.Muon([p]), gt.ShapeError, "only matrices"),
-        (lambda p: optim.Muon([p], adjust_lr_fn="rms"), gt.ShapeError, "adjust_lr_fn"),
+        (lambda p: optim.Muon([p], adjust_lr_fn="rms"), gt.ArgumentError, "adjust_lr_fn"),
         (lambda p: optim.SGD([p]).step(p), gt.KindError, "GradStore"),
     ],
 )

@@ -155,17 +155,17 @@ def test_ten_thousand_deep():
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 def test_memory_is_freed_as_evaluation_goes(with_gradient):
-    ledger, held = gt.Device("cpu")._ledger, []
+    counter, held = gt.Device("cpu")._memory, []
     y = x = sym.ones(1000)
     for _ in range(30):
-        y = (y.tanh() + 1).with_fn(lambda _: held.append(ledger.held()))
+        y = (y.tanh() + 1).with_fn(lambda _: held.append(counter.held()))
     if with_gradient:  # of the last op alone, so nothing before it is kept
         (y,) = sym.grad([y.exp()], [y])
     gc.collect()
-    before = ledger.held()
+    before = counter.held()
     y.eval()
-    assert max(held) - before <= 3 * 4000 and ledger.held() == before
-    sym.grad([y], [x])[0].with_fn(lambda _: held.append(ledger.held())).eval()
+    assert max(held) - before <= 3 * 4000 and counter.held() == before
+    sym.grad([y], [x])[0].with_fn(lambda _: held.append(counter.held())).eval()
     assert held[-1] - before <= 4 * 4000 < 30 * 4000 <= held[-2] - before
 
 

@@ -86,10 +86,10 @@ def test_no_node_runs_twice_under_nested_and_sibling_gradients(device):
 
 
 def test_a_long_chain_of_users_ops_neither_recurses_nor_leaks():
-    ledger, held = gt.Device("cpu")._ledger, []
+    counter, held = gt.Device("cpu")._memory, []
 
     def rule(gy, xs, y):
-        return [-gy.with_fn(lambda _: held.append(ledger.held()))]
+        return [-gy.with_fn(lambda _: held.append(counter.held()))]
 
     negate = Op("negate", np.negative, rule)
     y = x = sym.placeholder(())
@@ -97,9 +97,9 @@ def test_a_long_chain_of_users_ops_neither_recurses_nor_leaks():
         y = negate(y)
     (gradient,) = sym.grad([y], [x])
     gc.collect()
-    before = ledger.held()
+    before = counter.held()
     assert gradient.eval({x: 1}).item() == -1 and negate.runs == 1501
-    assert ledger.held() == before and max(held) - before < 100
+    assert counter.held() == before and max(held) - before < 100
 
 
 def test_builder_options():

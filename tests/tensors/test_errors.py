@@ -61,7 +61,7 @@ MISUSE = [
     ("range(gt.tensor([2]))", gt.KindError, ["rank 0", "item()"]),
     ("x == 1j", gt.KindError, ["eq", "complex"]),
     ("gt.from_bytes(np.ones((2, 2), 'f4').T, 4)", gt.KindError, ["contiguous"]),
-    ("gt.rand(0, 1e5, (2,), dtype=gt.f16)", gt.ShapeError, ["rand", "f16", "finite"]),
+    ("gt.rand(0, 1e5, (2,), dtype=gt.f16)", gt.ArgumentError, ["rand", "f16", "finite"]),
     ("gt.sum(x)", AttributeError, ["x.sum"]),
     ("gt.from_numpy", AttributeError, ["gt.tensor"]),
     ("x.narrow(1, 2, 2)", gt.IndexRangeError, ["narrow", "(2, 3)"]),
@@ -107,7 +107,7 @@ def test_misuse(code, error, words):
 def test_each_error_is_also_the_builtin_that_python_code_would_catch():
     builtins = {
         TypeError: [gt.KindError, gt.DTypeError],
-        ValueError: [gt.ShapeError, gt.FormatError],
+        ValueError: [gt.ShapeError, gt.ArgumentError, gt.FormatError],
         IndexError: [gt.IndexRangeError],
         ZeroDivisionError: [gt.DivisionError],
         MemoryError: [gt.OutOfMemoryError],
@@ -115,6 +115,7 @@ def test_each_error_is_also_the_builtin_that_python_code_would_catch():
     }
     for builtin, errors in builtins.items():
         assert all(issubclass(error, builtin) and issubclass(error, gt.Error) for error in errors)
+    assert not issubclass(gt.ArgumentError, gt.ShapeError)
 
 
 def test_hasattr_tells_the_kinds_apart():
@@ -136,3 +137,18 @@ def test_what_a_kind_lacks_is_not_listed():
 def test_a_dtype_equals_its_names():
     assert all(gt.f32 == name for name in ("f32", "float32", np.float32, np.dtype("f4")))
     assert not any(gt.f32 == other for other in ("f64", "text", np.float64, gt.f64, None, 4))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_clamping_without_bounds_gives_a_copy(device, wrap):
+    x = gt.tensor([-1.0, 2.0], requires_grad=True)
+    y = wrap(lambda x: x.clamp(None, None))(x)
+    assert y.tolist() == [-1, 2] and y.backward()[x].tolist() == [1, 1]
+    assert y.detach().clamp_().add_scalar_(1).tolist() == [0, 3] and x.tolist() == [-1, 2]
+    assert gt.clamp(gt.tensor([3])).tolist() == [3]
+
+
+@pytest.mark.parametrize("eps", [-1e-6, float("nan")])
+def test_rms_norm_refuses_a_negative_eps(eps):
+    with pytest.raises(gt.ArgumentError, match="eps must be at least 0"):
+        gt.ones(2).rms_norm(gt.ones(2), eps)

@@ -208,7 +208,7 @@ def test_an_int_tensor_indexes_a_numpy_array_as_an_array_would(rows):
 
 def test_a_list_of_arrays_keeps_their_dtype():
     assert gt.tensor([np.array([0.1]), np.array([1e300])]).to_vec() == [0.1, 1e300]
-    assert gt.tensor([np.float64(0.1), 0.2]).dtype is gt.f32
+    assert gt.tensor([np.float64(0.1), 0.2]).dtype is gt.f64
 
 
 def test_a_copy_of_a_tensor_stays_on_its_device():
@@ -231,3 +231,21 @@ def test_a_refused_copy_leaves_a_meta_tensor_meta():
     with pytest.raises(gt.ShapeError, match="broadcast view"):
         meta.expand(2, 3).copy_(gt.ones((2, 3)))
     assert meta.is_meta
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [np.float64(0.1)],
+        [[1, 0.5], [2, np.float64(0.1)]],
+        [np.array([0.1]), [0.2]],
+        [np.array([0.5], np.float32), [0.25]],
+        [np.float32(0.5), 0.25],
+        [torch.tensor(0.1, dtype=torch.float64)],
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list")
+def test_a_list_keeps_the_precision_of_its_f64_values(data):
+    made, expected = gt.tensor(data).numpy(), torch.tensor(data).numpy()
+    assert made.dtype == expected.dtype and made.tolist() == expected.tolist()

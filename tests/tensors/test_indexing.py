@@ -125,7 +125,7 @@ def test_every_kind_is_indexed_and_assigned(device, dtype):
     x = gt.tensor([1, 0, 1, 0], dtype=dtype)
     x[[1, 1, 2]] = gt.tensor([0, 1, 0], dtype=dtype)
     x[gt.tensor([False, False, False, True])] = True
-    assert x[gt.tensor([3, 2, 1, 0], dtype=gt.u8)].tolist() == [1, 0, 1, 1]
+    assert x[gt.tensor([3, 2, 1, 0], dtype=gt.u16)].tolist() == [1, 0, 1, 1]
 
 
 def test_lists_and_numbers_are_assigned_in_the_tensors_dtype(device):
@@ -185,3 +185,13 @@ def test_the_earliest_of_two_errors_is_the_one_raised(kernel_device):
     with pytest.raises(gt.IndexRangeError, match="index 5"):
         gt.ones(1).item()
     assert x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("make", [gt.tensor, np.array], ids=["tensor", "array"])
+def test_a_u8_index_is_refused_as_it_may_be_a_mask(device, make):
+    x, mask = gt.tensor([5.0, 6.0, 7.0]), make(np.array([1, 0, 1], np.uint8))
+    for attempt in (lambda: x[mask], lambda: x.i(mask), lambda: x.__setitem__(mask, 0.0)):
+        with pytest.raises(gt.KindError, match=r"cast_bool\(\).*cast_int\(\)"):
+            attempt()
+    assert x[gt.tensor(mask).cast_bool()].tolist() == [5, 7]
+    assert x[gt.tensor(mask).cast_int()].tolist() == [6, 5, 6]

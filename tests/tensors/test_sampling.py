@@ -85,7 +85,7 @@ def test_multinomial_follows_its_weights():
 
 @pytest.mark.parametrize("weights", [[1, -1, 1], [1, 1, np.nan], [1, 1, np.inf], [1, 0, 0]])
 def test_multinomial_refuses_impossible_weights(device, weights):
-    with pytest.raises(gt.ShapeError, match="multinomial"):
+    with pytest.raises(gt.ArgumentError, match="multinomial"):
         gt.multinomial(gt.tensor(weights, dtype=gt.f32), 2).tolist()
 
 

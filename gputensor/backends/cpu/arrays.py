@@ -6,8 +6,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from gputensor.core.backend import Array, Bytes
-from gputensor.core.dtypes import AnyDType, Kind
+from gputensor.core.dtypes import AnyDType, Array, Bytes, Kind
 from gputensor.core.layout import Layout, Shape
 from gputensor.core.primitives import Primitive
 
@@ -71,3 +70,16 @@ def convert(values: Array, dtype: AnyDType) -> Array:
     too_high, too_low = values >= float(dtype._int_range.stop), values <= float(least)
     converted = np.where(too_high | too_low | np.isnan(values), 0, values).astype(dtype._numpy)
     return np.where(too_high, most, np.where(too_low, least, converted))
+
+
+# What the routines that work along rows share.
+
+
+def dense(x: Array) -> Array:
+    """Widened and contiguous: only then does NumPy add a row pairwise."""
+    return np.ascontiguousarray(widen(x))
+
+
+def workspace(out: Array) -> Array | None:
+    """`out` if a result can be worked out in it, which spares the cache a temporary."""
+    return out if out.itemsize > 2 and out.flags.c_contiguous else None

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, widen
-from gputensor.backends.cpu.blocking import SHARE, cut
-from gputensor.backends.cpu.dropout import kept_mask
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.fused.attention import Attention, AttentionBackward, AttentionForm
-from gputensor.core.fused.dropout import WORDS_PER_BLOCK
-from gputensor.core.rounding import rounded_up
+from gputensor.backends.cpu.random import kept_mask
+from gputensor.backends.cpu.threads import SHARE, cut, in_parallel
+from gputensor.core.dtypes import Array
+from gputensor.core.layout import rounded_up
+from gputensor.core.primitives import WORDS_PER_BLOCK, Attention, AttentionBackward, AttentionForm
 
 _MOST_QUERIES = 128  # enough for BLAS, and few enough to skip most of a causal mask's hidden half
 _NARROW_HEAD = 32  # BLAS takes up to three times as long over such short rows as over columns
@@ -30,10 +28,10 @@ class _Block(NamedTuple):
     keys: tuple[slice, ...]
 
 
-class _Problem:
+class _AttentionArrays:
     def __init__(self, form: AttentionForm, operands: tuple[Any, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, self.ticket), self.rest = form.optional(operands[3:-4])
+        (mask, offset, self.rng_offset), self.rest = form.optional(operands[3:-4])
         self.scale, scalar_offset, self.threshold, self.gain = operands[-4:]
         self.key_heads, self.keys = k.shape[1:3]
         self.offset = scalar_offset if offset is None else int(offset)
@@ -88,7 +86,7 @@ class _Problem:
 
     def kept(self, block: _Block, weights: Array) -> Array:
         """Dropout's mask for a block of weights, laid out as they are."""
-        assert self.ticket is not None
+        assert self.rng_offset is not None
         _, key_heads, group, queries, _ = self.q.shape
         batch, head, _, query = block.queries
         padded = rounded_up(self.keys, WORDS_PER_BLOCK)
@@ -98,7 +96,7 @@ class _Problem:
         runs, length = (1, prod(heads) * rows) if rows == queries else (prod(heads), rows)
         parts = [
             kept_mask(
-                self.ticket, (first + run * queries) * padded, length * padded, self.threshold
+                self.rng_offset, (first + run * queries) * padded, length * padded, self.threshold
             )
             for run in range(runs)
         ]
@@ -129,7 +127,7 @@ def _row_products(a: Array, b: Array) -> Array:
 
 @computes(Attention)
 def attention(primitive: Attention, *operands: Any) -> None:
-    problem = _Problem(primitive.form, operands)
+    problem = _AttentionArrays(primitive.form, operands)
     out, statistics = problem.rest
     out, peaks, totals = map(problem.grouped, (out, *statistics[..., None]))
 
@@ -141,7 +139,7 @@ def attention(primitive: Attention, *operands: Any) -> None:
         np.exp(weights, out=weights)
         total = np.maximum(weights.sum(-1, keepdims=True), 1)  # the peak's own weight is 1
         peaks[block.queries], totals[block.queries] = peak, total
-        if problem.ticket is not None:
+        if problem.rng_offset is not None:
             weights *= problem.kept(block, weights)
         sums = weights @ problem.v[block.keys]
         sums *= problem.gain / total
@@ -152,7 +150,7 @@ def attention(primitive: Attention, *operands: Any) -> None:
 
 @computes(AttentionBackward)
 def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
-    problem = _Problem(primitive.form, operands)
+    problem = _AttentionArrays(primitive.form, operands)
     out, statistics, grad, q_grad, k_grad, v_grad = problem.rest
     out, all_grads, q_grad, k_grad, v_grad, peaks, totals = map(
         problem.grouped, (out, grad, q_grad, k_grad, v_grad, *statistics[..., None])
@@ -168,12 +166,12 @@ def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
         weights -= peaks[block.queries]
         np.exp(weights, out=weights)
         scores_grad = _row_products(grad, problem.v[block.keys])
-        if problem.ticket is not None:
+        if problem.rng_offset is not None:
             kept = problem.kept(block, weights)
             scores_grad *= kept
         scores_grad -= along
         scores_grad *= weights
-        if problem.ticket is not None:
+        if problem.rng_offset is not None:
             weights *= kept
         q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
         k_sum[..., seen, :] += _group_sum(scores_grad.mT @ queries)

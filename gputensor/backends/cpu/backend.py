@@ -11,12 +11,14 @@ from gputensor.backends.cpu.arrays import ROUTINES, view
 from gputensor.backends.cpu.elementwise import routine_of
 from gputensor.backends.cpu.memory import LEAST_ALIGNED, aligned_bytes
 from gputensor.backends.cpu.prepared import PreparedRoutines
-from gputensor.core.backend import Array, Bytes, Reading
+from gputensor.backends.cpu.small_maps import lone_ufunc
+from gputensor.core.backend import Reading
 from gputensor.core.calls import Call
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import Array, Bytes, Scalar
+from gputensor.core.layout import TensorSpec
 from gputensor.core.primitives import Map, Primitive
-from gputensor.core.record import Record
-from gputensor.core.storage import Form, Storage
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
 
 # NumPy keeps its error state in a context variable. Entering a copy of this context costs a tenth
 # of what `np.errstate` does, and a copy is needed because only one thread can be in each.
@@ -25,7 +27,7 @@ _QUIET.run(np.seterr, all="ignore")
 
 
 class CpuBackend:
-    def allocate(self, nbytes: int, form: Form | None) -> tuple[Array, int]:
+    def allocate(self, nbytes: int, form: TensorSpec | None) -> tuple[Array, int]:
         if nbytes < LEAST_ALIGNED:
             array = np.empty(form.shape, form.dtype._numpy) if form else np.empty(nbytes, np.uint8)
             return array, 0
@@ -44,8 +46,8 @@ class CpuBackend:
     def run(
         self,
         primitive: Primitive,
-        inputs: Sequence[Record],
-        outputs: Sequence[Record],
+        inputs: Sequence[TensorImpl],
+        outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
         is_map = type(primitive) is Map  # most are, and their routine only looks up this one
@@ -62,8 +64,19 @@ class CpuBackend:
         call += scalars
         _QUIET.copy().run(*call)
 
+    def is_plain_array(self, form: TensorSpec) -> bool:
+        return form.nbytes < LEAST_ALIGNED
+
+    def routine(self, primitive: Primitive, tensors: Sequence[TensorImpl]) -> tuple[Any, ...]:
+        if type(primitive) is Map:
+            return _QUIET, lone_ufunc(primitive.program, tensors) or routine_of(primitive)
+        return _QUIET, ROUTINES[type(primitive)], primitive
+
     def prepare(self, calls: Sequence[Call]) -> PreparedRoutines:
         return PreparedRoutines(calls)
+
+    def estimate(self, call: Call) -> float:
+        return 0
 
     def timed(self, work: Callable[[], object]) -> Reading:
         start = time.perf_counter()

@@ -13,18 +13,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gputensor.backends.cpu.arrays import computes
-from gputensor.backends.cpu.blocking import cut
 from gputensor.backends.cpu.matmul import matmul
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.fused.convolution import (
+from gputensor.backends.cpu.threads import cut, in_parallel
+from gputensor.core.dtypes import Array
+from gputensor.core.layout import ceil_div
+from gputensor.core.primitives import (
     Axis,
     Convolution,
     ConvolutionWeightGradient,
+    Matmul,
     TransposedConvolution,
 )
-from gputensor.core.primitives import Matmul
-from gputensor.core.rounding import ceil_div
 
 # A block's matrix fits the cache, unless it would then have too few rows to be worth BLAS's copy
 # of the weights.

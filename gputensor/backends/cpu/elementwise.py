@@ -9,7 +9,7 @@ import numpy as np
 from gputensor.backends.cpu.arrays import computes
 from gputensor.backends.cpu.large_maps import run_large_map
 from gputensor.backends.cpu.small_maps import reader_of, writer_of
-from gputensor.core.backend import Array
+from gputensor.core.dtypes import Array
 from gputensor.core.primitives import Map
 from gputensor.core.program import Check, Load, Position, Program
 

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, is_float, store, widen
-from gputensor.core.backend import Array
+from gputensor.core.dtypes import Array
 from gputensor.core.errors import bad_index
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Gather, Scatter

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gputensor.backends.cpu import threads
 from gputensor.backends.cpu.arrays import convert
-from gputensor.backends.cpu.blocking import SHARE, SINGLE_PASS_SHARE, Index, blocks, in_memory_order
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
+from gputensor.core.dtypes import Array
 from gputensor.core.program import Apply, Argument, Constant, Convert, Load, Program
 
 _QUICK = (np.add, np.subtract, np.multiply, np.divide, np.negative, np.copyto)
 
 
-class _Instruction(NamedTuple):
+class _NumpyCall(NamedTuple):
     """The numbers are those of slots: one for each step's value, then one for each output."""
 
     function: Callable[..., Any]
@@ -24,7 +23,7 @@ class _Instruction(NamedTuple):
     dead: tuple[int, ...] = ()  # freed afterwards, so that their memory is reused while warm
 
 
-class _Form(NamedTuple):
+class _PlanKey(NamedTuple):
     """What a plan depends on. An input is named by its step's number."""
 
     uniform: frozenset[int]  # inputs with one value for all elements
@@ -58,27 +57,29 @@ def run_large_map(program: Program, input_count: int, operands: Sequence[Any]) -
     read = arrays.keys() - copied
     overlaps = [frozenset(n for n in read if np.may_share_memory(arrays[n], o)) for o in outputs]
     exact = [out.dtype == program.dtype_of(n)._numpy for out, n in zip(outputs, program.results)]
-    form = _Form(frozenset(uniform), frozenset(copied), tuple(overlaps), tuple(exact))
-    once, each_block = _plan(program, form)
+    key = _PlanKey(frozenset(uniform), frozenset(copied), tuple(overlaps), tuple(exact))
+    once, each_block = _plan(program, key)
     _run(once, shared)
 
     arrays.update(enumerate(outputs, len(program.steps)))
     if not outputs[0].flags.c_contiguous:
-        order = in_memory_order(outputs[0])
+        order = threads.in_memory_order(outputs[0])
         arrays = {slot: array.transpose(order) for slot, array in arrays.items()}
         shape = tuple(shape[dim] for dim in order)
 
-    def run_block(index: Index) -> None:
+    def run_block(index: threads.Index) -> None:
         slots = shared.copy()
         for slot, array in arrays.items():
             slots[slot] = array[index]
         _run(each_block, slots)
 
     is_quick = len(each_block) == 1 and each_block[0].function in _QUICK
-    in_parallel(run_block, blocks(shape, SINGLE_PASS_SHARE if is_quick else SHARE))
+    threads.in_parallel(
+        run_block, threads.blocks(shape, threads.SINGLE_PASS_SHARE if is_quick else threads.SHARE)
+    )
 
 
-def _run(instructions: list[_Instruction], slots: list[Any]) -> None:
+def _run(instructions: list[_NumpyCall], slots: list[Any]) -> None:
     for function, operands, result, dead in instructions:
         slots[result] = function(*[slots[slot] for slot in operands])
         for slot in dead:
@@ -86,22 +87,20 @@ def _run(instructions: list[_Instruction], slots: list[Any]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(program: Program, form: _Form) -> tuple[list[_Instruction], list[_Instruction]]:
+def _plan(program: Program, key: _PlanKey) -> tuple[list[_NumpyCall], list[_NumpyCall]]:
     """The instructions for values that all elements share, and those for each block."""
     steps, dtype_of = program.steps, program.dtype_of
     work = {n: _work_of(step) for n, step in enumerate(steps) if isinstance(step, Apply | Convert)}
     last_use = {operand: n for n, (_, operands) in work.items() for operand in operands}
     last_use |= dict.fromkeys(program.results, len(steps))
-    varying = {n for n, step in enumerate(steps) if isinstance(step, Load)} - form.uniform
-    temporary = set(form.copied)
+    varying = {n for n, step in enumerate(steps) if isinstance(step, Load)} - key.uniform
+    temporary = set(key.copied)
     unwritten = dict(enumerate(program.results))
     once = []
-    each_block = [
-        _Instruction(partial(_copy, dtype=dtype_of(n)._numpy), (n,), n) for n in temporary
-    ]
+    each_block = [_NumpyCall(partial(_copy, dtype=dtype_of(n)._numpy), (n,), n) for n in temporary]
     for n, (function, operands) in work.items():
         if varying.isdisjoint(operands):
-            once.append(_Instruction(function, operands, n))
+            once.append(_NumpyCall(function, operands, n))
             continue
         varying.add(n)
         dead = tuple(slot for slot in operands if slot in temporary and last_use[slot] == n)
@@ -109,19 +108,19 @@ def _plan(program: Program, form: _Form) -> tuple[list[_Instruction], list[_Inst
         if isinstance(function, np.ufunc):
             homes = [slot for slot in dead if dtype_of(slot) is dtype_of(n)]
             for place, result in unwritten.items():
-                is_free = all(last_use.get(load, n) <= n for load in form.overlaps[place])
-                if result == n and form.exact[place] and is_free:
+                is_free = all(last_use.get(load, n) <= n for load in key.overlaps[place])
+                if result == n and key.exact[place] and is_free:
                     homes = [len(steps) + place]
                     del unwritten[place]
                     break
             function, operands = _into(function) if homes else function, (*operands, *homes[:1])
         elif function is np.where and dtype_of(operands[1]) is dtype_of(operands[2]):
             function = _pick
-        each_block.append(_Instruction(function, operands, n, dead))
+        each_block.append(_NumpyCall(function, operands, n, dead))
     for place, result in unwritten.items():
         slot = len(steps) + place
-        store = np.copyto if form.exact[place] else partial(np.copyto, casting="unsafe")
-        each_block.append(_Instruction(store, (slot, result), slot))
+        store = np.copyto if key.exact[place] else partial(np.copyto, casting="unsafe")
+        each_block.append(_NumpyCall(store, (slot, result), slot))
     return once, each_block
 
 

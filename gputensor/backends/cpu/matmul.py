@@ -1,19 +1,19 @@
 """Matrix products, through BLAS. Large ones are cut into tiles for the threads, by shape alone."""
 
-from functools import lru_cache
-from itertools import product
+import itertools
+from functools import lru_cache, partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import BLOCK, computes, widen
-from gputensor.backends.cpu.blas import with_serial_blas
-from gputensor.backends.cpu.blocking import cut
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.layout import Shape
-from gputensor.core.primitives import Matmul
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cpu.elementwise import result_of_map, run_map
+from gputensor.backends.cpu.reductions import reduce, reduce_in_blocks
+from gputensor.backends.cpu.threads import SHARE, cut, in_parallel, with_serial_blas
+from gputensor.core import primitives as prims
+from gputensor.core.dtypes import Array
+from gputensor.core.layout import Shape, ceil_div
 
 # In multiply-adds:
 _NEVER_THREADED = 2**13  # by BLAS
@@ -29,8 +29,8 @@ _LONG_DOT = 256
 _MOST_UNDER_GIL = 500  # for a result this short, matmul and vecdot keep the GIL, and dot does not
 
 
-@computes(Matmul)
-def matmul(primitive: Matmul, a: Array, b: Array, out: Array) -> None:
+@computes(prims.Matmul)
+def matmul(primitive: prims.Matmul, a: Array, b: Array, out: Array) -> None:
     if a.ndim == 2 and a.itemsize > 2 and a.size * b.shape[1] <= _NEVER_THREADED:
         np.matmul(a, b, out)
         return
@@ -87,7 +87,7 @@ def _tiles(shape: Shape, depth: int) -> list[tuple[slice, ...]]:
         is_thin = min(rows, columns) <= _SLAB and tile[longer] >= 8 * _SLAB
         has_room = dim >= 0 or is_thin or rows * columns >= least_area
         if work < 2 * _LEAST_TILE * max(count // 16, 1) or not has_room:
-            return list(product(*map(cut, shape, tile)))
+            return list(itertools.product(*map(cut, shape, tile)))
         tile[dim], count = ceil_div(tile[dim], 2), 2 * count
 
 
@@ -96,3 +96,45 @@ def _without_repeats(x: Array) -> Array:
     if 0 not in x.strides[:-2]:
         return x
     return x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
+
+
+# Elementwise programs after a matrix product, and before a reduction.
+
+_ROW_SUMS = prims.Reduce("sum", (1,))
+
+
+@computes(prims.MatmulThenMap)
+def matmul_then_map(primitive: prims.MatmulThenMap, a: Array, b: Array, *others: Any) -> None:
+    """BLAS is fastest on the whole product, so only the map goes block by block."""
+    tensors = [x for x in others if isinstance(x, np.ndarray)]
+    extra_count = len(tensors) - len(primitive.map.program.results)
+    extras, outputs = tensors[:extra_count], tensors[extra_count:]
+    dtype = np.float64 if a.itemsize == 8 else np.float32
+    for product in outputs:  # an output can hold the product until the map replaces it
+        fits = product.dtype == dtype and product.flags.c_contiguous
+        if fits and not any(np.may_share_memory(product, extra) for extra in extras):
+            break
+    else:
+        product = np.empty(outputs[0].shape, dtype)
+    matmul(primitive.matmul, a, b, product.reshape(*a.shape[:-1], b.shape[-1]))
+    run_map(primitive.map, product, *others)
+
+
+@computes(prims.MatmulWithRowSums)
+def matmul_with_row_sums(
+    primitive: prims.MatmulWithRowSums, a: Array, b: Array, out: Array, sums: Array
+) -> None:
+    a = widen(a)
+    matmul(primitive.matmul, a, b, out)
+    reduce(_ROW_SUMS, a, sums[:, None])
+
+
+@computes(prims.MapThenReduce)
+def map_then_reduce(primitive: prims.MapThenReduce, *operands: Any) -> None:
+    *inputs, out = (x for x in operands if isinstance(x, np.ndarray))
+    program, scalars = primitive.map.program, operands[len(inputs) + 1 :]
+    if inputs[0].size <= SHARE:
+        reduce(primitive.reduce, result_of_map(program, inputs, scalars), out)
+    else:
+        values_of = partial(result_of_map, program, scalars=scalars)
+        reduce_in_blocks(primitive.reduce, values_of, inputs, out)

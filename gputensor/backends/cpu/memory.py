@@ -1,8 +1,10 @@
-"""Getting memory that is fast to work in."""
+"""Host memory: getting some that is fast to work in, and handing it to other processes."""
 
 import numpy as np
 
-from gputensor.core.backend import Bytes
+from gputensor.backends.cpu.arrays import computes
+from gputensor.core.collectives import Collective
+from gputensor.core.dtypes import Array, Bytes
 
 _LINE = 64
 LEAST_ALIGNED = 2**16  # for fewer bytes, finding the address costs more than it saves
@@ -22,3 +24,11 @@ def aligned_bytes(nbytes: int) -> Bytes:
     room = np.empty(nbytes + _LINE, np.uint8)
     start = -room.ctypes.data % _LINE
     return room[start : start + nbytes]
+
+
+# Hands host memory to whatever carries it between processes.
+
+
+@computes(Collective)
+def collective(primitive: Collective, x: Array, out: Array) -> None:
+    primitive.carrier(primitive, x.ctypes.data, out.ctypes.data)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, widen
 from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.fused.pooling import Slide, WindowMax, Windows, WindowSpread, WindowSum
+from gputensor.core.dtypes import Array
+from gputensor.core.primitives import Slide, WindowMax, Windows, WindowSpread, WindowSum
 
 _BLOCK = 2**18
 

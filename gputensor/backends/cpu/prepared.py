@@ -7,17 +7,11 @@ from math import prod
 import numpy as np
 
 from gputensor.backends.cpu.arrays import ROUTINES, view
-from gputensor.backends.cpu.blas import with_serial_blas
-from gputensor.core.backend import Array
-from gputensor.core.calls import Call, LaunchSummary, Place, Ref
-from gputensor.core.fused.attention import Attention, AttentionBackward
-from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
-from gputensor.core.fused.convolution import (
-    Convolution,
-    ConvolutionWeightGradient,
-    TransposedConvolution,
-)
-from gputensor.core.primitives import Matmul
+from gputensor.backends.cpu.threads import with_serial_blas
+from gputensor.core import primitives as prims
+from gputensor.core.calls import BufferView, Call, LaunchSummary
+from gputensor.core.dtypes import Array
+from gputensor.core.storage import Place
 
 
 class PreparedRoutines:
@@ -29,7 +23,7 @@ class PreparedRoutines:
         self.capture(places, scratch)()
 
     def capture(self, places: Sequence[Place], scratch: Sequence[Place]) -> Callable[[], None]:
-        def array(ref: Ref) -> Array:
+        def array(ref: BufferView) -> Array:
             storage, start = places[ref.buffer]
             return view(storage._array, ref.dtype, ref.layout, start)
 
@@ -60,20 +54,20 @@ def _summary(call: Call) -> LaunchSummary:
 def _multiply_adds(call: Call) -> int:
     inputs, outputs = ([ref.layout.shape for ref in refs] for refs in (call.inputs, call.outputs))
     match call.primitive:
-        case Matmul() | MatmulThenMap() | MatmulWithRowSums():
+        case prims.Matmul() | prims.MatmulThenMap() | prims.MatmulWithRowSums():
             return prod(inputs[0]) * inputs[1][-1]
-        case Convolution():
+        case prims.Convolution():
             return prod(outputs[0]) * prod(inputs[1][1:])
-        case TransposedConvolution():
+        case prims.TransposedConvolution():
             return prod(inputs[0]) * prod(inputs[1][1:])
-        case ConvolutionWeightGradient():
+        case prims.ConvolutionWeightGradient():
             return prod(inputs[1]) * prod(outputs[0][1:])
-        case Attention(form) | AttentionBackward(form):
+        case prims.Attention(form) | prims.AttentionBackward(form):
             (*heads, queries, width), (*_, keys, value_width) = inputs[0], inputs[2]
             scores = queries * keys
             if form.causal and not form.offset_on_device:
                 first = 1 + int(call.scalars[1])
                 scores = int(np.clip(np.arange(first, first + queries), 0, keys).sum())
-            of_keys, of_values = (1, 1) if isinstance(call.primitive, Attention) else (3, 2)
+            of_keys, of_values = (1, 1) if isinstance(call.primitive, prims.Attention) else (3, 2)
             return prod(heads) * scores * (of_keys * width + of_values * value_width)
     return 0

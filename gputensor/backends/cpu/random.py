@@ -1,12 +1,16 @@
-"""The same Philox stream as the GPU's."""
+"""Random numbers and dropout."""
+
+from typing import Any
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import computes
-from gputensor.backends.cpu.blocking import SHARE
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.primitives import Random
+from gputensor.backends.cpu.arrays import computes, widen
+from gputensor.backends.cpu.threads import SHARE, in_parallel
+from gputensor.core.dtypes import Array
+from gputensor.core.layout import ceil_div
+from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, Tickets
+
+# The same Philox stream as the GPU's.
 
 
 @computes(Random)
@@ -30,3 +34,38 @@ def random(primitive: Random, state: Array, out: Array) -> None:
         part[:] = values[: part.size]
 
     in_parallel(draw, range(0, flat.size, SHARE))
+
+
+# Dropout, with the same mask as the GPU's.
+
+
+def kept_mask(rng_offset: Array, first: int, count: int, threshold: int) -> Array:
+    """Whether each of `count` elements is kept, from one that starts a Philox block."""
+    seed, call = rng_offset.view(np.uint64).tolist()
+    stream = np.random.Philox(counter=(call << 64) + first // WORDS_PER_BLOCK, key=seed)
+    kept: Array = stream.random_raw(ceil_div(count, 4)).view(np.uint16)[:count] >= threshold
+    return kept
+
+
+@computes(Dropout)
+def dropout(
+    primitive: Dropout, x: Array, rng_offset: Array, out: Array, threshold: int, gain: float
+) -> None:
+    values, results = x.reshape(-1), out.reshape(-1)
+
+    def drop(first: int) -> None:
+        part = results[first : first + SHARE]
+        np.multiply(widen(values[first : first + SHARE]), gain, part, casting="unsafe")
+        # As ints, since a dropped NaN must become 0, and np.where is slow on a random mask.
+        bits = part.view(f"u{part.itemsize}")
+        bits *= kept_mask(rng_offset, first, part.size, threshold)
+
+    in_parallel(drop, range(0, out.size, SHARE))
+
+
+@computes(Tickets)
+def tickets(_: Tickets, state: Array, *others: Any) -> None:
+    (seed, call), (*outputs, salt) = state.view(np.uint64).tolist(), others
+    for later, out in enumerate(outputs):
+        stream = np.random.Philox(counter=(call + later) << 64, key=seed)
+        out[:] = stream.random_raw(2).view(np.int64) ^ salt

@@ -1,19 +1,82 @@
-"""Reductions, running sums and sorting."""
+"""Sums and other reductions, running sums, sorting, and the norm of many tensors."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, is_float, store, widen
-from gputensor.backends.cpu.blocking import SHARE, SINGLE_PASS_SHARE, cut, in_memory_order
-from gputensor.backends.cpu.sums import SHORT_SUM, sum_over
-from gputensor.backends.cpu.threads import in_parallel
-from gputensor.core.backend import Array
-from gputensor.core.layout import Shape
-from gputensor.core.primitives import Argsort, Cumsum, Reduce
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cpu.threads import (
+    SHARE,
+    SINGLE_PASS_SHARE,
+    cut,
+    in_memory_order,
+    in_parallel,
+)
+from gputensor.core.dtypes import Array
+from gputensor.core.layout import Shape, ceil_div
+from gputensor.core.primitives import NORM_LIMITS, Argsort, Cumsum, GlobalNorm, Reduce
+
+# Sums that are both quick and accurate.
+#
+# NumPy adds pairwise only along contiguous memory, and is slow over short runs. Its quick loops add
+# one term after another, so they are given only as many as lose little.
+
+SHORT_SUM = 128  # f32 values that can be added one after another
+_LONGEST_EINSUM = 1024  # it adds sixteen at a time
+_LONGEST_DOT = 2**13  # BLAS has a few dozen running sums, and threads only for longer ones
+_PARTS = 32
+_FEW = 2048  # elements, whose sum takes less time than choosing a way
+
+
+def sum_over(x: Array, dims: tuple[int, ...]) -> Array:
+    """Over ascending dims, which are kept. Ints give i64, and f32 may give f64."""
+    if not is_float(x):
+        return np.add.reduce(x, dims, np.int64, keepdims=True)
+    count, dense = prod([x.shape[dim] for dim in dims]), x.flags.c_contiguous
+    pairwise = dense and (not dims or dims[0] == x.ndim - len(dims))
+    if dense and dims and x.size > _FEW:
+        kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+        if prod(kept[dims[0] :]) == 1:
+            return row_sums(x.reshape(-1, count)).reshape(kept)
+        if prod(kept[: dims[-1]]) == 1:
+            return column_sums(x.reshape(count, -1)).reshape(kept)
+    dtype = None if pairwise or count <= SHORT_SUM else np.float64
+    total: Array = np.add.reduce(x, dims, dtype, keepdims=True)
+    return total
+
+
+def row_sums(x: Array) -> Array:
+    """Of contiguous rows, with the last dim kept."""
+    sums: Array
+    if x.size > _FEW and x.shape[-1] <= _LONGEST_EINSUM:
+        sums = np.einsum("...i->...", x)[..., None]
+    else:
+        sums = np.add.reduce(x, -1, keepdims=True)
+    return sums
+
+
+def row_dot(a: Array, b: Array) -> Array:
+    products: Array = np.vecdot(a, b) if a.shape[-1] <= _LONGEST_DOT else (a * b).sum(-1)
+    return products[..., None]
+
+
+def column_sums(x: Array, factors: Array | None = None) -> Array:
+    """Of all the contiguous rows of x, or of x * factors, in f64."""
+    columns = x.shape[-1]
+    terms = [each.reshape(-1, columns) for each in ((x,) if factors is None else (x, factors))]
+    whole = len(terms[0]) // _PARTS * _PARTS
+    formula = "ij->j" if factors is None else "ij,ij->j"
+    total: Array = np.einsum(formula, *[each[whole:] for each in terms]).astype(np.float64)
+    if whole:  # a few parts of many rows each are added first, which makes the runs long
+        folded = np.einsum(formula, *[each[:whole].reshape(_PARTS, -1) for each in terms])
+        total += folded.reshape(-1, columns).sum(0, np.float64)
+    return total
+
+
+# Reductions, running sums and sorting.
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -102,3 +165,44 @@ def argsort(primitive: Argsort, x: Array, out: Array) -> None:
         out[...] = x.shape[dim] - 1 - np.flip(order, dim)
     else:
         out[...] = np.argsort(x, dim, stable=True)
+
+
+# The norm of many tensors, without a temporary the size of each.
+
+# BLAS adds a dot product in few running sums, and splits a long one among its threads. Short ones
+# stay accurate, and give the same bits with any number of threads.
+_RUN = 4096
+
+
+@computes(GlobalNorm)
+def global_norm(primitive: GlobalNorm, *operands: Any) -> None:
+    *tensors, out = operands[:-2] if primitive.clips else operands
+    limit, shift = NORM_LIMITS[out.itemsize]
+    total, scale = _sum_of_squares(tensors, out.dtype, 1.0), 1.0
+    if total < 1 / limit or total > limit:
+        scale = shift if total < 1 else 1 / shift
+        total = _sum_of_squares(tensors, out.dtype, scale)
+    root = np.sqrt(total)
+    out[...] = root / scale
+    if primitive.clips:
+        factor, max_norm = operands[-2:]
+        ratio = max_norm / root * scale if scale < 1 else max_norm / (out + 1e-6)
+        factor[...] = np.minimum(ratio, 1)
+
+
+def _sum_of_squares(tensors: list[Array], dtype: np.dtype[Any], scale: float) -> Any:
+    flats = [tensor.reshape(-1) for tensor in tensors]
+    parts = [
+        x[at : at + SINGLE_PASS_SHARE] for x in flats for at in range(0, x.size, SINGLE_PASS_SHARE)
+    ]
+
+    def squares(part: Array) -> Array:
+        part = part.astype(dtype, copy=False)
+        part = part if scale == 1 else part * scale
+        whole = part.size // _RUN * _RUN
+        runs, rest = part[:whole].reshape(-1, _RUN), part[None, whole:]
+        return np.concatenate([np.vecdot(runs, runs), np.vecdot(rest, rest)])
+
+    is_large = any(x.size > SINGLE_PASS_SHARE for x in flats)
+    sums = in_parallel(squares, parts) if is_large else [squares(part) for part in parts]
+    return np.concatenate(sums).sum()

@@ -6,8 +6,8 @@ NumPy is slow over runs as short as half a head, so the arithmetic is done on wh
 import numpy as np
 
 from gputensor.backends.cpu.arrays import computes, widen
-from gputensor.core.backend import Array
-from gputensor.core.fused.rope import Rope
+from gputensor.core.dtypes import Array
+from gputensor.core.primitives import Rope
 
 _FEW = 2048  # elements, as in decoding, for which arranging long runs costs more than it saves
 

@@ -5,12 +5,13 @@ On small arrays, walking through the steps would take longer than computing them
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from gputensor.backends.cpu.arrays import BLOCK, convert
-from gputensor.core.backend import Array
+from gputensor.core.dtypes import Array
 from gputensor.core.program import (
     Apply,
     Argument,
@@ -22,8 +23,11 @@ from gputensor.core.program import (
     Position,
     Program,
 )
+from gputensor.core.tensor import TensorImpl
 
 _MOST_ELEMENTS = 2 * BLOCK
+# A keyword costs time, but NumPy deprecates doing without it for these two.
+_NEED_OUT_KEYWORD = np.maximum, np.minimum
 
 
 def writer_of(
@@ -39,14 +43,28 @@ def writer_of(
     number = len(program.steps) - 1
     if results == (number,) and isinstance(last, Apply) and type(last.function.numpy) is np.ufunc:
         names["result_dtype"] = last.dtype._numpy
-        # A keyword costs time, but NumPy deprecates doing without it for these two.
-        out = "out=out0" if last.function.numpy in (np.maximum, np.minimum) else "out0"
+        out = "out=out0" if last.function.numpy in _NEED_OUT_KEYWORD else "out0"
         direct = f"f{number}({_values(last.operands)}, {out})"
         lines.insert(-1, f"if out0.dtype is result_dtype: return {direct}")
     if len(results) > 1:  # a result that is just an input could be overwritten by an earlier one
         lines += [f"v{n} = v{n}.copy()" for n in set(results) if type(program.steps[n]) is Load]
     lines += [f"out{place}[...] = v{n}" for place, n in enumerate(results)]
     return _function(program.name, parameters, lines, names)
+
+
+def lone_ufunc(program: Program, tensors: Sequence[TensorImpl]) -> np.ufunc | None:
+    """The ufunc that is the whole program, if there is one, for these inputs and this output."""
+    *loads, last = program.steps
+    if not isinstance(last, Apply) or not isinstance(ufunc := last.function.numpy, np.ufunc):
+        return None
+    is_whole = (
+        loads == [Load(index, last.dtype) for index in range(len(tensors) - 1)]
+        and last.operands == tuple(range(len(loads)))
+        and program.results == (len(loads),)
+        and all(x._dtype is last.dtype for x in tensors)
+    )
+    is_small = prod(tensors[-1].shape) <= _MOST_ELEMENTS
+    return ufunc if is_whole and is_small and ufunc not in _NEED_OUT_KEYWORD else None
 
 
 @lru_cache(maxsize=4096)

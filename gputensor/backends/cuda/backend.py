@@ -9,22 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputensor.backends.cuda import faults, planners  # noqa: F401 (planners register themselves)
-from gputensor.backends.cuda.launch import VECTOR_BYTES, Launcher, Runtime
-from gputensor.backends.cuda.plan import PLANNERS, Signature
-from gputensor.backends.cuda.prepared import PreparedLaunches
+from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
+from gputensor.backends.cuda.gpus import Gpu
+from gputensor.backends.cuda.launch import NO_FAULT, VECTOR_BYTES, Launcher, Runtime, error_of
+from gputensor.backends.cuda.plan import PLANNERS, Signature, make_plan
+from gputensor.backends.cuda.prepared import PreparedLaunches, plan_seconds
 from gputensor.backends.cuda.tuning import switch
 from gputensor.backends.cuda.tuning.tuner import Tuner
-from gputensor.core.backend import Bytes, Reading
-from gputensor.core.calls import Call, PreparedCalls, Ref
+from gputensor.core.backend import Reading
+from gputensor.core.calls import BufferView, Call, PreparedCalls
 from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import Error, OutOfMemoryError
+from gputensor.core.layout import TensorSpec
 from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Primitive
-from gputensor.core.record import Record
-from gputensor.core.storage import Form, Storage
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
 
 _CACHED_PLANS = 4096
 # Scratch held back for a full device, so that an optimizer does not stop between two of its writes.
@@ -43,8 +45,8 @@ class CudaBackend:
         self.runtime = runtime
         self.tuner = Tuner(runtime)
         self._prepared = lru_cache(maxsize=_CACHED_PLANS)(self._prepare)
-        self._fault_record, self._fault_address = runtime.allocate(faults.NO_FAULT.nbytes)
-        runtime.upload(self._fault_record, faults.NO_FAULT)
+        self._fault_record, self._fault_address = runtime.allocate(NO_FAULT.nbytes)
+        runtime.upload(self._fault_record, NO_FAULT)
         self._spare, self._spare_address = runtime.allocate(_SPARE_BYTES)
         self._spare_lock = new_lock()
         self._may_have_faulted = False
@@ -53,7 +55,7 @@ class CudaBackend:
         if reads_faults:
             atexit.register(self._report_at_exit, os.getpid())
 
-    def allocate(self, nbytes: int, form: Form | None) -> tuple[Any, int]:
+    def allocate(self, nbytes: int, form: TensorSpec | None) -> tuple[Any, int]:
         return self.runtime.allocate(nbytes)
 
     def upload(self, storage: Storage, data: Bytes) -> None:
@@ -70,8 +72,8 @@ class CudaBackend:
     def run(
         self,
         primitive: Primitive,
-        inputs: Sequence[Record],
-        outputs: Sequence[Record],
+        inputs: Sequence[TensorImpl],
+        outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
         addresses = []
@@ -105,12 +107,12 @@ class CudaBackend:
             if may_fault:
                 self._may_have_faulted = True
 
-    def _prepare(self, primitive: Primitive, *tensors: Signature | Form) -> _PreparedPlan:
+    def _prepare(self, primitive: Primitive, *tensors: Signature | TensorSpec) -> _PreparedPlan:
         if isinstance(primitive, Collective):
             return _PreparedPlan([primitive.launch], [], False)
         # A tensor with its storage's form starts where the runtime put that, so it is aligned.
         signatures = [
-            (x.dtype, x.shape, x.layout.strides, True) if isinstance(x, Form) else x
+            (x.dtype, x.shape, x.layout.strides, True) if isinstance(x, TensorSpec) else x
             for x in tensors
         ]
         plan = self.tuner.plan(primitive, signatures)
@@ -120,15 +122,22 @@ class CudaBackend:
     def forget_plans(self) -> None:
         self._prepared.cache_clear()
 
-    def prepare(self, calls: Sequence[Call]) -> PreparedCalls:
+    def prepare(self, calls: Sequence[Call]) -> PreparedCalls[Storage]:
         plan_of = cache(self.tuner.plan)
         plans = [
             plan_of(call.primitive, tuple(map(_signature, (*call.inputs, *call.outputs))))
             for call in calls
         ]
+        if self.tuner.starts_early():
+            for plan in set(plans):
+                plan.start_early()
         return PreparedLaunches(
             self.runtime, calls, plans, self._fault_address, self._note_possible_fault
         )
+
+    def estimate(self, call: Call) -> float:
+        signatures = tuple(map(_signature, (*call.inputs, *call.outputs)))
+        return _estimate(self.runtime.gpu, call.primitive, signatures)
 
     def timed(self, work: Callable[[], object]) -> Reading | None:
         return self.runtime.timed(work)
@@ -151,14 +160,14 @@ class CudaBackend:
             return
         self._may_have_faulted = False
         try:
-            record = self.runtime.download(self._fault_record, 0, faults.NO_FAULT.nbytes)
+            record = self.runtime.download(self._fault_record, 0, NO_FAULT.nbytes)
         except BaseException:  # after an interrupt, the next read must still look
             self._may_have_faulted = True
             raise
         site, *details = record.view(np.int64).tolist()
         if site:
-            self.runtime.upload(self._fault_record, faults.NO_FAULT)
-            raise faults.error_of(site, *details)
+            self.runtime.upload(self._fault_record, NO_FAULT)
+            raise error_of(site, *details)
 
     def _report_at_exit(self, owner: int) -> None:
         if os.getpid() != owner:  # a forked child cannot use its parent's GPU
@@ -169,6 +178,11 @@ class CudaBackend:
             print(f"gputensor: an error on {self.device} was never read: {error}", file=sys.stderr)
 
 
-def _signature(ref: Ref) -> Signature:
+@lru_cache(maxsize=_CACHED_PLANS)
+def _estimate(gpu: Gpu, primitive: Primitive, signatures: tuple[Signature, ...]) -> float:
+    return plan_seconds(make_plan(gpu, primitive, signatures))
+
+
+def _signature(ref: BufferView) -> Signature:
     shape, strides, offset = ref.layout
     return ref.dtype, shape, strides, not offset * ref.dtype.size_in_bytes % VECTOR_BYTES

@@ -13,7 +13,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from gputensor.backends.cuda.launch import VECTOR_BYTES
-from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_, u8
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_, f32, u8
+from gputensor.core.primitives import KEPT
 from gputensor.core.program import (
     Apply,
     Argument,
@@ -24,7 +25,7 @@ from gputensor.core.program import (
     Position,
     Program,
 )
-from gputensor.triton_kernels import common, scalar_math, tensor_lists, tiles
+from gputensor.triton_kernels import common, dropout, quick_math, scalar_math, tensor_lists, tiles
 
 _KERNEL_GLOBALS = {
     "__name__": __name__,
@@ -32,13 +33,15 @@ _KERNEL_GLOBALS = {
     "tl": tl,
     "libdevice": libdevice,
     "scalar_math": scalar_math,
+    "quick_math": quick_math,
     "common": common,
+    "dropout": dropout,
     "tensor_lists": tensor_lists,
     "tiles": tiles,
 }
 
 
-class KernelForm(NamedTuple):
+class KernelSpec(NamedTuple):
     """What a generated kernel's source depends on. `single` marks inputs of one element.
 
     A program takes a run of BLOCK elements or, if `tiled`, a tile of the last two dims whose shape
@@ -55,47 +58,52 @@ class KernelForm(NamedTuple):
         return "BLOCK" if self.tiled else "(BLOCK,)"
 
 
-class TableForm(NamedTuple):
+class TableSpec(NamedTuple):
     """A kernel over the rows of a table, as in `triton_kernels.tensor_lists`.
 
     The table's columns, of these `dtypes`, are the first `inputs` inputs and then the outputs; but
     the first `in_place` outputs are those inputs again. Later inputs are passed as arguments.
     """
 
-    each: KernelForm
+    each: KernelSpec
     dtypes: tuple[AnyDType, ...]
     inputs: int
     in_place: int
 
 
-class TileForm(NamedTuple):
+class TileSpec(NamedTuple):
     """A function of one tile, as in `triton_kernels.tiles`.
 
-    `varies` says of each loaded input whether it changes from row to row, and from column to
-    column. An epilogue is handed input 0 and stores its results. Otherwise the result is returned.
+    An epilogue is handed its first inputs, that many `products`, and stores its results. With none,
+    the result is returned. `varies` says of each other input whether it changes from row to row,
+    and from column to column. A `quick` one takes each function's `in_epilogue` form.
     """
 
     program: Program
     varies: tuple[tuple[bool, bool], ...]
-    epilogue: bool
+    products: int = 0
+    quick: bool = False
 
 
 @lru_cache(maxsize=4096)
-def tile_function(form: TileForm) -> Any:
-    name = f"{_identifier(form.program)}_tile"
-    return _jit(name, _tile_source(name, form))
+def tile_function(spec: TileSpec) -> Any:
+    """An epilogue's `loads` gives what it takes as `loaded`, for a caller that fetches ahead."""
+    name = f"{_identifier(spec.program)}_tile"
+    function = _jit(name, _tile_source(name, spec))
+    function.loads = function.fn.__globals__[f"{name}_loads"]
+    return function
 
 
 @lru_cache(maxsize=4096)
-def elementwise_kernel(form: KernelForm) -> Any:
-    name = f"{_identifier(form.program)}_kernel"
-    return _jit(name, _source(name, form))
+def elementwise_kernel(spec: KernelSpec) -> Any:
+    name = f"{_identifier(spec.program)}_kernel"
+    return _jit(name, _source(name, spec))
 
 
 @lru_cache(maxsize=4096)
-def table_kernel(form: TableForm) -> Any:
-    name = f"{_identifier(form.each.program)}_each_kernel"
-    return _jit(name, _table_source(name, form))
+def table_kernel(spec: TableSpec) -> Any:
+    name = f"{_identifier(spec.each.program)}_each_kernel"
+    return _jit(name, _table_source(name, spec))
 
 
 def _identifier(program: Program) -> str:
@@ -112,10 +120,10 @@ def _jit(name: str, source: str) -> Any:
     return namespace[name]
 
 
-def _source(name: str, form: KernelForm) -> str:
-    steps = form.program.steps
-    parameters = ["sizes"] if form.tiled else ["count", "sizes"]
-    if form.tiled:
+def _source(name: str, spec: KernelSpec) -> str:
+    steps = spec.program.steps
+    parameters = ["sizes"] if spec.tiled else ["count", "sizes"]
+    if spec.tiled:
         body = ["place, inside = common.locate_tile(sizes, BLOCK, INDEX)"]
         address = "{0} + common.tile_offsets(place, sizes, {0}_strides)"
     else:
@@ -124,20 +132,20 @@ def _source(name: str, form: KernelForm) -> str:
             "inside = position < count",
         ]
         address = "{0} + common.strided_offset(position, sizes, {0}_strides)"
-    if form.guarded or any(isinstance(step, Check) for step in steps):
+    if spec.guarded or any(isinstance(step, Check) for step in steps):
         parameters.append("faults")
-    if form.guarded:
+    if spec.guarded:
         body.append("inside = inside & (tl.load(faults) == 0)")
-    for index, single in enumerate(form.single):
+    for index, single in enumerate(spec.single):
         parameters += [f"in{index}"] if single else [f"in{index}", f"in{index}_strides"]
-    for index in range(len(form.program.results)):
+    for index in range(len(spec.program.results)):
         parameters += [f"out{index}", f"out{index}_strides"]
-    parameters += [*_step_parameters(form.program), "BLOCK: tl.constexpr", "INDEX: tl.constexpr"]
-    return _function(name, parameters, body + _statements(form, address.format))
+    parameters += [*_step_parameters(spec.program), "BLOCK: tl.constexpr", "INDEX: tl.constexpr"]
+    return _function(name, parameters, body + _statements(spec, address.format))
 
 
-def _table_source(name: str, form: TableForm) -> str:
-    each, inputs, in_place = form.each, form.inputs, form.in_place
+def _table_source(name: str, spec: TableSpec) -> str:
+    each, inputs, in_place = spec.each, spec.inputs, spec.in_place
     in_names = [f"in{index}" for index in range(len(each.single))]
     out_names = [f"out{index}" for index in range(len(each.program.results))]
     scalars = _step_parameters(each.program)
@@ -156,7 +164,7 @@ def _table_source(name: str, form: TableForm) -> str:
         body.append("count = tl.where(tl.load(faults) == 0, count, 0)")
     for column, tensor in enumerate(in_names[:inputs] + out_names[in_place:]):
         single = column < inputs and each.single[column]
-        stored = _type(u8 if form.dtypes[column] is bool_ else form.dtypes[column])
+        stored = _type(u8 if spec.dtypes[column] is bool_ else spec.dtypes[column])
         where = f"0, {stored}, 1" if single else f"first, {stored}, {VECTOR_BYTES}"
         entry = f"table + {column + 1} * rows + row"
         body.append(f"{tensor} = tensor_lists.pointer_at({entry}, {where})")
@@ -172,32 +180,51 @@ def _table_source(name: str, form: TableForm) -> str:
     return elements + "\n\n" + _function(name, [*parameters, "BLOCK: tl.constexpr"], body)
 
 
-def _tile_source(name: str, form: TileForm) -> str:
-    program, first = form.program, int(form.epilogue)
-    in_names = [f"in{first + index}" for index in range(len(form.varies))]
-    out_names = [f"out{index}" for index in range(len(program.results)) if form.epilogue]
-    body = [
-        f"({', '.join([*in_names, *out_names, *_step_parameters(program)])},) = operands",
-        "SHAPE: tl.constexpr = (place[0] + place[3]).shape",
-        *(
-            f"x{index} = tiles.load(in{index}, place, {by_row}, {by_column})"
-            for index, (by_row, by_column) in enumerate(form.varies, first)
-        ),
+def _tile_source(name: str, spec: TileSpec) -> str:
+    program = spec.program
+    values = [f"x{index}" for index in range(spec.products + len(spec.varies))]
+    products, loaded = values[: spec.products], values[spec.products :]
+    out_names = [f"out{index}" for index in range(len(program.results)) if products]
+    loads = [
+        f"tiles.load(operands[{index}], place, {by_row}, {by_column})"
+        for index, (by_row, by_column) in enumerate(spec.varies)
     ]
+    body = [
+        f"{_tuple([*['_'] * len(loaded), *out_names, *_step_parameters(program)])} = operands",
+        "SHAPE: tl.constexpr = (place[0] + place[3]).shape",
+    ]
+    if products:
+        body.append(f"{_tuple(products)} = products")
+    if loaded:
+        fetch = f"{name}_loads(operands, place)"
+        unless_fetched = " if loaded is None else loaded" if products else ""
+        body.append(f"{_tuple(loaded)} = {fetch}{unless_fetched}")
     # An output may be an input too, and the thread that stores an element may not have loaded it.
-    if form.epilogue and form.varies:
+    if products and loaded:
         body.append("tiles.finish_loads(out0)")
     for number, step in enumerate(program.steps):
         if isinstance(step, Load):
             value = f"tl.broadcast_to(x{step.index}.to({_type(step.dtype)}), SHAPE)"
+        elif isinstance(step, Position):
+            continue
+        elif isinstance(step, Apply) and step.function is KEPT:
+            value = "dropout.kept_in((x{}, x{}), place, scalar{})".format(
+                *_rng_offset(step, program)
+            )
         else:
-            value = _computed(number, program, "SHAPE")
+            value = _computed(number, program, "SHAPE", spec.quick)
         body.append(f"v{number} = {value}")
         stored = (out for out, result in zip(out_names, program.results) if result == number)
         body += [f"tiles.store({out}, place, v{number})" for out in stored]
-    if not form.epilogue:
+    if not products:
         body.append(f"return v{program.results[0]}")
-    return _function(name, ["operands", "place", *["x0"] * first], body)
+    parameters = ["operands", "place", *["products", "loaded"] * bool(products)]
+    loader = _function(f"{name}_loads", parameters[:2], [f"return {_tuple(loads or ['0'])}"])
+    return loader + "\n\n" + _function(name, parameters, body)
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)},)"
 
 
 def _function(name: str, parameters: list[str], body: list[str]) -> str:
@@ -213,10 +240,10 @@ def _step_parameters(program: Program) -> list[str]:
     ]
 
 
-def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
+def _statements(spec: KernelSpec, address: Callable[[str], str]) -> list[str]:
     """Load, compute and store the elements at `position` that are `inside`."""
     body = []
-    for number, step in enumerate(form.program.steps):
+    for number, step in enumerate(spec.program.steps):
         if isinstance(step, Check):
             first, second = step.details
             body.append(
@@ -224,28 +251,42 @@ def _statements(form: KernelForm, address: Callable[[str], str]) -> list[str]:
                 f"v{first}, v{second})"
             )
         else:
-            body.append(f"v{number} = {_expression(number, form, address)}")
+            body.append(f"v{number} = {_expression(number, spec, address)}")
     # A result may overwrite an input that only another result needs, and which other threads load.
-    if len(form.program.results) > 1 and not all(form.single):
+    if len(spec.program.results) > 1 and not all(spec.single):
         body.append("tl.debug_barrier()")
-    for index, result in enumerate(form.program.results):
+    for index, result in enumerate(spec.program.results):
         stored = f"v{result}.to(out{index}.dtype.element_ty)"
         body.append(f"tl.store({address(f'out{index}')}, {stored}, inside)")
     return body
 
 
-def _expression(number: int, form: KernelForm, address: Callable[[str], str]) -> str:
-    match form.program.steps[number]:
-        case Load(index, dtype) if form.single[index]:
-            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, form.block_shape)
+def _expression(number: int, spec: KernelSpec, address: Callable[[str], str]) -> str:
+    match spec.program.steps[number]:
+        case Load(index, dtype) if spec.single[index]:
+            return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, spec.block_shape)
         case Load(index, dtype):
             return f"tl.load({address(f'in{index}')}, inside, 0).to({_type(dtype)})"
         case Position(dtype):
             return f"position.to({_type(dtype)})"
-    return _computed(number, form.program, form.block_shape)
+        case Apply(function) as step if function is KEPT:
+            seed, call, threshold = _rng_offset(step, spec.program)
+            rng_offset, first = (
+                f"(tl.load(in{seed}), tl.load(in{call}))",
+                "tl.program_id(0).to(INDEX) * BLOCK",
+            )
+            return f"dropout.kept_run({rng_offset}, {first}, BLOCK, scalar{threshold})"
+    return _computed(number, spec.program, spec.block_shape)
 
 
-def _computed(number: int, program: Program, shape: str) -> str:
+def _rng_offset(kept: Apply, program: Program) -> tuple[int, int, int]:
+    """The inputs that hold dropout's seed and call number, and the step of its threshold."""
+    seed, call = (program.steps[number] for number in kept.operands[:2])
+    assert isinstance(seed, Load) and isinstance(call, Load)
+    return seed.index, call.index, kept.operands[3]
+
+
+def _computed(number: int, program: Program, shape: str, quick: bool = False) -> str:
     """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
     match program.steps[number]:
         case Argument(_, dtype):
@@ -257,9 +298,10 @@ def _computed(number: int, program: Program, shape: str) -> str:
                 least, most = dtype._int_range[0], dtype._int_range[-1]
                 return f"scalar_math.saturate(v{source}, {_type(dtype)}, {least}, {most})"
             return f"v{source} != 0" if dtype is bool_ else f"v{source}.to({_type(dtype)})"
-        case Apply(function, operands, _):
+        case Apply(function, operands, dtype):
             on_ints = program.dtype_of(operands[-1]).kind is Kind.INT
             template = (on_ints and function.triton_int) or function.triton
+            template = (quick and dtype is f32 and function.in_epilogue) or template
             return template.format(*(f"v{operand}" for operand in operands))
         case step:
             raise AssertionError(f"{step} has no value")

@@ -10,10 +10,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.core.backend import Bytes, Reading
-from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.backend import Reading
+from gputensor.core.dtypes import AnyDType, Bytes, Scalar
+from gputensor.core.errors import Error
 from gputensor.core.layout import Layout, Shape
+from gputensor.core.locks import new_lock
+from gputensor.core.program import Fault
 
 VECTOR_BYTES = 16
 DESCRIPTOR_BYTES = 128  # of a tensor descriptor, which is aligned to as many
@@ -59,11 +64,13 @@ class Pointer:
     """The address of an operand's first element. The kernel may touch only that operand.
 
     It is hinted as aligned when it is. A Bool operand's elements are u8, 0 or 1, unless `as_i1`.
+    Where data picks some of its elements, `touched` is how many at most.
     """
 
     operand: Operand
     access: Access
     as_i1: bool = False
+    touched: int | None = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,9 @@ class Launch:
     `arguments` follow the kernel's signature. `indirect` declares what the kernel reaches through
     addresses that it is given as plain numbers. With `fma`, the compiler may leave a product
     unrounded where it is added to something. `multiply_adds` counts those of matrix products.
+    `clocks` is an estimate for `time_model`, where more than memory may set the launch's speed.
     `scratch` is the bytes where each program keeps the tensor descriptors that it makes.
+    An `early` launch may start before the one ahead has ended, and then waits for it on the GPU.
     """
 
     kernel: Any
@@ -135,7 +144,9 @@ class Launch:
     indirect: tuple[Pointer, ...] = ()
     fma: bool = True
     multiply_adds: int = 0
+    clocks: float = 0
     grid_yz: tuple[int, int] = (1, 1)  # our own kernels use axis 0 only
+    early: bool = False
     by_user: bool = False  # so the emulator's rules of style do not apply
     scratch: Pointer | None = None
 
@@ -160,6 +171,7 @@ class Runtime(Protocol):
     """One GPU's memory and its one ordered queue of work."""
 
     gpu: Gpu
+    can_start_early: bool
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         """An array of bytes and its aligned address. Raises MemoryError when there is no room.
@@ -189,3 +201,31 @@ class Runtime(Protocol):
     def cached_bytes(self) -> int: ...
 
     def empty_cache(self) -> None: ...
+
+
+# The record in device memory through which kernels report a bad index or a zero divisor.
+#
+# It holds three i64: the number of the site that failed first (0 for none), and two details.
+
+RECORD_LENGTH = 3
+NO_FAULT = np.zeros(RECORD_LENGTH, np.int64).view(np.uint8)
+
+_sites: list[tuple[Fault, str]] = []
+_lock = new_lock()
+
+
+def site_number(fault: Fault, op: str) -> int:
+    with _lock:
+        if (fault, op) not in _sites:
+            _sites.append((fault, op))
+        return _sites.index((fault, op)) + 1
+
+
+def error_of(site: int, first_detail: int, second_detail: int) -> Error:
+    fault, op = _sites[site - 1]
+    error = fault(op, first_detail, second_detail)
+    error.add_note(
+        "The GPU runs behind Python, so this comes from an op before this line. "
+        "No optimizer step has taken effect since, and the device is still usable."
+    )
+    return error

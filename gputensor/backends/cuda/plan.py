@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import triton.language as tl
 
-from gputensor.backends.cuda import faults
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import (
     DESCRIPTOR_BYTES,
+    RECORD_LENGTH,
     VECTOR_BYTES,
     Access,
     Argument,
@@ -20,15 +20,15 @@ from gputensor.backends.cuda.launch import (
     Launch,
     Operand,
     Pointer,
+    site_number,
 )
 from gputensor.backends.cuda.tuning.table import measured_choices
 from gputensor.core.calls import BUFFER_ALIGNMENT
 from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
-from gputensor.core.layout import Layout, Shape, row_major, span
+from gputensor.core.layout import Layout, Shape, rounded_up, row_major, span
 from gputensor.core.primitives import Primitive
 from gputensor.core.program import Fault
-from gputensor.core.rounding import rounded_up
 
 MAX_PROGRAMS = 2**31 - 1
 
@@ -63,7 +63,7 @@ class Plan:
         self.launches: list[Launch] = []
         self.scratch_bytes: list[int] = []
         self.may_fault = False
-        self.fault_record = Operand(tensor_count, i64, row_major((faults.RECORD_LENGTH,)), True)
+        self.fault_record = Operand(tensor_count, i64, row_major((RECORD_LENGTH,)), True)
 
     def choose(self, problem: str, candidates: Sequence[T]) -> T:
         """The one place where blocks are chosen: the tuner's, a measured table's, or the first.
@@ -89,10 +89,14 @@ class Plan:
         padded = (rounded_up(size, BUFFER_ALIGNMENT) for size in self.scratch_bytes)
         return list(accumulate(padded, initial=0))
 
+    def start_early(self) -> None:
+        """A user's kernel may wait in a way of its own, so it is left as it is."""
+        self.launches = [replace(launch, early=not launch.by_user) for launch in self.launches]
+
     def fault_site(self, fault: Fault, op: str) -> tuple[Pointer, Int]:
         """The record and the site that a kernel passes to `report_fault`."""
         self.may_fault = True
-        return updates(self.fault_record), Int(faults.site_number(fault, op))
+        return updates(self.fault_record), Int(site_number(fault, op))
 
     def launch(
         self,
@@ -104,6 +108,7 @@ class Plan:
         indirect: Sequence[Pointer] = (),
         fma: bool = True,
         multiply_adds: int = 0,
+        clocks: float = 0,
         descriptors: int = 0,
         **arguments: Any,
     ) -> None:
@@ -123,7 +128,7 @@ class Plan:
         if programs:
             room = programs * descriptors * DESCRIPTOR_BYTES
             scratch = updates(self.scratch((room,), u8)) if room else None
-            settings = (warps, stages, tuple(indirect), fma, multiply_adds)
+            settings = (warps, stages, tuple(indirect), fma, multiply_adds, clocks)
             self.launches.append(Launch(kernel, programs, ordered, *settings, scratch=scratch))
 
 
@@ -199,6 +204,11 @@ def index_type(*operands: Operand) -> Any:
     """The Triton type for positions and offsets in these operands. i32 divides much faster."""
     largest = max(max(span(operand.layout), prod(operand.shape)) for operand in operands)
     return tl.int32 if largest < _NARROW_LIMIT else tl.int64
+
+
+def stored_repr(name: str, fields: NamedTuple) -> str:
+    """A repr under a fixed name. Tuning caches and tables store it, so it must never change."""
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in fields._asdict().items())})"
 
 
 def triton_type(dtype: AnyDType) -> Any:

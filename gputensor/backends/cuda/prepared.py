@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 from triton import JITFunction
 
-from gputensor.backends.cuda import costs
+from gputensor.backends.cuda import time_model
+from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import BoundLaunch, Const, Launch, Launcher, Runtime
 from gputensor.backends.cuda.plan import Plan
-from gputensor.core.calls import Call, LaunchSummary, Place
+from gputensor.core.calls import Call, LaunchSummary
 from gputensor.core.dtypes import Scalar
+from gputensor.core.storage import Place
 
 # A summary needs addresses only to tell which operands are the same, so it makes some up.
 _APART = 2**64
 
 
-class _Step(NamedTuple):
+class _PlannedCall(NamedTuple):
     plan: Plan
     launchers: list[Launcher]
     tensors: list[tuple[int, int]]  # each one's buffer, and the bytes into it
@@ -41,7 +43,7 @@ class PreparedLaunches:
         runtime.compile_ahead([launch for plan in distinct for launch in plan.launches])
         launchers = {plan: list(map(runtime.prepare, plan.launches)) for plan in distinct}
 
-        self._steps: list[_Step] = []
+        self._steps: list[_PlannedCall] = []
         scratch_bytes = []
         for call, plan in zip(calls, plans, strict=True):
             tensors = [
@@ -49,7 +51,7 @@ class PreparedLaunches:
                 for buffer, dtype, layout in (*call.inputs, *call.outputs)
             ]
             *starts, total = plan.scratch_starts
-            self._steps.append(_Step(plan, launchers[plan], tensors, starts, call.scalars))
+            self._steps.append(_PlannedCall(plan, launchers[plan], tensors, starts, call.scalars))
             scratch_bytes.append(total)
         self.scratch_bytes: Sequence[int] = scratch_bytes
 
@@ -81,7 +83,7 @@ class PreparedLaunches:
         return replay_and_note if self._may_fault else replay
 
     def summaries(self) -> list[list[LaunchSummary]]:
-        return [_summaries(step) for step in self._steps]
+        return [_summaries(step, self._runtime.gpu) for step in self._steps]
 
     def _addresses(self, places: Sequence[Place], scratch: Sequence[Place]) -> list[list[int]]:
         """For each call, the address of each of its plan's slots."""
@@ -96,21 +98,30 @@ class PreparedLaunches:
         ]
 
 
+def plan_seconds(plan: Plan) -> float:
+    """An estimate, with no slot sharing memory with another."""
+    addresses = [slot * _APART for slot in range(plan.fault_record.slot + len(plan.scratch_starts))]
+    return sum(
+        time_model.seconds(x, plan.gpu, time_model.bytes_moved(x, addresses)) for x in plan.launches
+    )
+
+
 def _source(launch: Launch) -> str:
     """The kernel's, after that of any generated function that it is handed."""
     constants = [argument.value for argument in launch.arguments if isinstance(argument, Const)]
     return "\n".join(f.src for f in (*constants, launch.kernel) if isinstance(f, JITFunction))
 
 
-def _summaries(step: _Step) -> list[LaunchSummary]:
+def _summaries(step: _PlannedCall, gpu: Gpu) -> list[LaunchSummary]:
     addresses = [buffer * _APART + start for buffer, start in step.tensors]
     addresses += [-_APART, *(start - 2 * _APART for start in step.scratch_starts)]
     return [
         LaunchSummary(
             launch.kernel.__name__,
-            costs.bytes_moved(launch, addresses),
-            costs.flops(launch, step.scalars),
+            moved := time_model.bytes_moved(launch, addresses),
+            time_model.flops(launch, step.scalars),
             _source(launch),
+            time_model.seconds(launch, gpu, moved),
         )
         for launch in step.plan.launches
     ]

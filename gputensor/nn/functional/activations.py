@@ -3,10 +3,10 @@
 from typing import Literal
 
 from gputensor.core.dtypes import Kind
-from gputensor.ops import functions
 from gputensor.ops.checks import as_scalar, check_choice, check_tensor
-from gputensor.ops.elementwise import apply
-from gputensor.ops.expression import Expr, Formula, pick
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import Expr, Formula, pick
 from gputensor.tensors import FloatTensor
 
 

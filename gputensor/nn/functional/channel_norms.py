@@ -1,19 +1,22 @@
 """Normalization of (batch, channels, *spatial) by channel, or by group of channels."""
 
 from collections.abc import Callable
-from math import prod
+from math import inf, prod
 from typing import Any
 
-from gputensor.autograd.checkpoint import update_tally
-from gputensor.core.dtypes import Kind, f64
+from gputensor.autograd.checkpoint import update_once
+from gputensor.core.dtypes import Kind, f16, f64
 from gputensor.core.errors import AutogradError, KindError, ShapeError
 from gputensor.core.layout import row_major
-from gputensor.core.record import Record, alias
-from gputensor.ops import channel_norms as ops
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.checks import as_count, as_eps, as_scalar, check_companion, check_tensor
-from gputensor.ops.expression import Expr, add
-from gputensor.ops.writes import store
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.nn import channel_norms as ops
+from gputensor.ops.pointwise.expression import Expr, add, pick
+from gputensor.ops.pointwise.functions import clamp, isfinite
 from gputensor.tensors import FloatTensor, IntTensor
+
+_GREATEST_F16 = 65504.0
 
 
 def batch_norm(
@@ -69,27 +72,34 @@ def counted_batch_norm(
     if out.is_meta:
         return out
     if batches is not None:
-        update_tally(batches, lambda: store(op, add, (batches,), batches, 1))
+        update_once(batches, lambda: store(op, add, (batches,), batches, 1))
     if mean is not None and variance is not None and size:
         vectors = [alias(each, row_major(mean.shape)) for each in statistics]
+        most = _GREATEST_F16 if f16 in (mean.dtype, variance.dtype) else inf
         formula, rate = (_averaged, batches) if momentum is None else (_moved, momentum)
-        _update(op, formula, (mean, variance), rate, *vectors, size / (size - 1))
+        _update(op, formula, (mean, variance), rate, *vectors, size / (size - 1), most)
     return out
 
 
 def _update(
-    op: str, formula: Callable[..., Any], running: tuple[Record, Record], *arguments: Any
+    op: str, formula: Callable[..., Any], running: tuple[TensorImpl, TensorImpl], *arguments: Any
 ) -> None:
     working = running[0].dtype._compute
-    update_tally(
+    update_once(
         running[0], lambda: store(op, formula, running, *running, *arguments, working=working)
     )
 
 
 def _moved(mean: Expr, variance: Expr, rate: Expr, *batch: Expr) -> tuple[Expr, Expr]:
-    batch_mean, biased, correction = batch
+    """A channel that overflows stays as it was: inf or NaN would never leave a running mean."""
+    batch_mean, biased, correction, most = batch
     keep = 1 - rate
-    return keep * mean + rate * batch_mean, keep * variance + rate * biased * correction
+    moved = keep * mean + rate * batch_mean, keep * variance + rate * biased * correction
+    finite = isfinite(moved[0]) & isfinite(moved[1])
+    mean, variance = (
+        pick(finite, clamp(new, -most, most), old) for new, old in zip(moved, (mean, variance))
+    )
+    return mean, variance
 
 
 def _averaged(mean: Expr, variance: Expr, batches: Expr, *batch: Expr) -> tuple[Expr, Expr]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gputensor.ops.convolution import convolution, transposed_convolution
+from gputensor.ops.nn.convolution import convolution, transposed_convolution
 from gputensor.tensors import FloatTensor
 
 

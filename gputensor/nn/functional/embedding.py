@@ -1,6 +1,6 @@
 """Embedding look-up."""
 
-from gputensor.ops import embedding as ops
+from gputensor.ops.indexing import gathering as ops
 from gputensor.tensors import FloatTensor, IntTensor
 
 

@@ -5,11 +5,16 @@ from typing import Any
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import Error, IndexRangeError, ShapeError
 from gputensor.core.layout import check_limits
-from gputensor.ops.checks import as_count, check_same_device, check_same_dtype, check_tensor
-from gputensor.ops.elementwise import apply
-from gputensor.ops.expression import Expr, checked, eq, pick
-from gputensor.ops.linear import linear as biased_linear
-from gputensor.ops.patterns import positions
+from gputensor.ops.checks import (
+    as_size,
+    check_same_device,
+    check_same_dtype,
+    check_tensor,
+)
+from gputensor.ops.indexing.patterns import positions
+from gputensor.ops.nn.linear import linear as biased_linear
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import Expr, checked, eq, pick
 from gputensor.tensors import FloatTensor, IntTensor
 
 
@@ -48,7 +53,7 @@ def one_hot(tensor: IntTensor, num_classes: int = -1) -> IntTensor:
     check_tensor("one_hot", tensor, Kind.INT)
     if num_classes == -1:
         num_classes = max(int(tensor.max()), 0) + 1
-    count = as_count("one_hot", "num_classes", num_classes, 1)
+    count = as_size("one_hot", "num_classes", num_classes, 1)
     check_limits((*tensor.shape, count))
     columns: Any = positions((count,), tensor)
     return apply(_one_hot, tensor.unsqueeze(-1), columns, count, working=i64)

@@ -6,9 +6,9 @@ The loss of a half-precision input is f32, and Float targets and weights beside 
 
 from typing import Literal, TypeAlias
 
-from gputensor.ops import cross_entropy as class_ops
-from gputensor.ops import linear_cross_entropy as linear_ops
-from gputensor.ops import losses as ops
+from gputensor.ops.nn import cross_entropy as class_ops
+from gputensor.ops.nn import linear_cross_entropy as linear_ops
+from gputensor.ops.nn import losses as ops
 from gputensor.tensors import FloatTensor, IntTensor
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

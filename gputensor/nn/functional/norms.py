@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gputensor.ops import norms as ops
+from gputensor.ops.nn import norms as ops
 from gputensor.tensors import FloatTensor
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gputensor.core.dtypes import Kind, f64
-from gputensor.core.errors import ShapeError
-from gputensor.core.fused.pooling import Slide
+from gputensor.core.errors import ArgumentError, ShapeError
+from gputensor.core.primitives import Slide
 from gputensor.nn.spatial import Sizes, as_sizes, for_each_dim
-from gputensor.ops import pooling as ops
-from gputensor.ops import resizing
 from gputensor.ops.checks import as_count, as_scalar, check_choice, check_tensor
+from gputensor.ops.nn import pooling as ops
+from gputensor.ops.nn import resizing
 from gputensor.tensors import FloatTensor
 
 _LARGEST = 2**28  # kernels count taps and padding in i32
@@ -111,7 +111,8 @@ def interpolate(
 ) -> FloatTensor:
     """Resize (batch, channels, *spatial) to `size`, or to floor(its sizes * `scale_factor`).
 
-    The only `mode` is "nearest": along each dim, result i is element floor(i / scale).
+    The only `mode` is "nearest": along each dim, result i is element floor(i / scale). As in
+    PyTorch, a small image's size that is just kept or doubled has the scale 1 or 2.
     """
     op = "interpolate"
     check_tensor(op, input, Kind.FLOAT)
@@ -124,7 +125,7 @@ def interpolate(
         )
     if size is not None:
         sizes = as_sizes(op, "size", size, len(before))
-        return resizing.nearest(input, sizes, [old / new for old, new in zip(before, sizes)])
+        return resizing.nearest(input, sizes, None)
     given = for_each_dim(op, "scale_factor", scale_factor, len(before))
     factors = [as_scalar(op, f64, factor) for factor in given]
     if not all(1 <= old * factor < math.inf for old, factor in zip(before, factors)):
@@ -132,13 +133,13 @@ def interpolate(
             f"{op}: scale_factor {scale_factor} gives no sizes for shape {input.shape}"
         )
     sizes = tuple(math.floor(old * factor) for old, factor in zip(before, factors))
-    return resizing.nearest(input, sizes, [1 / factor for factor in factors])
+    return resizing.nearest(input, sizes, factors)
 
 
 def check_resizing(op: str, size: object, scale_factor: object, mode: str) -> None:
     check_choice(op, "mode", mode, ("nearest",))
     if (size is None) == (scale_factor is None):
-        raise ShapeError(f"{op}: needs either size or scale_factor, and not both")
+        raise ArgumentError(f"{op}: needs either size or scale_factor, and not both")
 
 
 def _pooling(

@@ -1,10 +1,10 @@
 """The fused ops of a transformer block."""
 
-from gputensor.ops import attention as attention_op
-from gputensor.ops import dropout as dropout_op
-from gputensor.ops import rope as rope_op
-from gputensor.ops import swiglu as swiglu_op
 from gputensor.ops.generator import Generator
+from gputensor.ops.nn import attention as attention_op
+from gputensor.ops.nn import dropout as dropout_op
+from gputensor.ops.nn import linear as linear_ops
+from gputensor.ops.nn import rope as rope_op
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor
 
 
@@ -71,7 +71,7 @@ def rope(input: FloatTensor, cos: FloatTensor, sin: FloatTensor) -> FloatTensor:
 
 def swiglu(gate: FloatTensor, up: FloatTensor) -> FloatTensor:
     """`gate * sigmoid(gate) * up`, for tensors of one shape. It keeps only them for backward."""
-    return swiglu_op.swiglu(gate, up)
+    return linear_ops.swiglu(gate, up)
 
 
 def dropout(

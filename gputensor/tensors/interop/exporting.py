@@ -4,21 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.core.backend import Array
 from gputensor.core.device import StandIn
-from gputensor.core.dtypes import bf16
+from gputensor.core.dtypes import Array, bf16
 from gputensor.core.errors import MetaTensorError
 from gputensor.core.grad_mode import mode
-from gputensor.core.record import Record, alias
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import tracing
-from gputensor.ops.elementwise import copy as copy_of
 from gputensor.ops.host import to_numpy
-from gputensor.tensors.interop import capsules, registry
-from gputensor.tensors.interop.errors import SharingError
-from gputensor.tensors.interop.foreign import exchange_with, host_bytes
+from gputensor.ops.pointwise.elementwise import copy as copy_of
+from gputensor.tensors.interop import foreign as capsules
+from gputensor.tensors.interop import registry
+from gputensor.tensors.interop.foreign import SharingError, exchange_with, host_bytes
 
 
-def to_shared_numpy(op: str, x: Record) -> Array:
+def to_shared_numpy(op: str, x: TensorImpl) -> Array:
     if x.device.type != "cpu":
         raise SharingError(f"{op}: a tensor on {x.device} reaches the host only as a copy")
     origin = _lend(op, x)
@@ -28,14 +27,14 @@ def to_shared_numpy(op: str, x: Record) -> Array:
     return np.ndarray(x.shape, x.dtype._numpy, data, *_place_in_bytes(x))
 
 
-def to_cupy(x: Record) -> Any:
+def to_cupy(x: TensorImpl) -> Any:
     array = _unordered_cupy("cupy", x)
     exchange = exchange_with(x.device)
     exchange.hold_up(exchange.cupys_stream())
     return array
 
 
-def dlpack_device(x: Record) -> tuple[int, int]:
+def dlpack_device(x: TensorImpl) -> tuple[int, int]:
     if x.device.type == "cpu":
         return capsules.CPU, 0
     _check_on_a_gpu("__dlpack__", x)
@@ -43,7 +42,7 @@ def dlpack_device(x: Record) -> tuple[int, int]:
 
 
 def to_dlpack(
-    x: Record,
+    x: TensorImpl,
     stream: int | None,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
@@ -73,11 +72,11 @@ def to_dlpack(
     return capsule
 
 
-def can_lend_on_a_gpu(x: Record) -> bool:
+def can_lend_on_a_gpu(x: TensorImpl) -> bool:
     return _is_on_a_gpu(x) and not (x.is_meta or (x._requires_grad and mode.enabled))
 
 
-def cuda_array_interface(x: Record) -> dict[str, Any]:
+def cuda_array_interface(x: TensorImpl) -> dict[str, Any]:
     # The interface has no name for bf16, and CuPy refuses its null pointer for an empty array.
     if x.dtype is bf16 or 0 in x.shape or not can_lend_on_a_gpu(x):
         raise AttributeError("__cuda_array_interface__")
@@ -93,24 +92,24 @@ def cuda_array_interface(x: Record) -> dict[str, Any]:
     }
 
 
-def _unordered_cupy(op: str, x: Record) -> Any:
+def _unordered_cupy(op: str, x: TensorImpl) -> Any:
     _check_on_a_gpu(op, x)
     _lend(op, x)
     return exchange_with(x.device).view(x._storage, x.dtype._numpy, x.shape, *_place_in_bytes(x))
 
 
-def _is_on_a_gpu(x: Record) -> bool:
+def _is_on_a_gpu(x: TensorImpl) -> bool:
     return x.device.type == "cuda" and not isinstance(x.device, StandIn)
 
 
-def _check_on_a_gpu(op: str, x: Record) -> None:
+def _check_on_a_gpu(op: str, x: TensorImpl) -> None:
     if not _is_on_a_gpu(x):
         raise SharingError(
             f"{op}: a tensor on {x.device} has no GPU memory to share; use cuda(), or numpy()"
         )
 
 
-def _check_exportable(op: str, x: Record) -> None:
+def _check_exportable(op: str, x: TensorImpl) -> None:
     if tracing.tracer is not None:
         tracing.tracer.refuse_read()
     if x.is_meta:
@@ -122,7 +121,7 @@ def _check_exportable(op: str, x: Record) -> None:
         )
 
 
-def _lend(op: str, x: Record) -> int:
+def _lend(op: str, x: TensorImpl) -> int:
     """The address of x's storage, by which it will be known if it comes back."""
     _check_exportable(op, x)
     storage = x._storage
@@ -138,6 +137,6 @@ def _lend(op: str, x: Record) -> int:
     return origin
 
 
-def _place_in_bytes(x: Record) -> tuple[int, tuple[int, ...]]:
+def _place_in_bytes(x: TensorImpl) -> tuple[int, tuple[int, ...]]:
     size, (_, strides, offset) = x.dtype.size_in_bytes, x._layout
     return offset * size, tuple(stride * size for stride in strides)

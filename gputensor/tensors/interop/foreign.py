@@ -1,5 +1,6 @@
 """Finds where another library's array lies. On a GPU, our stream then waits for its stream."""
 
+import ctypes
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -7,12 +8,84 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gputensor.core.backend import Array, Bytes
 from gputensor.core.device import Device, usable_device
-from gputensor.core.dtypes import AnyDType, as_dtype, bf16
-from gputensor.core.errors import DeviceError, DTypeError
+from gputensor.core.dtypes import ALL_DTYPES, AnyDType, Array, Bytes, as_dtype, bf16
+from gputensor.core.errors import DeviceError, DTypeError, Error
 from gputensor.core.layout import Shape, check_limits, row_major
-from gputensor.tensors.interop import capsules
+
+
+class SharingError(Error, ValueError, BufferError):
+    """Memory cannot be shared. NumPy's protocols ask for one of its bases, and DLPack the other."""
+
+
+CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
+VERSION = (1, 0)
+
+_DTYPES = {(dtype._dlpack_code, 8 * dtype.size_in_bytes): dtype for dtype in ALL_DTYPES}
+_READ_ONLY, _IS_COPIED = 1, 2
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Description(ctypes.Structure):
+    """DLTensor. It is valid while its capsule lives."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+    def dtype(self) -> AnyDType | None:
+        return _DTYPES.get((self.code, self.bits)) if self.lanes == 1 else None
+
+    def mark_as_bf16(self) -> None:
+        self.code = bf16._dlpack_code
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("description", Description),
+    )
+
+
+def look_inside(capsule: Any) -> tuple[Description, bool]:
+    """The description, and whether the memory is read-only.
+
+    The capsule is not marked as used, so it still owns the memory and frees it when it dies.
+    """
+    if _is_named(capsule, b"dltensor"):
+        return Description.from_address(_address_in(capsule, b"dltensor")), False
+    if not _is_named(capsule, b"dltensor_versioned"):
+        raise BufferError(f"__dlpack__ gave {capsule!r}, not an unused DLPack capsule")
+    whole = _Versioned.from_address(_address_in(capsule, b"dltensor_versioned"))
+    if whole.major != VERSION[0]:
+        raise BufferError(f"__dlpack__ gave DLPack {whole.major}, and {VERSION[0]} was asked for")
+    return whole.description, bool(whole.flags & _READ_ONLY)
+
+
+def mark_as_copied(capsule: Any) -> None:
+    """So that its consumer need not copy again. Only a versioned capsule has room to say it."""
+    if _is_named(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_address_in(capsule, b"dltensor_versioned")).flags |= _IS_COPIED
+
 
 if TYPE_CHECKING:
     from gputensor.backends.cuda.runtimes.exchange import Exchange
@@ -106,14 +179,14 @@ def _behind_cuda_interface(data: Any) -> Foreign:
 
 def _behind_dlpack(op: str, data: Any) -> Foreign:
     kind, index = data.__dlpack_device__()
-    if kind in (capsules.CPU, capsules.PINNED):
+    if kind in (CPU, PINNED):
         device, capsule = Device("cpu"), _capsule_of(data, None)
-    elif kind in (capsules.CUDA, capsules.MANAGED):
+    elif kind in (CUDA, MANAGED):
         device = _gpu(index)
         capsule = exchange_with(device).with_stream(lambda stream: _capsule_of(data, stream))
     else:
         raise DeviceError(f"{op}: needs an array on the CPU or a CUDA GPU, not on {kind!r}")
-    inside, is_read_only = capsules.look_inside(capsule)
+    inside, is_read_only = look_inside(capsule)
     dtype = inside.dtype()
     if dtype is None:
         raise DTypeError(f"{op}: no dtype here matches {getattr(data, 'dtype', 'this array')}")
@@ -127,7 +200,7 @@ def _behind_dlpack(op: str, data: Any) -> Foreign:
 
 def _capsule_of(data: Any, stream: int | None) -> Any:
     try:
-        return data.__dlpack__(stream=stream, max_version=capsules.VERSION)
+        return data.__dlpack__(stream=stream, max_version=VERSION)
     except TypeError:  # from before DLPack 1.0
         return data.__dlpack__(stream=stream)
 

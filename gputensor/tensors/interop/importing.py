@@ -6,19 +6,107 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, DType, DTypeLike, as_dtype
+from gputensor.core.dtypes import AnyDType, Array, DType, DTypeLike, as_dtype, u8
 from gputensor.core.errors import AutogradError, KindError, TraceError
 from gputensor.core.graph import saving
-from gputensor.core.record import Record
+from gputensor.core.layout import Layout, row_major
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl, empty, new_tensor
 from gputensor.core.tracing import traced_by, tracing
-from gputensor.ops import elementwise
 from gputensor.ops.checks import describe
-from gputensor.ops.host import to_device, to_numpy
+from gputensor.ops.host import move, to_numpy
+from gputensor.ops.indexing.gathering import flip
+from gputensor.ops.pointwise import elementwise
+from gputensor.ops.pointwise.elementwise import contiguous
 from gputensor.tensors.host_data import from_data
-from gputensor.tensors.interop.borrowing import gpu_copy, host_view, obstacle, shared
-from gputensor.tensors.interop.errors import SharingError
-from gputensor.tensors.interop.foreign import Foreign, is_array, locate
+from gputensor.tensors.interop import registry
+from gputensor.tensors.interop.foreign import (
+    Foreign,
+    SharingError,
+    exchange_with,
+    host_bytes,
+    is_array,
+    locate,
+)
 from gputensor.tensors.kinds import Tensor
+
+_ALIGNMENT = 16  # compiled code takes every storage to start at a multiple of this
+
+
+def obstacle(found: Foreign) -> str | None:
+    """Why no tensor can lie where this array does."""
+    if 0 in found.shape:
+        return None
+    if found.is_read_only:
+        return "it is read-only"
+    if any(stride < 0 for stride in found.strides):
+        return "it has a negative stride"
+    return None if _is_aligned(found) else "its elements are misaligned"
+
+
+def shared(found: Foreign) -> TensorImpl | None:
+    """None if a tensor that is in use has some of these bytes, in a storage that cannot serve."""
+    if 0 in found.shape:
+        out: TensorImpl | None = empty(found.shape, found.dtype, found.device)
+        return out
+    wanted, around = found.addresses, found.surroundings
+    with registry.lock:
+        if rivals := registry.claims_on(found.device, wanted):
+            claim, storage = rivals[0]
+            fits = claim.dtype is found.dtype and registry.covers(claim.addresses, wanted)
+            return _placed(found, storage, claim.origin) if fits else None
+        # With the whole of the viewed array, the storage can serve its other views too.
+        if registry.covers(around, wanted) and not registry.claims_on(found.device, around):
+            wanted = around
+        storage = _storage_over(found, wanted)
+        registry.claim(storage, found.dtype, storage._address, wanted)
+    return _placed(found, storage, storage._address)
+
+
+def host_view(found: Foreign) -> Array:
+    if 0 in found.shape:
+        return np.empty(found.shape, found.dtype._numpy)
+    start = found.addresses.start
+    data = host_bytes(start, len(found.addresses), found.owner)
+    return np.ndarray(found.shape, found.dtype._numpy, data, found.address - start, found.strides)
+
+
+def gpu_copy(found: Foreign) -> Any:
+    """A contiguous copy by our own kernels, whatever the array's strides and alignment."""
+    shape, dtype, addresses = found.shape, found.dtype, found.addresses
+    if 0 in shape:
+        return empty(shape, dtype, found.device)
+    source = found._replace(address=addresses.start, strides=tuple(map(abs, found.strides)))
+    if not _is_aligned(found):
+        sizes, strides = (*shape, dtype.size_in_bytes), (*source.strides, 1)
+        source = source._replace(dtype=u8, shape=sizes, strides=strides)
+    storage = _storage_over(found, addresses)
+    x = _placed(source, storage, storage._address)
+    backwards = [dim for dim, stride in enumerate(found.strides) if stride < 0]
+    copied = contiguous(flip(x, backwards))
+    exchange_with(found.device).hold_up(found.stream)  # its library may refill the array at once
+    return new_tensor(copied._storage, row_major(shape), dtype)
+
+
+def _is_aligned(found: Foreign) -> bool:
+    return not any(n % found.dtype.size_in_bytes for n in (found.address, *found.strides))
+
+
+def _storage_over(found: Foreign, addresses: range) -> Storage:
+    origin = addresses.start - addresses.start % _ALIGNMENT
+    nbytes = addresses.stop - origin
+    if found.device.type == "cpu":
+        return Storage.borrow(found.device, host_bytes(origin, nbytes, found.owner), origin, nbytes)
+    return exchange_with(found.device).borrow(origin, nbytes, found.owner)
+
+
+def _placed(found: Foreign, storage: Storage, origin: int) -> TensorImpl:
+    size = found.dtype.size_in_bytes
+    strides = tuple(stride // size for stride in found.strides)
+    layout = Layout(found.shape, strides, (found.address - origin) // size)
+    out: TensorImpl = new_tensor(storage, layout, found.dtype)
+    return out
+
 
 T = TypeVar("T", bound=Tensor)
 
@@ -66,8 +154,8 @@ def from_dlpack(
             f"from_dlpack: needs an array with __dlpack__, not {describe(a)}; "
             "pass the array itself, not a capsule made from it"
         )
-    tensor: Tensor = _converted("from_dlpack", a, None, device, copy)
-    return tensor
+    out: Tensor = _converted("from_dlpack", a, None, device, copy)
+    return out
 
 
 def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> Any:
@@ -78,7 +166,7 @@ def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> A
         if reason and copy is False:
             raise SharingError(f"{op}: cannot share memory, as {reason}; leave out copy=False")
 
-    if isinstance(a, Record):
+    if isinstance(a, TensorImpl):
         allow_a_copy(_mismatch(a, dtype, device))
         moved = _moved(a, dtype, device)
         return elementwise.copy(a) if copy and moved is a else moved
@@ -113,7 +201,7 @@ def _is_plain(array: Any) -> bool:
     return not np.ma.is_masked(array) and array.dtype.isnative and array.dtype != np.uint64
 
 
-def _mismatch(x: Record | Foreign, dtype: AnyDType | None, device: Device | None) -> str | None:
+def _mismatch(x: TensorImpl | Foreign, dtype: AnyDType | None, device: Device | None) -> str | None:
     if dtype is not None and dtype is not x.dtype:
         return f"its dtype is {x.dtype}, not {dtype}"
     if device is not None and device is not x.device:
@@ -121,9 +209,9 @@ def _mismatch(x: Record | Foreign, dtype: AnyDType | None, device: Device | None
     return None
 
 
-def _moved(x: Record, dtype: AnyDType | None, device: Device | None) -> Record:
+def _moved(x: TensorImpl, dtype: AnyDType | None, device: Device | None) -> TensorImpl:
     x = x if dtype is None else elementwise.cast(x, dtype)
-    return x if device is None or device is x.device else to_device(x, device)
+    return x if device is None or device is x.device else move(x, device)
 
 
 def _copied(op: str, found: Foreign, dtype: AnyDType | None, device: Device) -> Any:

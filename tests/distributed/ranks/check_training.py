@@ -8,6 +8,8 @@ import pytest
 import gputensor as gt
 from gputensor import distributed as dist
 from gputensor import nn, optim
+from gputensor.core.collectives import Collective
+from gputensor.core.dispatch import observing
 from gputensor.nn import functional as F
 
 OPTIMIZERS = {
@@ -77,7 +79,7 @@ def check_alike_on_all_ranks(model):
 
 def check_training(make, shard, wrap, steps):
     with gt.Device("cpu"):
-        alone = Net()
+        alone = dist.keep_separate(Net())
         reference = make(alone.parameters())
         for number in range(steps):
             stepper(alone, reference, shared=False)(*batch(number))
@@ -106,7 +108,7 @@ def test_training_on_kernels_matches_one_process(kernel_device, shard, wrap):
 
 
 def test_accumulated_gradients_may_be_averaged_in_a_compiled_update():
-    alone, model = Net(), dist.replicate(Net())
+    alone, model = dist.keep_separate(Net()), dist.replicate(Net())
     reference, optimizer = (optim.SGD(m.parameters(), 0.1) for m in (alone, model))
     update = gt.compile(lambda grads: optimizer.step(dist.average_gradients(grads)))
     for _ in range(4):
@@ -337,3 +339,71 @@ def test_shards_follow_lora_ties_groups_thawing_and_outside_writes():
         return model.state_dict() | optimizer.state_dict()
 
     close(trained(True), trained(False), atol=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_a_model_is_trained_only_once_it_is_replicated_or_kept_separate(wrap):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer, before = optim.SGD(model.parameters(), 1.0), model.weight.item()
+    step = wrap(lambda x: optimizer.step(model(x).sum().backward()))
+    x = gt.full((1, 1), float(dist.rank))
+    with pytest.raises(dist.DistributedError, match=r"replicate.*keep_separate"):
+        step(x)
+    dist.keep_separate(model)
+    step(x)
+    assert model.weight.item() == pytest.approx(before - dist.rank)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("changed", ["frozen", "trained", "teacher"])
+def test_one_of_many_weights_loaded_on_rank_0_alone_is_found(wrap, changed):
+    many = nn.ParameterList(nn.Parameter(gt.ones(2), n != 70) for n in range(80))
+    teacher = nn.ParameterList([nn.Parameter(gt.ones(2), requires_grad=False)])
+    dist.replicate(many), dist.replicate(teacher)
+    step = wrap(lambda: dist.average_gradients((gt.stack(list(many)) * teacher[0]).backward()))
+    step(), step()
+    if dist.rank == 0:
+        weight = {"frozen": many[70], "trained": many[1], "teacher": teacher[0]}[changed]
+        weight.detach().mul_scalar_(2 if changed == "trained" else 1.001)
+    with pytest.raises(dist.DistributedError, match="no longer those of rank 0"):
+        step()
+    dist.replicate(many), dist.replicate(teacher)
+    step()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("dtype", [gt.f32, gt.bf16], ids=str)
+def test_shards_that_are_stepped_at_different_rates_raise(device, wrap, dtype):
+    model = dist.replicate(nn.Linear(40, 1).to(dtype))
+    groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+    optimizer, x = optim.SGD(groups, 0.1, shard=True), gt.ones((1, 40), dtype=dtype)
+    schedule = optim.WarmupSchedule(optimizer, 4)
+    step = wrap(lambda: optimizer.step(dist.average_gradients(model(x).sum().backward())))
+    step(), step()
+    for mistake in (lambda: optimizer.param_groups[1].__setitem__("lr", 0.100001), schedule.step):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.1
+        step()
+        if dist.rank == 1:
+            mistake()
+        with pytest.raises(dist.DistributedError, match="different learning rates"):
+            step(), gt.synchronize()
+        check_alike_on_all_ranks(model)
+    assert optimizer.state_dict()["step"].tolist() == [6, 6]
+
+
+def test_a_sharded_step_makes_one_exchange():
+    model = dist.replicate(nn.Linear(40, 1))
+    optimizer = optim.AdamW(model.parameters(), shard=True)
+    grads = dist.average_gradients(model(gt.ones((1, 40))).sum().backward())
+    calls = []
+    with observing(lambda primitive, *_: calls.append(primitive), must_see_all=False):
+        optimizer.step(grads)
+    assert sum(isinstance(each, Collective) for each in calls) == 1
+
+
+def test_shards_with_different_settings_raise():
+    model = dist.replicate(nn.Linear(2, 1))
+    optimizer = optim.AdamW(model.parameters(), weight_decay=dist.rank, shard=True)
+    with pytest.raises(dist.DistributedError, match=r"decay': 0\.0.*decay': 1\.0"):
+        optimizer.step(dist.average_gradients(model(gt.ones((1, 2))).sum().backward()))

@@ -1,7 +1,7 @@
 import pytest
 
 import gputensor as gt
-from gputensor.ops import buckets
+from gputensor.ops import tensor_lists
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,4 +12,4 @@ def joined():
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 256)
+    monkeypatch.setattr(tensor_lists, "BUCKET_ELEMENTS", 256)

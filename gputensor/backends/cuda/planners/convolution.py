@@ -1,39 +1,123 @@
 """Plans for convolutions and their gradients: on tensor cores, unless their groups are thin."""
 
+from functools import partial
 from typing import Any
 
+from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
-from gputensor.backends.cuda.planners.convolution_configs import choose_config
 from gputensor.backends.cuda.planners.convolution_operands import (
+    ImageWindows,
     as_pixels,
+    channel_count,
+    image_argument,
     in_groups,
     packed,
     permuted,
     room_for,
     unpack,
     vector_of,
+    windows_of,
     without_padding,
 )
-from gputensor.backends.cuda.planners.convolution_windows import (
-    Windows,
-    channel_count,
-    image_argument,
-    windows_of,
+from gputensor.backends.cuda.planners.matmul_choice import (
+    Choice,
+    MatmulConfig,
+    MatmulProblem,
+    choose_among,
+    estimated_seconds,
+    launch_clocks,
+    tile_count,
+    with_splits,
 )
-from gputensor.backends.cuda.planners.matmul_choice import Problem, tile_count
-from gputensor.backends.cuda.planners.matmul_configs import Config
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.tiling import Tile, split_rows
-from gputensor.core.fused.convolution import (
+from gputensor.core.dtypes import f64
+from gputensor.core.layout import ceil_div, is_contiguous, narrow
+from gputensor.core.primitives import (
     Convolution,
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
-from gputensor.core.layout import is_contiguous, narrow
-from gputensor.core.rounding import ceil_div
 from gputensor.triton_kernels import convolution as kernels
 from gputensor.triton_kernels import convolution_thin
+
+# The blocks that a convolution may use on each architecture, and the choice among them.
+#
+# A convolution is described as the matrix product that it amounts to. Its rows are pixels and its
+# columns filters, except in a weight's gradient: there the rows are filters, the sum runs over
+# pixels, and the first operand is `transposed`.
+
+# Layers of 64 filters are common, so there is a tall block for their results and a wide one for
+# their weights. Rates are those of the matmul's nearest blocks, less a tenth for finding windows.
+_AMPERE = (
+    MatmulConfig(128, 256, 32, 8, 4, 760),
+    MatmulConfig(128, 128, 32, 4, 4, 700),
+    MatmulConfig(256, 64, 32, 8, 4, 600),
+    MatmulConfig(64, 64, 64, 4, 4, 450),
+    MatmulConfig(128, 16, 32, 4, 4, 200),
+)
+_AMPERE_WEIGHTS = (
+    MatmulConfig(128, 128, 32, 4, 4, 700),
+    MatmulConfig(64, 128, 32, 4, 4, 550),
+    MatmulConfig(64, 64, 64, 4, 4, 450),
+    MatmulConfig(16, 64, 64, 4, 4, 170),
+)
+_HOPPER = (
+    MatmulConfig(128, 256, 64, 8, 3, 1350),
+    MatmulConfig(128, 128, 64, 8, 3, 1130),
+    MatmulConfig(128, 64, 64, 4, 3, 850),
+    MatmulConfig(64, 64, 64, 4, 4, 630),
+    MatmulConfig(128, 16, 32, 4, 4, 280),
+)
+_HOPPER_WEIGHTS = (
+    MatmulConfig(128, 256, 64, 8, 3, 1350),
+    MatmulConfig(128, 128, 64, 8, 3, 1130),
+    MatmulConfig(64, 128, 64, 4, 4, 850),
+    MatmulConfig(64, 64, 64, 4, 4, 630),
+    MatmulConfig(16, 64, 64, 4, 4, 170),
+)
+_TF32 = (MatmulConfig(128, 128, 32, 8, 3, 360), MatmulConfig(64, 64, 32, 4, 3, 220))
+_F32 = (MatmulConfig(128, 64, 16, 8, 3, 48), MatmulConfig(64, 64, 16, 8, 3, 40))
+_F32_WEIGHTS = (MatmulConfig(128, 128, 16, 8, 3, 55), _F32[1])
+_F64 = (MatmulConfig(64, 64, 16, 8, 3, 30),)
+_TURING = (MatmulConfig(64, 64, 16, 8, 2, 30),)
+
+# For halves: (blocks for images, blocks for weights), from each architecture up to the next one.
+_HALVES = {
+    80: (_AMPERE, _AMPERE_WEIGHTS),
+    90: (_HOPPER, _HOPPER_WEIGHTS),
+    120: (_AMPERE, _AMPERE_WEIGHTS),
+}
+
+
+def choose_config(plan: Plan, problem: MatmulProblem) -> Choice:
+    """The one place where the choice is made. Any of the candidates gives a right result."""
+    # Windows overlap, so most of the factors' elements come from the cache.
+    seconds = partial(estimated_seconds, plan.gpu, [problem], cached=True)
+    choices = sorted(candidates(plan.gpu, problem), key=seconds)
+    return choose_among(plan, "convolution", problem, choices)
+
+
+def candidates(gpu: Gpu, problem: MatmulProblem) -> list[Choice]:
+    table = configs(gpu, problem)
+    if problem.transposed[0]:
+        return with_splits(gpu, problem, table)
+    return [Choice(config, 1) for config in table]
+
+
+def configs(gpu: Gpu, problem: MatmulProblem) -> tuple[MatmulConfig, ...]:
+    if problem.dtype is f64:
+        return _F64
+    if gpu.arch < 80:
+        return _TURING
+    if problem.dtype.size_in_bytes == 4:
+        return _TF32 if problem.tf32 else (_F32, _F32_WEIGHTS)[problem.transposed[0]]
+    tables = next(tables for arch, tables in reversed(_HALVES.items()) if arch <= gpu.arch)
+    return tables[problem.transposed[0]]
+
+
+# The plans.
 
 # The smallest tile for tensor cores has 16 x 8 pairs of channels. A thin group would fill less
 # than an eighth of it.
@@ -76,10 +160,11 @@ def plan_convolution(
         else:
             depth = ceil_div(piece.taps, piece.phases) * source.shape[-1]
             sizes = groups * piece.phases, piece.pixels, piece.result.shape[-1], depth
-            problem = Problem(weight.dtype, *sizes, tf32, (False, True))
-            config, _ = choose_config(plan, problem)
+            problem = MatmulProblem(weight.dtype, *sizes, tf32, (False, True))
+            config, _ = choice = choose_config(plan, problem)
             kernel, programs = kernels.convolve, tile_count(problem, config)
             arguments = _product_arguments(piece, problem, config, weight, copy, bias_reach)
+            arguments["clocks"] = launch_clocks(plan.gpu, [problem], choice)
         plan.launch(
             kernel,
             programs,
@@ -112,12 +197,12 @@ def plan_weight_gradient(
         _plan_gradient(plan, pieces, weight, tf32)
 
 
-def _plan_gradient(plan: Plan, pieces: list[Windows], weight: Operand, tf32: bool) -> None:
+def _plan_gradient(plan: Plan, pieces: list[ImageWindows], weight: Operand, tf32: bool) -> None:
     longest = pieces[0]
     shape = (*weight.shape[:-1], longest.source.shape[-1])
     sizes = shape[0], shape[1], longest.taps * shape[-1], longest.pixels
-    problem = Problem(weight.dtype, *sizes, tf32, (True, False))
-    config, splits = choose_config(plan, problem)
+    problem = MatmulProblem(weight.dtype, *sizes, tf32, (True, False))
+    config, splits = choice = choose_config(plan, problem)
     count = len(pieces) * splits
     direct = count == 1 and shape == weight.shape and is_contiguous(weight.layout)
     parts = weight if direct else plan.scratch((count, *shape), problem.compute)
@@ -128,13 +213,14 @@ def _plan_gradient(plan: Plan, pieces: list[Windows], weight: Operand, tf32: boo
             features=image_argument(reads(piece.result)),
             out=writes(share),
             steps=ceil_div(piece.pixels, splits * config.k),
+            clocks=launch_clocks(plan.gpu, [problem._replace(k=piece.pixels)], choice),
             **_product_arguments(piece, problem, config, weight, share),
         )
     if not direct:
         plan_sum_of_parts(plan, without_padding(parts, weight.shape), weight)
 
 
-def _plan_thin_gradient(plan: Plan, pieces: list[Windows], weight: Operand) -> None:
+def _plan_thin_gradient(plan: Plan, pieces: list[ImageWindows], weight: Operand) -> None:
     tile, blocks = _thin_tile(weight)
     blocks *= pieces[0].taps * weight.shape[-1]
     splits, steps = split_rows(plan.gpu, tile, blocks, pieces[0].pixels)
@@ -158,9 +244,9 @@ def _shares(parts: Operand, count: int) -> list[Operand]:
 
 
 def _product_arguments(
-    windows: Windows,
-    problem: Problem,
-    config: Config,
+    windows: ImageWindows,
+    problem: MatmulProblem,
+    config: MatmulConfig,
     weight: Operand,
     stored: Operand,
     beyond: int = 0,
@@ -198,7 +284,7 @@ def _thin_tile(weight: Operand) -> tuple[Tile, int]:
 
 
 def _thin_arguments(
-    windows: Windows, tile: Tile, weight: Operand, stored: Operand, beyond: int = 0
+    windows: ImageWindows, tile: Tile, weight: Operand, stored: Operand, beyond: int = 0
 ) -> dict[str, Any]:
     groups, filters, *_, ins = weight.shape
     return {

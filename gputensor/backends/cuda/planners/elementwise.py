@@ -1,18 +1,31 @@
-"""Plans an elementwise program as one generated kernel."""
+"""Plans for elementwise programs, over one set of tensors or over lists of them."""
 
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-from gputensor.backends.cuda.codegen import KernelForm, elementwise_kernel
-from gputensor.backends.cuda.launch import VECTOR_BYTES, CallScalar, Const, Int, Operand
-from gputensor.backends.cuda.plan import Plan, plans, reads, writes
+from gputensor.backends.cuda.codegen import KernelSpec, TableSpec, elementwise_kernel, table_kernel
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Address, CallScalar, Const, Int, Operand
+from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, updates, writes
 from gputensor.backends.cuda.planners.tiling import tile_index_type
-from gputensor.core.dtypes import bool_, u8
-from gputensor.core.layout import Layout, Shape, broadcast, coalesce, narrow, permute
-from gputensor.core.primitives import Map
-from gputensor.core.program import Argument, Check, Position, Program
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cuda.time_model import instructions_of
+from gputensor.core.dtypes import AnyDType, bool_, i64, u8
+from gputensor.core.layout import (
+    Layout,
+    Shape,
+    broadcast,
+    ceil_div,
+    coalesce,
+    is_contiguous,
+    narrow,
+    permute,
+    rounded_up,
+)
+from gputensor.core.primitives import NORM_LIMITS, GlobalNorm, Map, MapEach, drops, map_of
+from gputensor.core.program import Argument, Check, Load, Position, Program
+from gputensor.triton_kernels import tensor_lists
+
+# Plans an elementwise program as one generated kernel.
 
 # Eight elements to a thread: one 16-byte access for halves, two for f32.
 BLOCK = 1024
@@ -50,9 +63,13 @@ def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
         _launch(plan, primitive, operands)
 
 
-def scalar_arguments(program: Program) -> dict[str, Any]:
+def plan_copy(plan: Plan, source: Operand, target: Operand) -> None:
+    plan_map(plan, map_of("copy", (Load(0, source.dtype._compute),), (0,)), source, target)
+
+
+def scalar_arguments(program: Program, first: int = 0) -> dict[str, Any]:
     return {
-        f"scalar{number}": CallScalar(step.index, u8 if step.dtype is bool_ else step.dtype)
+        f"scalar{number}": CallScalar(first + step.index, u8 if step.dtype is bool_ else step.dtype)
         for number, step in enumerate(program.steps)
         if isinstance(step, Argument)
     }
@@ -110,18 +127,20 @@ def _launch(plan: Plan, primitive: Map, operands: Sequence[Operand], tile: Shape
             )
 
     count, outer, inner = prod(sizes), sizes[:-vector_dims], sizes[-vector_dims:]
+    block = BLOCK * (2 if drops(program) else 1)  # a Philox block to a thread
     if tile:
         programs = prod(outer) * prod(map(ceil_div, inner, tile))
     else:
-        programs, arguments["count"] = ceil_div(count, BLOCK), hinted(count)
+        programs, arguments["count"] = ceil_div(count, block), hinted(count)
     beyond = max(sum(map(prod, zip(tile, x.strides[-2:]))) for x in operands)
     plan.launch(
-        elementwise_kernel(KernelForm(program, single, primitive.guarded, bool(tile))),
+        elementwise_kernel(KernelSpec(program, single, primitive.guarded, bool(tile))),
         programs,
         warps=8 if tile else 4,
         fma=False,  # so that joining ops changes no bits, and each device rounds alike
+        clocks=instructions_of(program).clocks(count / min(programs, plan.gpu.multiprocessors)),
         sizes=(*outer, *map(hinted, inner)),
-        BLOCK=tile or BLOCK,
+        BLOCK=tile or block,
         INDEX=tile_index_type(beyond, *operands),
         **arguments,
     )
@@ -145,4 +164,128 @@ def _stride_arguments(
     return (
         *map(hinted, outer),
         *(Const(1) if stride == 1 else hinted(stride) for stride in inner),
+    )
+
+
+# Plans work on many tensors: their addresses go into a table, and one launch reads it.
+
+# A kernel may take 4 KB of arguments on every driver. It always takes this many, of 8 bytes each,
+# so that there is one variant; it skips the chunks that are only padding.
+_ENTRIES, _CHUNK = 504, 12
+
+# Sixteen elements to a thread, and for the norm, which only reads, thirty-two. That keeps enough
+# bytes in flight to hide the look-ups in the table.
+MAP_BLOCK = 2048
+NORM_BLOCK = 8192
+
+
+def _plan_table(plan: Plan, rows: Sequence[Sequence[Operand]], block: int) -> tuple[Operand, int]:
+    """Write the table of these rows, and count their blocks."""
+    entries: list[Int | Address] = []
+    blocks = 0
+    for row in rows:
+        count = prod(max(operand.shape for operand in row))  # some may have rank 0
+        entries.append(Int(blocks * block + count, always_wide=True))
+        blocks += ceil_div(count, block)
+    entries += [Address(operand) for column in zip(*rows) for operand in column]
+
+    length = rounded_up(len(entries), _CHUNK)
+    table = plan.scratch((length,), i64)
+    entries += [Int(0, always_wide=True)] * _ENTRIES
+    for start in range(0, length, _ENTRIES):
+        count = min(_ENTRIES, length - start)
+        plan.launch(
+            tensor_lists.write_table,
+            1,
+            warps=1,
+            table=writes(table.viewed(Layout((count,), (1,), start))),
+            count=count,
+            entries=tuple(entries[start : start + _ENTRIES]),
+            CHUNK=_CHUNK,
+        )
+    return table, blocks
+
+
+@plans(MapEach)
+def plan_map_each(plan: Plan, primitive: MapEach, *operands: Operand) -> None:
+    each, height, in_place = primitive.map, primitive.rows, primitive.in_place
+    outputs_start = len(operands) - height * len(each.program.results)
+    shared = operands[outputs_start - primitive.shared : outputs_start]
+    inputs, outputs = operands[: outputs_start - len(shared)], operands[outputs_start:]
+    width = len(inputs) // height
+    single = [
+        column >= in_place and not any(x.shape for x in inputs[column * height :][:height])
+        for column in range(width)
+    ]
+
+    rows = []
+    for row in range(height):
+        read, written = inputs[row::height], outputs[row::height]
+        blockwise = [x for x, one in zip(read, single) if not one] + list(written)
+        shape = written[0].shape
+        if all(x.aligned and x.shape == shape and is_contiguous(x.layout) for x in blockwise):
+            rows.append((*read, *written[in_place:]))
+        else:
+            plan_map(plan, each, *read, *shared, *written)
+    if not rows:
+        return
+
+    table, blocks = _plan_table(plan, rows, MAP_BLOCK)
+    accesses = [updates] * in_place + [reads] * (width - in_place)
+    accesses += [writes] * (len(rows[0]) - width)
+    arguments: dict[str, Any] = {f"in{i}": reads(x) for i, x in enumerate(shared, width)}
+    if each.guarded:
+        arguments["faults"] = reads(plan.fault_record)
+    spec = KernelSpec(each.program, (*single, *[True] * len(shared)), each.guarded)
+    plan.launch(
+        table_kernel(TableSpec(spec, tuple(x.dtype for x in rows[0]), width, in_place)),
+        blocks,
+        indirect=[access(x) for row in rows for access, x in zip(accesses, row)],
+        fma=False,
+        table=reads(table),
+        rows=len(rows),
+        BLOCK=MAP_BLOCK,
+        **scalar_arguments(each.program),
+        **arguments,
+    )
+
+
+@plans(GlobalNorm)
+def plan_global_norm(plan: Plan, primitive: GlobalNorm, *operands: Operand) -> None:
+    *tensors, out = operands[:-1] if primitive.clips else operands
+    limit, shift = NORM_LIMITS[out.dtype.size_in_bytes]
+    alike: dict[tuple[AnyDType, bool], list[Operand]] = {}
+    for x in tensors:
+        alike.setdefault((x.dtype, x.aligned), []).append(x)
+    sums = plan.scratch((sum(ceil_div(prod(x.shape), NORM_BLOCK) for x in tensors),), out.dtype)
+    done = 0
+    for (dtype, aligned), batch in alike.items():
+        table, blocks = _plan_table(plan, [(x,) for x in batch], NORM_BLOCK)
+        plan.launch(
+            tensor_lists.sum_squares,
+            blocks,
+            warps=8,
+            indirect=[reads(x) for x in batch],
+            table=reads(table),
+            rows=len(batch),
+            sums=writes(sums.viewed(Layout((blocks,), (1,), done))),
+            DTYPE=triton_type(dtype),
+            ALIGNMENT=VECTOR_BYTES if aligned else 1,
+            BLOCK=NORM_BLOCK,
+            LIMIT=limit,
+            SHIFT=shift,
+        )
+        done += blocks
+    plan.launch(
+        tensor_lists.root_of_sum,
+        1,
+        warps=8,
+        sums=reads(sums),
+        count=done,
+        out=writes(out),
+        factor=writes(operands[-1]) if primitive.clips else None,
+        max_norm=CallScalar(0, out.dtype) if primitive.clips else None,
+        BLOCK=4096,
+        LIMIT=limit,
+        SHIFT=shift,
     )

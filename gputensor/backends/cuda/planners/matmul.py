@@ -1,24 +1,27 @@
-"""Plans for matrix products: by tiles, through pointers or descriptors, or by a vector."""
+"""Plans for matrix products by tiles: through pointers or descriptors, alone or in groups."""
 
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from triton import next_power_of_2
-
-from gputensor.backends.cuda.launch import Int, Operand
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.matmul_choice import (
+    Choice,
     Epilogue,
-    Problem,
+    MatmulProblem,
+    Specialized,
     choose_config,
-    slice_width,
-    sum_dtype,
-    tile_count,
-)
-from gputensor.backends.cuda.planners.matmul_configs import (
-    Config,
+    choose_for_group,
+    launch_clocks,
     multiplies_from_shared,
+    on_tensor_cores,
     persistent_configs,
+    slice_width,
+    slices_ahead,
+    tile_count,
+    turns_b,
 )
 from gputensor.backends.cuda.planners.matmul_operands import (
     hints,
@@ -31,73 +34,117 @@ from gputensor.backends.cuda.planners.matmul_operands import (
     simplified,
     stack_argument,
     transposed,
+    turned,
     viewed,
 )
-from gputensor.backends.cuda.planners.reductions import plan_reduce, reduction_tile
-from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.tiling import Tile, split_rows, tile_index_type
-from gputensor.core.dtypes import AnyDType, bf16, f16, f32
-from gputensor.core.fused.chains import MatmulThenMap, MatmulWithRowSums
-from gputensor.core.layout import row_major
-from gputensor.core.primitives import Matmul, Reduce
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cuda.planners.matvec import plan_matvec
+from gputensor.backends.cuda.planners.reductions import Result, plan_finish, plan_reduce, stacked
+from gputensor.backends.cuda.planners.tiling import tile_index_type
+from gputensor.backends.cuda.time_model import Instructions, instructions_of
+from gputensor.core.dtypes import bf16, f16, f32
+from gputensor.core.layout import ceil_div
+from gputensor.core.primitives import (
+    MOST_MEMBERS,
+    Matmul,
+    MatmulGroup,
+    MatmulThenMap,
+    MatmulWithRowSums,
+    Member,
+    PaddedMatmul,
+    Reduce,
+)
 from gputensor.triton_kernels import matmul as kernels
-from gputensor.triton_kernels.matmul_persistent import matmul_persistent
+from gputensor.triton_kernels.matmul_persistent import (
+    matmul_grouped,
+    matmul_persistent,
+    matmul_specialized,
+)
 
 # An operand is copied for the sake of wide loads if each of its elements is used so many times,
 # in a product that takes much longer than a launch.
 _PADDING_REUSE = 256
 _PADDING_MULTIPLY_ADDS = 2**30
 
-_SMALL_WEIGHT = 2**22  # elements: about what a GPU can have on the way at once
+
+class _MatmulOperands(NamedTuple):
+    a: Operand
+    b: Operand
+    out: Result
+    sums: Operand | None = None  # of a's rows
 
 
 @plans(Matmul)
-def plan_matmul(plan: Plan, primitive: Matmul, a: Operand, b: Operand, out: Operand) -> None:
-    _plan_product(plan, primitive, a, b, Result([stacked(out)]))
-
-
 @plans(MatmulThenMap)
-def plan_matmul_then_map(
-    plan: Plan, primitive: MatmulThenMap, a: Operand, b: Operand, *others: Operand
-) -> None:
-    program = primitive.map.program
-    extra_count = len(others) - len(program.results)
-    result = Result(others[extra_count:], others[:extra_count], program)
-    _plan_product(plan, primitive.matmul, a, b, result)
-
-
 @plans(MatmulWithRowSums)
-def plan_matmul_with_row_sums(
-    plan: Plan, primitive: MatmulWithRowSums, a: Operand, b: Operand, out: Operand, sums: Operand
+def plan_matmul(plan: Plan, primitive: Member, *operands: Operand) -> None:
+    matmul, product = _parsed(primitive, operands)
+    a, b, out, sums = product
+    if sums and not _takes_row_sums(plan, product):
+        plan_matmul(plan, matmul, *operands[:3])
+        plan_reduce(plan, Reduce("sum", (1,)), operands[0], viewed(sums, (*sums.shape, 1), (1, 0)))
+    elif b.shape[-1] == 1:
+        plan_matvec(plan, a, b, out)
+    elif a.shape[-2] == 1:
+        plan_matvec(plan, transposed(b), transposed(a), out)
+    else:
+        _plan_tiles(plan, product, matmul.allow_tf32 and a.dtype is f32)
+
+
+@plans(PaddedMatmul)
+def plan_padded_matmul(
+    plan: Plan, primitive: PaddedMatmul, a: Operand, b: Operand, out: Operand
 ) -> None:
+    _plan_tiles(
+        plan, _MatmulOperands(*simplified(a, b), Result([out])), primitive.matmul.allow_tf32
+    )
+
+
+@plans(MatmulGroup)
+def plan_matmul_group(plan: Plan, primitive: MatmulGroup, *operands: Operand) -> None:
+    member, count = primitive.member, primitive.count
+    results = 1 + isinstance(member, MatmulWithRowSums)
+    results = len(member.map.program.results) if isinstance(member, MatmulThenMap) else results
+    inputs = len(operands) // count - results
+    calls = [
+        (*operands[i * inputs :][:inputs], *operands[count * inputs + i * results :][:results])
+        for i in range(count)
+    ]
+    products = [_parsed(member, call)[1] for call in calls]
+    problems = [_problem(plan, product, False) for product in products]
+    is_dense = all(x.strides[0] and x.strides[1] == 1 for p in products for x in p.out.extras)
+    summable = all(_takes_row_sums(plan, product) for product in products if product.sums)
+    config = choose_for_group(plan, problems) if is_dense and summable else None
+    if config:
+        _launch_grouped(plan, problems, Choice(config, 1), products)
+    else:
+        for call in calls:
+            plan_matmul(plan, member, *call)
+
+
+def _parsed(primitive: Member, operands: Sequence[Operand]) -> tuple[Matmul, _MatmulOperands]:
+    (a, b), others = simplified(*operands[:2]), operands[2:]
+    if isinstance(primitive, MatmulThenMap):
+        program = primitive.map.program
+        extras = len(others) - len(program.results)
+        return primitive.matmul, _MatmulOperands(
+            a, b, Result(others[extras:], others[:extras], program)
+        )
+    matmul = primitive if isinstance(primitive, Matmul) else primitive.matmul
+    return matmul, _MatmulOperands(a, b, Result([stacked(others[0])]), *others[1:])
+
+
+def _takes_row_sums(plan: Plan, product: _MatmulOperands) -> bool:
     # Only halves pass through tensor cores unrounded. With `mma.sync`, a second product in the
     # loop makes Triton lay out the first one's warps badly, and spill.
-    if a.dtype.size_in_bytes == 2 and multiplies_from_shared(plan.gpu) and 1 not in out.shape:
-        _plan_tiles(plan, *simplified(a, b), Result([stacked(out)]), False, sums)
-    else:
-        plan_matmul(plan, primitive.matmul, a, b, out)
-        plan_reduce(plan, Reduce("sum", (1,)), a, viewed(sums, (*sums.shape, 1), (1, 0)))
+    is_half, shape = product.a.dtype.size_in_bytes == 2, product.out.outputs[0].shape
+    return is_half and multiplies_from_shared(plan.gpu) and 1 not in shape
 
 
-def _plan_product(plan: Plan, primitive: Matmul, a: Operand, b: Operand, out: Result) -> None:
-    a, b = simplified(a, b)
-    if b.shape[-1] == 1:
-        _plan_matvec(plan, a, b, out)
-    elif a.shape[-2] == 1:
-        _plan_matvec(plan, transposed(b), transposed(a), out)
-    else:
-        _plan_tiles(plan, a, b, out, primitive.allow_tf32 and a.dtype is f32)
-
-
-def _plan_tiles(
-    plan: Plan, a: Operand, b: Operand, out: Result, tf32: bool, sums: Operand | None = None
-) -> None:
-    (*batch_sizes, m, k), n = a.shape, b.shape[-1]
-    batches = prod(batch_sizes)
-    a, b = _widened(plan, a, b, out)
-    problem = Problem(
-        *(a.dtype, batches, m, n, k, tf32),
+def _problem(plan: Plan, product: _MatmulOperands, tf32: bool) -> MatmulProblem:
+    a, b, out, sums = product
+    batches, (rows, n) = prod(a.shape[:-2]), out.outputs[0].shape
+    return MatmulProblem(
+        *(a.dtype, batches, rows // batches, n, a.shape[-1], tf32),
         transposed=(is_transposed(a), is_transposed(b)),
         wide_loads=loads_wide(a) and loads_wide(b),
         wide_stores=out.vectorized,
@@ -105,38 +152,55 @@ def _plan_tiles(
         row_sums=sums is not None,
         epilogue=_epilogue(out),
     )
+
+
+def _plan_tiles(plan: Plan, product: _MatmulOperands, tf32: bool) -> None:
+    (a, b, out, sums), k = product, product.a.shape[-1]
+    a, b = _widened(plan, a, b, out)
+    problem = _problem(plan, _MatmulOperands(a, b, out, sums), tf32)._replace(k=k)
+    if turns_b(plan, problem):
+        b, problem = turned(plan, b), problem._replace(transposed=(problem.transposed[0], False))
     config, splits = choice = choose_config(plan, problem)
-    target = _target(plan, out, splits, problem.compute)
-    shares = sums and (sums if splits == 1 else plan.scratch((splits, m), problem.compute))
-    ones = ceil_div(n, config.n) * kernels.ONES.value if sums else 0  # columns that give the sums
-    launch = _launch_persistent if config.resident else _launch_pointers
-    launch(
-        *(plan, problem, config, splits * tile_count(problem, config), a, b, target),
-        warps=config.warps,
-        stages=config.stages,
-        multiply_adds=batches * m * (n + ones) * k,
-        row_sums=writes(shares) if shares else None,
-        batches=batches,
-        steps=ceil_div(k, splits * config.k),
-        SLICE=slice_width(plan.gpu, problem, choice),
-        BLOCK_M=config.m,
-        BLOCK_N=config.n,
-        BLOCK_K=config.k,
-    )
+    target = out.in_parts(plan, splits, problem.compute)
+    shares = sums and (sums if splits == 1 else plan.scratch((splits, problem.m), problem.compute))
+    if config.resident and shares:
+        _launch_grouped(plan, [problem], choice, [_MatmulOperands(a, b, target, shares)])
+    elif isinstance(config, Specialized):
+        _launch_specialized(plan, problem, choice, a, b, out.outputs[0])
+    elif config.resident:
+        _launch_persistent(plan, problem, choice, a, b, target)
+    else:
+        _launch_pointers(plan, problem, choice, _MatmulOperands(a, b, target, shares))
     if splits > 1:
-        plan_finish(plan, _parts(target, splits), out, (shares, sums) if shares and sums else None)
+        plan_finish(plan, target.parts(splits), out, (shares, sums) if shares and sums else None)
+
+
+def _settings(plan: Plan, problems: Sequence[MatmulProblem], choice: Choice) -> dict[str, Any]:
+    """What the launches of the tiled kernels have in common."""
+    (config, splits), first = choice, problems[0]
+    multiply_adds = 0
+    for problem in problems:
+        summing_tiles = 1 if config.resident else ceil_div(problem.n, config.n)
+        ones = problem.row_sums * summing_tiles * kernels.ONES.value  # columns that give the sums
+        multiply_adds += problem.batches * problem.m * (problem.n + ones) * problem.k
+    return {
+        "warps": config.warps,
+        "stages": config.stages,
+        "multiply_adds": multiply_adds,
+        "clocks": launch_clocks(plan.gpu, problems, choice),
+        "steps": ceil_div(first.k, splits * config.k),
+        "SLICE": slice_width(plan.gpu, first, choice),
+        "AHEAD": slices_ahead(first, choice),
+        "BLOCK_M": config.m,
+        "BLOCK_N": config.n,
+        "BLOCK_K": config.k,
+    }
 
 
 def _launch_pointers(
-    plan: Plan,
-    problem: Problem,
-    config: Config,
-    tiles: int,
-    a: Operand,
-    b: Operand,
-    out: Result,
-    **shared: Any,
+    plan: Plan, problem: MatmulProblem, choice: Choice, product: _MatmulOperands
 ) -> None:
+    (a, b, out, sums), config = product, choice.config
     m, n, k = problem.m, problem.n, problem.k
     a_hints, b_hints = hints(a), hints(b)
     extents, multiples = (*a.shape[-2:], *b.shape[-2:]), (*a_hints, *b_hints)
@@ -145,7 +209,9 @@ def _launch_pointers(
     beyond = max(beyond, out.overhang(config.m, config.n))
     plan.launch(
         kernels.matmul,
-        tiles,
+        choice.splits * tile_count(problem, config),
+        row_sums=sums and writes(sums),
+        batches=problem.batches,
         a=matrix_argument(a),
         b=matrix_argument(b),
         extents=None if exact else tuple(map(Int, extents, multiples)),
@@ -156,22 +222,17 @@ def _launch_pointers(
         PRECISION="tf32" if problem.tf32 else "ieee",
         COMPUTE=triton_type(problem.compute),
         INDEX=tile_index_type(beyond, a, b, *out.tensors),
-        **out.arguments(),
-        **shared,
+        **out.arguments(on_tensor_cores(plan.gpu, problem)),
+        **_settings(plan, [problem], choice),
     )
 
 
 def _launch_persistent(
-    plan: Plan,
-    problem: Problem,
-    config: Config,
-    tiles: int,
-    a: Operand,
-    b: Operand,
-    out: Result,
-    **shared: Any,
+    plan: Plan, problem: MatmulProblem, choice: Choice, a: Operand, b: Operand, out: Result
 ) -> None:
-    arguments = out.arguments()
+    config = choice.config
+    tiles = choice.splits * tile_count(problem, config)
+    arguments = out.arguments(quick=True)
     operands = arguments["out"] if out.program else ()
     plan.launch(
         matmul_persistent,
@@ -183,6 +244,8 @@ def _launch_persistent(
         outputs=tuple(stack_argument(writes(_unstacked(x, problem.m))) for x in out.outputs),
         scalars=operands[len(out.tensors) :],
         tile_count=tiles,
+        batches=problem.batches,
+        b_extents=_extents(b, problem),
         m=problem.m,
         n=out.width,
         k=problem.k,
@@ -190,7 +253,75 @@ def _launch_persistent(
         A_TRANSPOSED=problem.transposed[0],
         B_TRANSPOSED=problem.transposed[1],
         INDEX=tile_index_type(out.overhang(config.m, config.n), *out.tensors),
-        **shared,
+        **_settings(plan, [problem], choice),
+    )
+
+
+def _launch_specialized(
+    plan: Plan, problem: MatmulProblem, choice: Choice, a: Operand, b: Operand, out: Operand
+) -> None:
+    tiles, settings = tile_count(problem, choice.config), _settings(plan, [problem], choice)
+    del settings["SLICE"], settings["AHEAD"]
+    plan.launch(
+        matmul_specialized,
+        min(tiles, plan.gpu.multiprocessors),
+        descriptors=4,  # each group of warps that multiplies has its own for `out`
+        a=stack_argument(reads(a)),
+        b=stack_argument(reads(b)),
+        out=stack_argument(writes(_unstacked(out, problem.m))),
+        b_extents=_extents(b, problem),
+        tile_count=tiles,
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        B_TRANSPOSED=problem.transposed[1],
+        **settings,
+    )
+
+
+def _extents(b: Operand, problem: MatmulProblem) -> tuple[int, int]:
+    """It may be a padded copy, or lack rows or columns that count as zeros."""
+    return min(b.shape[-2], problem.k), min(b.shape[-1], problem.n)
+
+
+def _launch_grouped(
+    plan: Plan,
+    problems: Sequence[MatmulProblem],
+    choice: Choice,
+    products: Sequence[_MatmulOperands],
+) -> None:
+    config, first, out = choice.config, problems[0], products[0].out
+    counts = [choice.splits * tile_count(problem, config) for problem in problems]
+    # Every group has as many members, so that all share one variant. The spare ones get no tile.
+    spare = MOST_MEMBERS - len(products) if len(products) > 1 else 0
+    a, b, results, sums = zip(*products, *[products[-1]] * spare)
+    arguments = out.arguments(quick=True)
+
+    def matrices(access: Callable[[Operand], Pointer], each: Sequence[Operand]) -> Argument:
+        strides = (Int(max(x.strides[-2:]), VECTOR_BYTES // x.dtype.size_in_bytes) for x in each)
+        return tuple(map(access, each)), tuple(strides)
+
+    tensors = [x for result in results for x in result.tensors]
+    plan.launch(
+        matmul_grouped,
+        sum(counts),
+        descriptors=2 + len(out.outputs),
+        a=matrices(reads, a),
+        b=matrices(reads, b),
+        extras=tuple(matrices(reads, each) for each in zip(*(x.extras for x in results))),
+        outputs=tuple(matrices(writes, each) for each in zip(*(x.outputs for x in results))),
+        scalars=arguments["out"][len(out.tensors) :] if out.program else (),
+        row_sums=tuple(map(writes, sums)) if first.row_sums else None,
+        first_tiles=tuple(accumulate((*counts, *[0] * spare)[:-1], initial=0)),
+        ms=tuple(problem.m for problem in (*problems, *[problems[-1]] * spare)),
+        ns=tuple(result.width for result in results),
+        k=first.k,
+        splits=choice.splits,
+        EPILOGUE=arguments["EPILOGUE"],
+        A_TRANSPOSED=first.transposed[0],
+        B_TRANSPOSED=first.transposed[1],
+        INDEX=tile_index_type(max(x.overhang(config.m, config.n) for x in results), *tensors),
+        **_settings(plan, problems, choice),
     )
 
 
@@ -223,59 +354,9 @@ def _unstacked(x: Operand, m: int) -> Operand:
 def _epilogue(out: Result) -> Epilogue:
     return Epilogue(
         steps=len(out.program.steps) if out.program else 0,
+        instructions=instructions_of(out.program) if out.program else Instructions(),
+        written=sum(x.dtype.size_in_bytes for x in out.outputs),
         stored=sum(dtype.size_in_bytes for dtype in {x.dtype for x in out.outputs}),
         loaded=sum(x.dtype.size_in_bytes for x in out.extras if all(x.strides)),
         has_extras=bool(out.extras),
     )
-
-
-def _plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> None:
-    *batch_sizes, m, k = matrix.shape
-    batches, compute, lengths = prod(batch_sizes), sum_dtype(matrix.dtype), hints(matrix)
-    tile = _matvec_tile(matrix, compute)
-    row_blocks = batches * ceil_div(m, tile.rows)
-    splits, steps = split_rows(plan.gpu, tile, row_blocks, k)
-    target = _target(plan, out, splits, compute)
-    beyond = max(overhang(matrix, tile.rows, tile.columns), overhang(vector, tile.columns, 0))
-    if target.program:
-        beyond = max(beyond, target.overhang(ceil_div(tile.rows, out.width.value), 0))
-    plan.launch(
-        kernels.matvec,
-        splits * row_blocks,
-        warps=tile.warps,
-        multiply_adds=batches * m * k,
-        matrix=matrix_argument(matrix),
-        vector=matrix_argument(vector),
-        batch_sizes=tuple(batch_sizes),
-        batches=batches,
-        m=Int(m, lengths.rows),
-        k=Int(k, max(lengths.columns, hints(vector).rows)),
-        steps=steps,
-        width=out.width if target.program else None,
-        COMPUTE=triton_type(compute),
-        INDEX=tile_index_type(beyond, matrix, vector, *target.tensors),
-        **target.arguments(),
-        **tile.constants,
-    )
-    if splits > 1:
-        plan_finish(plan, _parts(target, splits), out)
-
-
-def _matvec_tile(matrix: Operand, compute: AnyDType) -> Tile:
-    """A small weight's time is the memory's latency once for each step, so it takes only one."""
-    m, k = matrix.shape[-2:]
-    tile = reduction_tile(m, k, is_transposed(matrix), compute)
-    elements, width = tile.rows * tile.columns, next_power_of_2(k)
-    if tile.axis == 1 and tile.columns < width <= elements and prod(matrix.shape) <= _SMALL_WEIGHT:
-        return tile._replace(rows=elements // width, columns=width)
-    return tile
-
-
-def _target(plan: Plan, out: Result, splits: int, compute: AnyDType) -> Result:
-    rows, n = out.outputs[0].shape
-    return out if splits == 1 else Result([plan.scratch((splits * rows, n), compute)])
-
-
-def _parts(target: Result, splits: int) -> Operand:
-    (parts,) = target.outputs
-    return parts.viewed(row_major((splits, target.elements // splits)))

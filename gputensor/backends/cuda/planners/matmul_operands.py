@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, reads, writes
+from gputensor.backends.cuda.planners.elementwise import plan_copy
 from gputensor.backends.cuda.planners.tiling import (
     hint_stride,
     merge_dims,
@@ -12,8 +13,7 @@ from gputensor.backends.cuda.planners.tiling import (
     tile_index_type,
     vector_length,
 )
-from gputensor.core.layout import Layout, Shape
-from gputensor.core.rounding import ceil_div, rounded_up
+from gputensor.core.layout import Layout, Shape, ceil_div, rounded_up
 from gputensor.triton_kernels import matmul as kernels
 
 _LINE_BYTES = 128
@@ -26,7 +26,7 @@ _DESCRIBED_STRIDE_LIMIT = 2**40  # bytes
 
 def simplified(a: Operand, b: Operand) -> tuple[Operand, Operand]:
     """The operands with the fewest batch dims, at least one, and stride 0 at dims of size 1."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
+    m, k = a.shape[-2:]
     # Merging m with the batch dims folds into it those that b is broadcast over: one tall product
     # wastes fewer rows of its tiles than many short ones.
     sizes, (a_strides, b_strides) = merge_dims(a.shape[:-1], a.strides[:-1], (*b.strides[:-2], 0))
@@ -37,7 +37,7 @@ def simplified(a: Operand, b: Operand) -> tuple[Operand, Operand]:
         row_stride = 0
     return (
         viewed(a, (*sizes, m, k), (*a_strides, row_stride, a.strides[-1])),
-        viewed(b, (*sizes, k, n), (*b_strides, *b.strides[-2:])),
+        viewed(b, (*sizes, *b.shape[-2:]), (*b_strides, *b.strides[-2:])),
     )
 
 
@@ -131,3 +131,12 @@ def padded(plan: Plan, x: Operand) -> Operand:
     )
     repeated = viewed(copy, copy.shape, copy.strides).strides
     return viewed(copy, (*batch, rows, width), repeated)
+
+
+def turned(plan: Plan, x: Operand) -> Operand:
+    """A copy whose rows run along memory."""
+    *batch, rows, columns = x.shape
+    distinct = (*(size if stride else 1 for size, stride in zip(batch, x.strides)), rows, columns)
+    copy = plan.scratch(distinct, x.dtype)
+    plan_copy(plan, viewed(x, distinct, x.strides), copy)
+    return viewed(copy, x.shape, viewed(copy, distinct, copy.strides).strides)

@@ -1,18 +1,32 @@
-"""Plans for RMS norm, layer norm and their gradients."""
+"""Plans for RMS, layer, batch and group norm."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from gputensor.backends.cuda.launch import CallScalar, Operand
-from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
-from gputensor.backends.cuda.planners.results import Result, plan_finish, stacked
-from gputensor.backends.cuda.planners.rows import Rows, launch_rows
-from gputensor.backends.cuda.planners.tiling import split_rows
-from gputensor.core.fused.layer_norm import LayerNorm, LayerNormBackward
-from gputensor.core.fused.rms_norm import RmsNorm, RmsNormBackward
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, writes
+from gputensor.backends.cuda.planners.reductions import (
+    ReductionPass,
+    Result,
+    plan_finish,
+    plan_sum_of_parts,
+    stacked,
+)
+from gputensor.backends.cuda.planners.tiling import Rows, launch_rows, split_rows
+from gputensor.core.layout import Layout, broadcast, ceil_div
+from gputensor.core.primitives import (
+    CenteredSums,
+    LayerNorm,
+    LayerNormBackward,
+    Moments,
+    RmsNorm,
+    RmsNormBackward,
+)
 from gputensor.triton_kernels import layer_norm, rms_norm
+from gputensor.triton_kernels import moments as kernels
+
+# Plans for RMS norm, layer norm and their gradients.
 
 
 @plans(RmsNorm)
@@ -57,7 +71,7 @@ def _plan_forward(
 @plans(RmsNormBackward)
 def plan_rms_norm_backward(plan: Plan, primitive: RmsNormBackward, *operands: Operand) -> None:
     grad, x, weight, *addend, grad_x, grad_weight = operands
-    backward = _Backward(plan, grad, x, weight, addend, grad_x)
+    backward = _NormGradients(plan, grad, x, weight, addend, grad_x)
     sums = backward.row_sums(rms_norm.rms_norm_backward_sums, rms_norm.ROW_SUMS.value)
     backward.gradients(rms_norm.rms_norm_backward, sums, weight_shares=grad_weight)
 
@@ -67,7 +81,7 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     input_count = 2 + primitive.weighted + primitive.adds
     (grad, x, *optional), (grad_x, *wanted) = operands[:input_count], operands[input_count:]
     weight = optional[0] if primitive.weighted else None
-    backward = _Backward(plan, grad, x, weight, optional[primitive.weighted :], grad_x)
+    backward = _NormGradients(plan, grad, x, weight, optional[primitive.weighted :], grad_x)
     backward.gradients(
         layer_norm.layer_norm_backward,
         backward.row_sums(layer_norm.layer_norm_backward_sums, layer_norm.ROW_SUMS.value),
@@ -76,7 +90,7 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     )
 
 
-class _Backward:
+class _NormGradients:
     """The launches for either norm's gradients."""
 
     def __init__(
@@ -137,3 +151,65 @@ class _Backward:
         if groups > 1 and wanted:
             (parts, out), *second = zip(shares.values(), wanted.values())
             plan_finish(plan, parts, Result([stacked(out)]), *second)
+
+
+# Plans for the reductions of batch and group norm.
+
+# The parts are in cache, and there may be a thousand to each of a few rows.
+_JOINED_ROWS, _JOINED_SPLITS = 8, 128
+
+
+@plans(Moments)
+def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) -> None:
+    center = outputs[0]
+    walk, rows = (
+        ReductionPass(plan.gpu, primitive.dims, [x], center, x.dtype, "sum"),
+        prod(center.shape),
+    )
+    parts = [plan.scratch((walk.splits, rows), center.dtype) for _ in range(4 * (walk.splits > 1))]
+    plan.launch(
+        kernels.moments,
+        walk.programs,
+        x=walk.tensors[0],
+        outputs=tuple(map(writes, parts or outputs)),
+        out_strides=walk.out_strides,
+        **_arguments(walk),
+    )
+    if parts:
+        plan.launch(
+            kernels.join_moments,
+            ceil_div(rows, _JOINED_ROWS),
+            parts=tuple(map(reads, parts)),
+            outputs=tuple(map(writes, outputs)),
+            rows=rows,
+            splits=walk.splits,
+            ROWS=_JOINED_ROWS,
+            SPLITS=_JOINED_SPLITS,
+            INDEX=index_type(x),
+        )
+
+
+@plans(CenteredSums)
+def plan_centered_sums(
+    plan: Plan, primitive: CenteredSums, grad: Operand, x: Operand, center: Operand, out: Operand
+) -> None:
+    first = out.viewed(Layout(out.shape[1:], out.strides[1:], out.layout.offset))
+    inputs = [grad, x, center.viewed(broadcast(center.layout, x.shape))]
+    walk = ReductionPass(plan.gpu, primitive.dims, inputs, first, x.dtype, "sum")
+    target = out if walk.splits == 1 else plan.scratch((walk.splits, *out.shape), out.dtype)
+    plan.launch(
+        kernels.centered_sums,
+        walk.programs,
+        grad=walk.tensors[0],
+        x=walk.tensors[1],
+        center=walk.tensors[2][:2],
+        out=(writes(target), walk.out_strides),
+        **_arguments(walk),
+    )
+    if walk.splits > 1:
+        plan_sum_of_parts(plan, target, out)
+
+
+def _arguments(walk: ReductionPass) -> dict[str, Any]:
+    wanted = ("shape", "steps", "warps", "ROWS", "COLUMNS", "AXIS")
+    return {"INDEX": walk.index, **{name: walk.arguments[name] for name in wanted}}

@@ -6,8 +6,8 @@ from typing import Any
 from gputensor.backends.cuda.launch import Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import hint_strides, tile_index_type, vector_length
-from gputensor.core.fused.pooling import WindowMax, Windows, WindowSpread, WindowSum
-from gputensor.core.rounding import ceil_div
+from gputensor.core.layout import ceil_div
+from gputensor.core.primitives import WindowMax, Windows, WindowSpread, WindowSum
 from gputensor.triton_kernels import pooling as kernels
 
 # (the longest inner dim that it is for, pixels, inner). Vectors are 16 bytes in the last two.

@@ -1,16 +1,23 @@
-"""Random: one launch, in which each lane computes one Philox block."""
+"""Plans for random numbers and dropout."""
 
 from math import prod
 
-from gputensor.backends.cuda.launch import Operand
+from gputensor.backends.cuda.launch import CallScalar, Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, writes
-from gputensor.core.primitives import Random
-from gputensor.core.rounding import ceil_div
+from gputensor.backends.cuda.planners import tiling
+from gputensor.core.dtypes import i32, i64
+from gputensor.core.layout import ceil_div
+from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, Tickets
+from gputensor.triton_kernels import dropout as kernels
 from gputensor.triton_kernels.random import fill_random
+from gputensor.triton_kernels.tickets import draw_tickets
+
+# Random: one launch, in which each lane computes one Philox block.
 
 BLOCK = 512
 WARPS = 8
 PHILOX_BYTES = 32
+_MOST_OFFSETS = 48
 
 
 @plans(Random)
@@ -26,4 +33,48 @@ def plan_random(plan: Plan, primitive: Random, state: Operand, out: Operand) -> 
         count=count,
         DISTRIBUTION=primitive.distribution,
         BLOCK=BLOCK,
+    )
+
+
+@plans(Tickets)
+def plan_tickets(plan: Plan, _: Tickets, state: Operand, *offsets: Operand) -> None:
+    for first in range(0, len(offsets), _MOST_OFFSETS):
+        batch = offsets[first : first + _MOST_OFFSETS]
+        spare = batch[-1:] * (_MOST_OFFSETS - len(batch))  # so that there is one variant
+        plan.launch(
+            draw_tickets,
+            len(batch),
+            warps=1,
+            state=reads(state),
+            tickets=tuple(map(writes, batch + spare)),
+            first=first,
+            salt=CallScalar(0, i64),
+        )
+
+
+# Dropout: one launch, in which each thread computes two Philox blocks.
+
+_BLOCKS = 256
+_ELEMENTS = _BLOCKS * WORDS_PER_BLOCK
+
+
+@plans(Dropout)
+def plan_dropout(
+    plan: Plan, primitive: Dropout, x: Operand, rng_offset: Operand, out: Operand
+) -> None:
+    sizes, (strides,) = tiling.merge_dims(x.shape, x.strides)
+    length = tiling.vector_length(x.dtype, sizes[-1], *strides)
+    plan.launch(
+        kernels.dropout,
+        ceil_div(prod(sizes), _ELEMENTS),
+        x=reads(x),
+        ticket=reads(rng_offset),
+        out=writes(out),
+        count=Int(prod(sizes), length),
+        sizes=tiling.hint_sizes(sizes, length),
+        strides=tiling.hint_strides(strides, length),
+        threshold=CallScalar(0, i32),
+        gain=CallScalar(1, x.dtype._compute),
+        BLOCKS=_BLOCKS,
+        INDEX=tiling.tile_index_type(tiling.overhang(_ELEMENTS, sizes, strides), x, out),
     )

@@ -1,16 +1,16 @@
 """What the planners of hand-written kernels share: orders of dims, alignment hints and splits."""
 
+from collections.abc import Sequence
 from math import inf, prod
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import VECTOR_BYTES, Const, Int, Operand
-from gputensor.backends.cuda.plan import index_type
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, Operand, Pointer
+from gputensor.backends.cuda.plan import Plan, index_type, reads, triton_type, writes
 from gputensor.core.dtypes import AnyDType
-from gputensor.core.layout import Shape, coalesce
-from gputensor.core.rounding import ceil_div
+from gputensor.core.layout import Shape, ceil_div, coalesce
 
 # Warps to a multiprocessor that keep enough loads in flight to cover the memory's latency.
 _BUSY_WARPS = 32
@@ -94,3 +94,165 @@ def split_rows(gpu: Gpu, tile: Tile, row_blocks: int, columns: int, most: float 
     wanted = max(min(to_fill_gpu, tiles // _FEWEST_STEPS), ceil_div(tiles, _MOST_STEPS))
     steps = ceil_div(tiles, int(min(wanted, most)))
     return ceil_div(tiles, steps), steps
+
+
+# For kernels that work along the last dim, with the helpers of `triton_kernels.rows`.
+
+# Half of a multiprocessor's registers: what the tiles that a kernel holds at once may fill.
+_HELD_BYTES = 128 * 1024
+
+_WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_SMALLEST_TILE_BYTES = 8 * 1024
+_STREAMING_WIDTH = 4096
+
+# Where a column runs along memory, 16 rows of a half fill the 32 bytes that any load fetches.
+# Where a column has fewer, the next one follows it.
+_HEIGHTS_ACROSS = (4, 8, 16)
+_MOST_BYTES_ACROSS = 32 * 1024  # such a tile may be transposed through shared memory
+
+# The warps of a norm's backward kernel on one multiprocessor, at up to 128 registers a thread.
+_RESIDENT_WARPS = 16
+
+# With fewer rows to a group, its f32 partial sums would weigh much against the rows themselves.
+_FEWEST_GROUP_ROWS = 8
+
+
+class Rows:
+    """Tensors of one shape, seen as rows. The first one's layout decides the order of the walk."""
+
+    def __init__(self, *operands: Operand) -> None:
+        first = operands[0]
+        self.columns = first.shape[-1]
+        self.compute = first.dtype._compute
+        self._element_bytes = first.dtype.size_in_bytes
+        self._sizes, strides = memory_order(first.shape[:-1], *(o.strides[:-1] for o in operands))
+        self.count = prod(self._sizes)
+        self._strides = dict(zip(operands, strides))
+        # A tile across memory also serves tensors that lie along it, but not the other way round.
+        across = any(
+            spacing(down[-1]) < spacing(o.strides[-1]) and (o is first or o.strides[-1])
+            for o, down in self._strides.items()
+        )
+        self.axis = 0 if across else 1
+        heights = _HEIGHTS_ACROSS if across else (1,)
+        self._fewest_rows = next((n for n in heights if n >= self._sizes[-1]), heights[-1])
+
+    @property
+    def are_vectorized(self) -> bool:
+        return all(o.aligned and self._vector_length(o) > 1 for o in self._strides)
+
+    def whole_tile(self, held: int) -> Tile | None:
+        """A tile of whole rows, unless they are too wide for a kernel to keep `held` such tiles."""
+        size = self.compute.size_in_bytes
+        width = next((width for width in _WIDTHS if width >= self.columns), None)
+        if width is None:
+            return None
+        rows = max(_SMALLEST_TILE_BYTES // (width * size), self._fewest_rows)
+        most_bytes = min(_HELD_BYTES // held, _HELD_BYTES if self.axis else _MOST_BYTES_ACROSS)
+        tile_bytes = rows * width * size
+        # Sixteen f32 to a thread, and more only where 1024 threads are not enough.
+        warps = min(tile_bytes // (32 * 64), 32)
+        return Tile(rows, width, self.axis, warps) if tile_bytes <= most_bytes else None
+
+    def streaming_tile(self) -> Tile:
+        """A tile for stepping along rows that are too wide to hold."""
+        rows, warps = self._fewest_rows, 2 * self.compute.size_in_bytes
+        return Tile(rows, _STREAMING_WIDTH // rows, self.axis, warps)
+
+    def groups(self, gpu: Gpu, tile: Tile) -> int:
+        """How many programs share the rows of a block of columns, in a kernel that sums down it."""
+        resident = gpu.multiprocessors * _RESIDENT_WARPS // tile.warps
+        most = ceil_div(self.count, max(tile.rows, _FEWEST_GROUP_ROWS))
+        return max(min(ceil_div(resident, ceil_div(self.columns, tile.columns)), most), 1)
+
+    def stages(self, gpu: Gpu, tile: Tile, loads: int) -> int:
+        """So few groups cannot hide each other's loads, so each fetches ahead to shared memory."""
+        if not self.are_vectorized:
+            return 1
+        step_bytes = loads * tile.rows * tile.columns * self._element_bytes
+        room = gpu.shared_memory // 2 * tile.warps // _RESIDENT_WARPS
+        return 1 + min(room // step_bytes, 2)
+
+    def blocks(self, tile: Tile) -> int:
+        return ceil_div(self.count, tile.rows)
+
+    def tensor(self, pointer: Pointer) -> Argument:
+        operand = pointer.operand
+        length = self._vector_length(operand)
+        row_strides = hint_strides(self._strides[operand], length)
+        # In a loop, Triton 3.6 forgets a nested tuple's constant unless an outer one follows.
+        vector = Const(self._realigned_vector())
+        return pointer, row_strides, hint_stride(operand.strides[-1], length), vector
+
+    def per_column(self, vector: Operand) -> Argument:
+        return reads(vector), hint_stride(vector.strides[0], 1)
+
+    def arguments(self, tile: Tile) -> dict[str, Any]:
+        """The arguments that every row kernel takes."""
+        along = [self._vector_length(o) for o in self._strides if o.strides[-1] == 1]
+        across = [self._vector_length(o) for o in self._strides if o.strides[-1] != 1]
+        row_hint = max(across, default=1)
+        shape = (
+            hint_sizes(self._sizes, row_hint),
+            Int(self.count, row_hint),
+            Int(self.columns, max(along, default=1)),
+        )
+        beyond = max(
+            overhang(tile.rows, self._sizes, strides) + tile.columns * operand.strides[-1]
+            for operand, strides in self._strides.items()
+        )
+        index = tile_index_type(beyond, *self._strides)
+        return {"shape": shape, "warps": tile.warps, "INDEX": index, **tile.constants}
+
+    def _realigned_vector(self) -> int:
+        """The `vector` of `locate_step`, if all tensors' rows are out of line by the same, or 0."""
+        length = VECTOR_BYTES // self._element_bytes
+        if self.columns <= 4 * _STREAMING_WIDTH or not self.axis:  # the last tile would weigh much
+            return 0
+        skews = {tuple(stride % length for stride in each) for each in self._strides.values()}
+        dense = all(
+            o.aligned and o.strides[-1] == 1 and o.dtype.size_in_bytes == self._element_bytes
+            for o in self._strides
+        )
+        narrow = any(self._vector_length(o) == 1 for o in self._strides)
+        return length if dense and narrow and len(skews) == 1 else 0
+
+    def _vector_length(self, operand: Operand) -> int:
+        *outer, inner = self._strides[operand]
+        if 1 in outer:  # it is contiguous along a dim that no tile runs along
+            return 1
+        extent = self.columns if operand.strides[-1] == 1 else self._sizes[-1]
+        return vector_length(operand.dtype, extent, *outer, inner, operand.strides[-1])
+
+
+def launch_rows(
+    plan: Plan,
+    rows: Rows,
+    whole_kernel: Any,
+    wide_kernel: Any,
+    held: int,
+    statistics: Sequence[str],
+    **arguments: Any,
+) -> None:
+    """Launch `whole_kernel` if a tile can hold whole rows, else the stages of `wide_kernel`.
+
+    `statistics` names the wide kernel's parameters for what a split's scan leaves to be merged.
+    """
+    if tile := rows.whole_tile(held):
+        plan.launch(whole_kernel, rows.blocks(tile), **arguments, **rows.arguments(tile))
+        return
+    tile = rows.streaming_tile()
+    splits, steps = split_rows(plan.gpu, tile, rows.blocks(tile), rows.columns, most=tile.columns)
+    arguments |= rows.arguments(tile) | {"steps": steps, "COMPUTE": triton_type(rows.compute)}
+    programs = rows.blocks(tile) * splits
+    if splits == 1:
+        unused: dict[str, Any] = dict.fromkeys(statistics)
+        plan.launch(wide_kernel, programs, SCAN=True, WRITE=True, **unused, **arguments)
+        return
+    tables = {name: plan.scratch((rows.count, splits), rows.compute) for name in statistics}
+    scan: dict[str, Any] = {name: (writes(table), splits) for name, table in tables.items()}
+    merge: dict[str, Any] = {name: (reads(table), splits) for name, table in tables.items()}
+    # The scan is not given `out`, so that a count of the bytes moved sees it written once.
+    scan["out"] = None
+    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **arguments | scan)
+    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **arguments | merge)

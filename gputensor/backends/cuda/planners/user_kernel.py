@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import prod
 
+from gputensor.backends.cuda.compiling.compiler import compile_launch
 from gputensor.backends.cuda.launch import (
     VECTOR_BYTES,
     Access,
@@ -15,31 +16,23 @@ from gputensor.backends.cuda.launch import (
     Pointer,
 )
 from gputensor.backends.cuda.plan import Plan, plans, updates
-from gputensor.backends.cuda.runtimes.compiler import compile_launch
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import bool_, u8
-from gputensor.core.fused.user_kernel import (
-    AlignedArgument,
-    ConstantArgument,
-    KernelArgument,
-    ScalarArgument,
-    TensorArgument,
-    UserKernel,
-)
 from gputensor.core.layout import MAX_ELEMENTS, row_major
 
 
-@plans(UserKernel)
-def plan_user_kernel(plan: Plan, call: UserKernel, *operands: Operand) -> None:
-    def placed(argument: KernelArgument) -> Argument:
+@plans(prims.UserKernel)
+def plan_user_kernel(plan: Plan, call: prims.UserKernel, *operands: Operand) -> None:
+    def placed(argument: prims.KernelArgument) -> Argument:
         match argument:
-            case TensorArgument(number, written):
+            case prims.TensorArgument(number, written):
                 access = Access.READ | Access.WRITE if written else Access.READ
                 return Pointer(operands[number], access, as_i1=operands[number].dtype is bool_)
-            case ScalarArgument(number, dtype):
+            case prims.ScalarArgument(number, dtype):
                 return CallScalar(number, dtype)
-            case AlignedArgument(value, wide):
+            case prims.AlignedArgument(value, wide):
                 return Int(value, VECTOR_BYTES, wide)
-            case ConstantArgument(value):
+            case prims.ConstantArgument(value):
                 return Const(value)
         return tuple(map(placed, argument))
 

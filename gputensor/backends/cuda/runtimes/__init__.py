@@ -1,1 +1,1 @@
-"""What carries launches out: CuPy on a GPU, or a checking interpreter on the host."""
+"""What carries launches out: CuPy on a GPU, or the counter of a dry run."""

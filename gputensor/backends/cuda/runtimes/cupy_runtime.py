@@ -4,6 +4,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,13 +13,19 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
+from gputensor.backends.cuda.compiling.compiler import compile_ahead, compile_launch
+from gputensor.backends.cuda.compiling.ptxas import CompiledKernel
+from gputensor.backends.cuda.driver import Libcuda
 from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
-from gputensor.backends.cuda.libcuda import Libcuda
-from gputensor.backends.cuda.runtimes.compiler import CompiledKernel, compile_ahead, compile_launch
-from gputensor.backends.cuda.runtimes.context import Context
-from gputensor.backends.cuda.runtimes.graphs import record_graph
-from gputensor.backends.cuda.runtimes.launcher import make_launcher
-from gputensor.core.backend import Bytes, Reading
+from gputensor.backends.cuda.runtimes.launcher import (
+    FIRST_ARCH,
+    FIRST_DRIVER,
+    Context,
+    make_launcher,
+    waiting_first,
+)
+from gputensor.core.backend import Reading
+from gputensor.core.dtypes import Bytes
 
 T = TypeVar("T")
 
@@ -33,7 +41,7 @@ _MOST_QUEUED_PIECES = 32
 _LARGE_BYTES = 1 << 20
 
 
-class _Block:
+class _Allocation:
     """As much of a CuPy array of bytes as is used here. A whole one is slow to make."""
 
     __slots__ = ("data", "nbytes")
@@ -48,6 +56,7 @@ class CupyRuntime:
     def __init__(self, libcuda: Libcuda, index: int) -> None:
         self.gpu = libcuda.describe(index)
         self._driver_major = libcuda.version.major
+        self.can_start_early = self.gpu.arch >= FIRST_ARCH and libcuda.version >= FIRST_DRIVER
         self.context = Context(libcuda, index)
         self.stream = self.context.call(cupy.cuda.Stream)
         # Pools of our own: their blocks are used only on our stream, so a freed one can be handed
@@ -60,7 +69,7 @@ class CupyRuntime:
         self._unused: list[object] = []  # graphs and events, to destroy with this GPU selected
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
-        block, malloc = _Block(), self._pools[nbytes >= _LARGE_BYTES].malloc
+        block, malloc = _Allocation(), self._pools[nbytes >= _LARGE_BYTES].malloc
         try:
             block.data = self.context.call(malloc, nbytes)
         except MemoryError:  # CuPy has emptied this pool in vain, and knows nothing of the other
@@ -132,6 +141,9 @@ class CupyRuntime:
 
     def _launcher(self, launch: Launch, stream: Any) -> Launcher:
         kernel = compile_launch(launch, self.gpu, self._driver_major)
+        if launch.early:
+            waiting = waiting_first(kernel)
+            launch, kernel = replace(launch, early=waiting is not None), waiting or kernel
         if kernel not in self._functions:
             self._functions[kernel] = self._making_room(_load, kernel)
         return make_launcher(launch, kernel, self._functions[kernel], self.context, stream.ptr)
@@ -175,3 +187,27 @@ def _load(kernel: CompiledKernel) -> int:
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(function, attribute, kernel.shared_memory)
     return function
+
+
+# Records launches as a CUDA graph.
+
+
+def record_graph(
+    launches: Sequence[BoundLaunch], launcher_on: Callable[[Launch, Any], Launcher]
+) -> Any:
+    """A `cupy.cuda.Graph` for any stream of the selected GPU. It holds copies of the parameters."""
+    # On a stream of its own, the recording cannot swallow other threads' work. As that is
+    # non-blocking, their use of the null stream cannot break the recording either.
+    stream = cupy.cuda.Stream(non_blocking=True)
+    launchers = [launcher_on(each.launch, stream) for each in launches]
+    try:
+        # The other modes forbid calls such as cudaFree meanwhile, and a finalizer may make one.
+        stream.begin_capture(runtime.streamCaptureModeRelaxed)
+        for launcher, (_, addresses, scalars) in zip(launchers, launches):
+            launcher(addresses, scalars)
+        return stream.end_capture()
+    except BaseException:
+        # While any stream is capturing, nobody can wait for the whole device.
+        with suppress(runtime.CUDARuntimeError):
+            runtime.graphDestroy(runtime.streamEndCapture(stream.ptr))
+        raise

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,16 +10,15 @@ from pathlib import Path
 
 import triton
 
-from gputensor.backends.cuda import costs
-from gputensor.backends.cuda.discovery import DRIVER_RELEASES
+from gputensor.backends.cuda import time_model
+from gputensor.backends.cuda.compiling.compiler import compile_ahead, compile_launch
+from gputensor.backends.cuda.compiling.ptxas import choose_ptxas
+from gputensor.backends.cuda.driver import DRIVER_RELEASES
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import BoundLaunch, Launch, Launcher
-from gputensor.backends.cuda.runtimes.compiler import compile_ahead, compile_launch
-from gputensor.backends.cuda.runtimes.ptxas import choose_ptxas
-from gputensor.core.backend import Bytes
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import DeviceError, MetaTensorError
-from gputensor.core.rounding import rounded_up
+from gputensor.core.layout import rounded_up
 
 _ALIGNMENT = 512  # of CuPy's pool
 
@@ -27,12 +26,15 @@ _ALIGNMENT = 512  # of CuPy's pool
 @dataclass
 class Counts:
     launches: Counter[str] = field(default_factory=Counter)  # by the kernel's name
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     bytes_moved: int = 0
     flops: int = 0
     graph_replays: int = 0
 
 
 class DryRuntime:
+    can_start_early = False
+
     def __init__(self, gpu: Gpu, compile_kernels: bool) -> None:
         self.gpu = gpu
         self.counts = Counts()
@@ -97,9 +99,11 @@ class DryRuntime:
         pass
 
     def _count(self, launch: Launch, addresses: Sequence[int], scalars: Sequence[Scalar]) -> None:
-        self.counts.launches[launch.kernel.__name__] += 1
-        self.counts.bytes_moved += costs.bytes_moved(launch, addresses)
-        self.counts.flops += costs.flops(launch, scalars)
+        name, moved = launch.kernel.__name__, time_model.bytes_moved(launch, addresses)
+        self.counts.launches[name] += 1
+        self.counts.seconds[name] += time_model.seconds(launch, self.gpu, moved)
+        self.counts.bytes_moved += moved
+        self.counts.flops += time_model.flops(launch, scalars)
 
 
 def _drivers_to_compile_for(gpu: Gpu) -> list[int | None]:

@@ -1,0 +1,116 @@
+"""Small workloads that reach each hand-written kernel, on its wide, split and strided paths too."""
+
+from collections.abc import Callable
+from unittest import mock
+
+import gputensor as gt
+from gputensor.backends.cuda.planners.matmul_choice import HOPPER_SPECIALIZED, Choice
+from gputensor.nn import functional as F
+
+
+def leaf(*shape: int) -> gt.FloatTensor:
+    return gt.zeros(shape, requires_grad=True)
+
+
+def row_ops(x: gt.FloatTensor) -> None:
+    weight, labels = leaf(x.shape[-1]), gt.zeros(x.shape[:-1], dtype=gt.i64)
+    _ = x.softmax(-1).backward(x.detach())
+    _ = x.rms_norm(weight, 1e-6).backward(x.detach())
+    _ = F.layer_norm(x, weight.shape, weight, weight).backward(x.detach())
+    _ = F.cross_entropy(x.transpose(1, 2), labels, label_smoothing=0.1).backward()
+
+
+def across(columns: int) -> gt.FloatTensor:
+    """Memory runs across the rows, which have two dims: so a nested tuple holds a constant."""
+    return leaf(3, columns, 20).transpose(1, 2)
+
+
+def odd_rows() -> None:
+    x = leaf(600, 20001)
+    _ = F.cross_entropy(x, gt.zeros(600, dtype=gt.i64)).backward()
+    _ = x.softmax(-1).backward(x.detach())
+
+
+def sums() -> None:
+    x = across(40000).detach()
+    x.max(-1), x.argmax(-1), x.cumsum(-1), x.T @ x.T.transpose(1, 2)
+    x[:, :1] @ x.transpose(1, 2)
+
+
+def large_products() -> None:
+    odd = gt.zeros((2048, 2047), dtype=gt.bf16)
+    odd @ odd.T
+
+
+def indexing() -> None:
+    table, rows = leaf(50, 6).T, gt.zeros(5000, dtype=gt.i32)
+    _ = table[rows].backward()
+    table.detach()[rows] = 1
+
+
+def decoding() -> None:
+    query, cache, angles = gt.zeros((1, 2, 1, 16)), gt.zeros((1, 2, 4096, 16)), gt.rand((1, 8))
+    F.scaled_dot_product_attention(F.rope(query, angles, angles), cache, cache)
+
+
+def training() -> None:
+    x = leaf(1, 32, 2, 16)
+    heads = F.dropout(x, 0.1).cast(gt.bf16).transpose(1, 2)
+    grads = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).backward()
+    grads.clip_grad_norm(1.0)
+
+
+def pooling_and_channel_norms() -> None:
+    images = leaf(4, 8, 64, 64)
+    for x in (images, images.permute(0, 3, 1, 2)):
+        _ = F.max_pool2d(F.batch_norm(x, None, None, training=True), 3, 2, 1).sum().backward()
+    _ = F.avg_pool2d(images, 3).sum().backward()
+
+
+def convolutions() -> None:
+    for groups in 1, 6:
+        _ = F.conv2d(
+            leaf(2, 6, 9, 9), leaf(6, 6 // groups, 3, 3), stride=2, groups=groups
+        ).backward()
+
+
+def long_rows() -> None:
+    x, weight = (gt.zeros((rows, 64), dtype=gt.bf16, requires_grad=True) for rows in (2048, 50257))
+    _ = F.linear_cross_entropy(x, weight, gt.zeros(2048, dtype=gt.i64)).backward()
+
+
+def weight_gradients() -> None:
+    layer = gt.nn.Linear(1024, 1024, dtype=gt.bf16)
+    x = gt.zeros((8192, 1024), dtype=gt.bf16)
+    _ = layer(x).backward(x)
+
+
+def projections() -> None:
+    x, gain, weight = (gt.zeros(shape, dtype=gt.bf16) for shape in ((1, 64), (64,), (128, 64)))
+    gt.compile(lambda x: x.rms_norm(gain, 1e-6) @ weight.T)(x)
+
+
+def specialized_matmul() -> None:
+    """As if a measured table chose the warp-specialized kernel, which is never the default."""
+    x = gt.zeros((8192, 4096), dtype=gt.bf16)
+    with mock.patch("gputensor.backends.cuda.plan.measured_choices") as table:
+        table.return_value.get.return_value = repr(Choice(HOPPER_SPECIALIZED, 1))
+        x @ x.T
+
+
+PATHS: dict[str, Callable[[], None]] = {
+    "convolutions": convolutions,
+    "pooling-and-channel-norms": pooling_and_channel_norms,
+    "whole-rows": lambda: row_ops(across(30)),
+    "split-rows": lambda: row_ops(across(40000)),
+    "odd-rows": odd_rows,
+    "long-rows": long_rows,
+    "sums": sums,
+    "large-products": large_products,
+    "weight-gradients": weight_gradients,
+    "specialized-matmul": specialized_matmul,
+    "projections": projections,
+    "indexing": indexing,
+    "decoding": decoding,
+    "training": training,
+}

@@ -1,0 +1,1 @@
+"""Reads what kernels compile to, to judge their speed without a GPU."""

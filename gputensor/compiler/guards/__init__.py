@@ -1,0 +1,1 @@
+"""What a trace depends on in Python, and whether that still holds."""

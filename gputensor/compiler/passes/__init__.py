@@ -1,0 +1,1 @@
+"""Rewrites of a trace's calls. `pipeline` gives their order."""

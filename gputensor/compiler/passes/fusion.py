@@ -1,0 +1,218 @@
+"""Joins elementwise work to the map or matmul before it, and to the reduction after it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from math import prod
+
+from gputensor.compiler.passes import chains
+from gputensor.compiler.passes.simplify import private_buffers, without_dead_work, written_once
+from gputensor.core.calls import BufferView, Call
+from gputensor.core.dtypes import bool_, i32, i64
+from gputensor.core.layout import Layout, may_overlap
+from gputensor.core.primitives import (
+    KEPT,
+    WORDS_PER_BLOCK,
+    Dropout,
+    MapThenReduce,
+    Primitive,
+    Reduce,
+    map_of,
+)
+from gputensor.core.program import ROUNDINGS, Apply, Argument, Constant, Load, Position
+from gputensor.ops.pointwise.expression import mul, pick
+
+# Beyond these, a kernel's registers spill. A matmul's tile leaves fewer to spare.
+_MOST_STEPS, _MOST_OPERANDS, _MOST_EPILOGUE_OPERANDS = 96, 16, 5
+# Putting a matmul off keeps its factors in memory for longer.
+_FURTHEST_MATMUL_DELAY = 8
+
+Supports = Callable[[Primitive], bool]
+
+
+def fused(
+    calls: list[Call], visible: Collection[int], sizes: Sequence[int], supports: Supports
+) -> list[Call]:
+    calls = without_dead_work(_with_constants_inlined(calls, visible, sizes), visible)
+    while True:
+        shorter = without_dead_work(_Pass(supports).run(calls), visible)
+        if len(shorter) == len(calls):
+            return _with_reductions_fused(shorter, visible, supports)
+        calls = shorter
+
+
+def with_dropout_as_maps(calls: Sequence[Call]) -> list[Call]:
+    """So that it joins the product before it and the residual's add after it."""
+    return [
+        _dropout_as_map(call) if isinstance(call.primitive, Dropout) else call for call in calls
+    ]
+
+
+def _dropout_as_map(call: Call) -> Call:
+    x, ticket = call.inputs
+    if prod(x.layout.shape) % WORDS_PER_BLOCK:
+        return call
+    compute, start = x.dtype._compute, ticket.layout.offset
+    steps = (
+        *(Load(0, compute), Load(1, i64), Load(2, i64), Position(i64), Argument(0, i32)),
+        *(Apply(KEPT, (1, 2, 3, 4), bool_), Argument(1, compute), Apply(mul, (0, 6), compute)),
+        *(Constant(0, compute), Apply(pick, (5, 7, 8), compute)),
+    )
+    numbers = (ticket._replace(layout=Layout((), (), start + place)) for place in (0, 1))
+    return call._replace(primitive=map_of("dropout", steps, (9,)), inputs=(x, *numbers))
+
+
+def _with_constants_inlined(
+    calls: Sequence[Call], visible: Collection[int], sizes: Sequence[int]
+) -> list[Call]:
+    """A tensor of one value, such as backward's seed, becomes a scalar where a map reads it."""
+    unchanging = written_once(calls, visible)
+    constants: dict[int, chains.Chain] = {}
+    result = []
+    for call in calls:
+        if (fusible := chains.as_fusible(call)) and not fusible.matmul:
+            chain = fusible.chain
+            for ref in dict.fromkeys(ref for ref in chain.inputs if ref.buffer in constants):
+                chain = chains.joined(constants[ref.buffer]._replace(outputs=(ref,)), chain, False)
+                call = chains.as_call(chains.Fusible(chains.trimmed(chain, chain.outputs)))
+            if not chain.inputs and not chain.counts_positions and len(chain.outputs) == 1:
+                buffer, dtype, layout = chain.outputs[0]
+                if (
+                    buffer in unchanging
+                    and prod(layout.shape) * dtype.size_in_bytes == sizes[buffer]
+                ):
+                    constants[buffer] = chain._replace(names=())
+        result.append(call)
+    return result
+
+
+class _Pass:
+    """Takes the calls in order, and joins each to one that it reads from where it can."""
+
+    def __init__(self, supports: Supports) -> None:
+        self.supports = supports
+        self.calls: list[Call | None] = []
+        self.last_write: dict[int, int] = defaultdict(lambda: -1)
+        self.last_read: dict[int, int] = defaultdict(lambda: -1)
+
+    def run(self, calls: Iterable[Call]) -> list[Call]:
+        for call in calls:
+            self.calls.append(None)
+            self._put(*(self._joined(call) or (len(self.calls) - 1, call)))
+        return [call for call in self.calls if call]
+
+    def _put(self, place: int, call: Call) -> None:
+        self.calls[place] = call
+        for refs, last in ((call.inputs, self.last_read), (call.outputs, self.last_write)):
+            for ref in refs:
+                last[ref.buffer] = max(last[ref.buffer], place)
+
+    def _joined(self, call: Call) -> tuple[int, Call] | None:
+        consumer = chains.as_fusible(call)
+        if consumer is None or consumer.matmul:
+            return None
+        end = len(self.calls) - 1
+        for buffer in sorted({r.buffer for r in call.inputs}, key=lambda b: -self.last_write[b]):
+            place = self.last_write[buffer]
+            earlier = self.calls[place] if place >= 0 else None
+            producer = earlier and chains.as_fusible(earlier)
+            if not earlier or not producer or not (both := _join(producer, consumer.chain, buffer)):
+                continue
+            if not self.supports(both.primitive):
+                continue
+            if self._undisturbed_since(place, call):
+                return place, both
+            too_far = producer.matmul and end - place > _FURTHEST_MATMUL_DELAY
+            if not too_far and self._undisturbed_since(place, earlier):
+                self.calls[place] = None
+                return end, both
+        return None
+
+    def _undisturbed_since(self, place: int, call: Call) -> bool:
+        """Whether the call may trade places with all those after `place`."""
+        return all(self.last_write[r.buffer] <= place for r in call.inputs + call.outputs) and all(
+            self.last_read[ref.buffer] <= place for ref in call.outputs
+        )
+
+
+def _join(producer: chains.Fusible, consumer: chains.Chain, buffer: int) -> Call | None:
+    if not (pair := chains.lined_up(producer, consumer, buffer)):
+        return None
+    first, second = pair
+    # One kernel runs its elements in any order, so what is written may be shared only element
+    # by element; and a matmul reads each element of its factors many times.
+    stored = first.outputs + second.outputs
+    if any(
+        _overlap(a, b) and a != b for a in stored for b in stored + first.inputs + second.inputs
+    ):
+        return None
+    if any(_overlap(a, b) for a in stored for b in producer.factors):
+        return None
+    chain = chains.joined(first, second)
+    most_operands = _MOST_EPILOGUE_OPERANDS if producer.matmul else _MOST_OPERANDS
+    # Outputs that turn out to be unused are dropped after this pass, which makes room for more.
+    if len(chain.steps) > _MOST_STEPS or _operand_count(chain) > most_operands + 1:
+        return None
+    if producer.matmul and chain.counts_positions and not _only_drops(chain):
+        return None
+    return chains.as_call(producer._replace(chain=chain))
+
+
+def _operand_count(chain: chains.Chain) -> int:
+    """Dropout's ticket is held as two scalars, which take no room beside a tile."""
+    tickets = sum(isinstance(step, Apply) and step.function is KEPT for step in chain.steps)
+    return len(chain.inputs) + len(chain.outputs) - 2 * tickets
+
+
+def _only_drops(chain: chains.Chain) -> bool:
+    """Whether its positions serve dropout alone, on rows of whole Philox blocks."""
+    (position,) = (n for n, step in enumerate(chain.steps) if isinstance(step, Position))
+    users = (step for step in chain.steps if position in chains.operands_of(step))
+    is_whole = chain.outputs[0].layout.shape[-1] % WORDS_PER_BLOCK == 0
+    only_drops = all(isinstance(step, Apply) and step.function is KEPT for step in users)
+    return is_whole and only_drops and position not in chain.results
+
+
+def _overlap(a: BufferView, b: BufferView) -> bool:
+    return a.buffer == b.buffer and may_overlap(a.layout, b.layout)
+
+
+def _with_reductions_fused(
+    calls: Sequence[Call], visible: Collection[int], supports: Supports
+) -> list[Call]:
+    """A map whose only result is read by one reduction and nothing else is never stored."""
+    private = private_buffers(calls, visible)
+    last_write: dict[int, int] = {}
+    result: list[Call | None] = list(calls)
+    for place, call in enumerate(calls):
+        source = last_write.get(call.inputs[0].buffer) if call.inputs else None
+        if (
+            isinstance(call.primitive, Reduce)
+            and source is not None
+            and call.inputs[0].buffer in private
+        ):
+            unchanged = all(last_write.get(r.buffer, -1) < source for r in calls[source].inputs)
+            both = _reduction_of(calls[source], call, call.primitive) if unchanged else None
+            if both and supports(both.primitive):
+                result[source], result[place] = None, both
+        last_write |= {ref.buffer: place for ref in call.outputs}
+    return [call for call in result if call]
+
+
+def _reduction_of(source: Call, call: Call, reduce: Reduce) -> Call | None:
+    producer, (reduced,) = chains.as_fusible(source), call.inputs
+    if not producer or producer.matmul or reduce.reduction not in ("sum", "mean", "max", "min"):
+        return None
+    chain = producer.chain
+    if len(chain.outputs) > 1 or not chain.inputs or chain.counts_positions:
+        return None
+    if prod(chain.outputs[0].layout.shape) != prod(reduced.layout.shape):
+        return None
+    shaped = chains.reshaped(chains.in_memory_order(chain, chain.outputs[0]), reduced.layout.shape)
+    if not shaped or shaped.outputs[0] != chains.spelled_out(reduced, reduced.layout):
+        return None
+    if reduced.dtype in ROUNDINGS:
+        rounded = Apply(ROUNDINGS[reduced.dtype], shaped.results, reduced.dtype._compute)
+        shaped = shaped._replace(steps=(*shaped.steps, rounded), results=(len(shaped.steps),))
+    return Call(
+        MapThenReduce(chains.map_for(shaped), reduce), shaped.inputs, call.outputs, shaped.scalars
+    )

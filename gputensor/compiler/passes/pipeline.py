@@ -1,0 +1,38 @@
+"""The rewrites of a trace, in their order. docs/compile.md describes each."""
+
+from collections.abc import Collection, Sequence
+
+from gputensor.compiler.passes.cache_writes import with_cache_writes_joined
+from gputensor.compiler.passes.folding import folded
+from gputensor.compiler.passes.fusion import fused, with_dropout_as_maps
+from gputensor.compiler.passes.grouping import grouped
+from gputensor.compiler.passes.list_fusion import with_lists_fused, with_tickets_batched
+from gputensor.compiler.passes.memory_order import with_channels_last
+from gputensor.compiler.passes.projections import with_projections_joined
+from gputensor.compiler.passes.simplify import without_dead_work
+from gputensor.core.backend import Backend
+from gputensor.core.calls import Call
+from gputensor.core.primitives import Matmul, MatmulGroup
+from gputensor.core.storage import Storage
+from gputensor.core.tensor import TensorImpl
+
+
+def optimized(
+    calls: Sequence[Call],
+    visible: Collection[int],
+    sizes: Sequence[int],
+    backend: Backend[Storage, TensorImpl],
+) -> list[Call]:
+    """`visible` has the buffers that outlast the calls."""
+    is_gpu = backend.supports(MatmulGroup(Matmul(False), 2))
+    calls = with_tickets_batched(with_channels_last(calls, visible, sizes) if is_gpu else calls)
+    calls = folded(fused(calls, visible, sizes, backend.supports), visible)
+    if is_gpu:
+        # Dropout fuses late, or it would take the residual's add from a norm's backward kernel.
+        if (maps := with_dropout_as_maps(calls)) != calls:
+            calls = fused(maps, visible, sizes, backend.supports)
+        calls = without_dead_work(with_lists_fused(calls, visible), visible)
+        calls = with_projections_joined(calls, visible, backend.estimate)
+        calls = with_cache_writes_joined(calls, visible)
+        calls = grouped(calls, visible, sizes, backend.estimate)
+    return calls

@@ -1,0 +1,1 @@
+"""Ops that choose, join and write elements."""

@@ -1,0 +1,1 @@
+"""The fused ops of neural networks."""

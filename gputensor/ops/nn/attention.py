@@ -1,0 +1,319 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gputensor.core import layout as layouts
+from gputensor.core import primitives as prims
+from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_, f64
+from gputensor.core.errors import ArgumentError, KindError, ShapeError
+from gputensor.core.graph import tracked
+from gputensor.core.layout import Layout, Shape, TensorSpec, dense_spec, rounded_up, spec_of
+from gputensor.core.primitives import WORDS_PER_BLOCK, AttentionForm, Primitive
+from gputensor.core.tensor import TensorImpl, alias
+from gputensor.ops import checks
+from gputensor.ops.bind import bind
+from gputensor.ops.generator import Generator, as_generator
+from gputensor.ops.indexing.patterns import positions
+from gputensor.ops.indexing.views import narrow, reshape, transpose
+from gputensor.ops.matmul import matmul_for, product
+from gputensor.ops.nn.dropout import Rate, as_rate, draw_ticket, dropped, kept_mask
+from gputensor.ops.op import Op, Operands, tensors_in
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, upcast
+from gputensor.ops.pointwise.expression import Expr, add, eq, mul, pick
+from gputensor.ops.reductions import reduce
+
+_OP = "scaled_dot_product_attention"
+
+
+class AttentionProblem(NamedTuple):
+    """Checked arguments. `offset` is None unless it is causal, and `ticket` unless it drops."""
+
+    query: TensorImpl
+    key: TensorImpl
+    value: TensorImpl
+    mask: TensorImpl | None
+    offset: TensorImpl | int | None
+    ticket: TensorImpl | None
+    scale: float
+    rate: Rate
+
+    @property
+    def scores_shape(self) -> Shape:
+        return (*self.query.shape[:3], self.key.shape[2])
+
+
+def attention(
+    query: TensorImpl,
+    key: TensorImpl,
+    value: TensorImpl,
+    mask: TensorImpl | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    query_offset: TensorImpl | int,
+    generator: Generator | None,
+) -> Any:
+    _check_operands(query, key, value, grouped)
+    if mask is not None:
+        _check_mask(query, key, mask)
+    offset = _as_offset(query, key, query_offset, causal)
+    rate, generator = as_rate(_OP, "dropout_p", dropout_p), as_generator(_OP, generator)
+    scale = (query.shape[3] or 1) ** -0.5 if scale is None else checks.as_scalar(_OP, f64, scale)
+    if not math.isfinite(scale):
+        raise ArgumentError(f"{_OP}: scale must be finite, not {scale}")
+    if scale <= 0:  # the kernels find a row's greatest score before they scale it
+        query, scale = apply(mul, query, -1.0 if scale else 0.0), -scale or 1.0
+    ticket = draw_ticket(generator, query) if rate.threshold else None
+    if isinstance(offset, TensorImpl) and tracked(*tensors_in((query, key, value, mask))):
+        offset = copy(offset)  # a cache moves its position on in place
+    op = Attention(matmul_for(query.dtype).allow_tf32)
+    return bind(op, query, key, value, mask, offset, ticket, scale, *rate)
+
+
+class Attention(Op):
+    """Its inputs are the fields of a checked `AttentionProblem`, with the rate as two numbers."""
+
+    name = _OP
+    has_residuals = True
+    allow_tf32: bool
+
+    def infer(
+        self, query: TensorImpl, key: TensorImpl, value: TensorImpl, *_: Any
+    ) -> tuple[TensorSpec, TensorSpec]:
+        statistics = spec_of((2, *query.shape[:3]), query.dtype._compute)
+        return _heads_inside((*query.shape[:3], value.shape[3]), query.dtype), statistics
+
+    def primitive(self, *inputs: Any) -> Primitive:
+        return prims.Attention(_form(_problem(inputs), self.allow_tf32))
+
+    def operands(self, out: Sequence[TensorImpl], *inputs: Any) -> Operands:
+        return _tensors(_problem(inputs)), out, _scalars(_problem(inputs))
+
+    def decompose(self, *inputs: Any) -> TensorImpl:
+        return _attend(_problem(inputs))
+
+    def save(self, out: Sequence[TensorImpl], *inputs: Any) -> Sequence[Any]:
+        return *out, *inputs
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool], *saved: Any) -> Any:
+        return bind(AttentionBackward(self.allow_tf32, needed[3]), grad, *saved)
+
+
+class AttentionBackward(Op):
+    """Its inputs are the gradient, then the results and the inputs of `Attention`."""
+
+    name = _OP
+    allow_tf32: bool
+    wants_mask: bool  # which the kernel does not give
+
+    def infer(self, grad: TensorImpl, *saved: Any) -> tuple[TensorSpec, ...]:
+        return tuple(_heads_inside(x.shape, x.dtype) for x in saved[2:5])
+
+    def primitive(self, grad: TensorImpl, *saved: Any) -> Primitive | None:
+        form = _form(_problem(saved[2:]), self.allow_tf32)
+        return None if self.wants_mask else prims.AttentionBackward(form)
+
+    def operands(self, out: Sequence[TensorImpl], grad: TensorImpl, *saved: Any) -> Operands:
+        problem = _problem(saved[2:])
+        return (*_tensors(problem), *saved[:2], grad), out, _scalars(problem)
+
+    def decompose(self, grad: TensorImpl, *saved: Any) -> Sequence[TensorImpl]:
+        return _gradients(_problem(saved[2:]), grad)
+
+
+def _problem(inputs: Sequence[Any]) -> AttentionProblem:
+    return AttentionProblem._make((*inputs[:-2], Rate(*inputs[-2:])))
+
+
+def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
+    return AttentionForm(
+        masked=problem.mask is not None,
+        offset_on_device=isinstance(problem.offset, TensorImpl),
+        drops=problem.ticket is not None,
+        causal=problem.offset is not None,
+        allow_tf32=allow_tf32,
+    )
+
+
+def _tensors(problem: AttentionProblem) -> list[TensorImpl]:
+    mask = problem.mask
+    if mask is not None:
+        mask = alias(mask, layouts.broadcast(mask._layout, problem.scores_shape))
+    return tensors_in((*problem[:3], mask, problem.offset, problem.ticket))
+
+
+def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
+    offset = problem.offset
+    return (
+        problem.scale,
+        0 if offset is None or isinstance(offset, TensorImpl) else offset,
+        *problem.rate,
+    )
+
+
+def _heads_inside(shape: Shape, dtype: AnyDType) -> TensorSpec:
+    """A result that lies as (batch, length, heads, width), as projections do."""
+    _, heads, length, width = shape
+    return dense_spec(Layout(shape, (length * heads * width, width, heads * width, 1), 0), dtype)
+
+
+def _check_operands(query: TensorImpl, key: TensorImpl, value: TensorImpl, grouped: bool) -> None:
+    for name, x in ("query", query), ("key", key), ("value", value):
+        checks.check_tensor(_OP, x, Kind.FLOAT, name)
+        checks.check_same_dtype(_OP, query, x)
+        checks.check_same_device(_OP, query, x)
+        if len(x.shape) != 4:
+            raise ShapeError(
+                f"{_OP}: {name} has shape {x.shape}, and needs the four dims (batch, heads, "
+                "length, head_dim); unsqueeze adds one of size 1"
+            )
+    (batch, heads, _, width), groups = query.shape, key.shape[1]
+    if (batch, width) != (key.shape[0], key.shape[3]):
+        raise ShapeError(
+            f"{_OP}: query {query.shape} and key {key.shape} must agree in batch and head_dim, "
+            "the first dim and the last"
+        )
+    if key.shape[:3] != value.shape[:3]:
+        raise ShapeError(
+            f"{_OP}: key {key.shape} and value {value.shape} may differ only in the last dim"
+        )
+    if heads != groups and (not groups or heads % groups):
+        raise ShapeError(
+            f"{_OP}: the {heads} heads of query {query.shape} must be a multiple of the {groups} "
+            f"of key {key.shape}; the dims are (batch, heads, length, head_dim)"
+        )
+    if groups not in (1, heads) and not grouped:
+        raise ShapeError(
+            f"{_OP}: query has {heads} heads and key has {groups}; "
+            "to share each key head among several, pass enable_gqa=True"
+        )
+
+
+def _check_mask(query: TensorImpl, key: TensorImpl, mask: TensorImpl) -> None:
+    checks.check_tensor(_OP, mask, what="attn_mask")
+    checks.check_same_device(_OP, query, mask)
+    if mask.dtype.kind is Kind.INT:
+        raise KindError(
+            f"{_OP}: attn_mask must be Bool (true where a key is seen) or Float (added to the "
+            f"scores), not {checks.describe(mask)}; for ones and zeros, pass attn_mask != 0"
+        )
+    if mask.dtype.kind is Kind.FLOAT and mask.dtype is not query.dtype._compute:
+        checks.check_same_dtype(_OP, query, mask)
+    shape = (*query.shape[:3], key.shape[2])
+    if layouts.common_shape(mask.shape, shape) != shape:
+        raise ShapeError(
+            f"{_OP}: attn_mask has shape {mask.shape}, and must broadcast to (batch, heads, "
+            f"queries, keys), which is {shape}; for a mask of padding, use mask[:, None, None, :]"
+        )
+
+
+def _as_offset(
+    query: TensorImpl, key: TensorImpl, offset: object, causal: bool
+) -> TensorImpl | int | None:
+    if isinstance(offset, TensorImpl):
+        checks.check_tensor(_OP, offset, Kind.INT, "query_offset")
+        checks.check_same_device(_OP, query, offset)
+        if offset.shape:
+            raise ShapeError(
+                f"{_OP}: query_offset must have rank 0, not shape {offset.shape}; "
+                "for rows of different lengths, pass attn_mask"
+            )
+    else:
+        offset = checks.as_int(_OP, "query_offset", offset)
+    if causal:
+        if isinstance(offset, TensorImpl):
+            return offset
+        return max(-query.shape[2], min(offset, key.shape[2]))
+    if isinstance(offset, TensorImpl) or offset:
+        raise ArgumentError(
+            f"{_OP}: query_offset moves the causal diagonal; pass is_causal=True too"
+        )
+    return None
+
+
+def _attend(problem: AttentionProblem) -> TensorImpl:
+    """From plain primitives, which hold all the scores."""
+    query, key, value = _upcast_operands(problem)
+    weights = _drop(problem, _weights(problem, query, key))
+    out: TensorImpl = cast(_by_head(problem, product(weights, value)), problem.query.dtype)
+    return out
+
+
+def _gradients(problem: AttentionProblem, grad: TensorImpl) -> list[TensorImpl]:
+    """Those of the query, the key, the value and the scores, which is an additive mask's."""
+    query, key, value = _upcast_operands(problem)
+    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, query, key)
+    weights_grad = _drop(problem, product(grad, transpose(value)))
+    along = reduce("sum", apply(mul, weights, weights_grad), -1, keepdim=True)
+    scores_grad = apply(_scores_gradient, weights, weights_grad, along)
+    scaled = apply(mul, scores_grad, problem.scale)
+    return [
+        _by_head(problem, product(scaled, key)),
+        product(transpose(scaled), query),
+        product(transpose(_drop(problem, weights)), grad),
+        _by_head(problem, scores_grad),
+    ]
+
+
+def _by_group(problem: AttentionProblem, x: TensorImpl) -> TensorImpl:
+    """With the rows of the heads that share a key head stacked into one matrix."""
+    (batch, heads, queries, width), groups = x.shape, problem.key.shape[1]
+    return reshape(x, (batch, groups, heads // (groups or 1) * queries, width))
+
+
+def _by_head(problem: AttentionProblem, x: TensorImpl) -> TensorImpl:
+    return reshape(x, (*problem.query.shape[:3], x.shape[3]))
+
+
+def _upcast_operands(problem: AttentionProblem) -> tuple[TensorImpl, TensorImpl, TensorImpl]:
+    query, key, value = map(upcast, problem[:3])
+    if problem.offset is not None:
+        # A cache may hold NaN past the offset, which a weight of 0 would not hide.
+        places = positions((key.shape[2], 1), key)
+        filled = apply(_is_seen, places, query.shape[2] - 1, problem.offset)
+        key, value = apply(pick, filled, key, 0), apply(pick, filled, value, 0)
+    return _by_group(problem, query), key, value
+
+
+def _weights(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
+    scores = apply(mul, _by_head(problem, product(query, transpose(key))), problem.scale)
+    queries, keys = scores.shape[2:]
+    if problem.mask is not None and problem.mask.dtype is bool_:
+        scores = apply(pick, problem.mask, scores, -math.inf)
+    elif problem.mask is not None:
+        scores = apply(add, scores, problem.mask)
+    if problem.offset is not None:
+        places = positions((keys,), key), positions((queries, 1), key)
+        scores = apply(pick, apply(_is_seen, *places, problem.offset), scores, -math.inf)
+    if keys:
+        powers = apply(_power, scores, reduce("max", detach(scores), -1, keepdim=True))
+        scores = apply(_share, powers, reduce("sum", powers, -1, keepdim=True))
+    return _by_group(problem, scores)
+
+
+def _drop(problem: AttentionProblem, weights: TensorImpl) -> TensorImpl:
+    if problem.ticket is None:
+        return weights
+    *rows, keys = weights.shape
+    kept = kept_mask(problem.ticket, (*rows, rounded_up(keys, WORDS_PER_BLOCK)), problem.rate)
+    return apply(dropped, weights, narrow(kept, -1, 0, keys), problem.rate.gain)
+
+
+def _is_seen(key: Expr, query: Expr, offset: Expr) -> Expr:
+    return key - query <= offset
+
+
+def _power(score: Expr, peak: Expr) -> Expr:
+    return functions.exp(score - pick(eq(peak, -math.inf), 0, peak))
+
+
+def _share(power: Expr, total: Expr) -> Expr:
+    return power / pick(eq(total, 0), 1, total)
+
+
+def _scores_gradient(weight: Expr, weight_grad: Expr, along: Expr) -> Expr:
+    return weight * (weight_grad - along)

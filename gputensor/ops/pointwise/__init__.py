@@ -1,0 +1,1 @@
+"""Elementwise ops: the language of their formulas, its functions, and applying them."""

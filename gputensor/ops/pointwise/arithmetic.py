@@ -1,0 +1,162 @@
+"""The families of arithmetic, comparison and logic. Each form of a method is one call here."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from gputensor.core.dtypes import Kind, bool_, f32
+from gputensor.core.errors import KindError
+from gputensor.core.tensor import TensorImpl
+from gputensor.ops import checks
+from gputensor.ops.bind import bind
+from gputensor.ops.checks import R
+from gputensor.ops.indexing.writes import Update
+from gputensor.ops.pointwise import expression, functions
+from gputensor.ops.pointwise.elementwise import Pointwise, apply, filled
+from gputensor.ops.pointwise.expression import Formula, ScalarOp, name_of
+
+_INT_FORMS: dict[Formula, Formula] = {
+    expression.div: functions.int_div,
+    functions.floor_div: functions.int_floor_div,
+    functions.mod: functions.int_mod,
+}
+_SMALL_POWERS: dict[float, Formula] = {0.5: functions.sqrt, 2: functions.sqr, 3: functions.cube}
+
+
+_ABSENT = object()  # defaults are quicker than `*others`, and None must be refused
+_pointwise = lru_cache(maxsize=1024)(Pointwise)  # quicker than calling the class
+
+
+def same_shape(formula: Formula, x: TensorImpl, other: R) -> R:
+    """The operand of a plain named method, which refuses to broadcast. The op checks dtypes."""
+    if isinstance(other, TensorImpl) and other._layout.shape == x._layout.shape:
+        return other
+    op = name_of(formula)
+    if checks.python_number(other) is not None:
+        raise KindError(f"{op}: needs a tensor; for a number use the operator or {op}_scalar")
+    checks.check_same_dtype(op, x, other)
+    fix = "use the operator" if x._dtype is bool_ else f"use broadcast_{op} or the operator"
+    checks.check_same_shape(op, x, other, f"to broadcast, {fix}")
+    return other
+
+
+def number(formula: Formula, value: Any) -> Any:
+    """The operand of a `_scalar` method."""
+    if isinstance(value, TensorImpl):
+        op = name_of(formula)
+        raise KindError(f"{op}_scalar: needs a number; for a tensor use {op} or broadcast_{op}")
+    return value
+
+
+def _checked(formula: Formula, x: TensorImpl, others: Sequence[Any]) -> tuple[Formula, list[Any]]:
+    """The formula for x's kind, and its arguments: x, then the others as they suit it."""
+    dtype = x._dtype
+    arguments = [x]
+    for other in others:
+        if isinstance(other, TensorImpl):
+            suits = other._dtype is dtype
+        else:
+            suits = type(other) is float and dtype._is_float
+        arguments.append(other if suits else checks.as_operand(name_of(formula), x, other))
+    return formula if dtype._is_float else _INT_FORMS.get(formula, formula), arguments
+
+
+def compute(formula: Formula, x: R, y: Any = _ABSENT, z: Any = _ABSENT) -> R:
+    """formula(x, y, z), where any others are tensors of x's dtype or numbers that suit it."""
+    out: R
+    dtype = x._dtype
+    if dtype._is_float and y is _ABSENT:  # this case and the next have nothing to check
+        out = bind(_pointwise(formula), x)
+    elif dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl) and y._dtype is dtype:
+        out = bind(_pointwise(formula), x, y)
+    else:
+        formula, arguments = _checked(formula, x, _given(y, z))
+        out = bind(_pointwise(formula), *arguments)
+    return out
+
+
+def _given(y: Any, z: Any) -> tuple[Any, ...]:
+    return () if y is _ABSENT else (y,) if z is _ABSENT else (y, z)
+
+
+def compute_reflected(formula: Formula, x: R, left: Any) -> R:
+    formula, arguments = _checked(formula, x, (left,))
+    out: R = bind(Pointwise(formula), *arguments[::-1])
+    return out
+
+
+def compute_in_place(formula: Formula, x: R, y: Any = _ABSENT, z: Any = _ABSENT) -> R:
+    out: R
+    dtype = x._dtype
+    if dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl) and y._dtype is dtype:
+        out = bind(_update(formula, formula), x, y)
+    else:
+        for_kind, arguments = _checked(formula, x, _given(y, z))
+        out = bind(_update(formula, for_kind), *arguments)
+    return out
+
+
+@lru_cache(maxsize=256)
+def _update(named: Formula, formula: Formula) -> Update:
+    return Update(f"{name_of(named)}_", formula)
+
+
+def true_divide(a: Any, b: Any) -> Any:
+    """`/`, which gives f32 for Ints. One side is a tensor."""
+    x = a if isinstance(a, TensorImpl) else b
+    a, b = (
+        checks.as_operand("div", x, side)
+        if isinstance(side, TensorImpl)
+        else checks.as_scalar("div", f32, checks.as_scalar("div", x.dtype, side, in_range=False))
+        for side in (a, b)
+    )
+    return apply(expression.div, a, b, working=f32)
+
+
+def power_form(x: TensorImpl, exponent: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of x ** exponent."""
+    if isinstance(exponent, TensorImpl):
+        return functions.power, [exponent]
+    exponent = checks.as_scalar("pow", x._dtype, exponent, in_range=False)
+    if exponent < 0 and x._dtype.kind is Kind.INT:
+        raise KindError(f"pow: an Int tensor has no power {exponent}; convert it with cast_float()")
+    if exponent in _SMALL_POWERS:
+        return _SMALL_POWERS[exponent], []
+    return functions.power, [exponent]
+
+
+def clamp_form(low: Any, high: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of clamping x."""
+    if low is None and high is None:
+        return functions.copy, []
+    if high is None:
+        return functions.clamp_min, [low]
+    return (functions.clamp_max, [high]) if low is None else (functions.clamp, [low, high])
+
+
+def holds(test: Formula, *arguments: Any) -> Any:
+    return apply(test, *arguments)
+
+
+def compare(test: ScalarOp, x: Any, other: Any) -> Any:
+    if isinstance(other, TensorImpl):
+        checks.check_same_dtype(test.name, x, other)
+        return holds(test, x, other)
+    other = checks.as_scalar(test.name, x._dtype, other, in_range=False)
+    if x._dtype.kind is not Kind.INT or other in x._dtype._int_range:
+        return holds(test, x, other)
+    # Every element lies on the same side of this int as 0 does.
+    return filled(x, bool(test.numpy(0, 1 if other > 0 else -1)), dtype=bool_)
+
+
+def pick(op: str, mask: TensorImpl, on_true: Any, on_false: Any) -> Any:
+    checks.check_tensor(op, mask, Kind.BOOL, "the mask")
+    branches = on_true, on_false
+    tensors = [branch for branch in branches if isinstance(branch, TensorImpl)]
+    if tensors:
+        dtype = tensors[0].dtype
+        on_true, on_false = (checks.as_operand(op, tensors[0], branch) for branch in branches)
+    else:
+        dtype = checks.dtype_of_numbers(*branches)
+        on_true, on_false = (checks.as_scalar(op, dtype, branch) for branch in branches)
+    return apply(expression.pick, mask, on_true, on_false, working=dtype)

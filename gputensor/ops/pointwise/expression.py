@@ -1,0 +1,241 @@
+"""Expressions over single elements, and their derivatives.
+
+A formula is any Python function from expressions to an expression. It runs as one elementwise
+program, and its gradient is another formula, so every formula has derivatives of every order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core.program import ROUNDINGS, Fault, Function
+
+
+class Expr:
+    """An element's value. Operators build larger expressions; `==` is identity, so use `eq`."""
+
+    operands: tuple[Expr, ...] = ()
+
+    def __add__(self, other: Term) -> Expr:
+        return add(self, other)
+
+    def __radd__(self, other: Term) -> Expr:
+        return add(other, self)
+
+    def __sub__(self, other: Term) -> Expr:
+        return sub(self, other)
+
+    def __rsub__(self, other: Term) -> Expr:
+        return sub(other, self)
+
+    def __mul__(self, other: Term) -> Expr:
+        return mul(self, other)
+
+    def __rmul__(self, other: Term) -> Expr:
+        return mul(other, self)
+
+    def __truediv__(self, other: Term) -> Expr:
+        return div(self, other)
+
+    def __rtruediv__(self, other: Term) -> Expr:
+        return div(other, self)
+
+    def __neg__(self) -> Expr:
+        return neg(self)
+
+    def __lt__(self, other: Term) -> Expr:
+        return lt(self, other)
+
+    def __le__(self, other: Term) -> Expr:
+        return le(self, other)
+
+    def __gt__(self, other: Term) -> Expr:
+        return gt(self, other)
+
+    def __ge__(self, other: Term) -> Expr:
+        return ge(self, other)
+
+    def __and__(self, other: Term) -> Expr:
+        return and_(self, other)
+
+    def __or__(self, other: Term) -> Expr:
+        return or_(self, other)
+
+    def __invert__(self) -> Expr:
+        return not_(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on a value; use pick")
+
+
+Term: TypeAlias = Expr | Scalar
+Formula: TypeAlias = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Variable(Expr):
+    index: int
+
+
+@dataclass(eq=False)
+class Literal(Expr):
+    value: Scalar
+
+
+@dataclass(eq=False)
+class ScalarCall(Expr):
+    scalar_op: ScalarOp
+    operands: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Checked(Expr):
+    """The first operand. Where the second is true, `fault` is raised with the last two."""
+
+    fault: Fault
+    operands: tuple[Expr, ...]
+
+
+position = Expr()  # the element's row-major number in the result
+
+
+def as_expr(term: Term) -> Expr:
+    return term if isinstance(term, Expr) else Literal(term)
+
+
+def checked(value: Term, failed: Expr, fault: Fault, first: Term, second: Term) -> Expr:
+    return Checked(fault, tuple(map(as_expr, (value, failed, first, second))))
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarOp(Function):
+    """A function with its `derivative(grad, result, *operands)`: a gradient for each operand.
+
+    Its value has the dtype of its last operand, or is Bool if it `tests` something.
+    """
+
+    derivative: Callable[..., Sequence[Term | None]] | None = None
+    tests: bool = False
+
+    def __call__(self, *operands: Term) -> Expr:
+        return ScalarCall(self, tuple(map(as_expr, operands)))
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+
+def name_of(formula: Formula) -> str:
+    return formula.__name__.strip("_")
+
+
+def _wrapping(name: str) -> str:
+    return f"tl.{name}({{0}}, {{1}}, sanitize_overflow=False)"
+
+
+add = ScalarOp("add", np.add, "{0} + {1}", _wrapping("add"), lambda g, y, a, b: (g, g))
+sub = ScalarOp("sub", np.subtract, "{0} - {1}", _wrapping("sub"), lambda g, y, a, b: (g, -g))
+mul = ScalarOp("mul", np.multiply, "{0} * {1}", _wrapping("mul"), lambda g, y, a, b: (g * b, g * a))
+div = ScalarOp(
+    "div",
+    np.divide,
+    "scalar_math.divide({0}, {1})",
+    derivative=lambda g, y, a, b: (g / b, -g * (a / b / b)),
+    in_epilogue="quick_math.divide({0}, {1})",
+)
+# Triton's unary minus is 0 - x, which loses the sign of zero.
+neg = ScalarOp(
+    "neg", np.negative, "{0} * -1.0", "scalar_math.wrapping_negate({0})", lambda g, y, x: (-g,)
+)
+pick: ScalarOp = ScalarOp(
+    "pick",
+    np.where,
+    "tl.where({0}, {1}, {2})",
+    derivative=lambda g, y, mask, a, b: (None, pick(mask, g, 0), pick(mask, 0, g)),
+)
+
+eq = ScalarOp("eq", np.equal, "{0} == {1}", tests=True)
+ne = ScalarOp("ne", np.not_equal, "{0} != {1}", tests=True)
+lt = ScalarOp("lt", np.less, "{0} < {1}", tests=True)
+le = ScalarOp("le", np.less_equal, "{0} <= {1}", tests=True)
+gt = ScalarOp("gt", np.greater, "{0} > {1}", tests=True)
+ge = ScalarOp("ge", np.greater_equal, "{0} >= {1}", tests=True)
+
+and_ = ScalarOp("and", np.bitwise_and, "{0} & {1}")
+or_ = ScalarOp("or", np.bitwise_or, "{0} | {1}")
+xor = ScalarOp("xor", np.bitwise_xor, "{0} ^ {1}")
+not_ = ScalarOp("not", np.logical_not, "{0} == 0", tests=True)
+
+
+def in_order(roots: Iterable[Expr]) -> list[Expr]:
+    """Everything that the roots depend on, operands first."""
+    order: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in order:
+            for operand in expr.operands:
+                visit(operand)
+            order[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
+
+
+class Gradient(NamedTuple):
+    """A formula over those of (grad, result, *arguments) that are `used`. None passes grad on."""
+
+    formula: Formula | None
+    used: tuple[int, ...]
+
+
+@lru_cache(maxsize=4096)
+def gradient_of(formula: Formula, arity: int, argument: int) -> Gradient:
+    def differentiate(grad: Expr, result: Expr, *arguments: Expr) -> Expr:
+        root = formula(*arguments)
+        grads: dict[Expr, Expr] = {root: grad}
+        for expr in reversed(in_order([root])):
+            if expr in arguments or expr not in grads:
+                continue
+            if isinstance(expr, ScalarCall) and expr.scalar_op.derivative:
+                value = result if expr is root else expr
+                parts = expr.scalar_op.derivative(grads[expr], value, *expr.operands)
+                for operand, part in zip(expr.operands, parts):
+                    if part is not None:
+                        known = grads.get(operand)
+                        grads[operand] = as_expr(part) if known is None else known + part
+        return grads.get(arguments[argument], Literal(0))
+
+    variables = [Variable(index) for index in range(arity + 2)]
+    whole = differentiate(*variables)
+    if whole is variables[0]:
+        return Gradient(None, (0,))
+    used = sorted({0, *(e.index for e in in_order([whole]) if isinstance(e, Variable))})
+
+    def backward(*given: Expr) -> Expr:
+        by_index = dict(zip(used, given))
+        return differentiate(*(by_index.get(index, Expr()) for index in range(arity + 2)))
+
+    backward.__name__ = f"{name_of(formula)}_backward"
+    return Gradient(backward, tuple(used))
+
+
+@cache
+def followed(half: AnyDType) -> Formula:
+    """An f32 master copy, where it still rounds to the half that it backs; elsewhere that half.
+
+    So a write to the half from outside needs no bookkeeping, which a replay could not do.
+    """
+    rounding = ROUNDINGS[half]
+    rounded = ScalarOp(rounding.name, rounding.numpy, rounding.triton)
+
+    def follow(master: Expr, value: Expr) -> Expr:
+        return pick(eq(rounded(master), value), master, value)
+
+    return follow

@@ -1,0 +1,270 @@
+"""A run's folder: who may write to it, how it changes atomically, and a checkpoint's files.
+
+docs/training.md describes the format.
+"""
+
+import hashlib
+import itertools
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from gputensor.core.errors import FormatError
+from gputensor.core.ranks import known_ranks
+from gputensor.data.corpus import scratch_folder
+from gputensor.io import files, locks
+from gputensor.io.atomic import sync
+from gputensor.io.transaction import finish_replacing, replacing_files
+from gputensor.models.source import json_text, read_json
+from gputensor.optim import Optimizer
+from gputensor.tensors import Tensor
+from gputensor.train.reporting import FLAGS, LossLog, OptionNames, TrainingError
+
+FORMAT_VERSION = 1
+
+_SUFFIX = ".safetensors.index.json"  # shards bound the host memory that saving takes
+_CHECKPOINT = re.compile(r"step-(0|[1-9][0-9]*)")
+_MODEL_FILE = re.compile(
+    r"(generation_|tokenizer_)?config\.json|model.*\.safetensors.*|tokenizer\.(json|model)"
+    r"|special_tokens_map\.json|added_tokens\.json|chat_template\.jinja|vocab\.json|merges\.txt"
+)
+# A fresh volume has the first, and a folder that was only looked at may have the others.
+_MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store", ".ipynb_checkpoints")
+_UNNAMED = "gputensor-run-"
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Tensor]: ...
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], /) -> object: ...
+
+
+class RunFolder:
+    """The finished model goes to `path`, and everything that resuming needs to `state`.
+
+    It is `named` if the user chose it, and otherwise was made for this run.
+    """
+
+    def __init__(self, path: Path, named: bool = True, names: OptionNames = FLAGS) -> None:
+        self.path, self.named, self._names = path, named, names
+        self.state = path / "training-state"
+        self.tokens = self.state / "tokens.bin"
+        self.history = self.state / "log.jsonl"
+        self._lock = self.state / "lock"
+        self._staging = self.state / "partial"
+        self._ignore = self.state / ".gitignore"
+
+    def writes(self, file: Path) -> bool:
+        """Whether a run on this folder could write to `file`."""
+        file, path = file.resolve(), self.path.resolve()
+        if file == path or file.is_relative_to(self.state.resolve()):
+            return True
+        return file.parent == path and bool(_MODEL_FILE.fullmatch(file.name))
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Become the folder's only writer."""
+        if not self._lock.exists():
+            self._check_free(resume)  # before a trace is left in a stranger's folder
+        try:
+            self.state.mkdir(parents=True, exist_ok=True)
+            held = self._lock.open("ab")
+        except OSError as error:
+            raise TrainingError(
+                f"cannot write to {self._names.out} {self.path}: {error.strerror}"
+            ) from None
+        with held:
+            locks.claim(held, self.path, needed=self.named)
+            self._check_free(resume)
+            with self._staged():  # fails now, not after training, if nothing can be written
+                self._ignore.write_text("*\n")  # or `git add` would publish the text
+            yield
+
+    def has_model(self) -> bool:
+        finish_replacing(self.path)
+        return (self.path / "config.json").exists()
+
+    def has_steps(self) -> bool:
+        newest = self.newest_checkpoint()
+        return newest is not None and newest.name != "step-0"
+
+    def finish(self) -> None:
+        """Once the model is in place: leave no copy of the text, so that it can be published."""
+        self.tokens.unlink(missing_ok=True)
+        for checkpoint in self._checkpoints()[:-1]:  # a kill may have spared one
+            shutil.rmtree(checkpoint)
+        sync(self.state)
+
+    def check_finished(self) -> None:
+        """For a folder that is named as a model: a run has none until its last step."""
+        if self.newest_checkpoint() and not self.has_model():
+            resume = shlex.join(["gputensor", "train", "--resume", "--out", str(self.path)])
+            raise TrainingError(
+                f"the run in {self.path} has no model yet; finish it with: {resume}"
+            )
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(self._checkpoints()), None)
+
+    def check_visible(self, path: Path) -> None:
+        if known_ranks().rank and not path.exists():
+            raise TrainingError(
+                f"cannot see rank 0's {path}; {self._names.out} must be on a shared file system"
+            )
+
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, Stateful],
+        facts: Mapping[str, Any],
+        other_files: Mapping[str, bytes],
+    ) -> None:
+        """Every rank calls this. One rename makes the checkpoint, and then older ones go."""
+        if known_ranks().rank:
+            for part in parts.values():
+                if isinstance(part, Optimizer):  # rank 0 may need this rank's shard
+                    part._whole_state(keep=False)
+            return
+        older = self._checkpoints()
+        with self._staged() as staging:
+            write(staging, step, parts, facts, other_files)
+            sync(*staging.rglob("*"), staging)
+            staging.rename(self.state / f"step-{step}")
+        sync(self.state, self.path)
+        for checkpoint in older:
+            shutil.rmtree(checkpoint)
+
+    def adding_model(self) -> AbstractContextManager[Path]:
+        """Yield a folder to fill, whose files then move up together."""
+        return replacing_files(self.path, "config.json")
+
+    @contextmanager
+    def _staged(self) -> Iterator[Path]:
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir()
+        try:
+            yield self._staging
+        finally:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        matches = (_CHECKPOINT.fullmatch(entry.name) for entry in self.state.glob("step-*"))
+        return [self.state / f"step-{step}" for step in sorted(int(m[1]) for m in matches if m)]
+
+    def _check_free(self, resume: bool) -> None:
+        if self.newest_checkpoint():
+            if not resume:
+                raise TrainingError(
+                    f"{self.path} already holds a run; add {self._names.resume} to go on with "
+                    f"it, or choose another {self._names.out}"
+                )
+            return
+        found = {*self.path.glob("*"), *self.state.glob("*")} - {self.state}
+        found -= {self.path / name for name in _MADE_BY_THE_SYSTEM}
+        if self._lock in found:
+            # A run that ended before its first step leaves these, and perhaps an empty --log.
+            found -= {self.tokens, self._staging, self._ignore}
+            found = {path for path in found if not path.is_file() or path.stat().st_size}
+        if found:
+            nothing = ", and holds no run to resume" if resume else ""
+            raise TrainingError(
+                f"{self.path} is not empty (it has {min(found).relative_to(self.path)}){nothing}; "
+                f"choose another {self._names.out}"
+            )
+
+
+@contextmanager
+def opened(
+    folder: RunFolder | None, resume: bool, log_path: Path | None, names: OptionNames
+) -> Iterator[tuple[LossLog, Path | None]]:
+    """Rank 0 claims the folder and the log. Every rank gets the newest checkpoint, if any."""
+    ranks, log, newest = known_ranks(), LossLog(None, None, names), None
+    with ExitStack() as held:
+        if ranks.rank == 0:
+            if folder:
+                held.enter_context(folder.claim(resume))
+                newest = folder.newest_checkpoint()
+            log = held.enter_context(LossLog(log_path, folder.history if folder else None, names))
+        newest = ranks.share("train", newest)[0]
+        if folder and newest:
+            folder.check_visible(newest)
+        yield log, newest
+
+
+@contextmanager
+def unnamed_folder() -> Iterator[RunFolder]:
+    """A new folder for a run without `--out`. It goes again if no step is saved in it."""
+    folder = RunFolder(_new_folder(), named=False)
+    try:
+        yield folder
+    finally:
+        if not folder.has_steps():
+            shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def _new_folder() -> Path:
+    with suppress(OSError):  # the current folder may be read-only
+        for number in itertools.count(1):
+            with suppress(FileExistsError):
+                (path := Path(f"{_UNNAMED}{number}")).mkdir()
+                return path
+    return Path(tempfile.mkdtemp(prefix=_UNNAMED, dir=scratch_folder()))
+
+
+def write(
+    folder: Path,
+    step: int,
+    parts: Mapping[str, Stateful],
+    facts: Mapping[str, Any],
+    other_files: Mapping[str, bytes],
+) -> None:
+    for name, data in other_files.items():
+        (folder / name).write_bytes(data)
+    for name, part in parts.items():
+        files.save(folder / f"{name}{_SUFFIX}", part.state_dict())
+    digests = {path.name: _digest(path) for path in sorted(folder.glob("*.safetensors"))}
+    stored = {"format_version": FORMAT_VERSION, "step": step, **facts, "file_digests": digests}
+    (folder / "run.json").write_text(json_text(stored), encoding="utf-8")
+
+
+def read_facts(folder: Path) -> dict[str, Any]:
+    """run.json. With the seed, its `step` is also the random state and the place in the data."""
+    path = folder / "run.json"
+    stored = read_json(path)
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FormatError(
+            f"{folder} has format version {version}, and this gputensor reads up to "
+            f"{FORMAT_VERSION}; resume it after `pip install --upgrade gputensor`"
+        )
+    step = stored.get("step")
+    if version != FORMAT_VERSION or type(step) is not int or folder.name != f"step-{step}":
+        raise FormatError(f"{path} is damaged: its format_version or its step is wrong")
+    return stored
+
+
+def read_state(folder: Path, part: str) -> dict[str, Tensor]:
+    """On the host, as the device may have no room for a second copy."""
+    state: dict[str, Tensor] = files.load(folder / f"{part}{_SUFFIX}", "cpu")
+    return state
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_digests(folder: Path) -> None:
+    """Safetensors has no checksums of its own. The first release recorded no digests."""
+    digests = read_json(folder / "run.json").get("file_digests", {})
+    if not isinstance(digests, dict):
+        raise FormatError(f"{folder / 'run.json'} is damaged: its file_digests name no files")
+    for name, digest in digests.items():
+        if _digest(folder / name) != digest:
+            raise FormatError(f"cannot load {folder / name}: it is damaged, or was edited")
