@@ -5,6 +5,7 @@ signature does not settle (a meta tensor, a stale view) is sent back to `Op.appl
 are written out too, since a call costs about as much as a small tensor's arithmetic.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType
@@ -15,7 +16,6 @@ import numpy as np
 from gputensor.core import graph
 from gputensor.core import tensor as record
 from gputensor.core.backend import ArrayBackend
-from gputensor.core.device import _MOST_UNREAD
 from gputensor.core.grad_mode import mode
 from gputensor.core.layout import TensorSpec, overlaps_itself, spec_of
 from gputensor.core.primitives import Primitive
@@ -38,8 +38,9 @@ try: s{n}._array, s{n}._address = {allocation}
 except MemoryError: raise no_room(device, {nbytes}) from None
 s{n}.device = device; s{n}.nbytes = {nbytes}; s{n}._form = {form}
 s{n}._serial = next(storage_serials); s{n}._version = 0
-memory._held += {nbytes}; s{n}.__del__ = {give_back}
-if memory._held > memory.peak or len(memory._freed) > MOST_UNREAD: memory.take(0)"""
+grown = {nbytes} - freed.pop() if freed else {nbytes}
+memory._held += grown; s{n}.__del__ = {give_back}
+if memory._held > memory.peak: memory.take(0)"""
 
 _RECORD = """\
 x{n} = new({kind})
@@ -53,6 +54,13 @@ k{n} = Saved()
 k{n}.layout = {layout}; k{n}.dtype = {dtype}; k{n}.is_output = {is_output}; k{n}.edge = {edge}
 k{n}.storage = {storage}; k{n}.version = {storage}._version; k{n}.fetch = None"""
 
+_EDGE = """\
+if (e{n} := x{n}._node) is None:
+    if (e{n} := x{n}._leaf_node and x{n}._leaf_node()) is None or e{n}.dtype is not {dtype}:
+        e{n} = Node(); e{n}.id = x{n}._id; e{n}.name = "leaf"; e{n}.shape = {shape}
+        e{n}.dtype = {dtype}; e{n}._edges = e{n}._saved = (); e{n}._sequence = next(node_serials)
+        e{n}._leaf = x{n}; e{n}._vjp = None; x{n}._leaf_node = ref(e{n})"""
+
 _NODE = """\
 node = Node()
 node.id = {out}._id; node.name = {name}; node.shape = {shape}; node.dtype = {dtype}
@@ -64,14 +72,14 @@ _NAMES = {
     "new": object.__new__,
     "alias": alias,
     "empty": np.empty,
-    "MOST_UNREAD": _MOST_UNREAD,
+    "ref": weakref.ref,
     "ndarray": np.ndarray,
     "no_room": no_room,
     "Storage": Storage,
     "storage_serials": storage_serials,
     "tensor_ids": record.tensor_ids,
     "Node": record.Node,
-    **{name: getattr(graph, name) for name in ("node_serials", "edge_of", "is_stale", "Saved")},
+    **{name: getattr(graph, name) for name in ("node_serials", "is_stale", "Saved")},
 }
 
 
@@ -147,7 +155,7 @@ class _Function:
         self.values = list(self.inputs)
         self.device = tensors_in(inputs)[0].device
         self.names: dict[str, Any] = {**_NAMES, "apply": op.apply, "device": self.device}
-        self.names["memory"] = self.device._memory
+        self.names |= {"memory": self.device._memory, "freed": self.device._memory._freed}
         self.parameters = ", ".join(f"x{n}" for n in range(len(inputs)))
         self.lines = [f"s{n} = x{n}._storage" for n, _ in self.tensors()]
         if not isinstance(op, View):
@@ -239,7 +247,7 @@ class _Function:
         for n, x in self.tensors():
             if x._requires_grad:
                 edges[id(x)] = f"e{n}"
-                self.lines.append(f"e{n} = x{n}._node or edge_of(x{n})")
+                self._add(_EDGE, {"shape": x.shape, "dtype": x._dtype}, n=n)
         kept = [f"k{n}" if isinstance(x, TensorImpl) else self.name(x) for n, x in enumerate(saved)]
         for n, x in enumerate(saved):
             if isinstance(x, TensorImpl):

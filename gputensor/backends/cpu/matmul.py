@@ -32,7 +32,11 @@ _MOST_UNDER_GIL = 500  # for a result this short, matmul and vecdot keep the GIL
 @computes(prims.Matmul)
 def matmul(primitive: prims.Matmul, a: Array, b: Array, out: Array) -> None:
     if a.ndim == 2 and a.itemsize > 2 and a.size * b.shape[1] <= _NEVER_THREADED:
-        np.matmul(a, b, out)
+        # dot starts in a third of the time, but takes one element for a scalar: 0 · NaN is then 0.
+        if a.size > 1 and b.size > 1 and out.flags.carray and out.dtype is a.dtype:
+            a.dot(b, out)
+        else:
+            np.matmul(a, b, out)
         return
     if a.ndim > 2:
         a, b = widen(_without_repeats(a)), widen(_without_repeats(b))

@@ -79,6 +79,7 @@ def column_sums(x: Array, factors: Array | None = None) -> Array:
 # Reductions, running sums and sorting.
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_add_up = np.add.reduce
 
 # A block's result is kept until all are done, so it must be this much smaller than the block.
 _LEAST_SHRINKING = 64
@@ -88,7 +89,7 @@ _LEAST_SHRINKING = 64
 def reduce(primitive: Reduce, x: Array, out: Array) -> None:
     reduction, dims = primitive.reduction, primitive.dims
     if reduction == "sum" and x.size <= SHORT_SUM and x.dtype.char in "fd":
-        np.add.reduce(x, dims, x.dtype, out, keepdims=True)
+        _add_up(x, dims, None, out, True)
         return
     if x.size > SINGLE_PASS_SHARE and reduction in _FOLDS:
         reduce_in_blocks(primitive, lambda parts: widen(parts[0]), [x], out, SINGLE_PASS_SHARE)

@@ -1,6 +1,7 @@
 """Softmax and cross-entropy."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,25 @@ from gputensor.core.primitives import (
 
 # Softmax, with as few passes and temporaries as NumPy allows.
 
+_TINY = 64
+_TAME_SQUARES = 60.0**2  # below this no power overflows or vanishes, so rows need no shift
+
 
 @computes(Softmax)
 def softmax(primitive: Softmax, x: Array, out: Array) -> None:
-    of_rows = _log_softmax if primitive.log else _softmax
-    if x.size <= SHARE:
-        of_rows(x, out)
+    if primitive.log:
+        by_rows(_log_softmax, x, out)
+    elif x.size <= _TINY and x.itemsize > 2 and np.vdot(x, x) < _TAME_SQUARES:
+        # Here NumPy's time goes on starting reductions and broadcasts, and this needs none.
+        powers = np.exp(x)
+        np.divide(powers, powers.dot(_ones(x.shape[-1], x.dtype)), out)
     else:
-        by_rows(of_rows, x, out)
+        by_rows(_softmax, x, out)
+
+
+@cache
+def _ones(width: int, dtype: np.dtype[Any]) -> Array:
+    return np.ones((width, width), dtype)
 
 
 def _shifted(x: Array, out: Array) -> Array:

@@ -1,6 +1,7 @@
 """Softmax and its logarithm."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from gputensor.core import layout as layouts
 from gputensor.core import primitives as prims
@@ -21,7 +22,7 @@ def softmax(x: R, dim: int, log: bool = False) -> R:
     if not x._layout.shape:
         return views.reshape(softmax(views.flatten(x), dim, log), ())
     op = "log_softmax" if log else "softmax"
-    out: R = bind(Softmax(op, as_dim(op, x, dim), log), x)
+    out: R = bind(_softmax_op(op, as_dim(op, x, dim), log), x)
     return out
 
 
@@ -60,6 +61,9 @@ class Softmax(_AlongDim):
 
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], y: TensorImpl) -> tuple[TensorImpl]:
         return (bind(SoftmaxBackward(self.name, self.dim, self.log), grad, y),)
+
+
+_softmax_op = lru_cache(maxsize=256)(Softmax)  # quicker than calling the class
 
 
 class SoftmaxBackward(_AlongDim):
