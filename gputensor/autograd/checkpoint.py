@@ -18,7 +18,7 @@ from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
 from gputensor.core.interrupts import uninterrupted
-from gputensor.core.primitives import Map, Primitive
+from gputensor.core.primitives import Pointwise, Primitive
 from gputensor.core.storage import Storage, storage_serials
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import tracing
@@ -143,14 +143,16 @@ class _Run:
             return
         if _updates.writing and outputs[0]._storage._serial < self.first_own_serial:
             return
-        what = primitive.program.steps if isinstance(primitive, Map) else primitive
+        what = primitive.program.steps if isinstance(primitive, Pointwise) else primitive
         step = self._numbered((what, repr(scalars), *map(self._read, inputs)))
         for place, output in enumerate(outputs):
             storage = output._storage
             if storage._serial < self.first_own_serial:
                 self.older_written.add(storage)
             whole = prod(output.shape) * output.dtype.size_in_bytes == storage.nbytes
-            before = None if whole and isinstance(primitive, Map) else self._number_of(storage)
+            before = (
+                None if whole and isinstance(primitive, Pointwise) else self._number_of(storage)
+            )
             self._note(storage, (step, place, output._layout, output.dtype, before))
 
     def _read(self, tensor: TensorImpl) -> Hashable:

@@ -15,7 +15,7 @@ from gputensor.core.errors import AutogradError, TraceError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import record_vjp, record_vjp_of_many
 from gputensor.core.layout import row_major
-from gputensor.core.primitives import map_of
+from gputensor.core.primitives import pointwise_of
 from gputensor.core.program import Constant
 from gputensor.core.storage import Place, Storage
 from gputensor.core.tensor import TensorImpl, new_tensor
@@ -72,7 +72,7 @@ def _zeroed(
 
 
 def _zeroing(ref: BufferView) -> Call:
-    return Call(map_of("zeros", (Constant(0, ref.dtype._compute),), (0,)), (), (ref,))
+    return Call(pointwise_of("zeros", (Constant(0, ref.dtype._compute),), (0,)), (), (ref,))
 
 
 # Runs an executable in the function's arena, one thread at a time.

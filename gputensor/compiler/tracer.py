@@ -16,7 +16,7 @@ from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import TraceError
 from gputensor.core.primitives import MatmulGroup, Primitive, UserKernel
-from gputensor.core.program import Program
+from gputensor.core.program import LoweredExpr
 from gputensor.core.storage import Storage
 from gputensor.core.tensor import TensorImpl, new_tensor
 from gputensor.core.tracing import Tracer, traced_by
@@ -144,5 +144,7 @@ def name_of_call(call: Call) -> str:
     if isinstance(primitive, MatmulGroup):
         return f"MatmulGroup({name_of_call(call._replace(primitive=primitive.member))})"
     program = getattr(getattr(primitive, "map", primitive), "program", None)
-    detail = program.name if isinstance(program, Program) else getattr(primitive, "reduction", "")
+    detail = (
+        program.name if isinstance(program, LoweredExpr) else getattr(primitive, "reduction", "")
+    )
     return f"{type(primitive).__name__}({detail})" if detail else type(primitive).__name__

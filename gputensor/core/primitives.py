@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gputensor.core.dtypes import AnyDType, Array
-from gputensor.core.program import Apply, Function, Program, Step
+from gputensor.core.program import Apply, Function, LoweredExpr, Step
 
 
 class Primitive:
@@ -19,24 +19,24 @@ class Primitive:
 
 
 @dataclass(frozen=True, eq=False)
-class Map(Primitive):
+class Pointwise(Primitive):
     """*inputs -> *outputs, by an elementwise program.
 
     The outputs have one shape, which the inputs broadcast to. They may have any strides, and one
-    may be the very same elements as an input. A `guarded` map writes nothing while an earlier
+    may be the very same elements as an input. A `guarded` one writes nothing while an earlier
     op's error is waiting to be raised, which keeps weights good after a bad index.
     """
 
-    program: Program
+    program: LoweredExpr
     guarded: bool = False
 
 
 @lru_cache(maxsize=8192)
-def map_of(
+def pointwise_of(
     name: str, steps: tuple[Step, ...], results: tuple[int, ...], guarded: bool = False
-) -> Map:
-    """Equal programs give the same Map. Maps compare by identity, which is fast."""
-    return Map(Program(name, steps, results), guarded)
+) -> Pointwise:
+    """Equal programs give the same Pointwise. They compare by identity, which is fast."""
+    return Pointwise(LoweredExpr(name, steps, results), guarded)
 
 
 Reduction = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
@@ -251,7 +251,7 @@ def _on_a_gpu_only(*_: Array) -> Array:
 KEPT = Function("kept", _on_a_gpu_only, "")
 
 
-def drops(program: Program) -> bool:
+def drops(program: LoweredExpr) -> bool:
     return any(isinstance(step, Apply) and step.function is KEPT for step in program.steps)
 
 
@@ -456,32 +456,32 @@ class WindowSpread(Windows):
 
 # Primitives that join an elementwise program or a sum to its neighbour.
 #
-# Their programs have no Check, and their maps are not guarded. Only after a product whose width is
+# Their programs have no Check, and they are not guarded. Only after a product whose width is
 # a multiple of 16 may they have a Position, and then only for dropout's `KEPT`.
 
 
 @dataclass(frozen=True)
-class MatmulThenMap(Primitive):
-    """a, b, *extras; the map's scalars -> the map's outputs.
+class MatmulThenPointwise(Primitive):
+    """a, b, *extras; the program's scalars -> the program's outputs.
 
-    a and b are Floats, as in `Matmul`. The map's input 0 is their product, unrounded, with all its
-    matrices stacked into one of shape (rows, n); its other inputs are the extras. Extras and
+    a and b are Floats, as in `Matmul`. The program's input 0 is their product, unrounded, with all
+    its matrices stacked into one of shape (rows, n); its other inputs are the extras. Extras and
     outputs have that shape and any strides. An output may be the very same elements as an extra.
     """
 
     matmul: Matmul
-    map: Map
+    pointwise: Pointwise
 
 
 @dataclass(frozen=True)
-class MapThenReduce(Primitive):
-    """*inputs; the map's scalars -> `reduce` of the map's one result, which is never stored.
+class PointwiseThenReduce(Primitive):
+    """*inputs; the program's scalars -> `reduce` of its one result, which is never stored.
 
     There is at least one input, and all have the shape that is reduced, with any strides. The
     reduction is `sum`, `mean`, `max` or `min`, and the result's step gives the dtype reduced.
     """
 
-    map: Map
+    pointwise: Pointwise
     reduce: Reduce
 
 
@@ -506,7 +506,7 @@ class PaddedMatmul(Primitive):
     matmul: Matmul
 
 
-Member: TypeAlias = Matmul | MatmulThenMap | MatmulWithRowSums
+Member: TypeAlias = Matmul | MatmulThenPointwise | MatmulWithRowSums
 MOST_MEMBERS = 16
 
 
@@ -530,10 +530,10 @@ MOST_PARTS = 6
 
 
 class Projection(NamedTuple):
-    """A map whose first inputs are that many unrounded `products`, as in `MatmulThenMap`."""
+    """Its first inputs are that many unrounded `products`, as in `MatmulThenPointwise`."""
 
     products: int
-    map: Map
+    pointwise: Pointwise
 
 
 @dataclass(frozen=True)
@@ -574,8 +574,8 @@ class RotateAndScatter(Primitive):
 
 
 @dataclass(frozen=True)
-class MapEach(Primitive):
-    """`map`, once for each of `rows` sets of tensors. It has no Check and no Position.
+class PointwiseEach(Primitive):
+    """`pointwise`, once for each of `rows` sets of tensors. It has no Check and no Position.
 
     Inputs and outputs come column by column: each row's first tensor, then each row's second, and
     so on. The last `shared` inputs have rank 0 and serve every row. A column has one dtype. A
@@ -584,7 +584,7 @@ class MapEach(Primitive):
     is written is shared.
     """
 
-    map: Map
+    pointwise: Pointwise
     rows: int
     shared: int
     in_place: int

@@ -1,4 +1,4 @@
-"""An elementwise computation as data, which each backend runs in its own way.
+"""What an `Expr` is lowered to, once dtypes are known: a program that each backend can run.
 
 A program is a list of steps. A step names earlier steps by their position in the list, and its
 `dtype` is that of its value: never f16 or bf16, which exist in memory only.
@@ -108,7 +108,7 @@ Step: TypeAlias = Load | Argument | Constant | Position | Convert | Apply | Chec
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class LoweredExpr:
     """`results` names the step that each output takes. Every load comes before any store."""
 
     name: str

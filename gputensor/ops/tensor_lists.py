@@ -11,7 +11,7 @@ from gputensor.core.dtypes import AnyDType, Scalar, f32, f64
 from gputensor.core.grad_mode import unrecorded
 from gputensor.core.graph import tracked
 from gputensor.core.layout import Layout, TensorSpec, is_contiguous, rounded_up, row_major, spec_of
-from gputensor.core.primitives import NORM_LIMITS, MapEach, Primitive
+from gputensor.core.primitives import NORM_LIMITS, PointwiseEach, Primitive
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, check_same_device, result_of
@@ -38,8 +38,8 @@ def store_each(
     """Run `formula(*inputs, *shared)` for each row, unseen by the graph.
 
     A row's last `written` tensors are not inputs. The results go to its first `updated` tensors,
-    then to those. The caller has checked what `MapEach` assumes, and that all are on one device
-    and have values; but rows may be empty, and may differ in their dtypes.
+    then to those. The caller has checked what `PointwiseEach` assumes, and that all are on one
+    device and have values; but rows may be empty, and may differ in their dtypes.
     """
     tensors, scalars, shared_signature = separate(shared)
     alike: dict[tuple[AnyDType, ...], list[Row]] = {}
@@ -53,7 +53,7 @@ def store_each(
         columns = list(zip(*batch))
         outputs = [tensor for column in columns[:updated] + columns[read:] for tensor in column]
         inputs = [tensor for column in columns[:read] for tensor in column]
-        op = StoreEach(each.program.name, MapEach(each, len(batch), len(tensors), updated))
+        op = StoreEach(each.program.name, PointwiseEach(each, len(batch), len(tensors), updated))
         bind(op, *outputs, *inputs, *tensors, *scalars)
 
 
@@ -61,10 +61,10 @@ class StoreEach(InPlace):
     """Its inputs are the outputs, the inputs and the scalars of the primitive."""
 
     name: str
-    each: MapEach
+    each: PointwiseEach
 
     def targets(self, *inputs: Any) -> Sequence[TensorImpl]:
-        return inputs[: self.each.rows * len(self.each.map.program.results)]
+        return inputs[: self.each.rows * len(self.each.pointwise.program.results)]
 
     def write(self, *given: Any) -> None:
         each, outputs = self.each, self.targets(*given)
@@ -76,7 +76,9 @@ class StoreEach(InPlace):
             return
         end, rows = len(inputs) - each.shared, each.rows
         for row in range(rows):
-            dispatch(each.map, inputs[row:end:rows] + inputs[end:], outputs[row::rows], scalars)
+            dispatch(
+                each.pointwise, inputs[row:end:rows] + inputs[end:], outputs[row::rows], scalars
+            )
 
 
 def apply_each(

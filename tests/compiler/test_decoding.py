@@ -83,7 +83,7 @@ def test_a_users_layer_is_joined_and_gives_eager_results(
         got, expected = compiled(*inputs, slot), layer(*copies, slot)
         assert_close([*got, *inputs[3:]], [*expected, *copies[3:]], dtype)
     ops = ops_of(compiled, *inputs, slot)
-    assert [op for op in ops if not op.startswith("Map(")] == [
+    assert [op for op in ops if not op.startswith("Pointwise(")] == [
         "Projections",
         "RotateAndScatter",
         "Projections",

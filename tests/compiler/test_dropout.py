@@ -41,7 +41,9 @@ def test_the_masks_are_those_of_eager_code(kernel_device, shape, depth, dtype, j
             assert_close(compiled(), eager(), dtype)
         ops = ops_of(compiled)
     assert "Dropout" not in ops
-    assert any(op.startswith("MatmulThenMap(add_bias + dropout + add") for op in ops) == joined
+    assert (
+        any(op.startswith("MatmulThenPointwise(add_bias + dropout + add") for op in ops) == joined
+    )
 
 
 def test_the_epilogue_does_not_spill():

@@ -118,7 +118,7 @@ def copied_transposed(x, out):
 )
 def test_a_copy_stays_where_folding_it_would_show(device, function):
     args = drawn(8, 8), drawn(8, 8, seed=1)
-    assert calls_of(function, *args)[-1] == "Map(copy)"
+    assert calls_of(function, *args)[-1] == "Pointwise(copy)"
     assert_same_as_eager(function, *args)
 
 
@@ -192,5 +192,5 @@ def addend_is_smaller(x, other):
 )
 def test_an_add_stays_where_folding_it_would_show(device, function):
     args = drawn(6, 8), drawn(6, 8, seed=1)
-    assert calls_of(function, *args)[-1] == "Map(add)"
+    assert calls_of(function, *args)[-1] == "Pointwise(add)"
     assert_same_as_eager(function, *args)

@@ -43,8 +43,8 @@ def assert_same_bits(build):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_clipped_gradients_are_never_stored(kernel_device, optimizer, dtype):
     ops = assert_same_bits(lambda: training(optimizer, dtype))
-    assert "MapEach(clip)" not in ops
-    assert sum(op.startswith("MapEach(clip + ") for op in ops) == 2
+    assert "PointwiseEach(clip)" not in ops
+    assert sum(op.startswith("PointwiseEach(clip + ") for op in ops) == 2
 
 
 def test_a_clipped_gradient_that_is_returned_or_written_is_stored(kernel_device):
@@ -57,7 +57,7 @@ def test_a_clipped_gradient_that_is_returned_or_written_is_stored(kernel_device)
 
     for use in (returned, written):
         ops = assert_same_bits(lambda use=use: training("adamw", gt.bf16, use))
-        assert "MapEach(clip)" in ops and "MapEach(clip + adam)" in ops
+        assert "PointwiseEach(clip)" in ops and "PointwiseEach(clip + adam)" in ops
 
 
 def test_tickets_are_drawn_together_and_are_those_of_eager_code(device):

@@ -14,7 +14,7 @@ def test_a_fused_reduction_of_a_map_that_uses_none_of_its_inputs(device, rows):
         gt.compile(gradient),
         (gt.ones(64, requires_grad=True), gt.ones((rows, 64))),
     )
-    assert "MapThenReduce" in str(compiled.explain(*arguments))
+    assert "PointwiseThenReduce" in str(compiled.explain(*arguments))
     assert compiled(*arguments).tolist() == [0.0] * 64
     with gt.dry_run("h100", compile_kernels=True):
         compiled(gt.ones(64, requires_grad=True), gt.ones((rows, 64)))

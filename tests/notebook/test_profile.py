@@ -29,13 +29,13 @@ def test_ops_are_counted_and_only_a_real_device_is_timed(device):
     a + a
     assert by_op(profile) == {
         "Matmul": (3, 3 * 4 * (8 * 16 + 16 * 32 + 8 * 32), 3 * 2 * 8 * 16 * 32),
-        "Map(exp)": (3, 3 * 4 * 2 * 8 * 32, 0),
+        "Pointwise(exp)": (3, 3 * 4 * 2 * 8 * 32, 0),
     }
     np.testing.assert_allclose(result.numpy(), np.exp(16), rtol=1e-6)
     timed = device != "emulated"
     assert all((row.seconds is not None) == timed for row in profile.rows)
     assert ("not timed" not in repr(profile)) == timed
-    assert "Map(exp)" in profile._repr_html_()
+    assert "Pointwise(exp)" in profile._repr_html_()
 
 
 def test_the_share_is_of_whichever_limit_binds(monkeypatch):
@@ -47,7 +47,7 @@ def test_the_share_is_of_whichever_limit_binds(monkeypatch):
     with gt.profile() as profile:
         x @ x, x.exp(), x.exp()
     rows = [(row.op, row.seconds, row.roofline_share) for row in profile.rows]
-    assert rows == [("Map(exp)", 4.0, 0.04), ("Matmul", 2.0, 1.0)]
+    assert rows == [("Pointwise(exp)", 4.0, 0.04), ("Matmul", 2.0, 1.0)]
 
 
 def test_a_full_device_still_gives_its_times(monkeypatch):
@@ -151,7 +151,7 @@ def test_it_leaves_no_trace_after_an_error():
             pass
     roofline._bytes_per_second.cache_clear()
     peak = gt.memory_stats().peak_bytes
-    assert "Map(exp)" in by_op(profile) and gt.Device("cpu")._backend is backend
+    assert "Pointwise(exp)" in by_op(profile) and gt.Device("cpu")._backend is backend
     assert gt.memory_stats().peak_bytes == peak and gt.rand(3).tolist() == expected
 
 

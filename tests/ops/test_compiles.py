@@ -9,7 +9,7 @@ import gputensor as gt
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.core.dispatch import observing
-from gputensor.core.primitives import Map
+from gputensor.core.primitives import Pointwise
 from gputensor.core.program import Apply
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.pointwise import expression, functions
@@ -94,7 +94,7 @@ def entries():
     found = {dtype: {} for dtype in ALL}
 
     def observe(primitive, *_):
-        for step in primitive.program.steps if isinstance(primitive, Map) else ():
+        for step in primitive.program.steps if isinstance(primitive, Pointwise) else ():
             if isinstance(step, Apply):
                 dtype = primitive.program.dtype_of(step.operands[-1])
                 found[dtype][step.function] = len(step.operands)

@@ -9,7 +9,7 @@ from gputensor.backends.cuda.compiling.compiler import packed_sizes, variant_of
 from gputensor.backends.cuda.launch import Access, Address
 from gputensor.backends.cuda.planners.elementwise import MAP_BLOCK, NORM_BLOCK
 from gputensor.core.dispatch import observing
-from gputensor.core.primitives import GlobalNorm, MapEach
+from gputensor.core.primitives import GlobalNorm, PointwiseEach
 from gputensor.ops.tensor_lists import global_norm
 from tests import fake_driver
 from tests.backends.cuda.planners.harness import (
@@ -160,7 +160,7 @@ def test_a_step_neither_reads_nor_uploads_and_repeats_its_scalars(kernel_device,
                 scaler.step(optimizers, grads)
                 schedule.step()
     assert steps[0] == steps[1]  # so that replaying the first would give the second
-    assert any(isinstance(primitive, MapEach) for primitive, _ in steps[0])
+    assert any(isinstance(primitive, PointwiseEach) for primitive, _ in steps[0])
     assert not any(np.array_equal(fetch(p), old) for p, old in zip(params, before))
 
 

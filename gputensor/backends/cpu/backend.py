@@ -16,7 +16,7 @@ from gputensor.core.backend import Reading
 from gputensor.core.calls import Call
 from gputensor.core.dtypes import Array, Bytes, Scalar
 from gputensor.core.layout import TensorSpec
-from gputensor.core.primitives import Map, Primitive
+from gputensor.core.primitives import Pointwise, Primitive
 from gputensor.core.storage import Storage
 from gputensor.core.tensor import TensorImpl
 
@@ -50,7 +50,7 @@ class CpuBackend:
         outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
-        is_map = type(primitive) is Map  # most are, and their routine only looks up this one
+        is_map = type(primitive) is Pointwise  # most are, and their routine only looks up this one
         call: list[Any] = (
             [routine_of(primitive)] if is_map else [ROUTINES[type(primitive)], primitive]
         )
@@ -68,7 +68,7 @@ class CpuBackend:
         return form.nbytes < LEAST_ALIGNED
 
     def routine(self, primitive: Primitive, tensors: Sequence[TensorImpl]) -> tuple[Any, ...]:
-        if type(primitive) is Map:
+        if type(primitive) is Pointwise:
             return _QUIET, lone_ufunc(primitive.program, tensors) or routine_of(primitive)
         return _QUIET, ROUTINES[type(primitive)], primitive
 

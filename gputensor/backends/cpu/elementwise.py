@@ -10,23 +10,23 @@ from gputensor.backends.cpu.arrays import computes
 from gputensor.backends.cpu.large_maps import run_large_map
 from gputensor.backends.cpu.small_maps import reader_of, writer_of
 from gputensor.core.dtypes import Array
-from gputensor.core.primitives import Map
-from gputensor.core.program import Check, Load, Position, Program
+from gputensor.core.primitives import Pointwise
+from gputensor.core.program import Check, Load, LoweredExpr, Position
 
 
-@computes(Map)
-def run_map(primitive: Map, *operands: Any) -> None:
+@computes(Pointwise)
+def run_map(primitive: Pointwise, *operands: Any) -> None:
     routine_of(primitive)(*operands)
 
 
-def result_of_map(program: Program, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
+def result_of_map(program: LoweredExpr, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
     """The one result of a program with no Position, on inputs of one shape. It may be an input."""
     result, shape = np.asarray(reader_of(program)(*inputs, *scalars)), inputs[0].shape
     return result if result.shape == shape else np.broadcast_to(result, shape)  # if it uses none
 
 
 @lru_cache(maxsize=4096)
-def routine_of(primitive: Map) -> Callable[..., None]:
+def routine_of(primitive: Pointwise) -> Callable[..., None]:
     """Takes the inputs, the outputs, then the scalars."""
     program = primitive.program
     # A check must fail before anything is written, and positions count over the whole output.

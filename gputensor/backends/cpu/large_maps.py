@@ -9,7 +9,7 @@ import numpy as np
 from gputensor.backends.cpu import threads
 from gputensor.backends.cpu.arrays import convert
 from gputensor.core.dtypes import Array
-from gputensor.core.program import Apply, Argument, Constant, Convert, Load, Program
+from gputensor.core.program import Apply, Argument, Constant, Convert, Load, LoweredExpr
 
 _QUICK = (np.add, np.subtract, np.multiply, np.divide, np.negative, np.copyto)
 
@@ -32,7 +32,7 @@ class _PlanKey(NamedTuple):
     exact: tuple[bool, ...]  # whether it has its step's dtype
 
 
-def run_large_map(program: Program, input_count: int, operands: Sequence[Any]) -> None:
+def run_large_map(program: LoweredExpr, input_count: int, operands: Sequence[Any]) -> None:
     """The program has no Check and no Position. Operands are inputs, outputs, then scalars."""
     first_scalar = input_count + len(program.results)
     outputs = operands[input_count:first_scalar]
@@ -87,7 +87,7 @@ def _run(instructions: list[_NumpyCall], slots: list[Any]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(program: Program, key: _PlanKey) -> tuple[list[_NumpyCall], list[_NumpyCall]]:
+def _plan(program: LoweredExpr, key: _PlanKey) -> tuple[list[_NumpyCall], list[_NumpyCall]]:
     """The instructions for values that all elements share, and those for each block."""
     steps, dtype_of = program.steps, program.dtype_of
     work = {n: _work_of(step) for n, step in enumerate(steps) if isinstance(step, Apply | Convert)}

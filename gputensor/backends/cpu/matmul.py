@@ -107,11 +107,11 @@ def _without_repeats(x: Array) -> Array:
 _ROW_SUMS = prims.Reduce("sum", (1,))
 
 
-@computes(prims.MatmulThenMap)
-def matmul_then_map(primitive: prims.MatmulThenMap, a: Array, b: Array, *others: Any) -> None:
+@computes(prims.MatmulThenPointwise)
+def matmul_then_map(primitive: prims.MatmulThenPointwise, a: Array, b: Array, *others: Any) -> None:
     """BLAS is fastest on the whole product, so only the map goes block by block."""
     tensors = [x for x in others if isinstance(x, np.ndarray)]
-    extra_count = len(tensors) - len(primitive.map.program.results)
+    extra_count = len(tensors) - len(primitive.pointwise.program.results)
     extras, outputs = tensors[:extra_count], tensors[extra_count:]
     dtype = np.float64 if a.itemsize == 8 else np.float32
     for product in outputs:  # an output can hold the product until the map replaces it
@@ -121,7 +121,7 @@ def matmul_then_map(primitive: prims.MatmulThenMap, a: Array, b: Array, *others:
     else:
         product = np.empty(outputs[0].shape, dtype)
     matmul(primitive.matmul, a, b, product.reshape(*a.shape[:-1], b.shape[-1]))
-    run_map(primitive.map, product, *others)
+    run_map(primitive.pointwise, product, *others)
 
 
 @computes(prims.MatmulWithRowSums)
@@ -133,10 +133,10 @@ def matmul_with_row_sums(
     reduce(_ROW_SUMS, a, sums[:, None])
 
 
-@computes(prims.MapThenReduce)
-def map_then_reduce(primitive: prims.MapThenReduce, *operands: Any) -> None:
+@computes(prims.PointwiseThenReduce)
+def map_then_reduce(primitive: prims.PointwiseThenReduce, *operands: Any) -> None:
     *inputs, out = (x for x in operands if isinstance(x, np.ndarray))
-    program, scalars = primitive.map.program, operands[len(inputs) + 1 :]
+    program, scalars = primitive.pointwise.program, operands[len(inputs) + 1 :]
     if inputs[0].size <= SHARE:
         reduce(primitive.reduce, result_of_map(program, inputs, scalars), out)
     else:

@@ -54,7 +54,7 @@ def _summary(call: Call) -> LaunchSummary:
 def _multiply_adds(call: Call) -> int:
     inputs, outputs = ([ref.layout.shape for ref in refs] for refs in (call.inputs, call.outputs))
     match call.primitive:
-        case prims.Matmul() | prims.MatmulThenMap() | prims.MatmulWithRowSums():
+        case prims.Matmul() | prims.MatmulThenPointwise() | prims.MatmulWithRowSums():
             return prod(inputs[0]) * inputs[1][-1]
         case prims.Convolution():
             return prod(outputs[0]) * prod(inputs[1][1:])

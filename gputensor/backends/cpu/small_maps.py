@@ -20,8 +20,8 @@ from gputensor.core.program import (
     Convert,
     Fault,
     Load,
+    LoweredExpr,
     Position,
-    Program,
 )
 from gputensor.core.tensor import TensorImpl
 
@@ -31,7 +31,7 @@ _NEED_OUT_KEYWORD = np.maximum, np.minimum
 
 
 def writer_of(
-    program: Program, if_large: Callable[[Sequence[Any]], None] | None = None
+    program: LoweredExpr, if_large: Callable[[Sequence[Any]], None] | None = None
 ) -> Callable[..., None]:
     """Takes the inputs, the outputs, then the scalars. It hands large ones on to `if_large`."""
     lines, names = _steps(program)
@@ -52,7 +52,7 @@ def writer_of(
     return _function(program.name, parameters, lines, names)
 
 
-def lone_ufunc(program: Program, tensors: Sequence[TensorImpl]) -> np.ufunc | None:
+def lone_ufunc(program: LoweredExpr, tensors: Sequence[TensorImpl]) -> np.ufunc | None:
     """The ufunc that is the whole program, if there is one, for these inputs and this output."""
     *loads, last = program.steps
     if not isinstance(last, Apply) or not isinstance(ufunc := last.function.numpy, np.ufunc):
@@ -68,19 +68,19 @@ def lone_ufunc(program: Program, tensors: Sequence[TensorImpl]) -> np.ufunc | No
 
 
 @lru_cache(maxsize=4096)
-def reader_of(program: Program) -> Callable[..., Any]:
+def reader_of(program: LoweredExpr) -> Callable[..., Any]:
     """Takes the inputs, then the scalars, and gives the one result. There is no Position."""
     lines, names = _steps(program)
     lines.append(f"return v{program.results[0]}")
     return _function(program.name, _parameters(program, 0), lines, names)
 
 
-def _parameters(program: Program, output_count: int) -> str:
+def _parameters(program: LoweredExpr, output_count: int) -> str:
     inputs = [f"x{index}" for index in range(sum(type(step) is Load for step in program.steps))]
     return ", ".join([*inputs, *(f"out{place}" for place in range(output_count)), "*scalars"])
 
 
-def _steps(program: Program) -> tuple[list[str], dict[str, Any]]:
+def _steps(program: LoweredExpr) -> tuple[list[str], dict[str, Any]]:
     """A line that sets `vN` for each step N, and the objects that the lines call `fN`."""
     lines = []
     names: dict[str, Any] = {"array": np.array}

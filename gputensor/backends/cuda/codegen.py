@@ -22,8 +22,8 @@ from gputensor.core.program import (
     Constant,
     Convert,
     Load,
+    LoweredExpr,
     Position,
-    Program,
 )
 from gputensor.triton_kernels import common, dropout, quick_math, scalar_math, tensor_lists, tiles
 
@@ -48,7 +48,7 @@ class KernelSpec(NamedTuple):
     is BLOCK. Triton then gives each tensor the threads that suit it, and transposes between them.
     """
 
-    program: Program
+    program: LoweredExpr
     single: tuple[bool, ...]
     guarded: bool
     tiled: bool = False
@@ -79,7 +79,7 @@ class TileSpec(NamedTuple):
     and from column to column. A `quick` one takes each function's `in_epilogue` form.
     """
 
-    program: Program
+    program: LoweredExpr
     varies: tuple[tuple[bool, bool], ...]
     products: int = 0
     quick: bool = False
@@ -106,7 +106,7 @@ def table_kernel(spec: TableSpec) -> Any:
     return _jit(name, _table_source(name, spec))
 
 
-def _identifier(program: Program) -> str:
+def _identifier(program: LoweredExpr) -> str:
     return re.sub(r"\W", "_", program.name, flags=re.ASCII)
 
 
@@ -232,7 +232,7 @@ def _function(name: str, parameters: list[str], body: list[str]) -> str:
     return header + "".join(f"    {line}\n" for line in body)
 
 
-def _step_parameters(program: Program) -> list[str]:
+def _step_parameters(program: LoweredExpr) -> list[str]:
     return [
         f"site{number}" if isinstance(step, Check) else f"scalar{number}"
         for number, step in enumerate(program.steps)
@@ -279,14 +279,14 @@ def _expression(number: int, spec: KernelSpec, address: Callable[[str], str]) ->
     return _computed(number, spec.program, spec.block_shape)
 
 
-def _rng_offset(kept: Apply, program: Program) -> tuple[int, int, int]:
+def _rng_offset(kept: Apply, program: LoweredExpr) -> tuple[int, int, int]:
     """The inputs that hold dropout's seed and call number, and the step of its threshold."""
     seed, call = (program.steps[number] for number in kept.operands[:2])
     assert isinstance(seed, Load) and isinstance(call, Load)
     return seed.index, call.index, kept.operands[3]
 
 
-def _computed(number: int, program: Program, shape: str, quick: bool = False) -> str:
+def _computed(number: int, program: LoweredExpr, shape: str, quick: bool = False) -> str:
     """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
     match program.steps[number]:
         case Argument(_, dtype):

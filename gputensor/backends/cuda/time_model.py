@@ -13,7 +13,7 @@ from gputensor.backends.cuda.gpus import Gpu, speeds_of
 from gputensor.backends.cuda.launch import Access, CallScalar, Launch, Operand, Pointer, flattened
 from gputensor.core.dtypes import Scalar
 from gputensor.core.layout import rounded_up, span
-from gputensor.core.program import Apply, Convert, Program
+from gputensor.core.program import Apply, Convert, LoweredExpr
 from gputensor.triton_kernels import attention, attention_backward, gather, scatter
 
 LAUNCH_SECONDS = 3e-6  # inside a CUDA graph: from one kernel's end to the next one's full flow
@@ -62,7 +62,7 @@ _INSTRUCTIONS = {
 }
 
 
-def instructions_of(program: Program) -> Instructions:
+def instructions_of(program: LoweredExpr) -> Instructions:
     each = [
         _INSTRUCTIONS.get(step.function.name if isinstance(step, Apply) else "", Instructions(1))
         for step in program.steps

@@ -21,7 +21,7 @@ from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import bool_, f16
 from gputensor.core.layout import Shape
-from gputensor.core.primitives import Attention, AttentionBackward, AttentionForm, Map, Matmul
+from gputensor.core.primitives import Attention, AttentionBackward, AttentionForm, Matmul, Pointwise
 from gputensor.core.program import Check
 from gputensor.core.storage import Storage
 from gputensor.core.tensor import TensorImpl, alias, empty, new_tensor
@@ -218,7 +218,7 @@ def _causal_offset(
 
     making = []
     for primitive, inputs, outputs, scalars in without_dead_work(calls, {mask.buffer}, False):
-        if not isinstance(primitive, Map) or any(ref.buffer not in numbers for ref in inputs):
+        if not isinstance(primitive, Pointwise) or any(ref.buffer not in numbers for ref in inputs):
             return None
         is_fresh = all(ref.buffer not in older for ref in outputs)
         if not is_fresh or any(isinstance(step, Check) for step in primitive.program.steps):

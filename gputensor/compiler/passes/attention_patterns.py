@@ -16,8 +16,8 @@ from gputensor.core.layout import Shape
 from gputensor.core.primitives import (
     WORDS_PER_BLOCK,
     Dropout,
-    Map,
     Matmul,
+    Pointwise,
     Softmax,
     SoftmaxBackward,
 )
@@ -201,7 +201,7 @@ class _Finder:
     def _source(self, ref: BufferView) -> BufferView | None:
         """The scores that one edit made these from. A mask is not made by a product or an edit."""
         call = self.calls[self.writers[ref.buffer][0]]
-        for source in call.inputs if isinstance(call.primitive, Map | Dropout) else ():
+        for source in call.inputs if isinstance(call.primitive, Pointwise | Dropout) else ():
             is_edited = self._is_whole(source) and _edited(call, source, Edits())
             if is_edited and (self._product(*self.writers[source.buffer]) or self._source(source)):
                 return source
@@ -229,7 +229,7 @@ def _edited(call: Call, source: BufferView, edits: Edits) -> Edits | None:
     if isinstance(call.primitive, Dropout):
         is_alike = shape[-1] % WORDS_PER_BLOCK == 0 and not edits.dropout  # the masks agree then
         return edits._replace(dropout=(call.inputs[1], call.scalars)) if is_alike else None
-    if not isinstance(call.primitive, Map) or len(call.outputs) > 1 or call.primitive.guarded:
+    if not isinstance(call.primitive, Pointwise) or len(call.outputs) > 1 or call.primitive.guarded:
         return None
     values: list[Edits | BufferView | float] = []
     for step in call.primitive.program.steps:

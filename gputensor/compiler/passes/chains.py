@@ -9,7 +9,7 @@ from gputensor.core import layout as layouts
 from gputensor.core.calls import BufferView, Call
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Layout, Shape, row_major
-from gputensor.core.primitives import Map, Matmul, MatmulThenMap, map_of
+from gputensor.core.primitives import Matmul, MatmulThenPointwise, Pointwise, pointwise_of
 from gputensor.core.program import (
     ROUNDINGS,
     Apply,
@@ -135,26 +135,28 @@ def spelled_out(ref: BufferView, layout: Layout) -> BufferView:
 def as_fusible(call: Call) -> Fusible | None:
     """A map that reports faults, or heeds them, must keep its place among the others."""
     primitive = call.primitive
-    if isinstance(primitive, Map):
+    if isinstance(primitive, Pointwise):
         if primitive.guarded or any(isinstance(step, Check) for step in primitive.program.steps):
             return None
         return Fusible(_chain(primitive, call.inputs, call))
-    if not isinstance(primitive, Matmul | MatmulThenMap):
+    if not isinstance(primitive, Matmul | MatmulThenPointwise):
         return None
     a, b, *extras = call.inputs
     if a.dtype.kind is not Kind.FLOAT:
         return None
     stacked = row_major((prod(a.layout.shape[:-1]), b.layout.shape[-1]))
     product = spelled_out(BufferView(PRODUCT, a.dtype._compute, stacked), stacked)
-    if isinstance(primitive, MatmulThenMap):
-        return Fusible(_chain(primitive.map, (product, *extras), call), primitive.matmul, (a, b))
+    if isinstance(primitive, MatmulThenPointwise):
+        return Fusible(
+            _chain(primitive.pointwise, (product, *extras), call), primitive.matmul, (a, b)
+        )
     (out,) = call.outputs
     out = spelled_out(out, stacked._replace(offset=out.layout.offset))
     chain = Chain((), (Load(0, product.dtype),), (0,), (product,), (out,), ())
     return Fusible(chain, primitive, (a, b))
 
 
-def _chain(primitive: Map, inputs: tuple[BufferView, ...], call: Call) -> Chain:
+def _chain(primitive: Pointwise, inputs: tuple[BufferView, ...], call: Call) -> Chain:
     program, shape = primitive.program, call.outputs[0].layout.shape
     inputs, outputs = (
         tuple([spelled_out(ref, layouts.broadcast(ref.layout, shape)) for ref in refs])
@@ -164,16 +166,20 @@ def _chain(primitive: Map, inputs: tuple[BufferView, ...], call: Call) -> Chain:
     return Chain(names, program.steps, program.results, inputs, outputs, call.scalars)
 
 
-def map_for(chain: Chain) -> Map:
-    return map_of(JOINER.join(chain.names), chain.steps, chain.results)
+def pointwise_for(chain: Chain) -> Pointwise:
+    return pointwise_of(JOINER.join(chain.names), chain.steps, chain.results)
 
 
 def as_call(fusible: Fusible) -> Call:
     chain, matmul, factors = fusible
     if matmul and chain.inputs and chain.inputs[0].buffer == PRODUCT:
         inputs = (*factors, *chain.inputs[1:])
-        return Call(MatmulThenMap(matmul, map_for(chain)), inputs, chain.outputs, chain.scalars)
-    return Call(map_for(chain), tuple(map(unrepeated, chain.inputs)), chain.outputs, chain.scalars)
+        return Call(
+            MatmulThenPointwise(matmul, pointwise_for(chain)), inputs, chain.outputs, chain.scalars
+        )
+    return Call(
+        pointwise_for(chain), tuple(map(unrepeated, chain.inputs)), chain.outputs, chain.scalars
+    )
 
 
 def unrepeated(ref: BufferView) -> BufferView:

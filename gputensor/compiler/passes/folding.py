@@ -70,7 +70,7 @@ def _with_fold(producer: Call, call: Call, source: BufferView) -> Call | None:
 
 def _only(formula: Formula, arity: int, call: Call) -> bool:
     """Whether the call is this formula and no more, on tensors of one shape and dtype."""
-    if not isinstance(call.primitive, prims.Map) or call.primitive.guarded:
+    if not isinstance(call.primitive, prims.Pointwise) or call.primitive.guarded:
         return False
     if len({(ref.dtype, ref.layout.shape) for ref in call.inputs + call.outputs}) > 1:
         return False

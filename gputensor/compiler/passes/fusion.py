@@ -13,10 +13,10 @@ from gputensor.core.primitives import (
     KEPT,
     WORDS_PER_BLOCK,
     Dropout,
-    MapThenReduce,
+    PointwiseThenReduce,
     Primitive,
     Reduce,
-    map_of,
+    pointwise_of,
 )
 from gputensor.core.program import ROUNDINGS, Apply, Argument, Constant, Load, Position
 from gputensor.ops.pointwise.expression import mul, pick
@@ -58,7 +58,7 @@ def _dropout_as_map(call: Call) -> Call:
         *(Constant(0, compute), Apply(pick, (5, 7, 8), compute)),
     )
     numbers = (ticket._replace(layout=Layout((), (), start + place)) for place in (0, 1))
-    return call._replace(primitive=map_of("dropout", steps, (9,)), inputs=(x, *numbers))
+    return call._replace(primitive=pointwise_of("dropout", steps, (9,)), inputs=(x, *numbers))
 
 
 def _with_constants_inlined(
@@ -214,5 +214,8 @@ def _reduction_of(source: Call, call: Call, reduce: Reduce) -> Call | None:
         rounded = Apply(ROUNDINGS[reduced.dtype], shaped.results, reduced.dtype._compute)
         shaped = shaped._replace(steps=(*shaped.steps, rounded), results=(len(shaped.steps),))
     return Call(
-        MapThenReduce(chains.map_for(shaped), reduce), shaped.inputs, call.outputs, shaped.scalars
+        PointwiseThenReduce(chains.pointwise_for(shaped), reduce),
+        shaped.inputs,
+        call.outputs,
+        shaped.scalars,
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gputensor.compiler.passes.simplify import are_independent
 from gputensor.core.calls import Call
-from gputensor.core.primitives import MOST_MEMBERS, Map, MatmulGroup, Member
+from gputensor.core.primitives import MOST_MEMBERS, MatmulGroup, Member, Pointwise
 from gputensor.core.program import Check
 
 _SHORTEST_SUM = 512  # a shorter one is never split
@@ -114,7 +114,7 @@ def _possible(calls: Sequence[Call], places: Sequence[int], memory: _Memory) -> 
 def _can_wait(call: Call) -> bool:
     """One that reports a bad index, or heeds one, must keep its place among the others that do."""
     primitive = call.primitive
-    if not isinstance(primitive, Map) or primitive.guarded:
+    if not isinstance(primitive, Pointwise) or primitive.guarded:
         return False
     return not any(isinstance(step, Check) for step in primitive.program.steps)
 

@@ -7,18 +7,18 @@ from gputensor.compiler.passes.chains import JOINER, Chain, joined, with_inputs
 from gputensor.compiler.passes.simplify import are_independent, only_rows, private_buffers
 from gputensor.core.calls import BufferView, Call
 from gputensor.core.layout import row_major
-from gputensor.core.primitives import MapEach, Tickets, map_of
+from gputensor.core.primitives import PointwiseEach, Tickets, pointwise_of
 
 Column = tuple[BufferView, ...]
 
 
 def with_lists_fused(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
-    """A `MapEach` computes for itself a column that an earlier one made only for it."""
+    """A `PointwiseEach` computes for itself a column that an earlier one made only for it."""
     private = private_buffers(calls, visible)
     made: dict[BufferView, tuple[int, int]] = {}  # the place and the row that give each such tensor
     result = list(calls)
     for place, call in enumerate(calls):
-        if not isinstance(each := call.primitive, MapEach):
+        if not isinstance(each := call.primitive, PointwiseEach):
             continue
         for column in _columns(call)[0][each.in_place :]:
             sources = {made[ref][0] if ref in made else -1 for ref in column}
@@ -27,15 +27,17 @@ def with_lists_fused(calls: Sequence[Call], visible: Collection[int]) -> list[Ca
                 producer = only_rows(result[source], rows)
                 if are_independent(producer._replace(outputs=()), result[source + 1 : place + 1]):
                     result[place] = _joined(producer, result[place]) or result[place]
-        if len(each.map.program.results) == 1 and not (each.in_place or each.map.guarded):
+        if len(each.pointwise.program.results) == 1 and not (
+            each.in_place or each.pointwise.guarded
+        ):
             made |= {ref: (place, n) for n, ref in enumerate(call.outputs) if ref.buffer in private}
     return result
 
 
 def _columns(call: Call) -> tuple[list[Column], Column, list[Column]]:
-    """Of a `MapEach`: the columns that it reads, the shared inputs, and those that it writes."""
+    """Of a `PointwiseEach`: the columns read, the shared inputs, and the columns written."""
     each = call.primitive
-    assert isinstance(each, MapEach)
+    assert isinstance(each, PointwiseEach)
     end = len(call.inputs) - each.shared
     inputs, outputs = (
         [refs[start : start + each.rows] for start in range(0, len(refs), each.rows)]
@@ -47,7 +49,7 @@ def _columns(call: Call) -> tuple[list[Column], Column, list[Column]]:
 def _joined(producer: Call, consumer: Call) -> Call | None:
     """Each column and each shared tensor is given a number, and stands in a chain as one tensor."""
     each = consumer.primitive
-    assert isinstance(each, MapEach)
+    assert isinstance(each, PointwiseEach)
     numbers: dict[Column | BufferView, int] = {}
 
     def stand_in(operand: Column | BufferView) -> BufferView:
@@ -55,8 +57,8 @@ def _joined(producer: Call, consumer: Call) -> Call | None:
         return BufferView(numbers.setdefault(operand, len(numbers)), dtype, row_major(()))
 
     def chain(call: Call) -> Chain:
-        assert isinstance(call.primitive, MapEach)
-        program, (read, shared, written) = call.primitive.map.program, _columns(call)
+        assert isinstance(call.primitive, PointwiseEach)
+        program, (read, shared, written) = call.primitive.pointwise.program, _columns(call)
         inputs, outputs = (
             (*map(stand_in, read), *map(stand_in, shared)),
             tuple(map(stand_in, written)),
@@ -76,8 +78,8 @@ def _joined(producer: Call, consumer: Call) -> Call | None:
     read = [operands[x.buffer] for x in order]
     shared = [x for x in read if isinstance(x, BufferView)]
     inputs = (*(ref for x in read if not isinstance(x, BufferView) for ref in x), *shared)
-    fused = map_of(JOINER.join(both.names), both.steps, both.results, each.map.guarded)
-    primitive = replace(each, map=fused, shared=len(shared))
+    fused = pointwise_of(JOINER.join(both.names), both.steps, both.results, each.pointwise.guarded)
+    primitive = replace(each, pointwise=fused, shared=len(shared))
     return Call(primitive, inputs, consumer.outputs, both.scalars)
 
 

@@ -124,7 +124,7 @@ def _neighbours(call: Call, buffer: int, images: _Images) -> Iterator[_View]:
             if is_contiguous(ref.layout) and planes % images.outer == 0:
                 split = row_major((planes // images.outer, images.outer, prod(rest)))
                 yield _View(ref._replace(layout=split), (1,), (2,))
-    elif isinstance(call.primitive, prims.Map | prims.Reduce):
+    elif isinstance(call.primitive, prims.Pointwise | prims.Reduce):
         shape, strides, _ = next(ref for ref in refs if ref.buffer == buffer).layout
         # Counted from the end, as broadcasting does. A dim that repeats is taken for pixels.
         digits = {
@@ -156,7 +156,7 @@ def _allows(call: Call, buffer: int, chosen: dict[int, _Images]) -> bool:
         return False
     if not all(images.transposed(ref.layout) for ref in own):
         return False
-    if isinstance(primitive, prims.Map) or all(ref.buffer != buffer for ref in call.outputs):
+    if isinstance(primitive, prims.Pointwise) or all(ref.buffer != buffer for ref in call.outputs):
         return True
     if isinstance(primitive, prims.Reduce):
         return primitive.reduction in ("sum", "mean", "max", "min")

@@ -134,7 +134,7 @@ def _as_one_call(x: BufferView, norm: Call | None, parts: Sequence[_Part]) -> Ca
     each, kind = [part.as_call for part in parts], norm and norm.primitive
     assert isinstance(kind, prims.RmsNorm | prims.LayerNorm | None)
     projections = tuple(
-        prims.Projection(len(part.weights), chains.map_for(part.chain)) for part in parts
+        prims.Projection(len(part.weights), chains.pointwise_for(part.chain)) for part in parts
     )
     return Call(
         prims.Projections(parts[0].matmul, kind, projections),

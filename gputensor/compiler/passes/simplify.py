@@ -9,7 +9,7 @@ from gputensor.compiler.passes.chains import as_call, as_fusible, trimmed
 from gputensor.compiler.segments import is_collective
 from gputensor.core.calls import BufferView, Call
 from gputensor.core.layout import Layout, may_overlap, span
-from gputensor.core.primitives import MapEach
+from gputensor.core.primitives import PointwiseEach
 
 
 def are_independent(call: Call, others: Iterable[Call]) -> bool:
@@ -62,13 +62,13 @@ def without_dead_work(
 
 
 def _makes_one_list(call: Call) -> bool:
-    return isinstance(each := call.primitive, MapEach) and len(call.outputs) == each.rows
+    return isinstance(each := call.primitive, PointwiseEach) and len(call.outputs) == each.rows
 
 
 def only_rows(call: Call, rows: Sequence[int]) -> Call:
-    """Of a `MapEach`, in this order."""
+    """Of a `PointwiseEach`, in this order."""
     each = call.primitive
-    assert isinstance(each, MapEach)
+    assert isinstance(each, PointwiseEach)
     end = len(call.inputs) - each.shared
     inputs, outputs = (
         tuple(refs[start + row] for start in range(0, len(refs), each.rows) for row in rows)

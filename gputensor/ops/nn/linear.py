@@ -8,7 +8,7 @@ from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Kind
 from gputensor.core.grad_mode import mode
 from gputensor.core.layout import TensorSpec, broadcast, permute, spec_of
-from gputensor.core.primitives import MatmulThenMap, MatmulWithRowSums, Primitive
+from gputensor.core.primitives import MatmulThenPointwise, MatmulWithRowSums, Primitive
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, check_same_dtype, check_same_shape, check_tensor
@@ -44,7 +44,7 @@ class Linear(Op):
 
     def primitive(self, x: TensorImpl, *_: TensorImpl) -> Primitive:
         biased = lower(_add_bias, (x.dtype._compute, x.dtype), None, (x.dtype,)).primitive
-        return MatmulThenMap(self.matmul, biased)
+        return MatmulThenPointwise(self.matmul, biased)
 
     def operands(
         self, out: TensorImpl, x: TensorImpl, weight: TensorImpl, bias: TensorImpl

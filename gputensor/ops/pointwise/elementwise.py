@@ -5,10 +5,10 @@ from functools import cached_property, lru_cache, partial, reduce
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from gputensor.core import primitives as prims
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType, DType, Scalar
 from gputensor.core.layout import Shape, TensorSpec, is_contiguous, spec_of
-from gputensor.core.primitives import Map
 from gputensor.core.tensor import TensorImpl, empty
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, broadcast_shapes
@@ -48,7 +48,7 @@ _Backward: TypeAlias = tuple["Pointwise | None", Callable[[Sequence[Any]], Seque
 
 
 class _Plan(NamedTuple):
-    primitive: Map
+    primitive: prims.Pointwise
     form: TensorSpec
     kept: tuple[int, ...]  # those of (grad, result, *arguments) that the gradients need
     backward: tuple[_Backward | None, ...]
@@ -75,7 +75,7 @@ class Pointwise(Op):
     def infer(self, *arguments: Any) -> TensorSpec:
         return self.plan(arguments).form
 
-    def primitive(self, *arguments: Any) -> Map:
+    def primitive(self, *arguments: Any) -> prims.Pointwise:
         return self.plan(arguments).primitive
 
     def save(self, out: TensorImpl, *arguments: Any) -> Sequence[Any]:
@@ -147,7 +147,7 @@ class PointwiseMany(Op):
         shape = reduce(partial(broadcast_shapes, self.name), shapes)
         return tuple(spec_of(shape, dtype) for dtype in self.dtypes)
 
-    def primitive(self, *arguments: Any) -> Map:
+    def primitive(self, *arguments: Any) -> prims.Pointwise:
         return lower(self.formula, separate(arguments)[2], self.working, self.dtypes).primitive
 
 
@@ -170,7 +170,7 @@ class Generate(Op):
         out: TensorImpl = empty(form.shape, form.dtype, inputs[0], self.meta)
         return out
 
-    def primitive(self, device: Device, *scalars: Scalar) -> Map:
+    def primitive(self, device: Device, *scalars: Scalar) -> prims.Pointwise:
         dtypes = (None,) * len(scalars)
         return lower(self.formula, dtypes, self.working, (self.form.dtype,)).primitive
 

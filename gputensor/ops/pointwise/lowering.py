@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from gputensor.core import program
 from gputensor.core.dtypes import AnyDType, bool_, i64
-from gputensor.core.primitives import Map, map_of
+from gputensor.core.primitives import Pointwise, pointwise_of
 from gputensor.ops.pointwise import expression
 
 
 class Lowered(NamedTuple):
-    primitive: Map
+    primitive: Pointwise
     working: AnyDType
     dtypes: tuple[AnyDType, ...]
 
@@ -55,7 +55,9 @@ def lower(
     results = [builder.numbers[root] for root in roots]
     dtypes = dtypes or tuple(bool_ if builder.dtype_of(r) is bool_ else working for r in results)
     results = [builder.convert(result, dtype._compute) for result, dtype in zip(results, dtypes)]
-    primitive = map_of(expression.name_of(formula), tuple(builder.steps), tuple(results), guarded)
+    primitive = pointwise_of(
+        expression.name_of(formula), tuple(builder.steps), tuple(results), guarded
+    )
     return Lowered(primitive, working, dtypes)
 
 

@@ -21,8 +21,15 @@ from gputensor.core.layout import (
     permute,
     rounded_up,
 )
-from gputensor.core.primitives import NORM_LIMITS, GlobalNorm, Map, MapEach, drops, map_of
-from gputensor.core.program import Argument, Check, Load, Position, Program
+from gputensor.core.primitives import (
+    NORM_LIMITS,
+    GlobalNorm,
+    Pointwise,
+    PointwiseEach,
+    drops,
+    pointwise_of,
+)
+from gputensor.core.program import Argument, Check, Load, LoweredExpr, Position
 from gputensor.triton_kernels import tensor_lists
 
 # Plans an elementwise program as one generated kernel.
@@ -42,8 +49,8 @@ _FEWEST_TO_TILE = 2**16
 _FEWEST_TO_PEEL = 2**21
 
 
-@plans(Map)
-def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
+@plans(Pointwise)
+def plan_map(plan: Plan, primitive: Pointwise, *operands: Operand) -> None:
     numbered = any(isinstance(step, Position) for step in primitive.program.steps)
     operands = _merged(operands, in_memory_order=not numbered)
     sizes = operands[-1].shape
@@ -64,10 +71,10 @@ def plan_map(plan: Plan, primitive: Map, *operands: Operand) -> None:
 
 
 def plan_copy(plan: Plan, source: Operand, target: Operand) -> None:
-    plan_map(plan, map_of("copy", (Load(0, source.dtype._compute),), (0,)), source, target)
+    plan_map(plan, pointwise_of("copy", (Load(0, source.dtype._compute),), (0,)), source, target)
 
 
-def scalar_arguments(program: Program, first: int = 0) -> dict[str, Any]:
+def scalar_arguments(program: LoweredExpr, first: int = 0) -> dict[str, Any]:
     return {
         f"scalar{number}": CallScalar(first + step.index, u8 if step.dtype is bool_ else step.dtype)
         for number, step in enumerate(program.steps)
@@ -105,7 +112,9 @@ def _tile(rows: int, columns: int) -> Shape:
     return (side, _TILE_ELEMENTS // side) if rows < columns else (_TILE_ELEMENTS // side, side)
 
 
-def _launch(plan: Plan, primitive: Map, operands: Sequence[Operand], tile: Shape = ()) -> None:
+def _launch(
+    plan: Plan, primitive: Pointwise, operands: Sequence[Operand], tile: Shape = ()
+) -> None:
     program, sizes = primitive.program, operands[-1].shape
     input_count = len(operands) - len(program.results)
     single = tuple(not any(x.strides) for x in operands[:input_count])
@@ -206,9 +215,9 @@ def _plan_table(plan: Plan, rows: Sequence[Sequence[Operand]], block: int) -> tu
     return table, blocks
 
 
-@plans(MapEach)
-def plan_map_each(plan: Plan, primitive: MapEach, *operands: Operand) -> None:
-    each, height, in_place = primitive.map, primitive.rows, primitive.in_place
+@plans(PointwiseEach)
+def plan_map_each(plan: Plan, primitive: PointwiseEach, *operands: Operand) -> None:
+    each, height, in_place = primitive.pointwise, primitive.rows, primitive.in_place
     outputs_start = len(operands) - height * len(each.program.results)
     shared = operands[outputs_start - primitive.shared : outputs_start]
     inputs, outputs = operands[: outputs_start - len(shared)], operands[outputs_start:]

@@ -47,7 +47,7 @@ from gputensor.core.primitives import (
     MOST_MEMBERS,
     Matmul,
     MatmulGroup,
-    MatmulThenMap,
+    MatmulThenPointwise,
     MatmulWithRowSums,
     Member,
     PaddedMatmul,
@@ -74,7 +74,7 @@ class _MatmulOperands(NamedTuple):
 
 
 @plans(Matmul)
-@plans(MatmulThenMap)
+@plans(MatmulThenPointwise)
 @plans(MatmulWithRowSums)
 def plan_matmul(plan: Plan, primitive: Member, *operands: Operand) -> None:
     matmul, product = _parsed(primitive, operands)
@@ -103,7 +103,11 @@ def plan_padded_matmul(
 def plan_matmul_group(plan: Plan, primitive: MatmulGroup, *operands: Operand) -> None:
     member, count = primitive.member, primitive.count
     results = 1 + isinstance(member, MatmulWithRowSums)
-    results = len(member.map.program.results) if isinstance(member, MatmulThenMap) else results
+    results = (
+        len(member.pointwise.program.results)
+        if isinstance(member, MatmulThenPointwise)
+        else results
+    )
     inputs = len(operands) // count - results
     calls = [
         (*operands[i * inputs :][:inputs], *operands[count * inputs + i * results :][:results])
@@ -123,8 +127,8 @@ def plan_matmul_group(plan: Plan, primitive: MatmulGroup, *operands: Operand) ->
 
 def _parsed(primitive: Member, operands: Sequence[Operand]) -> tuple[Matmul, _MatmulOperands]:
     (a, b), others = simplified(*operands[:2]), operands[2:]
-    if isinstance(primitive, MatmulThenMap):
-        program = primitive.map.program
+    if isinstance(primitive, MatmulThenPointwise):
+        program = primitive.pointwise.program
         extras = len(others) - len(program.results)
         return primitive.matmul, _MatmulOperands(
             a, b, Result(others[extras:], others[:extras], program)

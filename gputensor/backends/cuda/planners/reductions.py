@@ -15,8 +15,8 @@ from gputensor.backends.cuda.planners.elementwise import scalar_arguments
 from gputensor.backends.cuda.planners.tiling import overhang
 from gputensor.core.dtypes import AnyDType, Kind, i32, i64
 from gputensor.core.layout import Layout, Shape, ceil_div, row_major
-from gputensor.core.primitives import MapThenReduce, Reduce
-from gputensor.core.program import Load, Program
+from gputensor.core.primitives import PointwiseThenReduce, Reduce
+from gputensor.core.program import Load, LoweredExpr
 from gputensor.triton_kernels import reductions as kernels
 from gputensor.triton_kernels import results as result_kernels
 
@@ -38,13 +38,15 @@ def plan_reduce(plan: Plan, primitive: Reduce, x: Operand, out: Operand) -> None
         _plan_reduction(plan, primitive, [x], out, None)
 
 
-@plans(MapThenReduce)
-def plan_map_then_reduce(plan: Plan, primitive: MapThenReduce, *operands: Operand) -> None:
-    _plan_reduction(plan, primitive.reduce, operands[:-1], operands[-1], primitive.map.program)
+@plans(PointwiseThenReduce)
+def plan_map_then_reduce(plan: Plan, primitive: PointwiseThenReduce, *operands: Operand) -> None:
+    _plan_reduction(
+        plan, primitive.reduce, operands[:-1], operands[-1], primitive.pointwise.program
+    )
 
 
 def _plan_reduction(
-    plan: Plan, reduce: Reduce, inputs: Sequence[Operand], out: Operand, program: Program | None
+    plan: Plan, reduce: Reduce, inputs: Sequence[Operand], out: Operand, program: LoweredExpr | None
 ) -> None:
     is_mean = reduce.reduction == "mean"
     divisor = prod(inputs[0].shape[dim] for dim in reduce.dims) if is_mean else 1
@@ -148,7 +150,7 @@ def _plan_fold(
     inputs: Sequence[Operand],
     out: Operand,
     divisor: int = 1,
-    program: Program | None = None,
+    program: LoweredExpr | None = None,
 ) -> None:
     """Fold the one input, or what `program` makes of the inputs."""
     dtype = program.dtype_of(program.results[0]) if program else inputs[0].dtype
@@ -236,7 +238,7 @@ class Result(NamedTuple):
 
     outputs: Sequence[Operand]
     extras: Sequence[Operand] = ()
-    program: Program | None = None
+    program: LoweredExpr | None = None
 
     @property
     def tensors(self) -> tuple[Operand, ...]:

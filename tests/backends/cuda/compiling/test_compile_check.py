@@ -39,7 +39,7 @@ def test_the_cpu_decomposes_no_fused_op_that_has_kernels():
     # Those that only save launches or padding are collected on the emulator and in dry runs.
     backend = Device("cpu")._backend
     decomposed = {kind for kind in PLANNERS if not backend.supports(object.__new__(kind))}
-    savers = {"MapEach", "MatmulGroup", "PaddedMatmul", "Projections", "RotateAndScatter"}
+    savers = {"PointwiseEach", "MatmulGroup", "PaddedMatmul", "Projections", "RotateAndScatter"}
     assert {kind.__name__ for kind in decomposed - {UserKernel}} == savers
 
 

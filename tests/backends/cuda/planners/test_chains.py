@@ -7,10 +7,10 @@ from gputensor.backends.cuda.planners import matmul_choice
 from gputensor.core.dtypes import bf16, bool_, f16, f32, f64, i8, i64
 from gputensor.core.layout import Layout, broadcast
 from gputensor.core.primitives import (
-    MapThenReduce,
     Matmul,
-    MatmulThenMap,
+    MatmulThenPointwise,
     MatmulWithRowSums,
+    PointwiseThenReduce,
     Reduce,
 )
 from gputensor.core.tensor import alias
@@ -54,7 +54,7 @@ def gelu_in_f64(x):
 
 def epilogue(formula, dtype, extras, outputs):
     lowered = lower(formula, (dtype._compute, *extras), None, outputs)
-    return MatmulThenMap(MATMUL, lowered.primitive)
+    return MatmulThenPointwise(MATMUL, lowered.primitive)
 
 
 def drawn(shape, dtype, device, layout="contiguous", seed=0, repeated_to=None):
@@ -180,7 +180,9 @@ def scaled_exp(x, y, z, scale):
 
 
 def reduction_of(formula, dtypes, reduction, dims):
-    return MapThenReduce(lower(formula, dtypes, None, None).primitive, Reduce(reduction, dims))
+    return PointwiseThenReduce(
+        lower(formula, dtypes, None, None).primitive, Reduce(reduction, dims)
+    )
 
 
 def check_reduction(device, shape, dims, reduction, dtype, layout="contiguous"):

@@ -11,7 +11,7 @@ import pytest
 import gputensor as gt
 from gputensor.backends.cuda.emulator.runtime import interpret
 from gputensor.core.layout import Layout
-from gputensor.core.primitives import Axis, Convolution, Geometry, map_of
+from gputensor.core.primitives import Axis, Convolution, Geometry, pointwise_of
 from gputensor.core.program import Load
 from tests.backends.cuda.planners.harness import plan_for, signature
 from tests.compile_check import check_compiles
@@ -25,7 +25,7 @@ def run_first_program(launch, *arrays):
 
 @SIZES
 def test_a_transposing_copy(size):
-    shape, copy = (size, 2), map_of("copy", (Load(0, gt.f32),), (0,))
+    shape, copy = (size, 2), pointwise_of("copy", (Load(0, gt.f32),), (0,))
     overlapping = signature(shape, gt.f32, Layout(shape, (1, 3), 0))
     (launch,) = plan_for("h100", copy, overlapping, signature(shape, gt.f32)).launches
     x, out = np.arange(1027, dtype=np.float32), np.zeros((1024, 2), np.float32)
