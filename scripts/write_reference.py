@@ -12,8 +12,7 @@ from gputensor.compiler import Compiled, Explanation
 from gputensor.compiler.profile import Profile, ProfileRow
 from gputensor.core.device import MemoryStats
 from gputensor.core.layout import Layout
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import Node
+from gputensor.core.tensor import Node, Storage
 from gputensor.tensors.dry_runs import DryRunReport
 from gputensor.tensors.reducing import Ranked
 

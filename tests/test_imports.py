@@ -10,7 +10,7 @@ def test_no_circle_of_imports():
     """Those for type checkers and those inside functions count too."""
     graph = grimp.build_graph("gputensor", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert "gputensor.core.storage" in imports["gputensor.core.tensor"]
+    assert "gputensor.core.device" in imports["gputensor.core.tensor"]
     try:
         TopologicalSorter(imports).prepare()
     except CycleError as error:

@@ -11,18 +11,16 @@ from math import prod
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from gputensor.autograd.trees import map_leaves
+from gputensor.core.concurrency import uninterrupted
 from gputensor.core.device import default_device
-from gputensor.core.dispatch import observing
+from gputensor.core.dispatch import observing, watching_uploads
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
-from gputensor.core.interrupts import uninterrupted
 from gputensor.core.primitives import Pointwise, Primitive
-from gputensor.core.storage import Storage, storage_serials
-from gputensor.core.tensor import TensorImpl, alias
+from gputensor.core.tensor import Storage, TensorImpl, alias, storage_serials
 from gputensor.core.tracing import tracing
-from gputensor.core.transfer import watching_uploads
 from gputensor.ops.generator import taken, taped_by, taping
 
 P = ParamSpec("P")

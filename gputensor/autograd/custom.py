@@ -11,8 +11,7 @@ from gputensor.core.dispatch import observing
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import edge_of, record_vjp, record_vjp_of_many, tracked
-from gputensor.core.storage import storage_serials
-from gputensor.core.tensor import TensorImpl, alias, empty
+from gputensor.core.tensor import TensorImpl, alias, empty, storage_serials
 from gputensor.core.tracing import tracing
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import check_same_device, describe, is_float_tensor

@@ -9,14 +9,13 @@ from math import prod
 from typing import Any, Generic, Self
 
 from gputensor.autograd import engine
+from gputensor.core.concurrency import uninterrupted
 from gputensor.core.device import default_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, f32, f64
 from gputensor.core.errors import ArgumentError, AutogradError, DTypeError, KindError
-from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import is_contiguous
 from gputensor.core.ranks import check_averaged
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import Floats, Node, TensorImpl, alias
+from gputensor.core.tensor import Floats, Node, Storage, TensorImpl, alias
 from gputensor.ops import checks
 from gputensor.ops.indexing.writes import store as store_results
 from gputensor.ops.pointwise import functions

@@ -7,10 +7,10 @@ import numpy as np
 
 from gputensor.autograd.functional import grad
 from gputensor.autograd.trees import leaves_in
+from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import Array, f32, f64
 from gputensor.core.errors import AutogradError, DTypeError
 from gputensor.core.grad_mode import no_grad
-from gputensor.core.transfer import upload
 from gputensor.ops.checks import is_float_tensor
 from gputensor.ops.host import to_numpy
 from gputensor.ops.indexing import views

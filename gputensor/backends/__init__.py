@@ -2,8 +2,7 @@
 
 from gputensor.core.backend import Backend
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 
 
 def _start_cpu(device: Device) -> Backend[Storage, TensorImpl]:

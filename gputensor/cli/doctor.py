@@ -18,12 +18,11 @@ from gputensor.backends.cuda.startup import (
     is_installed,
 )
 from gputensor.core.device import Device, default_device, usable_device
-from gputensor.core.dispatch import dispatch
+from gputensor.core.dispatch import dispatch, download, upload
 from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError, Error
 from gputensor.core.primitives import Matmul, Softmax
 from gputensor.core.tensor import empty
-from gputensor.core.transfer import download, upload
 from gputensor.version import __version__
 
 

@@ -22,8 +22,7 @@ from gputensor.autograd.trees import (
 from gputensor.core.errors import TraceError
 from gputensor.core.graph import record_vjp, tracked
 from gputensor.core.layout import Layout, span
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import KIND_CLASSES, TensorImpl, alias, new_tensor
+from gputensor.core.tensor import KIND_CLASSES, Storage, TensorImpl, alias, new_tensor
 
 
 @dataclass

@@ -22,8 +22,7 @@ from gputensor.compiler.replay import Replay
 from gputensor.compiler.trace import Signature, Trace
 from gputensor.core.device import default_device
 from gputensor.core.grad_mode import mode
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 from gputensor.markup.units import time_text
 from gputensor.ops.matmul import tf32_allowed
 

@@ -20,12 +20,11 @@ from gputensor.compiler.passes.simplify import without_dead_work
 from gputensor.compiler.replay import Replay, window_places
 from gputensor.compiler.segments import is_collective
 from gputensor.compiler.trace import Trace
-from gputensor.core.calls import Call
+from gputensor.core.backend import Call
+from gputensor.core.concurrency import new_lock, uninterrupted
 from gputensor.core.dispatch import is_observed
 from gputensor.core.errors import KindError, TraceError
-from gputensor.core.interrupts import uninterrupted
-from gputensor.core.locks import new_lock
-from gputensor.core.storage import Place, Storage
+from gputensor.core.tensor import Place, Storage
 from gputensor.core.tracing import tracing
 from gputensor.ops.checks import describe
 

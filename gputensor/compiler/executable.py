@@ -10,15 +10,14 @@ from gputensor.compiler.passes.simplify import without_dead_work, without_repeat
 from gputensor.compiler.profile import Stopwatch
 from gputensor.compiler.segments import prepared
 from gputensor.compiler.tracer import Recorder
-from gputensor.core.calls import BUFFER_ALIGNMENT, BufferView, Call
+from gputensor.core.backend import BUFFER_ALIGNMENT, BufferView, Call
 from gputensor.core.device import Device, default_device
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
 from gputensor.core.layout import Layout
-from gputensor.core.storage import Place, Storage
-from gputensor.core.tensor import new_tensor
+from gputensor.core.tensor import Place, Storage, new_tensor
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import lower
 
 
 class Lifetime(NamedTuple):

@@ -9,16 +9,14 @@ from typing import Any
 
 from gputensor.compiler.segments import prepared
 from gputensor.compiler.tracer import name_of_call
-from gputensor.core.backend import Backend, Reading
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import Backend, BufferView, Call, Reading
+from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, Kind, Scalar, f32
 from gputensor.core.errors import DeviceError, OutOfMemoryError, TraceError
 from gputensor.core.grad_mode import no_grad
-from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Matmul, Primitive
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 from gputensor.core.tracing import tracing
 from gputensor.markup.elements import card, heading, table
 from gputensor.markup.units import size_text, time_text

@@ -9,7 +9,7 @@ from gputensor.autograd.trees import unflatten
 from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.executable import Executable
 from gputensor.compiler.trace import Backward, Captured, GraphInput, GraphOutput, Trace
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import u8
 from gputensor.core.errors import AutogradError, TraceError
 from gputensor.core.grad_mode import mode
@@ -17,8 +17,7 @@ from gputensor.core.graph import record_vjp, record_vjp_of_many
 from gputensor.core.layout import row_major
 from gputensor.core.primitives import pointwise_of
 from gputensor.core.program import Constant
-from gputensor.core.storage import Place, Storage
-from gputensor.core.tensor import TensorImpl, new_tensor
+from gputensor.core.tensor import Place, Storage, TensorImpl, new_tensor
 from gputensor.core.tracing import tracing
 from gputensor.ops.pointwise.elementwise import contiguous, filled
 

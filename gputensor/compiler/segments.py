@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from gputensor.core.backend import Backend
-from gputensor.core.calls import BufferView, Call, LaunchSummary, PreparedCalls
-from gputensor.core.collectives import Collective
-from gputensor.core.storage import Place, Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.backend import Backend, BufferView, Call, LaunchSummary, PreparedCalls
+from gputensor.core.ranks import Collective
+from gputensor.core.tensor import Place, Storage, TensorImpl
 
 
 def is_collective(call: Call) -> bool:

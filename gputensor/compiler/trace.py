@@ -15,12 +15,11 @@ from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.guards.watching import watching
 from gputensor.compiler.passes import attention
 from gputensor.compiler.tracer import PENDING, Recorder, name_of_call
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.errors import AutogradError, MetaTensorError, TraceError
 from gputensor.core.grad_mode import set_grad_enabled
 from gputensor.core.graph import edge_of, node_serials, record_vjp
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import Node, TensorImpl, empty, tensor_ids
+from gputensor.core.tensor import Node, Storage, TensorImpl, empty, tensor_ids
 from gputensor.core.tracing import traced_by
 from gputensor.ops.checks import describe
 from gputensor.ops.pointwise.elementwise import copy

@@ -10,15 +10,14 @@ from typing import NoReturn
 
 from gputensor.compiler.guards.bytecode import ANY_NAME
 from gputensor.compiler.guards.watching import Reads
-from gputensor.core.calls import BufferView, Call
-from gputensor.core.collectives import Collective
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import TraceError
 from gputensor.core.primitives import MatmulGroup, Primitive, UserKernel
 from gputensor.core.program import LoweredExpr
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl, new_tensor
+from gputensor.core.ranks import Collective
+from gputensor.core.tensor import Storage, TensorImpl, new_tensor
 from gputensor.core.tracing import Tracer, traced_by
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.pointwise import functions
@@ -143,7 +142,7 @@ def name_of_call(call: Call) -> str:
         return f"UserKernel({primitive.kernel.__name__})"
     if isinstance(primitive, MatmulGroup):
         return f"MatmulGroup({name_of_call(call._replace(primitive=primitive.member))})"
-    program = getattr(getattr(primitive, "map", primitive), "program", None)
+    program = getattr(getattr(primitive, "pointwise", primitive), "program", None)
     detail = (
         program.name if isinstance(program, LoweredExpr) else getattr(primitive, "reduction", "")
     )

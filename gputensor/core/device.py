@@ -12,8 +12,8 @@ from types import MethodType
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gputensor.core.backend import Backend
+from gputensor.core.concurrency import new_lock
 from gputensor.core.errors import DeviceError
-from gputensor.core.locks import new_lock
 
 _MOST_UNREAD = 64
 

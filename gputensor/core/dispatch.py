@@ -1,14 +1,18 @@
-"""Where a primitive reaches its backend, or the tracer."""
+"""Where primitives and host data reach a backend, or the tracer."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from math import prod
+from typing import Any, TypeAlias
 
-from gputensor.core.dtypes import Scalar
+import numpy as np
+
+from gputensor.core.device import Device
+from gputensor.core.dtypes import Array, Bytes, Scalar, as_dtype, bool_
 from gputensor.core.grad_mode import hooking
 from gputensor.core.primitives import Primitive
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import TensorImpl, empty
 from gputensor.core.tracing import tracing
 
 Observer: TypeAlias = Callable[
@@ -57,3 +61,48 @@ def observing(observer: Observer, must_see_all: bool = True) -> AbstractContextM
     """Show `observer` each primitive that this thread is about to run."""
     active = (*_observers.active, observer)
     return hooking(_observers, active=active, must_see_all=is_observed() or must_see_all)
+
+
+class _Watchers(threading.local):
+    active: tuple[Callable[[TensorImpl, Bytes], None], ...] = ()
+
+
+_watchers = _Watchers()
+
+
+@contextmanager
+def watching_uploads(watcher: Callable[[TensorImpl, Bytes], None]) -> Iterator[None]:
+    """Show `watcher` the host data that this thread brings in, which `dispatch` never sees."""
+    outer = _watchers.active
+    _watchers.active = (*outer, watcher)
+    try:
+        yield
+    finally:
+        _watchers.active = outer
+
+
+def upload(array: Array, device: Device) -> Any:
+    """A new tensor with the array's logical values, whatever its strides and byte order."""
+    dtype = as_dtype(array.dtype)
+    record = empty(array.shape, dtype, device)
+    if array.size:
+        data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
+        if dtype is bool_:  # kernels count on a true byte being 1, and Pillow's is 255
+            data = (data != 0).view(np.uint8)
+        for watcher in _watchers.active:
+            watcher(record, data)
+        if tracing.tracer is None:
+            device._backend.upload(record._storage, data)
+        else:
+            tracing.tracer.upload(record, data)
+    return record
+
+
+def download(record: TensorImpl) -> Array:
+    """A copy of a contiguous tensor that is not meta."""
+    if tracing.tracer is not None:
+        tracing.tracer.refuse_read()
+    size = record.dtype.size_in_bytes
+    start, nbytes = record._layout.offset * size, prod(record.shape) * size
+    data = record.device._backend.download(record._storage, start, nbytes)
+    return data.view(record.dtype._numpy).reshape(record.shape)

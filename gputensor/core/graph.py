@@ -18,8 +18,7 @@ from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import hooking, mode
 from gputensor.core.layout import Layout
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import Node, TensorImpl, empty, new_tensor
+from gputensor.core.tensor import Node, Storage, TensorImpl, empty, new_tensor
 
 
 class SliceGrad(NamedTuple):

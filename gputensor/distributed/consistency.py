@@ -7,10 +7,9 @@ skips, and ranks that have drifted apart are found whatever the cause.
 from collections.abc import Sequence
 from math import inf
 
-from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64
 from gputensor.core.layout import Layout
-from gputensor.core.ranks import ProcessGroup
+from gputensor.core.ranks import DistributedError, ProcessGroup
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops import collectives
 from gputensor.ops.indexing.writes import store

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from gputensor.core.collectives import DistributedError
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
 from gputensor.core.layout import ceil_div
-from gputensor.core.ranks import ProcessGroup, ReplicatedModel, current_ranks
+from gputensor.core.ranks import DistributedError, ProcessGroup, ReplicatedModel, current_ranks
 from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
 from gputensor.distributed.consistency import AVERAGE, own_share

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from gputensor.core.device import DeviceLike, usable_device
+from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import AnyDType, Array
 from gputensor.core.errors import FormatError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.core.transfer import upload
 from gputensor.ops.checks import as_shape
 from gputensor.tensors import Tensor
 

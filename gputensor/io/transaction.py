@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from pathlib import Path
 
-from gputensor.core.interrupts import uninterrupted
+from gputensor.core.concurrency import uninterrupted
 from gputensor.io.atomic import mode_of, set_mode, sync, write_text
 from gputensor.io.locks import locked
 

@@ -3,7 +3,7 @@
 from gputensor.core.device import Device
 from gputensor.core.dtypes import i64
 from gputensor.nn import functional as F
-from gputensor.ops.indexing.take_put import Axis, put_in_place
+from gputensor.ops.indexing.gathering import Axis, put_in_place
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 from gputensor.tensors.creation import tensor, zeros
 from gputensor.tensors.ranges import arange

@@ -17,8 +17,7 @@ from gputensor.core.errors import (
     KindError,
     ShapeError,
 )
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl, new_tensor
+from gputensor.core.tensor import Storage, TensorImpl, new_tensor
 
 R = TypeVar("R", bound=TensorImpl)
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]

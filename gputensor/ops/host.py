@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dispatch import download, upload
 from gputensor.core.dtypes import Array
 from gputensor.core.errors import MetaTensorError
 from gputensor.core.grad_mode import mode, unrecorded
 from gputensor.core.layout import TensorSpec, spec_of
 from gputensor.core.tensor import KIND_CLASSES, MovedFrom, TensorImpl
-from gputensor.core.transfer import download, upload
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
 from gputensor.ops.op import Op

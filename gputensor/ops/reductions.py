@@ -1,4 +1,4 @@
-"""Reductions over any dims."""
+"""Reductions over any dims, running sums and sorting."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,25 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from gputensor.core import primitives as prims
+from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import AnyDType, Kind, f64, i64
 from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.layout import Shape, TensorSpec, row_major, spec_of
 from gputensor.core.primitives import Primitive, Reduction
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import Dims, R, as_dims, as_int, as_scalar
+from gputensor.ops.checks import Dims, R, as_dim, as_dims, as_int, as_scalar, as_size
+from gputensor.ops.host import to_numpy
 from gputensor.ops.indexing import views
-from gputensor.ops.indexing.joining import cat, stack
+from gputensor.ops.indexing.gathering import Axis, flip, gather, put
+from gputensor.ops.indexing.joining import cat, positions, stack
 from gputensor.ops.op import Op, Operands
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import apply, cast, detach, filled, upcast
-from gputensor.ops.pointwise.expression import Expr, div, eq, mul, pick
+from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, filled, upcast
+from gputensor.ops.pointwise.expression import Expr, div, eq, mul, pick, position
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
 
@@ -202,3 +207,85 @@ def norm(x: R, p: Any, dim: Dims, keepdim: bool) -> R:
         return out
     total = reduce("sum", apply(_abs_power, wide, p), dims, keepdim)
     return apply(_abs_power, total, 1 / p, dtype=x.dtype)
+
+
+# Ops that depend on the order along a dim.
+
+
+def cumsum(x: R, dim: int) -> R:
+    if not x.shape:
+        return views.reshape(cumsum(views.flatten(x), dim), ())
+    out: R = bind(Cumsum(as_dim("cumsum", x, dim)), x)
+    return out
+
+
+class Cumsum(Op):
+    name = "cumsum"
+    dim: int
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        return spec_of(x.shape, x.dtype if x.dtype.kind is Kind.FLOAT else i64)
+
+    def primitive(self, x: TensorImpl) -> Primitive:
+        return prims.Cumsum(self.dim)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
+        return (flip(bind(self, flip(grad, self.dim)), self.dim),)
+
+
+def argsort(x: TensorImpl, dim: int, descending: bool, op: str = "argsort") -> Any:
+    if not x.shape:
+        return views.reshape(argsort(views.flatten(x), dim, descending, op), ())
+    return bind(Argsort(op, as_dim(op, x, dim), bool(descending)), x)
+
+
+class Argsort(Op):
+    name: str
+    dim: int
+    descending: bool
+
+    def infer(self, x: TensorImpl) -> TensorSpec:
+        return spec_of(x.shape, i64)
+
+    def primitive(self, x: TensorImpl) -> Primitive:
+        return prims.Argsort(self.dim, self.descending)
+
+
+def sort(x: R, dim: int, descending: bool) -> tuple[R, Any]:
+    indices = argsort(x, dim, descending, "sort")
+    return gather(x, indices, dim, unique=True) if x.shape else copy(x), indices
+
+
+def topk(x: R, k: int, dim: int, largest: bool) -> tuple[R, Any]:
+    k, dim = as_size("topk", "k", k), as_dim("topk", x, dim)
+    if k > x.shape[dim]:
+        raise ShapeError(f"topk: k is {k}, which is more than dim {dim} of shape {x.shape} holds")
+    indices = copy(views.narrow(argsort(x, dim, largest, "topk"), dim, 0, k))
+    return gather(x, indices, dim, unique=True), indices
+
+
+def _trues_first(mask: Expr, trues_so_far: Expr, total: Expr) -> Expr:
+    return pick(mask, trues_so_far - 1, total + position - trues_so_far)
+
+
+def true_positions(op: str, mask: TensorImpl) -> TensorImpl:
+    """The row-major numbers of the true entries. It waits for the device, to learn how many."""
+    flat = views.flatten(mask)
+    counts = cumsum(flat, 0)
+    total = int(to_numpy(op, views.narrow(counts, 0, -1, 1))[0]) if flat.shape[0] else 0
+    places = apply(_trues_first, flat, counts, total)
+    ordered = put(Axis(op, 0, unique=True), counts, places, positions(flat.shape, flat), False)
+    return copy(views.narrow(ordered, 0, 0, total))
+
+
+def _coordinate(number: Expr, stride: Expr, size: Expr) -> Expr:
+    return functions.mod(functions.trunc_div(number, stride), size)
+
+
+def nonzero(mask: TensorImpl) -> Any:
+    numbers: Any = true_positions("nonzero", mask)
+    if not mask.shape:
+        return filled(numbers, 0, (*numbers.shape, 0))
+    shape, strides, _ = row_major(mask.shape)
+    steps, sizes = (upload(np.array(ints, np.int64), mask.device) for ints in (strides, shape))
+    return apply(_coordinate, views.unsqueeze(numbers, 1), steps, sizes)

@@ -19,8 +19,7 @@ from gputensor.core.backend import ArrayBackend
 from gputensor.core.grad_mode import mode
 from gputensor.core.layout import TensorSpec, overlaps_itself, spec_of
 from gputensor.core.primitives import Primitive
-from gputensor.core.storage import Storage, no_room, storage_serials
-from gputensor.core.tensor import TensorImpl, alias, new_tensor
+from gputensor.core.tensor import Storage, TensorImpl, alias, new_tensor, no_room, storage_serials
 from gputensor.ops.op import (
     InPlace,
     Op,

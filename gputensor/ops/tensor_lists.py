@@ -19,8 +19,7 @@ from gputensor.ops.indexing.joining import stack
 from gputensor.ops.op import InPlace, Op, has_kernel
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, contiguous, generate, separate
-from gputensor.ops.pointwise.expression import Expr, Formula, div, name_of, pick
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import Expr, Formula, div, lower, name_of, pick
 from gputensor.ops.reductions import reduce
 
 Row: TypeAlias = Sequence[TensorImpl]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gputensor.core.device import usable_device
+from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import AnyDType, f64, u8
 from gputensor.core.errors import (
     ArgumentError,
@@ -19,7 +20,6 @@ from gputensor.core.errors import (
 )
 from gputensor.core.layout import Shape
 from gputensor.core.tensor import TensorImpl, alias
-from gputensor.core.transfer import upload
 from gputensor.ops.checks import as_scalar, check_tensor, describe, first_few
 from gputensor.ops.host import to_device, to_numpy
 from gputensor.ops.indexing.writes import store

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import ArgumentError, AutogradError, DeviceError, KindError, ShapeError
 from gputensor.core.layout import may_overlap, overlaps_itself
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 from gputensor.core.tracing import tracing
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.indexing.writes import store

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from gputensor.autograd.grad_store import backward
+from gputensor.core.concurrency import uninterrupted
 from gputensor.core.device import DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import Kind, bool_, f32, f64, i64
 from gputensor.core.errors import (
@@ -16,7 +17,6 @@ from gputensor.core.errors import (
     warn_if_dropped,
 )
 from gputensor.core.grad_mode import unrecorded
-from gputensor.core.interrupts import uninterrupted
 from gputensor.core.ranks import known_ranks
 from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing

@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 
 from gputensor.core.device import usable_device
+from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import f32, i64
 from gputensor.core.errors import FormatError
 from gputensor.core.tensor import TensorImpl
-from gputensor.core.transfer import upload
 from gputensor.ops.host import to_numpy
-from gputensor.ops.ordering import sort
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, checked, eq, ne, position
-from gputensor.ops.reductions import reduce
+from gputensor.ops.reductions import reduce, sort
 from gputensor.ops.tensor_lists import SAMPLED, sampled
 from gputensor.optim.checks import LOAD, Expected
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from operator import getitem
 
 from gputensor.core.errors import AutogradError
-from gputensor.symbolic.backward import Expansion, Gradient, Incoming
+from gputensor.symbolic.evaluation import Expansion, Gradient, Incoming
 from gputensor.symbolic.node import Node, check_node, differentiable_inputs, node_list, reachable
 from gputensor.symbolic.ops import Custom
 from gputensor.symbolic.tensor import Tensor, call

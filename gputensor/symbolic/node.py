@@ -15,8 +15,7 @@ from gputensor.core.device import Device, default_device
 from gputensor.core.dtypes import AnyDType, Kind, i64
 from gputensor.core.errors import Error, KindError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl, alias, empty
+from gputensor.core.tensor import Storage, TensorImpl, alias, empty
 from gputensor.ops.checks import as_ints, as_scalar, describe
 from gputensor.ops.host import to_device
 from gputensor.ops.pointwise.elementwise import cast, copy
@@ -189,3 +188,32 @@ def read_only_copy(x: TensorImpl) -> Any:
     snapshot = copy(alias(x))
     snapshot._storage.__class__ = _ReadOnlyStorage
     return snapshot
+
+
+# Counts the pieces of a split while the graph is built, by running it on meta tensors.
+#
+# That is done for two different sizes in place of -1. A count that is the same for both is taken
+# not to depend on the feeds, and evaluation checks it.
+
+_ANY_SIZES = (120, 240)  # with many divisors, for the reshapes on the way
+
+
+def piece_count(pieces: Node) -> int | None:
+    with Device("cpu"):
+        for node in reachable([pieces], lambda node: () if node._sketches else node._inputs):
+            node._sketches = node._sketches or [_sketch(node, turn) for turn in (0, 1)]
+    assert pieces._sketches
+    first, second = pieces._sketches
+    return len(first) if first and second and len(first) == len(second) else None
+
+
+def _sketch(node: Node, turn: int) -> Any:
+    """None where the shape depends on values."""
+    inputs = [source._sketches[turn] for source in node._inputs if source._sketches]
+    if any(value is None for value in inputs):
+        return None
+    try:
+        value = node._op.sketch(inputs, _ANY_SIZES[turn])
+    except (Error, ArithmeticError):
+        return None
+    return meta(value.shape, value.dtype) if isinstance(value, TensorImpl) else value

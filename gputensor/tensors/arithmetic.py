@@ -6,9 +6,10 @@ that end in `_` write in place and give the tensor back.
 
 from __future__ import annotations
 
-from typing import Generic, Self, TypeVar
+from typing import Generic, NoReturn, Self, TypeVar
 
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.errors import KindError
+from gputensor.core.tensor import Floats, TensorImpl
 from gputensor.ops.matmul import matmul
 from gputensor.ops.pointwise import expression as ex
 from gputensor.ops.pointwise import functions as fn
@@ -20,8 +21,10 @@ from gputensor.ops.pointwise.arithmetic import (
     number,
     power_form,
     same_shape,
+    true_divide,
 )
 from gputensor.ops.pointwise.elementwise import copy
+from gputensor.tensors.reading import only_element
 
 Number = TypeVar("Number", int, float)
 
@@ -281,3 +284,26 @@ class Arithmetic(TensorImpl, Generic[Number]):
 
     def __abs__(self) -> Self:
         return self.abs()
+
+
+class IntMath(TensorImpl, Generic[Floats]):
+    __slots__ = ()
+
+    def __truediv__(self, other: Self | int) -> Floats:
+        out: Floats = true_divide(self, other)
+        return out
+
+    def __rtruediv__(self, other: int) -> Floats:
+        out: Floats = true_divide(other, self)
+        return out
+
+    def __itruediv__(self, other: NoReturn) -> NoReturn:  # type: ignore[misc]
+        raise KindError("`/=` would turn an Int tensor into a Float one; use `//=` or x = x / y")
+
+    def __index__(self) -> int:
+        if self.shape:  # or NumPy would take `array[indices]` of one index for `array[int]`
+            raise KindError(
+                f"an index: only a tensor of rank 0 stands for an int, not shape {self.shape}; "
+                "use item()"
+            )
+        return int(only_element("an index", self))

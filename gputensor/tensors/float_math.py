@@ -1,17 +1,19 @@
-"""The elementwise and row-wise math of Float tensors. A name that ends in `_` writes in place."""
+"""What only Float tensors have: math, and gradients. A name that ends in `_` writes in place."""
 
 from __future__ import annotations
 
-from typing import Generic, Self
+from typing import Any, Generic, Self, TypeVar
 
-from gputensor.core.tensor import Bools, TensorImpl
-from gputensor.ops.generator import Generator
+from gputensor.autograd.engine import root_of, sorted_nodes
+from gputensor.autograd.grad_store import GradStore, backward
+from gputensor.core.errors import AutogradError, warn_if_dropped
+from gputensor.core.tensor import Bools, Node, TensorImpl
+from gputensor.ops.generator import Draws, Generator
 from gputensor.ops.nn.norms import rms_norm
 from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected, holds
 from gputensor.ops.pointwise.expression import div
-from gputensor.ops.random import Draws
 
 
 class FloatMath(TensorImpl, Generic[Bools]):
@@ -238,3 +240,65 @@ class FloatMath(TensorImpl, Generic[Bools]):
 
     def __itruediv__(self, other: Self | float) -> Self:
         return compute_in_place(div, self, other)
+
+
+Store = TypeVar("Store", bound=GradStore[Any])
+
+
+class Differentiable(TensorImpl, Generic[Store]):
+    __slots__ = ()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on this tensor are recorded. Assigning to it is `set_requires_grad`."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.set_requires_grad(mode)
+
+    def set_requires_grad(self, mode: bool) -> Self:
+        """Say whether this leaf gets a gradient, and give it back."""
+        if self._node is None:
+            if mode:
+                self._base = None  # a leaf's history is its own, even if it began as a view
+            else:
+                self._moved_from = None
+            self._requires_grad = bool(mode)
+        elif not mode:
+            raise AutogradError(
+                f"set_requires_grad: this is the result of {self._node.name}, not a leaf; "
+                "use detach()"
+            )
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """`set_requires_grad`."""
+        return self.set_requires_grad(requires_grad)
+
+    def backward(
+        self, grad: Self | None = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> Store:
+        """The gradients of the leaves that require grad, seeded with `grad` or with ones.
+
+        What the graph saved is freed as it goes, unless `retain_graph` is set. With
+        `create_graph` the gradients can be differentiated in turn.
+        """
+        store: Any = GradStore()
+        backward(self, grad, store, retain_graph, create_graph)
+        warn_if_dropped(
+            "backward", "tensors have no .grad here, so write optimizer.step(loss.backward())"
+        )
+        out: Store = store
+        return out
+
+    def backward_into(
+        self, store: Store, grad: Self | None = None, retain_graph: bool = False
+    ) -> Store:
+        """`backward`, adding to the gradients in `store`, which it gives back."""
+        backward(self, grad, store, retain_graph, create_graph=False)
+        return store
+
+    def sorted_nodes(self) -> list[Node]:
+        """The graph: this tensor's node first, and each node before its inputs."""
+        return sorted_nodes(root_of(self))

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, overload
 
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Shape
-from gputensor.ops import einsum as einsum_op
 from gputensor.ops import matmul as matmul_op
 from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor, result_of
 from gputensor.ops.indexing import joining
@@ -41,7 +40,7 @@ def einsum(spec: str, *tensors: N) -> N:
 
     It follows NumPy, with `...` and repeated labels, and contracts from left to right.
     """
-    return einsum_op.einsum(spec, tensors)
+    return matmul_op.einsum(spec, tensors)
 
 
 def matmul(a: N, b: N) -> N:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.dispatch import download, upload
 from gputensor.core.dtypes import AnyDType, Array, Kind, as_dtype, bf16, f32, f64, i64
 from gputensor.core.errors import (
     FormatError,
@@ -19,7 +20,6 @@ from gputensor.core.errors import (
 from gputensor.core.layout import MAX_PIECES, MAX_RANK, check_limits
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import traced_by
-from gputensor.core.transfer import download, upload
 from gputensor.ops.checks import ShapeLike, as_shape, describe, out_of_range
 from gputensor.ops.host import to_device
 from gputensor.ops.pointwise.elementwise import cast, copy

@@ -22,8 +22,8 @@ from gputensor.core.errors import (
 from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits, row_major
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import as_int, check_same_device, describe
-from gputensor.ops.ordering import true_positions
 from gputensor.ops.pointwise.elementwise import cast
+from gputensor.ops.reductions import true_positions
 from gputensor.tensors.host_data import from_data
 
 

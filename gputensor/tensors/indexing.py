@@ -1,25 +1,28 @@
-"""`x[key]`, `x[key] = value`, and indexing each dim on its own."""
+"""Selecting elements by index or by mask: `x[key]`, `x[key] = value` and the named methods."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Self
 
 from gputensor.core import layout as layouts
 from gputensor.core.device import Device
-from gputensor.core.dtypes import Kind
+from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.errors import IndexRangeError, KindError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import AnyKind, Bools, Ints, TensorImpl
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R
-from gputensor.ops.indexing import views
-from gputensor.ops.indexing.gathering import flip
-from gputensor.ops.indexing.take_put import Axis, put, put_in_place, row_numbers, take
+from gputensor.ops.checks import R, check_broadcasts_to, check_tensor
+from gputensor.ops.indexing import gathering, views
+from gputensor.ops.indexing.gathering import Axis, flip, put, put_in_place, row_numbers, take
 from gputensor.ops.indexing.writes import assign, check_writable, update, write_is_recorded
+from gputensor.ops.pointwise import arithmetic
 from gputensor.ops.pointwise.elementwise import detach, filled
-from gputensor.ops.pointwise.expression import Expr, pick
+from gputensor.ops.pointwise.expression import Expr, eq, pick
 from gputensor.tensors.host_data import from_data
 from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse, plain_view
+from gputensor.tensors.reading import Reading
 
 
 class _Picking(NamedTuple):
@@ -149,3 +152,59 @@ def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> 
     checks.check_broadcasts_to(op, value.shape, shape)
     dims = [dim + extra for dim in reversed_dims if dim + extra >= 0]
     return flip(value, dims) if dims else value
+
+
+class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Self:
+        return get(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        set_(self, key, value)
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.get, range(len(self)))
+
+    def __contains__(self, value: Scalar) -> bool:
+        out: bool = arithmetic.compare(eq, self, value).any_all()
+        return out
+
+    def get(self, index: int) -> Self:
+        """`x[index]`."""
+        return get(self, index)
+
+    def indexes(self, indexers: Sequence[Any]) -> Self:
+        """Index each dim on its own, from the first on.
+
+        An int drops the dim and a slice keeps it. A 1-D mask as long as the dim filters it, and a
+        1-D Int tensor or list picks from it.
+        """
+        return get_each(self, indexers)
+
+    def i(self, *indexers: Any) -> Self:
+        """`indexes`, with the indexers as separate arguments."""
+        return get_each(self, indexers)
+
+    def index_select(self, indices: Ints, dim: int) -> Self:
+        """The entries along a dim that 1-D indices name."""
+        return gathering.index_select(self, indices, dim)
+
+    def gather(self, indices: Ints, dim: int) -> Self:
+        """Elements by indices of the same rank: for dim 1, `out[i, j] = x[i, indices[i, j]]`."""
+        return gathering.gather(self, indices, dim)
+
+    def index_add(self, indices: Ints, src: Self, dim: int) -> Self:
+        """A copy with src's entries added where `index_select` would read. Repeats add up."""
+        return gathering.index_add(self, indices, src, dim)
+
+    def scatter_add(self, indices: Ints, src: Self, dim: int) -> Self:
+        """A copy with src's elements added where `gather` would read. Repeats add up."""
+        return gathering.scatter_add(self, indices, src, dim)
+
+    def masked_fill(self, mask: Bools, value: Scalar) -> Self:
+        """A copy with `value` where the mask, which broadcasts to this shape, is true."""
+        check_tensor("masked_fill", mask, what="the mask")
+        check_broadcasts_to("masked_fill", mask.shape, self.shape)
+        out: Self = arithmetic.pick("masked_fill", mask, value, self)
+        return out

@@ -8,16 +8,12 @@ from gputensor.core.dtypes import Kind
 from gputensor.core.errors import KindError
 from gputensor.core.tensor import KIND_CLASSES
 from gputensor.tensors import hints
-from gputensor.tensors.arithmetic import Arithmetic
-from gputensor.tensors.comparing import Equality, Ordering
-from gputensor.tensors.converting import Converting
-from gputensor.tensors.float_math import FloatMath
-from gputensor.tensors.gradients import Differentiable
-from gputensor.tensors.int_math import IntMath
-from gputensor.tensors.logic import Logic
-from gputensor.tensors.narrowing import Narrowing
+from gputensor.tensors.arithmetic import Arithmetic, IntMath
+from gputensor.tensors.converting import Converting, Narrowing
+from gputensor.tensors.float_math import Differentiable, FloatMath
+from gputensor.tensors.indexing import Selecting
+from gputensor.tensors.logic import Equality, Logic, Ordering
 from gputensor.tensors.reducing import FloatReducing, Reducing
-from gputensor.tensors.selecting import Selecting
 from gputensor.tensors.shaping import Shaping
 
 # Autograd cannot name FloatTensor, so its public names are typed with it here.

@@ -10,7 +10,7 @@ from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DType, DTypeLike, Kind, f32
 from gputensor.core.errors import KindError
 from gputensor.ops.checks import as_size, describe, dtype_of_kind, dtype_of_numbers
-from gputensor.ops.indexing import patterns
+from gputensor.ops.indexing import joining
 from gputensor.tensors.creation import Options, as_leaf, dtype_or, tensor
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
@@ -66,7 +66,7 @@ def arange(
     if end is None:
         start, end = 0, start
     chosen = dtype_or(dtype_of_numbers(start, end, step, 0), dtype)
-    made = patterns.arange(start, end, step, chosen, usable_device(device))
+    made = joining.arange(start, end, step, chosen, usable_device(device))
     return as_leaf("arange", made, requires_grad)
 
 
@@ -81,7 +81,7 @@ def linspace(
 ) -> FloatTensor:
     """n evenly spaced Floats, with both ends."""
     chosen = dtype_of_kind("linspace", dtype_or(f32, dtype), Kind.FLOAT)
-    made = patterns.linspace(start, stop, n, chosen, usable_device(device))
+    made = joining.linspace(start, stop, n, chosen, usable_device(device))
     out: FloatTensor = as_leaf("linspace", made, requires_grad)
     return out
 
@@ -97,7 +97,7 @@ def _square(
     if isinstance(n, Tensor) and n.shape and op != "eye":
         raise KindError(f"{op}: makes a matrix of ones from its size; for a tensor use x.{op}()")
     n = as_size(op, "n", n)
-    made = patterns.band((n, n), *diagonals, dtype_or(f32, dtype), usable_device(device))
+    made = joining.band((n, n), *diagonals, dtype_or(f32, dtype), usable_device(device))
     return as_leaf(op, made, requires_grad)
 
 
@@ -198,7 +198,7 @@ def diag(
 ) -> Any:
     """A square matrix with these values on its diagonal. From a tensor it is differentiable."""
     if isinstance(values, Tensor):
-        made = patterns.diagonal_matrix(values.to(device, dtype))
+        made = joining.diagonal_matrix(values.to(device, dtype))
     else:
-        made = patterns.diagonal_matrix(tensor(values, dtype=dtype, device=device))
+        made = joining.diagonal_matrix(tensor(values, dtype=dtype, device=device))
     return made if made._node else as_leaf("diag", made, requires_grad)

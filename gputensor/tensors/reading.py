@@ -11,8 +11,7 @@ import numpy as np
 from gputensor.core.dtypes import Array, Kind, f64
 from gputensor.core.errors import ShapeError, bad_index
 from gputensor.core.layout import Layout, Shape, common_shape, is_contiguous
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import AnyKind, Node, TensorImpl, alias
+from gputensor.core.tensor import AnyKind, Node, Storage, TensorImpl, alias
 from gputensor.ops.checks import as_dim, as_int, as_scalar, check_same_dtype, check_tensor
 from gputensor.ops.host import to_numpy
 from gputensor.ops.pointwise import functions

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 from gputensor.core.errors import KindError
 from gputensor.core.tensor import Ints, TensorImpl
-from gputensor.ops import ordering
+from gputensor.ops import reductions
 from gputensor.ops.checks import Dims
 from gputensor.ops.reductions import find_extreme, logsumexp, norm, reduce, variance
 
@@ -106,20 +106,20 @@ class Reducing(TensorImpl, Generic[Ints]):
 
     def cumsum(self, dim: int) -> Self:
         """Running sums along a dim. Ints give i64."""
-        return ordering.cumsum(self, dim)
+        return reductions.cumsum(self, dim)
 
     def sort(self, dim: int = -1, descending: bool = False) -> Ranked[Self, Ints]:
         """The sorted values and their indices. Ties keep their order, and NaN is the greatest."""
-        return Ranked(*ordering.sort(self, dim, descending))
+        return Ranked(*reductions.sort(self, dim, descending))
 
     def argsort(self, dim: int = -1, descending: bool = False) -> Ints:
         """The indices of `sort`."""
-        out: Ints = ordering.argsort(self, dim, descending)
+        out: Ints = reductions.argsort(self, dim, descending)
         return out
 
     def topk(self, k: int, dim: int = -1, largest: bool = True) -> Ranked[Self, Ints]:
         """The first k values and indices of `sort`, from the greatest unless `largest` is off."""
-        return Ranked(*ordering.topk(self, k, dim, largest))
+        return Ranked(*reductions.topk(self, k, dim, largest))
 
 
 class FloatReducing(Reducing[Ints]):

@@ -7,7 +7,6 @@ from typing import Any, TypedDict, Unpack, overload
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
 from gputensor.core.errors import KindError
-from gputensor.ops import random
 from gputensor.ops.checks import (
     ShapeLike,
     as_shape,
@@ -15,7 +14,7 @@ from gputensor.ops.checks import (
     dtype_of_kind,
     python_number,
 )
-from gputensor.ops.generator import Generator, as_generator
+from gputensor.ops.generator import Draws, Generator, as_generator, weighted_indices
 from gputensor.tensors.creation import as_leaf, dtype_or
 from gputensor.tensors.kinds import FloatTensor, IntTensor
 
@@ -29,8 +28,8 @@ class _Options(TypedDict, total=False):
 
 def _draws(
     op: str, shape: ShapeLike, device: DeviceLike | None, generator: Generator | None
-) -> random.Draws:
-    return random.Draws(as_generator(op, generator), as_shape(op, shape), usable_device(device))
+) -> Draws:
+    return Draws(as_generator(op, generator), as_shape(op, shape), usable_device(device))
 
 
 def _parameters(
@@ -148,8 +147,6 @@ def multinomial(
     unless another is named.
     """
     chosen = dtype_of_kind("multinomial", dtype_or(i64, dtype), Kind.INT)
-    drawn = random.multinomial(
-        probs, n, replacement, chosen, as_generator("multinomial", generator)
-    )
+    drawn = weighted_indices(probs, n, replacement, chosen, as_generator("multinomial", generator))
     out: IntTensor = drawn.to(device)
     return out

@@ -11,7 +11,7 @@ from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import Dims, ShapeLike, as_ints
 from gputensor.ops.indexing import joining, views
 from gputensor.ops.indexing.gathering import flip
-from gputensor.ops.indexing.patterns import triangle
+from gputensor.ops.indexing.joining import triangle
 
 
 def _one_or_many(op: str, first: Any, rest: tuple[Any, ...]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import torch
 
 import gputensor as gt
 from gputensor.compiler.passes.simplify import may_share
-from gputensor.core.calls import BufferView
+from gputensor.core.backend import BufferView
 from gputensor.core.layout import Layout
 from gputensor.nn import functional as F
 

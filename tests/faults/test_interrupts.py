@@ -12,8 +12,8 @@ import pytest
 
 import gputensor as gt
 from gputensor.backends.cpu import threads
+from gputensor.core.concurrency import uninterrupted
 from gputensor.core.dispatch import is_observed
-from gputensor.core.interrupts import uninterrupted
 from tests.faults.training import Run
 
 

@@ -8,8 +8,8 @@ import pytest
 import gputensor as gt
 from gputensor import nn
 from gputensor.core.dispatch import observing
-from gputensor.tensors import statistics as summing
-from gputensor.tensors.statistics import block_extremes, statistics
+from gputensor.tensors import display as summing
+from gputensor.tensors.display import block_extremes, statistics
 
 HOSTILE = '<script>alert("x")</script>&amp;'
 

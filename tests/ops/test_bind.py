@@ -5,11 +5,10 @@ import pytest
 import torch
 
 import gputensor as gt
-from gputensor.core.dispatch import observing
+from gputensor.core.dispatch import observing, watching_uploads
 from gputensor.core.layout import spec_of
 from gputensor.core.primitives import Softmax
 from gputensor.core.tensor import TensorImpl
-from gputensor.core.transfer import watching_uploads
 from gputensor.nn import functional as F
 from gputensor.ops.bind import bind, intercepting
 from gputensor.ops.matmul import Product

@@ -1,7 +1,7 @@
 import numpy as np
 
 import gputensor as gt
-from gputensor.core.transfer import upload
+from gputensor.core.dispatch import upload
 from tests.backends.cuda.planners.harness import fetch, random_array
 
 

@@ -1,4 +1,4 @@
-"""The CPU backend: hands each primitive's tensors to its NumPy routine as arrays."""
+"""The CPU backend: allocates host memory, and hands each primitive to its NumPy routine."""
 
 import contextvars
 import time
@@ -7,18 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.backends.cpu.arrays import ROUTINES, view
+from gputensor.backends.cpu.arrays import ROUTINES, computes, view
 from gputensor.backends.cpu.elementwise import routine_of
-from gputensor.backends.cpu.memory import LEAST_ALIGNED, aligned_bytes
 from gputensor.backends.cpu.prepared import PreparedRoutines
 from gputensor.backends.cpu.small_maps import lone_ufunc
-from gputensor.core.backend import Reading
-from gputensor.core.calls import Call
+from gputensor.core.backend import Call, Reading
 from gputensor.core.dtypes import Array, Bytes, Scalar
 from gputensor.core.layout import TensorSpec
 from gputensor.core.primitives import Pointwise, Primitive
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.ranks import Collective
+from gputensor.core.tensor import Storage, TensorImpl
+
+_LINE = 64
+LEAST_ALIGNED = 2**16  # for fewer bytes, finding the address costs more than it saves
+
+# glibc gives freed memory back to the system at once, and each page of the next array then costs
+# a fault: more than the arithmetic on it. Once it has seen a block freed, of up to 32 MiB, it keeps
+# twice as much for reuse. This one is never touched.
+np.empty(31 * 2**20, np.uint8)
+
+
+def aligned_bytes(nbytes: int) -> Bytes:
+    """Uninitialized, and starting at a cache line.
+
+    malloc puts one array 16 bytes past another's place in its page, which slows a copy between
+    them tenfold on AMD's processors.
+    """
+    room = np.empty(nbytes + _LINE, np.uint8)
+    start = -room.ctypes.data % _LINE
+    return room[start : start + nbytes]
+
+
+# Hands host memory to whatever carries it between processes.
+
+
+@computes(Collective)
+def collective(primitive: Collective, x: Array, out: Array) -> None:
+    primitive.carrier(primitive, x.ctypes.data, out.ctypes.data)
+
 
 # NumPy keeps its error state in a context variable. Entering a copy of this context costs a tenth
 # of what `np.errstate` does, and a copy is needed because only one thread can be in each.

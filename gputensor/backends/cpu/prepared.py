@@ -9,9 +9,9 @@ import numpy as np
 from gputensor.backends.cpu.arrays import ROUTINES, view
 from gputensor.backends.cpu.threads import with_serial_blas
 from gputensor.core import primitives as prims
-from gputensor.core.calls import BufferView, Call, LaunchSummary
+from gputensor.core.backend import BufferView, Call, LaunchSummary
 from gputensor.core.dtypes import Array
-from gputensor.core.storage import Place
+from gputensor.core.tensor import Place
 
 
 class PreparedRoutines:

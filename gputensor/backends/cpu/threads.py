@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from gputensor.backends.cpu.arrays import BLOCK
+from gputensor.core.concurrency import uninterrupted
 from gputensor.core.dtypes import Array
-from gputensor.core.interrupts import uninterrupted
 from gputensor.core.layout import Shape, ceil_div
 
 # Holding BLAS to one thread while we call it, and giving it back to the user's NumPy afterwards.

@@ -16,17 +16,15 @@ from gputensor.backends.cuda.plan import PLANNERS, Signature, make_plan
 from gputensor.backends.cuda.prepared import PreparedLaunches, plan_seconds
 from gputensor.backends.cuda.tuning import switch
 from gputensor.backends.cuda.tuning.tuner import Tuner
-from gputensor.core.backend import Reading
-from gputensor.core.calls import BufferView, Call, PreparedCalls
-from gputensor.core.collectives import Collective
+from gputensor.core.backend import BufferView, Call, PreparedCalls, Reading
+from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import Error, OutOfMemoryError
 from gputensor.core.layout import TensorSpec
-from gputensor.core.locks import new_lock
 from gputensor.core.primitives import Primitive
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.ranks import Collective
+from gputensor.core.tensor import Storage, TensorImpl
 
 _CACHED_PLANS = 4096
 # Scratch held back for a full device, so that an optimizer does not stop between two of its writes.

@@ -14,10 +14,10 @@ import numpy as np
 
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.core.backend import Reading
+from gputensor.core.concurrency import new_lock
 from gputensor.core.dtypes import AnyDType, Bytes, Scalar
 from gputensor.core.errors import Error
 from gputensor.core.layout import Layout, Shape
-from gputensor.core.locks import new_lock
 from gputensor.core.program import Fault
 
 VECTOR_BYTES = 16

@@ -23,7 +23,7 @@ from gputensor.backends.cuda.launch import (
     site_number,
 )
 from gputensor.backends.cuda.tuning.table import measured_choices
-from gputensor.core.calls import BUFFER_ALIGNMENT
+from gputensor.core.backend import BUFFER_ALIGNMENT
 from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Layout, Shape, rounded_up, row_major, span

@@ -9,9 +9,9 @@ from gputensor.backends.cuda import time_model
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import BoundLaunch, Const, Launch, Launcher, Runtime
 from gputensor.backends.cuda.plan import Plan
-from gputensor.core.calls import Call, LaunchSummary
+from gputensor.core.backend import Call, LaunchSummary
 from gputensor.core.dtypes import Scalar
-from gputensor.core.storage import Place
+from gputensor.core.tensor import Place
 
 # A summary needs addresses only to tell which operands are the same, so it makes some up.
 _APART = 2**64

@@ -24,8 +24,7 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS, Gpu
 from gputensor.core.backend import Backend
 from gputensor.core.device import Device
 from gputensor.core.errors import DeviceError
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 
 # Checks that CuPy and Triton are installed, in versions that are known to work.
 

@@ -16,15 +16,14 @@ from gputensor.compiler.passes.chains import unrepeated
 from gputensor.compiler.passes.simplify import without_dead_work
 from gputensor.compiler.tracer import Recorder
 from gputensor.core import layout as layouts
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import bool_, f16
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Attention, AttentionBackward, AttentionForm, Matmul, Pointwise
 from gputensor.core.program import Check
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl, alias, empty, new_tensor
+from gputensor.core.tensor import Storage, TensorImpl, alias, empty, new_tensor
 from gputensor.core.tracing import traced_by
 from gputensor.ops import reductions
 from gputensor.ops.host import to_numpy

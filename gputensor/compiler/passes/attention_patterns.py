@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gputensor.core import layout as layouts
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bool_
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import (

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gputensor.compiler.passes.simplify import are_independent, private_buffers
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import Scalar
 from gputensor.core.layout import permute
 from gputensor.core.primitives import MOST_PARTS, Placement, Rope, RotateAndScatter, Scatter

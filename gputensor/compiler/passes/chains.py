@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from gputensor.core import layout as layouts
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.primitives import Matmul, MatmulThenPointwise, Pointwise, pointwise_of

@@ -9,12 +9,11 @@ from dataclasses import replace
 from gputensor.compiler.passes.chains import spelled_out
 from gputensor.compiler.passes.simplify import are_independent, may_share, private_buffers
 from gputensor.core import primitives as prims
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import is_contiguous
 from gputensor.core.primitives import Primitive
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.expression import Formula, add
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import Formula, add, lower
 
 # The outputs that may have any strides.
 _ANY_STRIDES: dict[type[Primitive], Collection[int]] = {

@@ -6,7 +6,7 @@ from math import prod
 
 from gputensor.compiler.passes import chains
 from gputensor.compiler.passes.simplify import private_buffers, without_dead_work, written_once
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bool_, i32, i64
 from gputensor.core.layout import Layout, may_overlap
 from gputensor.core.primitives import (

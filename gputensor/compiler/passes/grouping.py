@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from gputensor.compiler.passes.simplify import are_independent
-from gputensor.core.calls import Call
+from gputensor.core.backend import Call
 from gputensor.core.primitives import MOST_MEMBERS, MatmulGroup, Member, Pointwise
 from gputensor.core.program import Check
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gputensor.compiler.passes.chains import JOINER, Chain, joined, with_inputs
 from gputensor.compiler.passes.simplify import are_independent, only_rows, private_buffers
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import row_major
 from gputensor.core.primitives import PointwiseEach, Tickets, pointwise_of
 

@@ -10,11 +10,9 @@ from gputensor.compiler.passes.list_fusion import with_lists_fused, with_tickets
 from gputensor.compiler.passes.memory_order import with_channels_last
 from gputensor.compiler.passes.projections import with_projections_joined
 from gputensor.compiler.passes.simplify import without_dead_work
-from gputensor.core.backend import Backend
-from gputensor.core.calls import Call
+from gputensor.core.backend import Backend, Call
 from gputensor.core.primitives import Matmul, MatmulGroup
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import Storage, TensorImpl
 
 
 def optimized(

@@ -12,7 +12,7 @@ from gputensor.compiler.passes import chains
 from gputensor.compiler.passes.simplify import are_independent, private_buffers, written_once
 from gputensor.core import layout as layouts
 from gputensor.core import primitives as prims
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bf16, f16, f32
 
 _FURTHEST = 16  # calls, from the first product to the last

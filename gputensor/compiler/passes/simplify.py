@@ -7,7 +7,7 @@ from itertools import chain, product
 
 from gputensor.compiler.passes.chains import as_call, as_fusible, trimmed
 from gputensor.compiler.segments import is_collective
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import Layout, may_overlap, span
 from gputensor.core.primitives import PointwiseEach
 

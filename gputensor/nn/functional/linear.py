@@ -11,7 +11,7 @@ from gputensor.ops.checks import (
     check_same_dtype,
     check_tensor,
 )
-from gputensor.ops.indexing.patterns import positions
+from gputensor.ops.indexing.joining import positions
 from gputensor.ops.nn.linear import linear as biased_linear
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, checked, eq, pick

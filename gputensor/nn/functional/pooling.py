@@ -10,7 +10,6 @@ from gputensor.core.primitives import Slide
 from gputensor.nn.spatial import Sizes, as_sizes, for_each_dim
 from gputensor.ops.checks import as_count, as_scalar, check_choice, check_tensor
 from gputensor.ops.nn import pooling as ops
-from gputensor.ops.nn import resizing
 from gputensor.tensors import FloatTensor
 
 _LARGEST = 2**28  # kernels count taps and padding in i32
@@ -85,7 +84,7 @@ def adaptive_avg_pool1d(input: FloatTensor, output_size: Sizes) -> FloatTensor:
     """`adaptive_avg_pool2d` along the last dim of ([batch,] channels, length)."""
     op = "adaptive_avg_pool1d"
     sizes = (1, *as_sizes(op, "output_size", output_size, 1))
-    return _as_images(op, 1, input, lambda x: resizing.adaptive_average(x, sizes))
+    return _as_images(op, 1, input, lambda x: ops.adaptive_average(x, sizes))
 
 
 def adaptive_avg_pool2d(input: FloatTensor, output_size: int | Sequence[int | None]) -> FloatTensor:
@@ -98,7 +97,7 @@ def adaptive_avg_pool2d(input: FloatTensor, output_size: int | Sequence[int | No
     def average(x: FloatTensor) -> FloatTensor:
         pairs = zip(for_each_dim(op, "output_size", output_size, 2), x.shape[2:])
         sizes = [size if wanted is None else wanted for wanted, size in pairs]
-        return resizing.adaptive_average(x, as_sizes(op, "output_size", sizes, 2))
+        return ops.adaptive_average(x, as_sizes(op, "output_size", sizes, 2))
 
     return _as_images(op, 2, input, average)
 
@@ -125,7 +124,7 @@ def interpolate(
         )
     if size is not None:
         sizes = as_sizes(op, "size", size, len(before))
-        return resizing.nearest(input, sizes, None)
+        return ops.nearest(input, sizes, None)
     given = for_each_dim(op, "scale_factor", scale_factor, len(before))
     factors = [as_scalar(op, f64, factor) for factor in given]
     if not all(1 <= old * factor < math.inf for old, factor in zip(before, factors)):
@@ -133,7 +132,7 @@ def interpolate(
             f"{op}: scale_factor {scale_factor} gives no sizes for shape {input.shape}"
         )
     sizes = tuple(math.floor(old * factor) for old, factor in zip(before, factors))
-    return resizing.nearest(input, sizes, factors)
+    return ops.nearest(input, sizes, factors)
 
 
 def check_resizing(op: str, size: object, scale_factor: object, mode: str) -> None:

@@ -1,23 +1,187 @@
-"""The named ops that select and add by index along one dim, and the lookup of embeddings."""
+"""Indexing by tensors, all of which comes down to two ops: `Take` and `Put`.
+
+A 1-D Int tensor picks from an axis: `rank` neighbouring dims from `dim` on, treated as one.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from math import prod
+from typing import Any, NamedTuple
 
+from gputensor.core import layout as layouts
+from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, i64
-from gputensor.core.errors import IndexRangeError, KindError, ShapeError
-from gputensor.core.layout import TensorSpec, check_limits, spec_of
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.errors import IndexRangeError, KindError, ShapeError, bad_index
+from gputensor.core.grad_mode import mode
+from gputensor.core.graph import RowsGrad, record_vjp, tracked
+from gputensor.core.layout import Shape, TensorSpec, check_limits, spec_of
+from gputensor.core.primitives import Gather, Scatter
+from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R
+from gputensor.ops.checks import R, check_same_device
 from gputensor.ops.indexing import views
-from gputensor.ops.indexing.take_put import BAD_ROW, Axis, checked_row, put, take
-from gputensor.ops.indexing.writes import assign
-from gputensor.ops.op import Op
+from gputensor.ops.indexing.joining import positions
+from gputensor.ops.indexing.writes import assign, begin_write
+from gputensor.ops.op import InPlace, Op, Operands
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import apply, copy, copy_for, generate
-from gputensor.ops.pointwise.expression import Expr, checked, pick, position
+from gputensor.ops.pointwise.elementwise import apply, copy, copy_for, filled, generate
+from gputensor.ops.pointwise.expression import Expr, checked, eq, pick, position
+
+# Stands for a row whose index has been reported as bad. It is out of range of every tensor.
+BAD_ROW = -(2**62)
+
+
+class Axis(NamedTuple):
+    """Where an op indexes. `unique` promises that no row is named twice."""
+
+    op: str
+    dim: int
+    rank: int = 1
+    unique: bool = False
+
+    def size(self, shape: Shape) -> int:
+        return prod(shape[self.dim : self.dim + self.rank])
+
+    def resized(self, shape: Shape, *sizes: int) -> Shape:
+        return (*shape[: self.dim], *sizes, *shape[self.dim + self.rank :])
+
+
+def _in_front(x: TensorImpl, dim: int, count: int) -> TensorImpl:
+    order = [*range(dim, dim + count), *range(dim), *range(dim + count, len(x.shape))]
+    out: TensorImpl = alias(x, layouts.permute(x._layout, order))
+    return out
+
+
+class Take(Op):
+    """The gradient of `padding_row`, if there is one, is zero."""
+
+    axis: Axis
+    padding_row: int | None = None
+
+    @cached_property
+    def name(self) -> str:
+        return self.axis.op
+
+    def infer(self, x: TensorImpl, rows: TensorImpl) -> TensorSpec:
+        return spec_of(self.axis.resized(x.shape, *rows.shape), x.dtype)
+
+    def primitive(self, x: TensorImpl, rows: TensorImpl) -> Gather | None:
+        return None if 0 in x.shape else Gather(self.name, self.axis.rank)
+
+    def operands(self, out: TensorImpl, x: TensorImpl, rows: TensorImpl) -> Operands:
+        _, dim, rank, _ = self.axis
+        return (_in_front(x, dim, rank), rows), (_in_front(out, dim, 1),), ()
+
+    def forward(self, x: TensorImpl, rows: TensorImpl) -> TensorImpl:
+        out = self.allocate(self.infer(x, rows), (x, rows))
+        row_numbers(self.name, [rows], [self.axis.size(x.shape)])
+        return filled(out, 0)
+
+    def save(self, out: TensorImpl, x: TensorImpl, rows: TensorImpl) -> Sequence[Any]:
+        return x.shape, rows
+
+    def vjp(
+        self, grad: TensorImpl, needed: Sequence[bool], shape: Shape, rows: TensorImpl
+    ) -> tuple[Any]:
+        axis = self.axis
+        if self.padding_row is not None:
+            table = put(axis, views.broadcast_as(filled(grad, 0, ()), shape), rows, grad, True)
+            padding = layouts.narrow(table._layout, axis.dim, self.padding_row, 1)
+            return (assign(self.name, table, 0, padding),)
+        if mode.enabled or grad.is_meta or rows.is_meta:
+            return (bind(Put(axis, True), filled(grad, 0, shape), rows, grad),)
+        return (RowsGrad(grad, lambda whole: put_in_place(axis, whole, rows, grad, True)),)
+
+
+class Put(InPlace):
+    """Adds the rows of a source to x at `rows`, or writes them there.
+
+    It is `recorded` only for an x that nothing else has seen yet.
+    """
+
+    axis: Axis
+    accumulate: bool
+    recorded: bool = True
+
+    @cached_property
+    def name(self) -> str:
+        return self.axis.op
+
+    def write(self, x: TensorImpl, rows: TensorImpl, source: TensorImpl) -> TensorImpl:
+        (op, dim, rank, unique), recorded = self.axis, self.recorded and tracked(x, source)
+        safe_rows, safe_source = begin_write(op, (x,), (rows, source))
+        if 0 in x.shape:
+            row_numbers(op, [rows], [self.axis.size(x.shape)])
+        elif rows.shape[0]:
+            inputs = safe_rows, _in_front(safe_source, dim, 1)
+            dispatch(Scatter(op, rank, self.accumulate, unique), inputs, (_in_front(x, dim, rank),))
+        if recorded:
+            record_vjp(op, x, (x, rows, source), self.vjp, rows)
+        return x
+
+    def vjp(
+        self, grad: TensorImpl, needed: Sequence[bool], rows: TensorImpl
+    ) -> Sequence[TensorImpl | None]:
+        axis, taken = self.axis, take(self.axis, grad, rows)
+        if self.accumulate:
+            return grad, None, taken
+        old = put(axis, grad, rows, filled(taken, 0), accumulate=False) if needed[0] else None
+        if not axis.unique:
+            last = _is_last_write(axis, grad.shape, rows)
+            trailing = (1,) * (len(taken.shape) - axis.dim - 1)
+            taken = apply(pick, views.reshape(last, (*rows.shape, *trailing)), taken, 0)
+        return old, None, taken
+
+
+def take(axis: Axis, x: R, rows: TensorImpl, padding_row: int | None = None) -> R:
+    out: R = bind(Take(axis, padding_row), x, rows)
+    return out
+
+
+def put(axis: Axis, x: R, rows: TensorImpl, source: TensorImpl, accumulate: bool) -> R:
+    """A copy of x, with the rows of `source` added at `rows` or written there."""
+    out: R = bind(Put(axis, accumulate), copy_for(x, rows, source), rows, source)
+    return out
+
+
+def put_in_place(
+    axis: Axis, x: TensorImpl, rows: TensorImpl, source: TensorImpl, accumulate: bool
+) -> None:
+    """Unseen by the graph."""
+    bind(Put(axis, accumulate, False), x, rows, source)
+
+
+def _is_last_write(axis: Axis, shape: Shape, rows: TensorImpl) -> TensorImpl:
+    flat, order = Axis(axis.op, 0), positions(rows.shape, rows)
+    writers = bind(Put(flat, False), filled(order, 0, (axis.size(shape),)), rows, order)
+    return apply(eq, take(flat, writers, rows), order)
+
+
+def checked_row(index: Expr, size: Expr, row_of: Callable[[Expr], Expr]) -> Expr:
+    """`row_of` the index counted from the front; or BAD_ROW and a fault, if it is out of range."""
+    bad = (index < -size) | (index >= size)
+    row = row_of(pick(index < 0, index + size, index))
+    return checked(pick(bad, BAD_ROW, row), bad, bad_index, index, size)
+
+
+@cache
+def _next_dim(op: str) -> Callable[..., Expr]:
+    def formula(rows: Expr, index: Expr, size: Expr) -> Expr:
+        return checked_row(index, size, lambda i: pick(eq(rows, BAD_ROW), BAD_ROW, rows * size + i))
+
+    formula.__name__ = op
+    return formula
+
+
+def row_numbers(op: str, indices: Sequence[TensorImpl], sizes: Sequence[int]) -> TensorImpl:
+    """The row-major numbers of coordinates, which broadcast. Each is checked against its size."""
+    rows: TensorImpl | int = 0
+    for index, size in zip(indices, sizes):
+        check_same_device(op, indices[0], index)
+        rows = apply(_next_dim(op), rows, index, size, working=i64)
+    assert isinstance(rows, TensorImpl)
+    return rows
 
 
 def _checked_dim(op: str, x: TensorImpl, indices: TensorImpl, dim: int, rank: int) -> int:

@@ -34,8 +34,7 @@ from gputensor.ops.pointwise.elementwise import (
     filled,
     separate,
 )
-from gputensor.ops.pointwise.expression import Formula
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import Formula, lower
 
 
 def check_writable(op: str, target: TensorImpl) -> None:

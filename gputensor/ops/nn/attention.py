@@ -15,7 +15,7 @@ from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
 from gputensor.ops.generator import Generator, as_generator
-from gputensor.ops.indexing.patterns import positions
+from gputensor.ops.indexing.joining import positions
 from gputensor.ops.indexing.views import narrow, reshape, transpose
 from gputensor.ops.matmul import matmul_for, product
 from gputensor.ops.nn.dropout import Rate, as_rate, draw_ticket, dropped, kept_mask

@@ -16,9 +16,8 @@ from gputensor.ops import checks
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
 from gputensor.ops.indexing import views
-from gputensor.ops.indexing.gathering import gather
-from gputensor.ops.indexing.patterns import positions
-from gputensor.ops.indexing.take_put import Axis, take
+from gputensor.ops.indexing.gathering import Axis, gather, take
+from gputensor.ops.indexing.joining import positions
 from gputensor.ops.nn.losses import check_reduction, reduced, times_or_zero
 from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.op import Op, Operands, tensors_in

@@ -17,8 +17,7 @@ from gputensor.ops.matmul import matmul_for, product
 from gputensor.ops.op import Op, Operands
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import Pointwise, PointwiseMany, apply
-from gputensor.ops.pointwise.expression import Expr
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import Expr, lower
 
 
 def _add_bias(product: Expr, bias: Expr) -> Expr:

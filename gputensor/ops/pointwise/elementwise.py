@@ -14,8 +14,7 @@ from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, broadcast_shapes
 from gputensor.ops.op import Detach, Op, Operands, tensors_in
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.expression import Expr, Formula, gradient_of, name_of
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import Expr, Formula, gradient_of, lower, name_of
 
 T = TypeVar("T", bound=TensorImpl)
 

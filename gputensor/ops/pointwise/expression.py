@@ -1,7 +1,8 @@
-"""Expressions over single elements, and their derivatives.
+"""Expressions over single elements: their derivatives, and how they are lowered for backends.
 
-A formula is any Python function from expressions to an expression. It runs as one elementwise
-program, and its gradient is another formula, so every formula has derivatives of every order.
+A formula is any Python function from expressions to an expression. Its gradient is another
+formula, so every formula has derivatives of every order. An `Expr` has no dtypes: `lower` adds
+them, and gives the `LoweredExpr` that a `Pointwise` primitive runs.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gputensor.core.dtypes import AnyDType, Scalar
+from gputensor.core import program
+from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64
+from gputensor.core.primitives import Pointwise, pointwise_of
 from gputensor.core.program import ROUNDINGS, Fault, Function
 
 
@@ -239,3 +242,87 @@ def followed(half: AnyDType) -> Formula:
         return pick(eq(rounded(master), value), master, value)
 
     return follow
+
+
+class Lowered(NamedTuple):
+    primitive: Pointwise
+    working: AnyDType
+    dtypes: tuple[AnyDType, ...]
+
+
+@lru_cache(maxsize=4096)
+def lower(
+    formula: Formula,
+    signature: tuple[AnyDType | None, ...],
+    working: AnyDType | None,
+    dtypes: tuple[AnyDType, ...] | None,
+    guarded: bool = False,
+) -> Lowered:
+    """`signature` has each tensor argument's dtype, and None for each scalar.
+
+    Scalars and all tensors but masks are computed in the `working` dtype, by default that of the
+    first such tensor. Results have that dtype or Bool, unless `dtypes` converts them.
+    """
+    working = working or next((dtype for dtype in signature if dtype not in (None, bool_)), bool_)
+    assert working is not None
+    variables = [Variable(index) for index in range(len(signature))]
+    returned = formula(*variables)
+    roots = [as_expr(root) for root in (returned if isinstance(returned, tuple) else (returned,))]
+
+    builder = _Builder(working._compute)
+    tensor_count = 0
+    for index, (variable, dtype) in enumerate(zip(variables, signature)):
+        if dtype is None:
+            step = builder.add(program.Argument(index - tensor_count, builder.working))
+        else:
+            step = builder.add(program.Load(tensor_count, dtype._compute))
+            tensor_count += 1
+            if dtype is not bool_:
+                step = builder.convert(step, builder.working)
+        builder.numbers[variable] = step
+    for expr in in_order(roots):
+        if expr not in builder.numbers:
+            builder.numbers[expr] = builder.translate(expr)
+
+    results = [builder.numbers[root] for root in roots]
+    dtypes = dtypes or tuple(bool_ if builder.dtype_of(r) is bool_ else working for r in results)
+    results = [builder.convert(result, dtype._compute) for result, dtype in zip(results, dtypes)]
+    primitive = pointwise_of(name_of(formula), tuple(builder.steps), tuple(results), guarded)
+    return Lowered(primitive, working, dtypes)
+
+
+class _Builder:
+    def __init__(self, working: AnyDType) -> None:
+        self.working = working
+        self.steps: list[program.Step] = []
+        self.numbers: dict[Expr, int] = {}
+
+    def add(self, step: program.Step) -> int:
+        if step not in self.steps:
+            self.steps.append(step)
+        return self.steps.index(step)
+
+    def dtype_of(self, number: int) -> AnyDType:
+        step = self.steps[number]
+        assert not isinstance(step, program.Check)
+        return step.dtype
+
+    def convert(self, number: int, dtype: AnyDType) -> int:
+        if self.dtype_of(number) is dtype:
+            return number
+        return self.add(program.Convert(number, dtype))
+
+    def translate(self, expr: Expr) -> int:
+        operands = tuple(self.numbers[operand] for operand in expr.operands)
+        if isinstance(expr, Literal):
+            dtype = bool_ if isinstance(expr.value, bool) else self.working
+            return self.add(program.Constant(expr.value, dtype))
+        if isinstance(expr, ScalarCall):
+            dtype = bool_ if expr.scalar_op.tests else self.dtype_of(operands[-1])
+            return self.add(program.Apply(expr.scalar_op, operands, dtype))
+        if isinstance(expr, Checked):
+            value, failed, first, second = operands
+            details = self.convert(first, i64), self.convert(second, i64)
+            self.add(program.Check(failed, expr.fault, details))
+            return value
+        return self.convert(self.add(program.Position(i64)), self.working)

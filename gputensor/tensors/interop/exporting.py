@@ -1,5 +1,6 @@
-"""A tensor's memory as other libraries' arrays."""
+"""The protocols by which other libraries take a tensor's memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,47 @@ from gputensor.ops.pointwise.elementwise import copy as copy_of
 from gputensor.tensors.interop import foreign as capsules
 from gputensor.tensors.interop import registry
 from gputensor.tensors.interop.foreign import SharingError, exchange_with, host_bytes
+
+
+class Sharing(TensorImpl):
+    __slots__ = ()
+
+    def cupy(self) -> Any:
+        """A CuPy array over this GPU tensor's memory, ready for CuPy's current stream.
+
+        Backward and optimizers do not notice writes to it.
+        """
+        return to_cupy(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A copy, unless `copy=False` asks for the memory of a tensor on the CPU."""
+        if copy is False:
+            return np.asarray(to_shared_numpy("asarray", self), dtype, copy=False)
+        return np.asarray(to_numpy("numpy", self), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack_device(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return cuda_array_interface(self)
+
+    @property
+    def __cupy_get_ndarray__(self) -> Callable[[], Any]:
+        """Without this, `cupy.asarray` would take bf16 by way of the host."""
+        if not can_lend_on_a_gpu(self):
+            raise AttributeError("__cupy_get_ndarray__")
+        return self.cupy
 
 
 def to_shared_numpy(op: str, x: TensorImpl) -> Array:

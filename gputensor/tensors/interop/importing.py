@@ -10,8 +10,7 @@ from gputensor.core.dtypes import AnyDType, Array, DType, DTypeLike, as_dtype, u
 from gputensor.core.errors import AutogradError, KindError, TraceError
 from gputensor.core.graph import saving
 from gputensor.core.layout import Layout, row_major
-from gputensor.core.storage import Storage
-from gputensor.core.tensor import TensorImpl, empty, new_tensor
+from gputensor.core.tensor import Storage, TensorImpl, empty, new_tensor
 from gputensor.core.tracing import traced_by, tracing
 from gputensor.ops.checks import describe
 from gputensor.ops.host import move, to_numpy

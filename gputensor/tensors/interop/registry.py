@@ -11,10 +11,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
+from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
-from gputensor.core.locks import new_lock
-from gputensor.core.storage import Storage
+from gputensor.core.tensor import Storage
 
 
 class Claim(NamedTuple):

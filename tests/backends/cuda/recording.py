@@ -2,9 +2,9 @@
 
 from contextlib import contextmanager
 
-from gputensor.core.calls import BufferView, Call
+from gputensor.core.backend import BufferView, Call
 from gputensor.core.dispatch import observing
-from gputensor.core.storage import Storage
+from gputensor.core.tensor import Storage
 
 
 class Recording:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gputensor as gt
-from gputensor.core.storage import Storage
+from gputensor.core.tensor import Storage
 from tests.backends.cuda.recording import recording
 
 VALUES = np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32)

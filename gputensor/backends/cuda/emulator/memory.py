@@ -22,8 +22,8 @@ from gputensor.backends.cuda.emulator.values import (
     Violation,
 )
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Access, Pointer
+from gputensor.core.concurrency import new_lock
 from gputensor.core.layout import Shape, span
-from gputensor.core.locks import new_lock
 
 # Host memory that stands in for a GPU's.
 

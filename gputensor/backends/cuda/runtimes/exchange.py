@@ -13,7 +13,7 @@ from cupy.cuda import runtime
 from gputensor.core.device import Device, StandIn
 from gputensor.core.errors import DeviceError
 from gputensor.core.layout import Shape
-from gputensor.core.storage import Storage
+from gputensor.core.tensor import Storage
 
 T = TypeVar("T")
 

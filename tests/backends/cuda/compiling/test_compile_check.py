@@ -6,13 +6,12 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Launch
 from gputensor.backends.cuda.plan import PLANNERS, updates
 from gputensor.core.device import Device
-from gputensor.core.dispatch import dispatch
+from gputensor.core.dispatch import dispatch, upload
 from gputensor.core.dtypes import f32
 from gputensor.core.errors import DeviceError
 from gputensor.core.layout import Layout
 from gputensor.core.primitives import Softmax, UserKernel
 from gputensor.core.tensor import alias, empty
-from gputensor.core.transfer import upload
 from tests.backends.cuda.kernels import accumulate, matmul_launch, scale_launch, vector
 from tests.compile_check import check_compiles, collecting_launches
 

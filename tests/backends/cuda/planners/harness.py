@@ -11,11 +11,10 @@ from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.plan import make_plan
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
-from gputensor.core.dispatch import dispatch
+from gputensor.core.dispatch import dispatch, download, upload
 from gputensor.core.dtypes import Kind, bf16, f16, f32, f64
 from gputensor.core.layout import Layout, row_major, span
 from gputensor.core.tensor import alias, empty
-from gputensor.core.transfer import download, upload
 
 LAYOUTS = ("contiguous", "transposed", "offset", "stepped", "broadcast")
 

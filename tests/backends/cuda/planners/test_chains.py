@@ -15,7 +15,7 @@ from gputensor.core.primitives import (
 )
 from gputensor.core.tensor import alias
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.lowering import lower
+from gputensor.ops.pointwise.expression import lower
 from tests.backends.cuda.planners.harness import (
     LAYOUTS,
     argument,

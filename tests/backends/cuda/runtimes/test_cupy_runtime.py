@@ -12,12 +12,11 @@ from gputensor.backends.cuda.launch import CallScalar, Const, Int, Launch
 from gputensor.backends.cuda.plan import writes
 from gputensor.backends.cuda.startup import find_gpu
 from gputensor.core.device import Device
-from gputensor.core.dispatch import dispatch
+from gputensor.core.dispatch import dispatch, download, upload
 from gputensor.core.dtypes import ALL_DTYPES, bf16, f16, f32, i64
 from gputensor.core.errors import DeviceError, IndexRangeError, OutOfMemoryError
 from gputensor.core.primitives import Gather
 from gputensor.core.tensor import empty
-from gputensor.core.transfer import download, upload
 from tests.backends.cuda.kernels import (
     fetch,
     matmul_launch,

@@ -1,10 +1,36 @@
-"""Lets Ctrl-C wait for writes that belong together."""
+"""Keeps state whole when a fork or a Ctrl-C comes in the middle of a change."""
+
+from __future__ import annotations
 
 # The public `signal` turns each handler into an enum member, which takes longer than a launch.
 import _signal  # type: ignore[import-not-found]
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from signal import SIGINT, default_int_handler
-from typing import TypeVar
+from typing import Any, TypeVar
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def new_lock() -> threading.RLock:
+    lock = threading.RLock()
+    _locks.add(lock)
+    return lock
+
+
+def _free_in_child() -> None:
+    for lock in _locks:
+        if lock.acquire(blocking=False):  # it is free, or this thread's to release
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # as `logging` and `threading` do
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_in_child)
+
 
 T = TypeVar("T")
 
