@@ -23,12 +23,12 @@ def candidates(gpu: Gpu, smoke: bool) -> Iterator[Launch]:
         with mock.patch.object(tuner, "plan", wraps=tuner.plan) as spy:
             for work in tune.workloads(smoke):
                 work()
-    for primitive, signatures in (call.args for call in spy.call_args_list):
-        plan = make_plan(gpu, primitive, signatures)
+    for primitive, operands in (call.args for call in spy.call_args_list):
+        plan = make_plan(gpu, primitive, operands)
         yield from plan.launches
         for problem, names in plan.decisions:
             for name in names:
-                yield from make_plan(gpu, primitive, signatures, {problem: name}).launches
+                yield from make_plan(gpu, primitive, operands, {problem: name}).launches
 
 
 def _backend() -> CudaBackend:

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
+from gputensor.backends.cuda.backend import plan_seconds
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.backends.cuda.plan import make_plan
-from gputensor.backends.cuda.prepared import plan_seconds
+from gputensor.backends.cuda.plan import make_plan, operand_like
 from gputensor.core.dtypes import bf16
 from gputensor.core.primitives import Matmul
 
@@ -27,8 +27,8 @@ _BANDS = ("under 10 µs", "10 to 100 µs", "0.1 to 1 ms", "over 1 ms")
 
 def estimated_seconds(gpu: str, m: int, n: int, k: int) -> float:
     layouts = ((m, k), (k, 1)), ((k, n), (1, k)), ((m, n), (n, 1))
-    signatures = [(bf16, shape, strides, True) for shape, strides in layouts]
-    return plan_seconds(make_plan(KNOWN_GPUS[gpu], Matmul(False), signatures))
+    operands = [operand_like(bf16, shape, strides) for shape, strides in layouts]
+    return plan_seconds(make_plan(KNOWN_GPUS[gpu], Matmul(False), operands))
 
 
 def table(gpu: str, measured: Iterable[tuple[int, int, int, float]]) -> Iterator[str]:

@@ -15,7 +15,7 @@ import triton
 import gputensor as gt
 from benchmarks.reference_step import build
 from gputensor.backends.cuda.backend import CudaBackend
-from gputensor.backends.cuda.tuning import table
+from gputensor.backends.cuda.tuning import cache
 from gputensor.backends.cuda.tuning.tuner import EARLY_START
 from gputensor.io.atomic import write_text
 from gputensor.nn import functional as F
@@ -84,10 +84,10 @@ def workloads(smoke: bool) -> Iterator[Callable[[], None]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=table.FOLDER, help="the folder for the table")
+    parser.add_argument("--out", type=Path, default=cache.FOLDER, help="the folder for the table")
     parser.add_argument("--smoke", action="store_true", help="one tiny shape, to try the command")
     arguments = parser.parse_args()
-    if arguments.smoke and arguments.out == table.FOLDER:
+    if arguments.smoke and arguments.out == cache.FOLDER:
         parser.error("--smoke would replace the shipped table; give it another --out")
     with gt.Device("cuda") as device:
         backend = device._backend
@@ -101,10 +101,10 @@ def main() -> None:
         if backend.runtime.can_start_early and not arguments.smoke:
             backend.tuner.chosen[EARLY_START] = repr(is_early_start_faster(backend))
     gpu = backend.runtime.gpu
-    path = arguments.out / table.file_name(gpu)
+    path = arguments.out / cache.file_name(gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
     measured_on = f"{gpu.name}, Triton {triton.__version__}"
-    write_text(path, table.table_text(backend.tuner.chosen, measured_on))
+    write_text(path, cache.table_text(backend.tuner.chosen, measured_on))
     print(f"wrote {path}")
 
 

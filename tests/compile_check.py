@@ -15,7 +15,7 @@ from gputensor.backends.cuda.audit.report import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import VECTOR_BYTES
-from gputensor.backends.cuda.plan import PLANNERS, make_plan
+from gputensor.backends.cuda.plan import PLANNERS, make_plan, operand_like
 from gputensor.core.dispatch import observing
 
 
@@ -34,7 +34,8 @@ def collecting_launches(gpu):
             raise AssertionError(f"{primitive} has no planner, so a GPU would launch other kernels")
         if (primitive, signatures) not in seen:
             seen.add((primitive, signatures))
-            launches.extend(make_plan(gpu, primitive, signatures).launches)
+            operands = [operand_like(*each) for each in signatures]
+            launches.extend(make_plan(gpu, primitive, operands).launches)
 
     with observing(observe):
         yield launches

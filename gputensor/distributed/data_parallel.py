@@ -1,22 +1,32 @@
 """One model on every rank, kept alike by averaging its gradients."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, TypeVar
 
+from gputensor.core.dtypes import f64
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
-from gputensor.core.layout import ceil_div
+from gputensor.core.layout import Layout, ceil_div
 from gputensor.core.ranks import DistributedError, ProcessGroup, ReplicatedModel, current_ranks
 from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
-from gputensor.distributed.consistency import AVERAGE, own_share
 from gputensor.nn import Module
 from gputensor.ops import collectives
 from gputensor.ops.checks import check_same_device, describe
-from gputensor.ops.indexing.writes import check_writable
-from gputensor.ops.pointwise.elementwise import cast, filled
-from gputensor.ops.pointwise.expression import Expr, eq, pick
-from gputensor.ops.tensor_lists import copy_each, in_buckets, room_for, slots_in, store_each
+from gputensor.ops.indexing.writes import check_writable, store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, filled
+from gputensor.ops.pointwise.expression import Expr, checked, eq, pick, position
+from gputensor.ops.reductions import reduce
+from gputensor.ops.tensor_lists import (
+    SAMPLED,
+    copy_each,
+    in_buckets,
+    room_for,
+    sampled,
+    slots_in,
+    store_each,
+)
 from gputensor.optim.checks import as_setting
 from gputensor.tensors import GradStore, Tensor
 
@@ -208,3 +218,80 @@ def _buffers(ranks: ProcessGroup, trained: set[int]) -> list[TensorImpl]:
     return list(
         {x._id: x for m in modules for _, x in m._tensors("buffer", recurse=False)}.values()
     )
+
+
+# What the ranks tell each other before they average: a weight, and a sample of the parameters.
+#
+# It is all checked on the device, by every rank alike. So no optimizer takes a step that another
+# skips, and ranks that have drifted apart are found whatever the cause.
+
+AVERAGE = "average_gradients"
+
+# Equal machines keep equal bits. Unequal ones may round a step differently, which is no drift.
+_TOLERANCE = 1e-4
+_ABSENT = 1e300  # in place of an element that a rank does not have
+
+
+def own_share(
+    ranks: ProcessGroup,
+    purpose: str,
+    weight: float | TensorImpl,
+    trained: Sequence[TensorImpl],
+    untrained: Sequence[TensorImpl | None],
+) -> TensorImpl:
+    """This rank's part of the whole weight. An error that waits on one GPU now waits on all."""
+    own = sampled([None, *trained, *untrained], f64, trained[0].device, _ABSENT)
+    store(AVERAGE, functions.copy, (_part(own, (), (), 0),), weight, guarded=True)
+
+    every, size, count = collectives.all_gather(own, purpose), ranks.size, own.shape[0] - 1
+    length = (1 + count) * SAMPLED
+    theirs, first = (
+        _part(every, (size, count, SAMPLED), (stride, SAMPLED, 1), SAMPLED)
+        for stride in (length, 0)
+    )
+    each = reduce("sum", apply(_excess, theirs, first), 2)
+    # Steps round, so the trained ones are judged together. Each of the others is judged alone.
+    drift = reduce("sum", _part(each, (size, len(trained)), (count, 1), 0), 1)
+    if untrained:
+        others = _part(each, (size, len(untrained)), (count, 1), len(trained))
+        drift = apply(functions.maximum, drift, reduce("max", others, 1))
+    weights = apply(_sound_weight, _part(every, (size,), (length,), 0), drift)
+    return apply(_share, _part(weights, (), (), ranks.rank), reduce("sum", weights))
+
+
+def _part(
+    x: TensorImpl, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> TensorImpl:
+    part: TensorImpl = alias(x, Layout(shape, strides, offset))
+    return part
+
+
+def _excess(theirs: Expr, first: Expr) -> Expr:
+    """Never NaN, which would hide every other difference in the sum."""
+    excess = functions.abs_(theirs - first) - _TOLERANCE * functions.abs_(first)
+    alike = eq(theirs, first) | (functions.isnan(theirs) & functions.isnan(first))
+    excess = pick(functions.isfinite(excess), excess, pick(alike, 0, inf))
+    return pick(eq(theirs, _ABSENT) | eq(first, _ABSENT), 0, excess)
+
+
+def _has_error(_op: str, rank: int, _: int) -> DistributedError:
+    return DistributedError(
+        f"{AVERAGE}: rank {rank} ran into an error, such as a bad index, or its weight is negative"
+    )
+
+
+def _has_drifted(_op: str, rank: int, _: int) -> DistributedError:
+    return DistributedError(
+        f"{AVERAGE}: the parameters of rank {rank} are no longer those of rank 0. Every rank must "
+        "take the same steps, at the same learning rate and from the same optimizer state; after "
+        "changing parameters on one rank, call gt.distributed.replicate(model) again"
+    )
+
+
+def _sound_weight(weight: Expr, drift: Expr) -> Expr:
+    weight = checked(weight, ~(weight >= 0) | eq(weight, _ABSENT), _has_error, position, position)
+    return checked(weight, drift > 0, _has_drifted, position, position)
+
+
+def _share(weight: Expr, total: Expr) -> Expr:
+    return pick(eq(weight, 0), 0, weight / total)

@@ -8,11 +8,16 @@ from typing import Any, TypeAlias
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.device_control import synchronize
 from gputensor.core.errors import FormatError, KindError, MetaTensorError
+from gputensor.io.atomic import finish_replacing
 from gputensor.io.numpy_files import NpyReader, NpzReader, write_npy, write_npz
 from gputensor.io.reader import TIES_KEY, Reader, split_ties
-from gputensor.io.safetensors_file import SafetensorsReader, write_safetensors
-from gputensor.io.shards import INDEX_SUFFIX, ShardedReader, write_shards
-from gputensor.io.transaction import finish_replacing
+from gputensor.io.safetensors_file import (
+    INDEX_SUFFIX,
+    SafetensorsReader,
+    ShardedReader,
+    write_safetensors,
+    write_shards,
+)
 from gputensor.ops.checks import as_count, check_tensor, describe
 from gputensor.tensors import Tensor
 

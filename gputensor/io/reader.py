@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import AnyDType, Array
 from gputensor.core.errors import FormatError, ShapeError
-from gputensor.core.layout import Shape
+from gputensor.core.layout import TensorSpec, spec_of
 from gputensor.ops.checks import as_shape
 from gputensor.tensors import Tensor
 
@@ -31,11 +31,6 @@ def split_ties(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
     return stored, ties
 
 
-class StoredTensor(NamedTuple):
-    shape: Shape
-    dtype: AnyDType
-
-
 class Reader(ABC):
     """An open file whose headers have been checked. Values are read one tensor at a time.
 
@@ -44,7 +39,7 @@ class Reader(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.specs: dict[str, StoredTensor] = {}
+        self.specs: dict[str, TensorSpec] = {}
         self.ties: dict[str, str] = {}
         self.metadata: dict[str, str] = {}
         with path.open("rb") as file:
@@ -92,6 +87,6 @@ class Reader(ABC):
 
     def _add(self, name: str, sizes: Iterable[int], dtype: AnyDType) -> None:
         try:
-            self.specs[name] = StoredTensor(as_shape(repr(name), tuple(sizes)), dtype)
+            self.specs[name] = spec_of(as_shape(repr(name), tuple(sizes)), dtype)
         except ShapeError as error:
             raise self._bad(str(error)) from None

@@ -12,9 +12,9 @@ from typing import Any
 from gputensor import nn
 from gputensor.core.errors import FormatError, KindError, ShapeError
 from gputensor.core.layout import Shape
-from gputensor.io import files, shards
+from gputensor.io import files, safetensors_file
+from gputensor.io.atomic import finish_replacing, replacing_files
 from gputensor.io.reader import Reader, split_ties
-from gputensor.io.transaction import finish_replacing, replacing_files
 from gputensor.models import tokenizer_files
 from gputensor.models.config import CHANGED_LAYERS, require
 from gputensor.models.source import ADAPTER_CONFIG, Source, json_text, read_json
@@ -117,8 +117,8 @@ def open_weights(source: Source) -> Reader:
             "; pickled weights such as pytorch_model.bin can run code and are never read, so "
             "convert them with save_pretrained in transformers",
         )
-    if path.name.endswith(shards.INDEX_SUFFIX):
-        for shard in dict.fromkeys(shards.read_weight_map(path).values()):
+    if path.name.endswith(safetensors_file.INDEX_SUFFIX):
+        for shard in dict.fromkeys(safetensors_file.read_weight_map(path).values()):
             source.get(shard)
     with ExitStack() as opened:
         reader = opened.enter_context(files.open_tensors(path))
@@ -178,7 +178,7 @@ def write(
     foreign: list[str] = []
 
     def stale() -> list[str]:
-        old_shards = [path.name for path in shards.own_shards(folder / _INDEX)]
+        old_shards = [path.name for path in safetensors_file.own_shards(folder / _INDEX)]
         return [_GENERATION, _SINGLE, _INDEX, *old_shards, *foreign]
 
     with replacing_files(folder, _CONFIG, stale) as new:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from gputensor.core.errors import Error, FormatError, KindError
-from gputensor.io.atomic import stamp
-from gputensor.io.transaction import finish_replacing
+from gputensor.io.atomic import finish_replacing, stamp
 from gputensor.ops.checks import describe
 
 Name: TypeAlias = str | os.PathLike[str]

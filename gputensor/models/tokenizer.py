@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from gputensor.core.errors import FormatError
-from gputensor.io.transaction import replacing_files
+from gputensor.io.atomic import replacing_files
 from gputensor.models import tokenizer_files
 from gputensor.models.config import token_ids
 from gputensor.models.folders import is_from_timm

@@ -17,9 +17,8 @@ from typing import Any, Protocol
 from gputensor.core.errors import FormatError
 from gputensor.core.ranks import known_ranks
 from gputensor.data.corpus import scratch_folder
-from gputensor.io import files, locks
-from gputensor.io.atomic import sync
-from gputensor.io.transaction import finish_replacing, replacing_files
+from gputensor.io import files
+from gputensor.io.atomic import claim, finish_replacing, replacing_files, sync
 from gputensor.models.source import json_text, read_json
 from gputensor.optim import Optimizer
 from gputensor.tensors import Tensor
@@ -79,7 +78,7 @@ class RunFolder:
                 f"cannot write to {self._names.out} {self.path}: {error.strerror}"
             ) from None
         with held:
-            locks.claim(held, self.path, needed=self.named)
+            claim(held, self.path, needed=self.named)
             self._check_free(resume)
             with self._staged():  # fails now, not after training, if nothing can be written
                 self._ignore.write_text("*\n")  # or `git add` would publish the text

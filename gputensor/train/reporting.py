@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from gputensor.core.errors import Error
 from gputensor.core.ranks import known_ranks
-from gputensor.io.locks import claim
+from gputensor.io.atomic import claim
 
 
 class TrainingError(Error, RuntimeError):

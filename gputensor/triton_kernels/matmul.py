@@ -18,7 +18,7 @@ import triton.language as tl
 
 from gputensor.triton_kernels import tiles
 from gputensor.triton_kernels.common import strided_offset
-from gputensor.triton_kernels.results import store_sums
+from gputensor.triton_kernels.reductions import store_sums
 from gputensor.triton_kernels.rows import row_numbers, row_sum
 
 GROUP_ROWS = tl.constexpr(8)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import widen
+from gputensor.triton_kernels.scalar_math import divide
 
 
 @triton.jit
@@ -117,8 +118,7 @@ def _load(
 @triton.jit
 def _averaged(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     if divisor is not None:
-        count = divisor.to(total.dtype)  # in f32, `/` is not rounded correctly
-        total = tl.div_rn(total, count) if total.dtype == tl.float32 else total / count
+        total = divide(total, divisor.to(total.dtype))
     return total
 
 

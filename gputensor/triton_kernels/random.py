@@ -1,9 +1,11 @@
-"""Random numbers from Philox4x64-10."""
+"""Random numbers from Philox4x64-10, and the seeds of dropouts."""
 
 import math
 
 import triton
 import triton.language as tl
+
+from gputensor.triton_kernels.common import pick
 
 TAU = tl.constexpr(math.tau)
 
@@ -54,3 +56,15 @@ def fill_random(
         tl.store(out + start + lane, values)
     else:
         tl.store(out + start + lane, values, lane < count - start)
+
+
+@triton.jit
+def draw_tickets(state: tl.tensor, tickets: tl.tuple, first: tl.tensor, salt: tl.tensor) -> None:
+    """A program for each dropout, `first` calls and its own number later than the state."""
+    seed = tl.load(state).to(tl.uint64, bitcast=True)
+    call = (tl.load(state + 1) + first + tl.program_id(0)).to(tl.uint64, bitcast=True)
+    zero = tl.full((), 0, tl.uint64)
+    w0, w1, _, _ = tl.philox_impl(zero + 1, call, zero, zero, seed, zero)
+    ticket = pick(tickets, tl.program_id(0))
+    tl.store(ticket, w0.to(tl.int64, bitcast=True) ^ salt)
+    tl.store(ticket + 1, w1.to(tl.int64, bitcast=True) ^ salt)

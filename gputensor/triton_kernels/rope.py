@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import report_fault, strided_offset, widen
-from gputensor.triton_kernels.gather import wrap_row
+from gputensor.triton_kernels.indexing import wrap_row
 
 
 @triton.jit

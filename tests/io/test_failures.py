@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 import gputensor as gt
-from gputensor.io import shards
+from gputensor.io import safetensors_file
 
 INDEX = "m.safetensors.index.json"
 FILES = ["m.safetensors", INDEX, "m.npz", "m.npy"]
@@ -274,7 +274,8 @@ def test_values_that_another_tool_has_edited_load(tmp_path):
 @pytest.mark.parametrize("locks", [True, False])
 def test_two_savers_of_one_index_leave_one_whole_set(tmp_path, monkeypatch, locks):
     """The second starts when the first has chosen its names, and runs as far as it can."""
-    write, flock, stuck, second = shards.write_safetensors, fcntl.flock, threading.Event(), []
+    write, flock = safetensors_file.write_safetensors, fcntl.flock
+    stuck, second = threading.Event(), []
 
     def note_waiting(file, operation):
         if not locks:
@@ -297,7 +298,7 @@ def test_two_savers_of_one_index_leave_one_whole_set(tmp_path, monkeypatch, lock
         return {value for path in tmp_path.glob("*.safetensors") for value in stored(path)}
 
     monkeypatch.setattr(fcntl, "flock", note_waiting)
-    monkeypatch.setattr(shards, "write_safetensors", start_second)
+    monkeypatch.setattr(safetensors_file, "write_safetensors", start_second)
     with ThreadPoolExecutor(1) as pool:
         save(tmp_path / INDEX, 1.0)
     assert isinstance(second[0].exception(), type(None) if locks else FileExistsError)

@@ -9,6 +9,7 @@ import torch
 
 import gputensor as gt
 from gputensor.core.dtypes import ALL_DTYPES
+from gputensor.core.layout import spec_of
 from gputensor.io.files import open_tensors
 from gputensor.io.safetensors_file import SafetensorsReader
 
@@ -140,7 +141,7 @@ def test_the_lazy_reader(tmp_path, name):
     x = gt.arange(6).reshape(2, 3)
     gt.save(tmp_path / name, {"x": x, "tied": x})
     with open_tensors(tmp_path / name) as reader:
-        assert reader.specs == dict.fromkeys(("x", "tied"), ((2, 3), gt.i64))
+        assert reader.specs == dict.fromkeys(("x", "tied"), spec_of((2, 3), gt.i64))
         assert reader.read("tied").tolist() == x.tolist()
         with pytest.raises(gt.FormatError, match="no tensor 'y'"):
             reader.read("y")

@@ -22,7 +22,7 @@ from gputensor.backends.cuda.launch import (
     Pointer,
     site_number,
 )
-from gputensor.backends.cuda.tuning.table import measured_choices
+from gputensor.backends.cuda.tuning.cache import measured_choices
 from gputensor.core.backend import BUFFER_ALIGNMENT
 from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
@@ -40,9 +40,6 @@ _NARROW_ARGUMENT_LIMIT = 2**31 - 2**16
 
 T = TypeVar("T")
 
-# All that a plan depends on in a tensor: dtype, shape, strides and whether it starts aligned.
-Signature: TypeAlias = tuple[AnyDType, Shape, Shape, bool]
-
 
 class Decision(NamedTuple):
     """A problem that a planner met, and each candidate's repr, with the one that it took first."""
@@ -54,10 +51,8 @@ class Decision(NamedTuple):
 class Plan:
     """What a planner adds to. Slots are the inputs, the outputs, the fault record, then scratch."""
 
-    def __init__(
-        self, gpu: Gpu, tensor_count: int, chosen: Mapping[str, str] | None = None
-    ) -> None:
-        self.gpu, self._chosen = gpu, chosen or {}
+    def __init__(self, gpu: Gpu, tensor_count: int, chosen: Mapping[str, str] = {}) -> None:
+        self.gpu, self._chosen = gpu, chosen
         self.decisions: list[Decision] = []
         self.typical_scalars: dict[int, Scalar] = {}  # by index, where a value decides the work
         self.launches: list[Launch] = []
@@ -158,18 +153,18 @@ def plans(primitive: type[Primitive]) -> Callable[[P], P]:
     return register
 
 
+def operand_like(dtype: AnyDType, shape: Shape, strides: Shape, aligned: bool = True) -> Operand:
+    """All that a plan depends on in a tensor. `make_plan` gives it its slot."""
+    return Operand(0, dtype, Layout(shape, strides, 0), aligned)
+
+
 def make_plan(
-    gpu: Gpu,
-    primitive: Primitive,
-    signatures: Sequence[Signature],
-    chosen: Mapping[str, str] | None = None,
+    gpu: Gpu, primitive: Primitive, operands: Sequence[Operand], chosen: Mapping[str, str] = {}
 ) -> Plan:
-    plan = Plan(gpu, len(signatures), chosen)
-    operands = [
-        Operand(slot, dtype, Layout(shape, strides, 0), aligned)
-        for slot, (dtype, shape, strides, aligned) in enumerate(signatures)
-    ]
-    PLANNERS[type(primitive)](plan, primitive, *operands)
+    plan = Plan(gpu, len(operands), chosen)
+    PLANNERS[type(primitive)](
+        plan, primitive, *(replace(x, slot=n) for n, x in enumerate(operands))
+    )
     return plan
 
 

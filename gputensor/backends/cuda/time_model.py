@@ -14,7 +14,7 @@ from gputensor.backends.cuda.launch import Access, CallScalar, Launch, Operand, 
 from gputensor.core.dtypes import Scalar
 from gputensor.core.layout import rounded_up, span
 from gputensor.core.program import Apply, Convert, LoweredExpr
-from gputensor.triton_kernels import attention, attention_backward, gather, scatter
+from gputensor.triton_kernels import attention, attention_backward, indexing
 
 LAUNCH_SECONDS = 3e-6  # inside a CUDA graph: from one kernel's end to the next one's full flow
 
@@ -87,9 +87,9 @@ def launch_seconds(gpu: Gpu, programs: int, bytes_moved: float, clocks: float = 
 
 # For kernels that touch some rows of a table: that argument, and the one that holds those rows.
 _TABLE_AND_ROWS = {
-    gather.gather_rows: ("x", "out"),
-    scatter.put_rows: ("target", "source"),
-    scatter.add_runs: ("target", "source"),
+    indexing.gather_rows: ("x", "out"),
+    indexing.put_rows: ("target", "source"),
+    indexing.add_runs: ("target", "source"),
 }
 
 # For each score, how many products a kernel takes over the keys' width, and over the values'.
@@ -117,7 +117,7 @@ def bytes_moved(launch: Launch, addresses: Sequence[int]) -> int:
             accesses = Access.WRITE
         if pointer is table and rows:
             elements = min(elements, prod(rows.operand.shape))
-            if launch.kernel is scatter.put_rows and not named["ACCUMULATE"].value:
+            if launch.kernel is indexing.put_rows and not named["ACCUMULATE"].value:
                 accesses = Access.WRITE
         start = addresses[operand.slot] + operand.byte_offset
         for access in accesses:

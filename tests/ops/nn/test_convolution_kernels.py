@@ -9,9 +9,7 @@ from gputensor.backends.cuda.audit.report import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.planners import convolution as planner
-from gputensor.backends.cuda.planners import convolution_operands
-from gputensor.backends.cuda.planners.convolution import candidates, configs
-from gputensor.backends.cuda.planners.convolution_operands import divisor_of
+from gputensor.backends.cuda.planners.convolution import candidates, configs, divisor_of
 from gputensor.backends.cuda.planners.matmul_choice import MatmulProblem
 from gputensor.nn import functional as F
 from gputensor.triton_kernels.convolution import convolve, correlate
@@ -153,7 +151,7 @@ def test_a_batch_past_2_to_the_31_goes_in_pieces():
 @pytest.mark.parametrize(("groups", "width"), [(1, 8), (3, 1)])
 def test_pieces_of_a_batch(kernel_device, monkeypatch, groups, width):
     shapes = (5, groups * width, 17, 7), (groups * width, width, 2, 3)
-    monkeypatch.setattr(convolution_operands, "_PIECE_ELEMENTS", 2 * np.prod(shapes[0][1:]).item())
+    monkeypatch.setattr(planner, "_PIECE_ELEMENTS", 2 * np.prod(shapes[0][1:]).item())
     x, weight = (leaf(shape, gt.f32, kernel_device, "channels last") for shape in shapes)
     with collecting_launches("h100") as launches:
         check("conv2d", x, weight, stride=(1, 2), groups=groups)

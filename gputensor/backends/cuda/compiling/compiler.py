@@ -91,6 +91,7 @@ def packed_sizes(arguments: Sequence[Argument]) -> list[int]:
     return [*map(_size, flattened(arguments)), *[ADDRESS_BYTES] * HIDDEN_ADDRESSES]
 
 
+@cache
 def declared_sizes(ptx: str) -> list[int]:
     """The bytes of each parameter that the PTX's entry point reads."""
     [declarations] = re.findall(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)
@@ -169,7 +170,7 @@ def compile_launch(launch: Launch, gpu: Gpu, driver_major: int | None = None) ->
             f"{kernel.name} needs {kernel.scratch_per_program} bytes of scratch for each program's "
             f"tensor descriptors, and its launch has {launch.scratch_per_program}"
         )
-    declared, packed = _declared_sizes(kernel.ptx), packed_sizes(launch.arguments)
+    declared, packed = declared_sizes(kernel.ptx), packed_sizes(launch.arguments)
     if declared != packed:
         raise DeviceError(
             f"Triton {triton.__version__} gave {kernel.name} parameters of {declared} bytes, not "
@@ -205,9 +206,6 @@ def compile_ahead(launches: Sequence[Launch], gpu: Gpu, driver_major: int | None
                         done.clear()
             finally:
                 pool.shutdown(cancel_futures=True)
-
-
-_declared_sizes = cache(declared_sizes)
 
 
 @contextmanager

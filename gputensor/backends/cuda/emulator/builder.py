@@ -15,8 +15,12 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder
 
 from gputensor.backends.cuda.emulator import arithmetic
-from gputensor.backends.cuda.emulator.descriptors import Descriptor
-from gputensor.backends.cuda.emulator.memory import MemoryRegion, TrackedPointer, accesses
+from gputensor.backends.cuda.emulator.memory import (
+    Descriptor,
+    MemoryRegion,
+    TrackedPointer,
+    accesses,
+)
 from gputensor.backends.cuda.emulator.races import Clock, Touch
 from gputensor.backends.cuda.emulator.values import (
     BF16,

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from gputensor.backends.cuda.emulator.descriptors import TmaOrder
-from gputensor.backends.cuda.emulator.races import Clock, Shadow, Touch, lane_numbers
+from gputensor.backends.cuda.emulator.races import Clock, Shadow, TmaOrder, Touch, lane_numbers
 from gputensor.backends.cuda.emulator.values import (
     NUMPY_TYPES,
     POISON_BYTE,
@@ -230,3 +229,73 @@ def _describe_stray(address: int, regions: Sequence[MemoryRegion]) -> str:
         f"at element offset {(address - nearest.start) // nearest.width} of {nearest.name}, "
         f"which has shape {operand.shape} and strides {operand.strides}"
     )
+
+
+# Tensor descriptors, with the rules of the tensor memory accelerator (TMA) that serves them.
+#
+# A GPU checks none of these for a descriptor that a kernel makes. It faults, or reads elsewhere.
+
+_STRIDE_LIMIT = 2**40  # bytes
+
+
+class Descriptor:
+    """A block may be over the TMA's 256 elements a side, since Triton cuts it into several."""
+
+    def __init__(
+        self,
+        base: Handle,
+        shape: Sequence[Handle],
+        strides: Sequence[Handle],
+        block_shape: Sequence[int],
+        padding: Any,
+    ) -> None:
+        self.base, self.block_shape = base, tuple(block_shape)
+        self.dtype: np.dtype[Any] = base.dtype.pointee
+        self.name = "a tensor descriptor of " + " or ".join(r.name for r in base.dtype.regions)
+        self._shape = _numbers(shape)
+        self._steps = [stride * self.dtype.itemsize for stride in _numbers(strides)]
+        self.padding = np.array(np.nan if padding.name == "PAD_NAN" else 0, self.dtype)
+
+        if base.data.item() % VECTOR_BYTES:
+            raise Violation(f"{self.name} does not start at a multiple of {VECTOR_BYTES} bytes")
+        if min(self._shape) < 1:
+            raise Violation(f"{self.name} has the shape {self._shape}; each size must be positive")
+        for step in self._steps[:-1]:
+            if step % VECTOR_BYTES or not 0 <= step < _STRIDE_LIMIT:
+                raise Violation(
+                    f"{self.name} has a stride of {step} bytes; each but the last must be a "
+                    f"multiple of {VECTOR_BYTES}, from 0 up to 2**40"
+                )
+
+    @property
+    def ends_raggedly(self) -> bool:
+        return self._shape[-1] * self.dtype.itemsize % VECTOR_BYTES != 0
+
+    def to_load(self, corner: Sequence[Handle]) -> tuple[Handle, Array]:
+        """The addresses of a block, and which of them lie inside the shape."""
+        return self._block(_numbers(corner), self._shape)
+
+    def to_store(self, corner: Sequence[Handle]) -> tuple[Handle, Array]:
+        """The TMA stores 16 bytes at a time, even where the last dim ends sooner."""
+        starts, (*outer, length) = _numbers(corner), self._shape
+        if min(starts) < 0:
+            raise Violation(f"a store through {self.name} starts at {starts}, before the tensor")
+        return self._block(starts, [*outer, length + -length % (VECTOR_BYTES // self._steps[-1])])
+
+    def _block(self, starts: list[int], shape: list[int]) -> tuple[Handle, Array]:
+        if starts[-1] * self.dtype.itemsize % VECTOR_BYTES:
+            raise Violation(
+                f"a block of {self.name} starts at {starts}; in the last dim that must be a "
+                f"multiple of {VECTOR_BYTES} bytes"
+            )
+        addresses: Array = self.base.data.view(np.int64)
+        inside = np.ones(1, bool)
+        ranges = (np.arange(start, start + size) for start, size in zip(starts, self.block_shape))
+        for index, size, step in zip(np.ix_(*ranges), shape, self._steps):
+            addresses = addresses + index * step
+            inside = inside & ((index >= 0) & (index < size))
+        return Handle(addresses.view(np.uint64), self.base.dtype), inside.ravel()
+
+
+def _numbers(scalars: Sequence[Handle]) -> list[int]:
+    return [scalar.data.item() for scalar in scalars]

@@ -127,3 +127,29 @@ class Shadow:
             old = self._page_table[:, None]
             self._page_table = np.where(old > 0, old * parts + np.arange(parts), 0).ravel()
             self._pages *= parts
+
+
+class TmaOrder:
+    """The TMA works beside a program's threads, and no barrier orders it with their stores.
+
+    So in one launch, nothing may touch what it stored, and it may not touch what they stored.
+    """
+
+    def __init__(self, start: int, end: int, cell_bytes: int) -> None:
+        self._start, self._cell_bytes = start, cell_bytes
+        self._stored = [np.zeros((end - start) // cell_bytes, bool) for _by_tma in (False, True)]
+
+    def record(self, touch: Touch, addresses: Array, by_tma: bool, name: str) -> None:
+        cells = (addresses - self._start) // self._cell_bytes
+        if self._stored[True][cells].any():
+            raise Violation(
+                f"race: this {touch} through {name} meets a descriptor's store, which may not "
+                "have landed before the launch ends"
+            )
+        if by_tma and self._stored[False][cells].any():
+            raise Violation(
+                f"race: this descriptor's {touch} through {name} meets a store by pointer in the "
+                "same launch, and no barrier orders the two"
+            )
+        if touch is Touch.STORE:
+            self._stored[by_tma][cells] = True

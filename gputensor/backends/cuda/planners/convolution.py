@@ -1,25 +1,13 @@
 """Plans for convolutions and their gradients: on tensor cores, unless their groups are thin."""
 
 from functools import partial
-from typing import Any
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 from gputensor.backends.cuda.gpus import Gpu
-from gputensor.backends.cuda.launch import Operand
+from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Int, Operand, Pointer
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
-from gputensor.backends.cuda.planners.convolution_operands import (
-    ImageWindows,
-    as_pixels,
-    channel_count,
-    image_argument,
-    in_groups,
-    packed,
-    permuted,
-    room_for,
-    unpack,
-    vector_of,
-    windows_of,
-    without_padding,
-)
+from gputensor.backends.cuda.planners.elementwise import plan_copy
 from gputensor.backends.cuda.planners.matmul_choice import (
     Choice,
     MatmulConfig,
@@ -31,16 +19,234 @@ from gputensor.backends.cuda.planners.matmul_choice import (
     with_splits,
 )
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
-from gputensor.backends.cuda.planners.tiling import Tile, split_rows
+from gputensor.backends.cuda.planners.tiling import (
+    Tile,
+    merge_dims,
+    overhang,
+    split_rows,
+    tile_index_type,
+)
 from gputensor.core.dtypes import f64
-from gputensor.core.layout import ceil_div, is_contiguous, narrow
+from gputensor.core.layout import (
+    Layout,
+    Shape,
+    ceil_div,
+    is_contiguous,
+    narrow,
+    permute,
+    rounded_up,
+)
 from gputensor.core.primitives import (
+    Axis,
     Convolution,
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
 from gputensor.triton_kernels import convolution as kernels
-from gputensor.triton_kernels import convolution_thin
+from gputensor.triton_kernels.matmul import pad_rows
+
+# Brings a convolution's tensors into the one layout that its kernels take, and back.
+#
+# Those that are in it already, as channels-last images with enough channels are, are not copied.
+
+_PADDING_ELEMENTS = 2048
+
+
+def vector_of(x: Operand) -> int:
+    return VECTOR_BYTES // x.dtype.size_in_bytes
+
+
+def in_groups(x: Operand, dim: int, groups: int) -> Operand:
+    """With one dim split in two: the groups, and their members."""
+    shape, strides, offset = x.layout
+    members = shape[dim] // groups
+    shape = (*shape[:dim], groups, members, *shape[dim + 1 :])
+    return x.viewed(Layout(shape, (*strides[:dim], members * strides[dim], *strides[dim:]), offset))
+
+
+def permuted(x: Operand, *order: int) -> Operand:
+    return x.viewed(permute(x.layout, order))
+
+
+def as_pixels(image: Operand, groups: int) -> Operand:
+    """(images, rows, columns, groups, channels of a group)."""
+    return permuted(in_groups(image, 1, groups), 0, 3, 4, 1, 2)
+
+
+def packed(plan: Plan, x: Operand, multiple: int) -> Operand:
+    """Aligned and contiguous, with zeros that make the last size a multiple."""
+    copy = room_for(plan, x, multiple)
+    if copy.shape != x.shape:
+        _plan_padding(plan, x, copy)
+    elif copy is not x:
+        plan_copy(plan, x, copy)
+    return copy
+
+
+def room_for(plan: Plan, x: Operand, multiple: int) -> Operand:
+    """`x` if it is packed, and otherwise scratch that is."""
+    if x.aligned and is_contiguous(x.layout) and x.shape[-1] % multiple == 0:
+        return x
+    return plan.scratch((*x.shape[:-1], rounded_up(x.shape[-1], multiple)), x.dtype)
+
+
+def unpack(plan: Plan, room: Operand, out: Operand) -> None:
+    if room is not out:
+        plan_copy(plan, without_padding(room, out.shape), out)
+
+
+def without_padding(x: Operand, shape: Shape) -> Operand:
+    return x.viewed(narrow(x.layout, len(x.shape) - 1, 0, shape[-1]))
+
+
+def _plan_padding(plan: Plan, x: Operand, copy: Operand) -> None:
+    sizes, (strides,) = merge_dims(x.shape[:-1], x.strides[:-1])
+    width, vector = copy.shape[-1], vector_of(x)
+    columns = vector if width <= 2 * vector else 4 * vector
+    rows = _PADDING_ELEMENTS // columns
+    beyond = overhang(rows, sizes, strides) + rows * width + 2 * columns * x.strides[-1]
+    plan.launch(
+        pad_rows,
+        ceil_div(prod(sizes), rows) * ceil_div(width, columns),
+        x=(reads(x), strides, x.strides[-1]),
+        out=writes(copy),
+        row_sizes=sizes,
+        rows=prod(sizes),
+        columns=x.shape[-1],
+        width=Int(width, vector),
+        ROWS=rows,
+        COLUMNS=columns,
+        INDEX=tile_index_type(beyond, x, copy),
+    )
+
+
+# The arguments that `triton_kernels.convolution` describes.
+
+_NARROW_BITS = 30  # of a pixel's number, wherever indices are i32
+_PIECE_ELEMENTS = 2**29
+
+
+class WindowAxis(NamedTuple):
+    stride: int
+    dilation: int
+    shift: int
+    taps: int
+    spread: int
+    size: int  # of the result
+
+    @property
+    def phases(self) -> int:
+        return min(self.spread, self.size)
+
+    @property
+    def length(self) -> int:
+        """Of the longest phase."""
+        return ceil_div(self.size, self.spread)
+
+    @property
+    def phasing(self) -> Shape:
+        shared = gcd(self.spread, self.dilation)
+        period = self.spread // shared
+        return self.phases, self.spread, shared, period, pow(-self.dilation // shared, -1, period)
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs of a result pixel and a tap are multiplied."""
+        if self.spread == 1:
+            return self.size * self.taps
+        firsts = ((-tap * self.dilation - self.shift) % self.spread for tap in range(self.taps))
+        return sum(len(range(first, self.size, self.spread)) for first in firsts)
+
+    def reach(self, taps_beyond: int) -> int:
+        """A bound on the positions that a kernel computes, masked ones included."""
+        taps = self.taps + taps_beyond + self.spread  # a phase's first may be past the last
+        window = taps * (abs(self.dilation) + self.spread)
+        return self.size * self.stride + window + abs(self.shift)
+
+
+class ImageWindows(NamedTuple):
+    """Those of `source` for each pixel of `result`. Both are packed, as from `as_pixels`."""
+
+    source: Operand
+    result: Operand
+    walks: tuple[WindowAxis, ...]
+
+    @property
+    def taps(self) -> int:
+        return prod(walk.taps for walk in self.walks)
+
+    @property
+    def phases(self) -> int:
+        return prod(walk.phases for walk in self.walks)
+
+    @property
+    def pixels(self) -> int:
+        """Of the largest phase."""
+        return self.result.shape[0] * prod(walk.length for walk in self.walks)
+
+    @property
+    def pairs(self) -> int:
+        return self.result.shape[0] * prod(walk.pairs for walk in self.walks)
+
+    @property
+    def phasings(self) -> tuple[Shape, ...] | None:
+        is_spread = any(walk.spread > 1 for walk in self.walks)
+        return tuple(walk.phasing for walk in self.walks) if is_spread else None
+
+    def pieces(self) -> list["ImageWindows"]:
+        """A huge batch in runs of images, for i32 indices: i64 ones are slow, and spill."""
+        batch, images = self.result.shape[0], (self.source, self.result)
+        most = max(_PIECE_ELEMENTS // max(prod(x.shape[1:]) for x in images), 1)
+        length, pieces = ceil_div(batch, ceil_div(batch, most)), []
+        for first in range(0, batch, length):
+            count = min(length, batch - first)
+            source, result = (x.viewed(narrow(x.layout, 0, first, count)) for x in images)
+            pieces.append(ImageWindows(source, result, self.walks))
+        return pieces
+
+    def arguments(self, tile: Shape, weight: Operand, beyond: int) -> dict[str, Any]:
+        """A tile has at most so many (pixels or channels, taps). Other offsets reach `beyond`."""
+        block, taps = tile
+        down, across = self.walks
+        images = self.result.shape[0] + ceil_div(block, down.length * across.length)
+        for image in self.source, self.result:
+            _, height, width, *channels = image.shape
+            lines = images * height + down.reach(taps)
+            beyond = max(beyond, (lines * width + across.reach(0) + block) * prod(channels))
+        return {
+            "source": image_argument(reads(self.source)),
+            "grid": (self.pixels, divisor_of(down.length), divisor_of(across.length)),
+            "walks": tuple(walk[:4] for walk in self.walks),
+            "INDEX": tile_index_type(max(beyond, self.pixels), self.source, self.result, weight),
+        }
+
+
+def windows_of(
+    axes: tuple[Axis, ...], kernel: Shape, source: Operand, result: Operand, transposed: bool
+) -> ImageWindows:
+    walks = tuple(
+        WindowAxis(1, -dilation, padding, taps, stride, size)
+        if transposed
+        else WindowAxis(stride, dilation, -padding, taps, 1, size)
+        for (stride, dilation, padding), taps, size in zip(axes, kernel, result.shape[1:])
+    )
+    return ImageWindows(source, result, walks)
+
+
+def image_argument(pointer: Pointer) -> Argument:
+    _, height, width, *channels = pointer.operand.shape
+    return pointer, Int(height), Int(width), channel_count(pointer.operand, prod(channels))
+
+
+def channel_count(x: Operand, count: int) -> Int:
+    return Int(count, 1 if count % vector_of(x) else vector_of(x))
+
+
+def divisor_of(value: int) -> Shape:
+    """Rounding the reciprocal up adds less than 1 / value to any narrow quotient."""
+    shift = _NARROW_BITS + (value - 1).bit_length()
+    return value, ceil_div(2**shift, value), shift
+
 
 # The blocks that a convolution may use on each architecture, and the choice among them.
 #
@@ -154,7 +360,7 @@ def plan_convolution(
     for piece in windows.pieces():
         if thin:
             tile, blocks = _thin_tile(weight)
-            kernel = convolution_thin.convolve_thin
+            kernel = kernels.convolve_thin
             programs = ceil_div(piece.pixels, tile.columns) * piece.phases * blocks
             arguments = _thin_arguments(piece, tile, weight, copy, bias_reach)
         else:
@@ -228,7 +434,7 @@ def _plan_thin_gradient(plan: Plan, pieces: list[ImageWindows], weight: Operand)
     parts = plan.scratch((len(pieces) * splits, *out.shape), weight.dtype._compute)
     for piece, share in zip(pieces, _shares(parts, len(pieces))):
         plan.launch(
-            convolution_thin.correlate_thin,
+            kernels.correlate_thin,
             splits * blocks,
             features=image_argument(reads(piece.result)),
             out=writes(share),

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 from math import inf, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from gputensor.backends.cuda.launch import VECTOR_BYTES, Operand
 from gputensor.backends.cuda.plan import Plan, index_type, plans, reads, updates, writes
 from gputensor.backends.cuda.planners.sort import plan_sort
+from gputensor.backends.cuda.planners.tiling import merge_dims
 from gputensor.core.dtypes import Kind, i8, i16, i32, i64
 from gputensor.core.errors import bad_index
 from gputensor.core.layout import Shape, ceil_div, coalesce, row_major
 from gputensor.core.primitives import Gather, Scatter
-from gputensor.triton_kernels.gather import gather_rows
-from gputensor.triton_kernels.scatter import add_runs, find_places, put_rows
+from gputensor.triton_kernels.indexing import add_runs, find_places, gather_rows, put_rows
 
 # Gather, and the description of rows that it shares with Scatter.
 
@@ -44,11 +44,13 @@ class RowLayout(NamedTuple):
     def columns(self) -> int:
         return prod(self.column_sizes)
 
+    def scatter_arguments(self) -> dict[str, Any]:
+        walk = self.batch_stride, self.columns, self.inner, self.column_sizes
+        return {"layout": (*walk, self.batch_strides, self.table_strides), "VECTOR": self.vector}
+
 
 def row_layout(table: Operand, lead_rank: int, batch: Operand, *, writes_table: bool) -> RowLayout:
-    lead_sizes, (lead_strides,) = coalesce(table.shape[:lead_rank], table.strides[:lead_rank])
-    if lead_sizes == (1,):
-        lead_strides = (0,)
+    lead_sizes, (lead_strides,) = merge_dims(table.shape[:lead_rank], table.strides[:lead_rank])
     batch_stride = batch.strides[0] if batch.shape[0] > 1 else 0
 
     rest = batch.shape[1:], table.strides[lead_rank:], batch.strides[1:]
@@ -167,15 +169,9 @@ def plan_scatter(
         target=updates(target),
         record=reads(plan.fault_record),
         count=count,
-        source_stride=layout.batch_stride,
-        columns=layout.columns,
-        inner=layout.inner,
-        column_sizes=layout.column_sizes,
-        source_strides=layout.batch_strides,
-        target_strides=layout.table_strides,
         ACCUMULATE=primitive.accumulate,
         BLOCK=BLOCK,
-        VECTOR=layout.vector,
+        **layout.scatter_arguments(),
     )
 
 
@@ -206,14 +202,8 @@ def _plan_sums(
         record=reads(plan.fault_record),
         count=count,
         chunk_length=min(count, CHUNK_LENGTH),
-        source_stride=layout.batch_stride,
-        columns=layout.columns,
-        inner=layout.inner,
-        column_sizes=layout.column_sizes,
-        source_strides=layout.batch_strides,
-        target_strides=layout.table_strides,
         BLOCK=ADD_BLOCK,
-        VECTOR=layout.vector,
+        **layout.scatter_arguments(),
     )
     if chunks > 1:
         dense = row_major(layout.column_sizes).strides

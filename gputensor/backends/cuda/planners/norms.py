@@ -23,8 +23,7 @@ from gputensor.core.primitives import (
     RmsNorm,
     RmsNormBackward,
 )
-from gputensor.triton_kernels import layer_norm, rms_norm
-from gputensor.triton_kernels import moments as kernels
+from gputensor.triton_kernels import moments, norms
 
 # Plans for RMS norm, layer norm and their gradients.
 
@@ -33,7 +32,7 @@ from gputensor.triton_kernels import moments as kernels
 def plan_rms_norm(
     plan: Plan, primitive: RmsNorm, x: Operand, weight: Operand, out: Operand
 ) -> None:
-    kernels = rms_norm.rms_norm, rms_norm.rms_norm_wide
+    kernels = norms.rms_norm, norms.rms_norm_wide
     _plan_forward(plan, kernels, ("squares",), x, out, weight=weight)
 
 
@@ -42,7 +41,7 @@ def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> Non
     x, *parameters, out = operands
     weight = parameters[0] if primitive.weighted else None
     bias = parameters[-1] if primitive.biased else None
-    kernels = layer_norm.layer_norm, layer_norm.layer_norm_wide
+    kernels = norms.layer_norm, norms.layer_norm_wide
     _plan_forward(plan, kernels, ("origins", "totals", "squares"), x, out, weight=weight, bias=bias)
 
 
@@ -72,8 +71,8 @@ def _plan_forward(
 def plan_rms_norm_backward(plan: Plan, primitive: RmsNormBackward, *operands: Operand) -> None:
     grad, x, weight, *addend, grad_x, grad_weight = operands
     backward = _NormGradients(plan, grad, x, weight, addend, grad_x)
-    sums = backward.row_sums(rms_norm.rms_norm_backward_sums, rms_norm.ROW_SUMS.value)
-    backward.gradients(rms_norm.rms_norm_backward, sums, weight_shares=grad_weight)
+    sums = backward.row_sums(norms.rms_norm_backward_sums, norms.RMS_SUMS.value)
+    backward.gradients(norms.rms_norm_backward, sums, weight_shares=grad_weight)
 
 
 @plans(LayerNormBackward)
@@ -83,8 +82,8 @@ def plan_layer_norm_backward(plan: Plan, primitive: LayerNormBackward, *operands
     weight = optional[0] if primitive.weighted else None
     backward = _NormGradients(plan, grad, x, weight, optional[primitive.weighted :], grad_x)
     backward.gradients(
-        layer_norm.layer_norm_backward,
-        backward.row_sums(layer_norm.layer_norm_backward_sums, layer_norm.ROW_SUMS.value),
+        norms.layer_norm_backward,
+        backward.row_sums(norms.layer_norm_backward_sums, norms.LAYER_SUMS.value),
         weight_shares=wanted[0] if primitive.wants_weight else None,
         bias_shares=wanted[-1] if primitive.wants_bias else None,
     )
@@ -168,7 +167,7 @@ def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) 
     )
     parts = [plan.scratch((walk.splits, rows), center.dtype) for _ in range(4 * (walk.splits > 1))]
     plan.launch(
-        kernels.moments,
+        moments.moments,
         walk.programs,
         x=walk.tensors[0],
         outputs=tuple(map(writes, parts or outputs)),
@@ -177,7 +176,7 @@ def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) 
     )
     if parts:
         plan.launch(
-            kernels.join_moments,
+            moments.join_moments,
             ceil_div(rows, _JOINED_ROWS),
             parts=tuple(map(reads, parts)),
             outputs=tuple(map(writes, outputs)),
@@ -198,7 +197,7 @@ def plan_centered_sums(
     walk = ReductionPass(plan.gpu, primitive.dims, inputs, first, x.dtype, "sum")
     target = out if walk.splits == 1 else plan.scratch((walk.splits, *out.shape), out.dtype)
     plan.launch(
-        kernels.centered_sums,
+        moments.centered_sums,
         walk.programs,
         grad=walk.tensors[0],
         x=walk.tensors[1],

@@ -9,8 +9,7 @@ from gputensor.core.dtypes import i32, i64
 from gputensor.core.layout import ceil_div
 from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, Tickets
 from gputensor.triton_kernels import dropout as kernels
-from gputensor.triton_kernels.random import fill_random
-from gputensor.triton_kernels.tickets import draw_tickets
+from gputensor.triton_kernels.random import draw_tickets, fill_random
 
 # Random: one launch, in which each lane computes one Philox block.
 

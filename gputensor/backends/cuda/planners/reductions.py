@@ -18,7 +18,6 @@ from gputensor.core.layout import Layout, Shape, ceil_div, row_major
 from gputensor.core.primitives import PointwiseThenReduce, Reduce
 from gputensor.core.program import Load, LoweredExpr
 from gputensor.triton_kernels import reductions as kernels
-from gputensor.triton_kernels import results as result_kernels
 
 _TILE_ELEMENTS = 2048
 _SMALL_ELEMENTS = 2**21
@@ -304,7 +303,7 @@ def plan_finish(
     height, block = next(tile for most, *tile in _FINISHING_TILES if splits <= most)
     beyond = max(height * result.elements, result.overhang(ceil_div(block, width.value), 0))
     plan.launch(
-        result_kernels.finish_splits,
+        kernels.finish_splits,
         ceil_div(result.elements, block),
         parts=reads(parts),
         count=Int(result.elements, width.multiple_of),

@@ -9,7 +9,6 @@ from gputensor.backends.cuda.planners import tiling
 from gputensor.core import primitives as prims
 from gputensor.core.dtypes import f32
 from gputensor.core.layout import ceil_div
-from gputensor.triton_kernels import cross_entropy as loss_kernels
 from gputensor.triton_kernels import softmax as kernels
 
 # Plans for softmax and its gradient.
@@ -138,7 +137,7 @@ class _LossLaunches:
             return
         walk = rows.arguments(tile)
         self.plan.launch(
-            loss_kernels.cross_entropy_long_rows,
+            kernels.cross_entropy_long_rows,
             rows.count,
             classes=classes,
             STAGES=rows.stages(self.plan.gpu, tile, loads=1),
@@ -150,7 +149,7 @@ class _LossLaunches:
     def gradient(self, grad: Operand, peaks: Operand, scales: Operand, grad_x: Operand) -> None:
         rows, tile = self.rows, self.tile
         self.plan.launch(
-            loss_kernels.cross_entropy_backward,
+            kernels.cross_entropy_backward,
             rows.blocks(tile) * ceil_div(rows.columns, tile.columns),
             peaks=self._per_row(reads(peaks)),
             scales=self._per_row(reads(scales)),
@@ -164,7 +163,7 @@ class _LossLaunches:
         optional = "losses", "peaks", "scales", "grad", "grad_x", "partials"
         defaults: dict[str, Any] = {**dict.fromkeys(optional), "SCAN": True}
         self.plan.launch(
-            loss_kernels.cross_entropy,
+            kernels.cross_entropy,
             self.rows.blocks(tile) * splits,
             steps=self.steps if splits > 1 else ceil_div(self.rows.columns, tile.columns),
             **defaults | given,

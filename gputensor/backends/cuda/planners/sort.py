@@ -13,8 +13,9 @@ from gputensor.backends.cuda.plan import (
     triton_type,
     writes,
 )
+from gputensor.backends.cuda.planners.tiling import merge_dims
 from gputensor.core.dtypes import i32, i64
-from gputensor.core.layout import Shape, ceil_div, coalesce, permute
+from gputensor.core.layout import Shape, ceil_div, permute
 from gputensor.core.primitives import Argsort, Cumsum
 from gputensor.triton_kernels.scan import scan_segments, sum_segments
 from gputensor.triton_kernels.sort import merge_runs, sort_blocks
@@ -30,8 +31,7 @@ MIN_SEGMENT_TILES = 8
 def lines_along(dim: int, *operands: Operand) -> tuple[Shape, tuple[Shape, ...]]:
     """The merged sizes of the other dims, and each operand's strides in them."""
     parts = operands[0].shape, *(operand.strides for operand in operands)
-    sizes, strides = coalesce(*(part[:dim] + part[dim + 1 :] for part in parts))
-    return sizes, ((0,),) * len(operands) if sizes == (1,) else strides
+    return merge_dims(*(part[:dim] + part[dim + 1 :] for part in parts))
 
 
 def _tile_steps(length: int, inner: int) -> int:

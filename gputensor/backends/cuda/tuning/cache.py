@@ -1,20 +1,20 @@
-"""Keeps tuned choices beside the compiled kernels, one small file for each problem.
+"""Tuned choices on disk: a cache beside the compiled kernels, and the tables that ship.
 
-The cache may be missing, damaged, read-only or shared, and none of that is an error.
+The cache has one small file for each problem. It may be missing, damaged, read-only or shared, and
+none of that is an error.
 """
 
 import hashlib
 import json
 import os
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import triton
 
-from gputensor import triton_kernels
-from gputensor.backends.cuda import planners
 from gputensor.backends.cuda.gpus import Gpu
 
 VERSION = 1
@@ -60,8 +60,39 @@ def path_of(gpu: Gpu, problem: str) -> Path:
 @cache
 def _source_digest() -> str:
     """Of the kernels, and of the planners that list their candidates."""
-    digest = hashlib.sha256()
-    for package in (triton_kernels, planners):
-        for file in sorted(Path(package.__path__[0]).glob("*.py")):
+    digest, package = hashlib.sha256(), Path(__file__).parents[3]
+    for folder in ("triton_kernels", "backends/cuda/planners"):
+        for file in sorted((package / folder).glob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()
+
+
+# The choices that were measured for production shapes, and that ship with the package.
+#
+# `python -m benchmarks.tune` writes a file for the GPU that it runs on. Where there is none, or it
+# lacks a problem, planners go by their estimates.
+
+TABLE_VERSION = 1
+FOLDER = Path(__file__).parent / "tables"
+
+
+def file_name(gpu: Gpu) -> str:
+    """The best blocks depend on how many multiprocessors they must fill."""
+    return f"sm_{gpu.arch}x{gpu.multiprocessors}.json"
+
+
+@cache
+def measured_choices(gpu: Gpu) -> Mapping[str, str]:
+    path = FOLDER / file_name(gpu)
+    table = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    choices: Mapping[str, str] = table["choices"] if table.get("version") == TABLE_VERSION else {}
+    return choices
+
+
+def table_text(choices: Mapping[str, str], measured_on: str) -> str:
+    table = {
+        "version": TABLE_VERSION,
+        "measured_on": measured_on,
+        "choices": dict(sorted(choices.items())),
+    }
+    return json.dumps(table, indent=1) + "\n"

@@ -16,16 +16,17 @@ from gputensor.backends.cuda.launch import (
     Argument,
     BoundLaunch,
     CallScalar,
+    Operand,
     Pointer,
     Runtime,
     flattened,
 )
-from gputensor.backends.cuda.plan import Decision, Plan, Signature, make_plan
+from gputensor.backends.cuda.plan import Decision, Plan, make_plan, operand_like
 from gputensor.backends.cuda.tuning import cache
 from gputensor.backends.cuda.tuning.switch import is_tuning
 from gputensor.core.dtypes import AnyDType, Array, Bytes, Kind, Scalar, bf16
 from gputensor.core.errors import DeviceError
-from gputensor.core.layout import Layout, Shape, span
+from gputensor.core.layout import Shape, span
 from gputensor.core.primitives import Matmul, Primitive
 
 # A rival must take less than this share of the default's time, or the gain may be noise.
@@ -33,9 +34,7 @@ _WORTHWHILE = 0.98
 
 EARLY_START = "launches start early"
 # A product that is split along its depth: a launch for the tensor cores, then one that needs it.
-_PROBE: list[Signature] = [
-    (bf16, shape, (shape[1], 1), True) for shape in ((128, 4096), (4096, 128), (128, 128))
-]
+_PROBE = [operand_like(bf16, (m, n), (n, 1)) for m, n in ((128, 4096), (4096, 128), (128, 128))]
 
 
 class Tuner:
@@ -47,10 +46,10 @@ class Tuner:
         self.chosen: dict[str, str] = {}
         self.uses_cache = True
 
-    def plan(self, primitive: Primitive, signatures: Sequence[Signature]) -> Plan:
+    def plan(self, primitive: Primitive, operands: Sequence[Operand]) -> Plan:
         """Plans are made before anything is launched or captured, so timing disturbs neither."""
-        planned = partial(make_plan, self._runtime.gpu, primitive, signatures)
-        return self._tuned(planned, signatures)
+        planned = partial(make_plan, self._runtime.gpu, primitive, operands)
+        return self._tuned(planned, operands)
 
     def starts_early(self) -> bool:
         """Whether a compiled function's launches overlap. One probe decides for all."""
@@ -58,14 +57,14 @@ class Tuner:
             return False
         return self._tuned(partial(_probe, self._runtime.gpu), _PROBE).launches[0].early
 
-    def _tuned(self, planned: Callable[..., Plan], signatures: Sequence[Signature]) -> Plan:
+    def _tuned(self, planned: Callable[..., Plan], operands: Sequence[Operand]) -> Plan:
         plan = planned()
         if not (plan.decisions and is_tuning() and self._has_clock()):
             return plan
         with self._lock:
             for decision in plan.decisions:
                 if decision.problem not in self.chosen:
-                    self.chosen[decision.problem] = self._decide(decision, planned, signatures)
+                    self.chosen[decision.problem] = self._decide(decision, planned, operands)
             return planned(self.chosen)
 
     def _has_clock(self) -> bool:
@@ -75,7 +74,7 @@ class Tuner:
         self,
         decision: Decision,
         planned: Callable[[Mapping[str, str]], Plan],
-        signatures: Sequence[Signature],
+        operands: Sequence[Operand],
     ) -> str:
         gpu, (problem, candidates) = self._runtime.gpu, decision
         if self.uses_cache and (stored := cache.recall(gpu, problem)):
@@ -87,7 +86,7 @@ class Tuner:
             return stored
         plans = {name: planned(self.chosen | {problem: name}) for name in candidates}
         try:
-            best = self._race(problem, self._compiled(plans), signatures)
+            best = self._race(problem, self._compiled(plans), operands)
         except MemoryError:
             warnings.warn(f"gputensor: no room on {gpu.name} to tune {problem}", stacklevel=2)
             return candidates[0]
@@ -118,10 +117,10 @@ class Tuner:
         for launch in plan.launches:
             self._runtime.prepare(launch)
 
-    def _race(self, problem: str, plans: dict[str, Plan], signatures: Sequence[Signature]) -> str:
+    def _race(self, problem: str, plans: dict[str, Plan], operands: Sequence[Operand]) -> str:
         """The fastest of those that give the first one's results."""
         default, *rivals = plans
-        bench = Bench(self._runtime, signatures, list(plans.values()))
+        bench = Bench(self._runtime, operands, list(plans.values()))
         seconds = dict(zip(plans, bench.seconds(list(plans.values()))))
         faster = [name for name in rivals if seconds[name] < _WORTHWHILE * seconds[default]]
         expected = bench.results(plans[default]) if faster else []
@@ -136,7 +135,7 @@ class Tuner:
         return default
 
 
-def _probe(gpu: Gpu, chosen: Mapping[str, str] | None = None) -> Plan:
+def _probe(gpu: Gpu, chosen: Mapping[str, str] = {}) -> Plan:
     plan = make_plan(gpu, Matmul(False), _PROBE, chosen)
     plan.decisions.clear()  # any blocks will do
     if plan.choose(EARLY_START, [False, True]):
@@ -165,24 +164,23 @@ class Bench:
     """Its memory is its own, the fault record included. Raises MemoryError if there is no room."""
 
     def __init__(
-        self, runtime: Runtime, signatures: Sequence[Signature], plans: Sequence[Plan]
+        self, runtime: Runtime, operands: Sequence[Operand], plans: Sequence[Plan]
     ) -> None:
-        self._runtime, self._dtypes = runtime, [dtype for dtype, *_ in signatures]
+        self._runtime, self._dtypes = runtime, [x.dtype for x in operands]
         leaves = [x for launch in plans[0].launches for x in flattened(launch.arguments)]
         pointers = [leaf for leaf in leaves if isinstance(leaf, Pointer)]
         written = {each.operand.slot for each in pointers if Access.WRITE in each.access}
-        self._outputs = [slot for slot in range(len(signatures)) if slot in written]
+        self._outputs = [slot for slot in range(len(operands)) if slot in written]
         self._scalars = _scalars(plans[0], leaves)
 
         self._buffers: list[tuple[Any, int]] = []  # each one's array and its bytes
         self._addresses = []
-        for slot, (dtype, shape, strides, aligned) in enumerate(signatures):
-            start = 0 if aligned else 1
-            count = start + max(span(Layout(shape, strides, 0)), 1)
-            address = self._add_buffer(count * dtype.size_in_bytes)
-            self._addresses.append(address + start * dtype.size_in_bytes)
+        for slot, x in enumerate(operands):
+            start, size = 0 if x.aligned else 1, x.dtype.size_in_bytes
+            count = start + max(span(x.layout), 1)
+            self._addresses.append(self._add_buffer(count * size) + start * size)
             if slot not in written:
-                runtime.upload(self._buffers[slot][0], _made_up(dtype, shape, count, slot))
+                runtime.upload(self._buffers[slot][0], _made_up(x.dtype, x.shape, count, slot))
         self._addresses.append(self._add_buffer(NO_FAULT.nbytes))
         runtime.upload(self._buffers[-1][0], NO_FAULT)
         self._scratch = self._add_buffer(max(plan.scratch_starts[-1] for plan in plans))

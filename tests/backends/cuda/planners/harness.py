@@ -9,7 +9,7 @@ from gputensor.backends.cuda import planners  # noqa: F401 (planners register th
 from gputensor.backends.cuda.audit.report import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.backends.cuda.plan import make_plan
+from gputensor.backends.cuda.plan import make_plan, operand_like
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
 from gputensor.core.dispatch import dispatch, download, upload
 from gputensor.core.dtypes import Kind, bf16, f16, f32, f64
@@ -109,7 +109,7 @@ def signature(shape, dtype, layout="contiguous"):
 
 
 def plan_for(gpu_name, primitive, *signatures):
-    return make_plan(KNOWN_GPUS[gpu_name], primitive, signatures)
+    return make_plan(KNOWN_GPUS[gpu_name], primitive, [operand_like(*x) for x in signatures])
 
 
 def assert_close(actual, expected, dtype, scale=1.0):

@@ -17,7 +17,7 @@ from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const, Int
 from gputensor.backends.cuda.planners.attention import AttentionConfig
 from gputensor.backends.cuda.planners.matmul_choice import Specialized
-from gputensor.backends.cuda.tuning import cache, table, tuner
+from gputensor.backends.cuda.tuning import cache, tuner
 from gputensor.core.device import DEVICE_TYPES, Device, DeviceType
 from gputensor.nn import functional as F
 from tests.backends.cuda.planners.harness import argument
@@ -280,14 +280,14 @@ def test_an_entry_is_for_one_gpu_triton_and_source(start, monkeypatch):
 
 def test_a_shipped_table_serves_untuned_runs(start, monkeypatch, tmp_path):
     gt.set_tuning(False)
-    monkeypatch.setattr(table, "FOLDER", tmp_path)
-    assert json.loads(table.table_text({PROBLEM: CHOICE}, "nothing")) == TABLE
+    monkeypatch.setattr(cache, "FOLDER", tmp_path)
+    assert json.loads(cache.table_text({PROBLEM: CHOICE}, "nothing")) == TABLE
     (tmp_path / "sm_90x2.json").write_text(json.dumps(TABLE))
-    table.measured_choices.cache_clear()
+    cache.measured_choices.cache_clear()
     try:
         assert product(*start()) == FAVOURED
     finally:
-        table.measured_choices.cache_clear()
+        cache.measured_choices.cache_clear()
 
 
 def test_devices_without_a_clock_are_not_tuned(start, tmp_path):

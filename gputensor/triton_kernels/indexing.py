@@ -1,15 +1,85 @@
-"""Writing or adding rows into a tensor, with one owner for each row and no atomics.
+"""Copying chosen rows out of a tensor, and into one.
 
-Lanes, vectors and columns are as in gather.py. An entry's `place` is the offset of its row in the
-target. Sorting by place, stably, brings repeats together in a run; `order` then names each entry's
-row of the source. Nothing is written while the fault record is set.
+A lane moves one vector of VECTOR elements, and sizes and strides count vectors. Lanes follow the
+output's order in memory, so stores are coalesced whether rows are wide, single or transposed.
 """
 
 import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import report_fault, strided_offset, widen
-from gputensor.triton_kernels.gather import locate, vectors, wrap_row
+
+
+@triton.jit
+def locate(
+    count: tl.tensor, columns: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tuple:
+    """Each lane's entry and column, and whether it has any. Spare lanes repeat the last one.
+
+    Lanes run through `inner` columns, then the `count` entries, then the next `inner` columns.
+    """
+    lane = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    last = count.to(INDEX) * columns - 1
+    position = tl.minimum(lane, last)
+    outer = position // inner
+    return outer % count, outer // count * inner + position % inner, lane <= last
+
+
+@triton.jit
+def vectors(base: tl.tensor, offset: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The (lanes, VECTOR) addresses of one vector for each lane."""
+    return (base + offset * VECTOR)[:, None] + tl.arange(0, VECTOR)[None, :]
+
+
+@triton.jit
+def wrap_row(row: tl.tensor, row_count: tl.tensor, INDEX: tl.constexpr) -> tl.tuple:
+    """The row counted from the start, or 0 if it is out of range, and whether it is in range."""
+    row = row.to(tl.int64)  # the one type that holds every Int dtype's values
+    row = tl.where(row < 0, row + row_count, row)
+    valid = (row >= 0) & (row < row_count)
+    return tl.where(valid, row, 0).to(INDEX), valid
+
+
+@triton.jit
+def gather_rows(
+    x: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    record: tl.tensor,
+    site: tl.tensor,
+    count: tl.tensor,
+    rows_stride: tl.tensor,
+    out_stride: tl.tensor,
+    row_count: tl.tensor,
+    lead_sizes: tl.tuple,
+    lead_strides: tl.tuple,
+    columns: tl.tensor,
+    inner: tl.tensor,
+    column_sizes: tl.tuple,
+    x_strides: tl.tuple,
+    out_strides: tl.tuple,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    # Each byte of the output is read once and written once: 50 MB for 16384 bf16 rows of 768.
+    # The 96 lanes of such a row load the same index, which the cache serves.
+    entry, column, live = locate(count, columns, inner, BLOCK, INDEX)
+    given = tl.load(rows + entry * rows_stride)
+    row, valid = wrap_row(given, row_count, INDEX)
+    read = strided_offset(row, lead_sizes, lead_strides)
+    read += strided_offset(column, column_sizes, x_strides)
+    values = tl.load(vectors(x, read, VECTOR), (live & valid)[:, None], other=0)
+    write = entry * out_stride + strided_offset(column, column_sizes, out_strides)
+    tl.store(vectors(out, write, VECTOR), values, live[:, None])
+    report_fault(record, site, ~valid, given, row_count)
+
+
+# Writing or adding rows into a tensor, with one owner for each row and no atomics.
+#
+# An entry's `place` is the offset of its row in the target. Sorting by place, stably, brings
+# repeats together in a run; `order` then names each entry's row of the source. Nothing is written
+# while the fault record is set.
 
 NOWHERE = tl.constexpr(-1)
 
@@ -42,18 +112,14 @@ def put_rows(
     target: tl.tensor,
     record: tl.tensor,
     count: tl.tensor,
-    source_stride: tl.tensor,
-    columns: tl.tensor,
-    inner: tl.tensor,
-    column_sizes: tl.tuple,
-    source_strides: tl.tuple,
-    target_strides: tl.tuple,
+    layout: tl.tuple,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     """Store or add the last entry of each run. Without `order`, no place is repeated."""
     # Only the rows that win are read and written; adding reads the target's rows as well.
+    source_stride, columns, inner, column_sizes, source_strides, target_strides = layout
     if tl.load(record) == 0:
         entry, column, live = locate(count, columns, inner, BLOCK, places.dtype.element_ty)
         place = tl.load(places + entry)
@@ -80,12 +146,7 @@ def add_runs(
     record: tl.tensor,
     count: tl.tensor,
     chunk_length: tl.tensor,
-    source_stride: tl.tensor,
-    columns: tl.tensor,
-    inner: tl.tensor,
-    column_sizes: tl.tuple,
-    source_strides: tl.tuple,
-    target_strides: tl.tuple,
+    layout: tl.tuple,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
@@ -97,6 +158,7 @@ def add_runs(
     """
     # The source is read once, and each row of the target that it names is read and written once.
     # Partial sums move only where a run crosses chunks: at worst 2 rows for each chunk.
+    source_stride, columns, inner, column_sizes, source_strides, target_strides = layout
     if tl.load(record) == 0:
         chunks = (count - 1) // chunk_length + 1
         chunk, column, live = locate(chunks, columns, inner, BLOCK, places.dtype.element_ty)
