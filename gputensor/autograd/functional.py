@@ -1,7 +1,5 @@
 """Gradients as functions of functions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

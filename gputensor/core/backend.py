@@ -1,7 +1,5 @@
 """What a device must provide: running one primitive, or a prepared series of calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 

@@ -1,4 +1,4 @@
-"""Keeps state whole when a fork or a Ctrl-C comes in the middle of a change."""
+"""Keeps state whole among threads, and when a fork or a Ctrl-C comes in the middle of a change."""
 
 from __future__ import annotations
 
@@ -7,14 +7,27 @@ import _signal  # type: ignore[import-not-found]
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from signal import SIGINT, default_int_handler
 from typing import Any, TypeVar
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+@contextmanager
+def setting(state: threading.local, **values: object) -> Iterator[None]:
+    """Give some of this thread's attributes other values for a block."""
+    outer = {name: getattr(state, name) for name in values}
+    try:
+        vars(state).update(values)
+        yield
+    finally:
+        vars(state).update(outer)
+
+
 def new_lock() -> threading.RLock:
+    """One that a forked child can take, though it lacks the thread that held it."""
     lock = threading.RLock()
     _locks.add(lock)
     return lock

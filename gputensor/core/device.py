@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from types import MethodType
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gputensor.core.backend import Backend
-from gputensor.core.concurrency import new_lock
+from gputensor.core.concurrency import new_lock, setting
 from gputensor.core.errors import DeviceError
 
 _MOST_UNREAD = 64
@@ -227,15 +227,9 @@ def use_gpu(index: int) -> None:
     _discover_default.cache_clear()
 
 
-@contextmanager
-def standing_in(device: StandIn) -> Iterator[None]:
+def standing_in(device: StandIn) -> AbstractContextManager[None]:
     """In this thread, make `device` the default and the only device of its type."""
-    outer, _scopes.stand_in = _scopes.stand_in, device
-    try:
-        with device:
-            yield
-    finally:
-        _scopes.stand_in = outer
+    return setting(_scopes, stand_in=device, devices=(*_scopes.devices, device))
 
 
 def usable_device(device: DeviceLike | None) -> Device:

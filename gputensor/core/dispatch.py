@@ -1,13 +1,14 @@
 """Where primitives and host data reach a backend, or the tracer."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gputensor.core.concurrency import setting
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Array, Bytes, Scalar, as_dtype, bool_
 from gputensor.core.grad_mode import hooking
@@ -23,6 +24,7 @@ Observer: TypeAlias = Callable[
 class _Observers(threading.local):
     active: tuple[Observer, ...] = ()
     must_see_all = False
+    of_uploads: tuple[Callable[[TensorImpl, Bytes], None], ...] = ()
 
 
 _observers = _Observers()
@@ -63,22 +65,9 @@ def observing(observer: Observer, must_see_all: bool = True) -> AbstractContextM
     return hooking(_observers, active=active, must_see_all=is_observed() or must_see_all)
 
 
-class _Watchers(threading.local):
-    active: tuple[Callable[[TensorImpl, Bytes], None], ...] = ()
-
-
-_watchers = _Watchers()
-
-
-@contextmanager
-def watching_uploads(watcher: Callable[[TensorImpl, Bytes], None]) -> Iterator[None]:
+def watching_uploads(watcher: Callable[[TensorImpl, Bytes], None]) -> AbstractContextManager[None]:
     """Show `watcher` the host data that this thread brings in, which `dispatch` never sees."""
-    outer = _watchers.active
-    _watchers.active = (*outer, watcher)
-    try:
-        yield
-    finally:
-        _watchers.active = outer
+    return setting(_observers, of_uploads=(*_observers.of_uploads, watcher))
 
 
 def upload(array: Array, device: Device) -> Any:
@@ -89,7 +78,7 @@ def upload(array: Array, device: Device) -> Any:
         data = np.ascontiguousarray(array, dtype._numpy).reshape(-1).view(np.uint8)
         if dtype is bool_:  # kernels count on a true byte being 1, and Pillow's is 255
             data = (data != 0).view(np.uint8)
-        for watcher in _watchers.active:
+        for watcher in _observers.of_uploads:
             watcher(record, data)
         if tracing.tracer is None:
             device._backend.upload(record._storage, data)

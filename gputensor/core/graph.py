@@ -4,8 +4,6 @@ Edges point only from an op to its inputs, and a node never holds its own tensor
 reference cycles.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 import weakref

@@ -8,18 +8,21 @@ are computed in f32 and rounded once. The same inputs give the same bits every t
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 from gputensor.core.dtypes import AnyDType, Array
 from gputensor.core.program import Apply, Function, LoweredExpr, Step
 
 
+@dataclass_transform(frozen_default=True)
 class Primitive:
-    """A computation with its fixed settings. It is hashable: backends key their plans on it."""
+    """A computation. Its annotated fields are hashable settings: backends key their plans on it."""
+
+    def __init_subclass__(cls, eq: bool = True) -> None:
+        dataclass(frozen=True, eq=eq)(cls)
 
 
-@dataclass(frozen=True, eq=False)
-class Pointwise(Primitive):
+class Pointwise(Primitive, eq=False):
     """*inputs -> *outputs, by an elementwise program.
 
     The outputs have one shape, which the inputs broadcast to. They may have any strides, and one
@@ -42,7 +45,6 @@ def pointwise_of(
 Reduction = Literal["sum", "mean", "prod", "max", "min", "argmax", "argmin"]
 
 
-@dataclass(frozen=True)
 class Reduce(Primitive):
     """x -> out, which has size 1 at each of the ascending `dims`. Those may be none.
 
@@ -56,14 +58,12 @@ class Reduce(Primitive):
     dims: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Cumsum(Primitive):
     """x -> running sums along `dim`: of x's dtype for Floats, i64 for Ints and Bools."""
 
     dim: int
 
 
-@dataclass(frozen=True)
 class Argsort(Primitive):
     """x -> the i64 indices that sort it along `dim`.
 
@@ -74,7 +74,6 @@ class Argsort(Primitive):
     descending: bool
 
 
-@dataclass(frozen=True)
 class Matmul(Primitive):
     """a (*batch, m, k), b (*batch, k, n) -> out (*batch, m, n), with k at least 1.
 
@@ -84,7 +83,6 @@ class Matmul(Primitive):
     allow_tf32: bool
 
 
-@dataclass(frozen=True)
 class Gather(Primitive):
     """x (*lead, *rest), rows (n,) -> out (n, *rest), where `lead` is x's first `lead_rank` dims.
 
@@ -96,7 +94,6 @@ class Gather(Primitive):
     lead_rank: int
 
 
-@dataclass(frozen=True)
 class Scatter(Primitive):
     """rows (n,), source (n, *rest) -> target (*lead, *rest), updated in place; n is at least 1.
 
@@ -115,7 +112,6 @@ class RandomPrimitive(Primitive):
     """A primitive whose first input is a generator's state."""
 
 
-@dataclass(frozen=True)
 class Random(RandomPrimitive):
     """state (2,), i64: seed and call number -> out. The op advances the call number afterwards.
 
@@ -136,7 +132,6 @@ class Random(RandomPrimitive):
 # one out, and its op then decomposes. Rows lie along the last dim.
 
 
-@dataclass(frozen=True)
 class Softmax(Primitive):
     """x -> softmax of each row, or its logarithm. The output may have any strides.
 
@@ -146,14 +141,12 @@ class Softmax(Primitive):
     log: bool
 
 
-@dataclass(frozen=True)
 class SoftmaxBackward(Primitive):
     """grad, y -> the gradient of x, given Softmax's output y. The output may have any strides."""
 
     log: bool
 
 
-@dataclass(frozen=True)
 class LayerNorm(Primitive):
     """x, weight, bias; the scalar eps -> (x - mean) / sqrt(variance + eps) * weight + bias.
 
@@ -165,7 +158,6 @@ class LayerNorm(Primitive):
     biased: bool
 
 
-@dataclass(frozen=True)
 class LayerNormBackward(Primitive):
     """grad, x, weight if `weighted`; the scalar eps -> the gradients of x and of the parameters.
 
@@ -179,7 +171,6 @@ class LayerNormBackward(Primitive):
     adds: bool = False
 
 
-@dataclass(frozen=True)
 class RmsNorm(Primitive):
     """x, weight (columns,); the scalar eps -> x / sqrt(mean(x²) + eps) * weight.
 
@@ -187,7 +178,6 @@ class RmsNorm(Primitive):
     """
 
 
-@dataclass(frozen=True)
 class RmsNormBackward(Primitive):
     """grad, x, weight; the scalar eps -> the gradients of x and of weight, each in its dtype.
 
@@ -202,7 +192,6 @@ class RmsNormBackward(Primitive):
 # `dims` are as in `Reduce`, and outputs have the dtype that x is computed in.
 
 
-@dataclass(frozen=True)
 class Moments(Primitive):
     """x -> center, residual, variance, which have size 1 at each of `dims`.
 
@@ -212,7 +201,6 @@ class Moments(Primitive):
     dims: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class CenteredSums(Primitive):
     """grad, x, center -> the sums of grad and of grad * (x - center), stacked along a new dim 0.
 
@@ -222,7 +210,6 @@ class CenteredSums(Primitive):
     dims: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Rope(Primitive):
     """x (..., 2n), cos (..., n), sin (..., n); the scalar direction, 1 or -1 -> out.
 
@@ -255,12 +242,10 @@ def drops(program: LoweredExpr) -> bool:
     return any(isinstance(step, Apply) and step.function is KEPT for step in program.steps)
 
 
-@dataclass(frozen=True)
 class Dropout(Primitive):
     """x, ticket; the scalars threshold and gain -> x * gain where it is kept, and 0 elsewhere."""
 
 
-@dataclass(frozen=True)
 class Tickets(RandomPrimitive):
     """state; the scalar salt -> one ticket or more. Every backend has it.
 
@@ -291,7 +276,6 @@ class AttentionForm:
         return [next(rest) if given else None for given in present], tuple(rest)
 
 
-@dataclass(frozen=True)
 class Attention(Primitive):
     """q, k, v, *optional; the scalars scale, offset, threshold and gain -> out, statistics.
 
@@ -309,7 +293,6 @@ class Attention(Primitive):
     form: AttentionForm
 
 
-@dataclass(frozen=True)
 class AttentionBackward(Primitive):
     """q, k, v, *optional, out, statistics, grad; the same scalars -> the gradients of q, k and v.
 
@@ -330,7 +313,6 @@ class AttentionBackward(Primitive):
 # dtype that x is computed in.
 
 
-@dataclass(frozen=True)
 class ClassLoss(Primitive):
     """The settings that the three share."""
 
@@ -339,17 +321,14 @@ class ClassLoss(Primitive):
     padding: int = 0  # this many last columns of x are not classes, and their gradient is 0
 
 
-@dataclass(frozen=True)
 class CrossEntropy(ClassLoss):
     """x, labels -> losses, peaks, scales, where sum(q) * softmax(x) = exp(x - peak) * scale."""
 
 
-@dataclass(frozen=True)
 class CrossEntropyBackward(ClassLoss):
     """grad of each loss, x, labels, peaks, scales -> the gradient of x, with any strides."""
 
 
-@dataclass(frozen=True)
 class CrossEntropyWithGradient(ClassLoss):
     """grad of each loss, x, labels -> losses and the gradient of x, which may be x itself."""
 
@@ -380,21 +359,18 @@ class Geometry(NamedTuple):
     allow_tf32: bool
 
 
-@dataclass(frozen=True)
 class Convolution(Primitive):
     """image, weight, perhaps a bias (k,) -> features."""
 
     geometry: Geometry
 
 
-@dataclass(frozen=True)
 class TransposedConvolution(Primitive):
     """features, weight, perhaps a bias with a value for each of the image's channels -> image."""
 
     geometry: Geometry
 
 
-@dataclass(frozen=True)
 class ConvolutionWeightGradient(Primitive):
     """image, features -> weight."""
 
@@ -420,7 +396,6 @@ class Slide(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
 
-@dataclass(frozen=True)
 class Windows(Primitive):
     """`choices`, if `chooses`, is an Int tensor with the number of a tap for each window.
 
@@ -433,7 +408,6 @@ class Windows(Primitive):
     divisor: int = 1
 
 
-@dataclass(frozen=True)
 class WindowMax(Windows):
     """x -> each window's maximum, choices: the tap of its first NaN, else of its first maximum.
 
@@ -441,12 +415,10 @@ class WindowMax(Windows):
     """
 
 
-@dataclass(frozen=True)
 class WindowSum(Windows):
     """x, choices -> the sum of each window's taps, or its chosen tap alone, in any Float dtype."""
 
 
-@dataclass(frozen=True)
 class WindowSpread(Windows):
     """values, choices -> out, in any Float dtype: the transpose of `WindowSum`.
 
@@ -460,7 +432,6 @@ class WindowSpread(Windows):
 # a multiple of 16 may they have a Position, and then only for dropout's `KEPT`.
 
 
-@dataclass(frozen=True)
 class MatmulThenPointwise(Primitive):
     """a, b, *extras; the program's scalars -> the program's outputs.
 
@@ -473,7 +444,6 @@ class MatmulThenPointwise(Primitive):
     pointwise: Pointwise
 
 
-@dataclass(frozen=True)
 class PointwiseThenReduce(Primitive):
     """*inputs; the program's scalars -> `reduce` of its one result, which is never stored.
 
@@ -485,7 +455,6 @@ class PointwiseThenReduce(Primitive):
     reduce: Reduce
 
 
-@dataclass(frozen=True)
 class MatmulWithRowSums(Primitive):
     """a (m, k), b (k, n) -> their product, and the sums of a's rows (m,), as from `Reduce`.
 
@@ -496,7 +465,6 @@ class MatmulWithRowSums(Primitive):
     matmul: Matmul
 
 
-@dataclass(frozen=True)
 class PaddedMatmul(Primitive):
     """a (m, k), b -> out (m, n), where b is (k, n) but for some last rows or columns of zeros.
 
@@ -510,7 +478,6 @@ Member: TypeAlias = Matmul | MatmulThenPointwise | MatmulWithRowSums
 MOST_MEMBERS = 16
 
 
-@dataclass(frozen=True)
 class MatmulGroup(Primitive):
     """`count` calls of `member`: the inputs of each in turn -> the outputs of each in turn.
 
@@ -536,7 +503,6 @@ class Projection(NamedTuple):
     pointwise: Pointwise
 
 
-@dataclass(frozen=True)
 class Projections(Primitive):
     """x (rows, k), the norm's parameters, then each part's weights (k, n) and extras -> outputs.
 
@@ -557,7 +523,6 @@ class Placement(NamedTuple):
     scattered: bool
 
 
-@dataclass(frozen=True)
 class RotateAndScatter(Primitive):
     """row (1,) if any part is scattered; each part's x, and cos and sin if rotated -> the targets.
 
@@ -573,7 +538,6 @@ class RotateAndScatter(Primitive):
 # Primitives over many tensors at once, which spare a GPU one launch for each tensor.
 
 
-@dataclass(frozen=True)
 class PointwiseEach(Primitive):
     """`pointwise`, once for each of `rows` sets of tensors. It has no Check and no Position.
 
@@ -590,7 +554,6 @@ class PointwiseEach(Primitive):
     in_place: int
 
 
-@dataclass(frozen=True)
 class GlobalNorm(Primitive):
     """*tensors -> their 2-norm as one vector: rank 0, computed in its dtype, f32 or f64.
 
@@ -646,7 +609,6 @@ KernelArgument: TypeAlias = (
 )
 
 
-@dataclass(frozen=True)
 class UserKernel(Primitive):
     """*tensors -> those of them that are written, in place and perhaps in part.
 

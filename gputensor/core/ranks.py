@@ -1,17 +1,15 @@
 """The processes of a job, as far as this one knows them, and the primitive that joins them."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from gputensor.core.concurrency import setting
 from gputensor.core.device import Device
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import Error
@@ -29,7 +27,6 @@ class DistributedError(Error, RuntimeError):
     """The ranks cannot start, differ where they must agree, or one of them has failed."""
 
 
-@dataclass(frozen=True)
 class Collective(Primitive):
     """x -> out, both contiguous, on every rank at once. x holds `count` elements of `dtype`.
 
@@ -139,14 +136,9 @@ class _Pretence(threading.local):
 job, _pretence = _Job(), _Pretence()
 
 
-@contextmanager
-def pretending(ranks: ProcessGroup) -> Iterator[None]:
+def pretending(ranks: ProcessGroup) -> AbstractContextManager[None]:
     """In this thread, these take the place of the job's ranks."""
-    outer, _pretence.ranks = _pretence.ranks, ranks
-    try:
-        yield
-    finally:
-        _pretence.ranks = outer
+    return setting(_pretence, ranks=ranks)
 
 
 def launched_size() -> tuple[int, str]:

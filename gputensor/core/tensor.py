@@ -219,3 +219,13 @@ def empty(shape: Shape, dtype: AnyDType, device: Device, meta: bool = False) -> 
 def alias(record: TensorImpl, layout: Layout | None = None) -> Any:
     """A constant over the same storage, which the graph knows nothing of."""
     return new_tensor(record._storage, layout or record._layout, record._dtype)
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def published(function: F, module: str, qualname: str, doc: str) -> F:
+    """Give a function that a factory made the name that `help` and pickle know it by."""
+    function.__module__, function.__qualname__, function.__doc__ = module, qualname, doc
+    function.__name__ = qualname.rpartition(".")[2]
+    return function

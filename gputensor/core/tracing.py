@@ -1,7 +1,5 @@
 """Where a tracer stands. While one is active, this thread's work is written down and not done."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

@@ -234,11 +234,8 @@ def as_scalar(op: str, dtype: AnyDType, value: object, in_range: bool = True) ->
     """A number that may stand beside a tensor of this dtype."""
     number = python_number(value)
     if number is None:
-        fix = (
-            ""
-            if isinstance(value, TensorImpl)
-            else "; make arrays into tensors with gt.tensor(...)"
-        )
+        is_tensor = isinstance(value, TensorImpl)
+        fix = "" if is_tensor else "; make arrays into tensors with gt.tensor(...)"
         raise KindError(f"{op}: needs a number here, not {describe(value)}{fix}")
     if dtype._is_float:
         try:

@@ -5,10 +5,10 @@ Their gradients are those of the sum of all ranks' losses, so backward is collec
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, i64
+from gputensor.core.dtypes import i64
 from gputensor.core.errors import IndexRangeError, KindError, MetaTensorError, ShapeError
 from gputensor.core.layout import Shape, TensorSpec, spec_of
 from gputensor.core.ranks import Collective, Pattern, ProcessGroup, current_ranks
@@ -62,39 +62,47 @@ def _exchanged(pattern: Pattern, purpose: str, x: R, shape: Shape, root: int = 0
     return out
 
 
-def _summed(pattern: Pattern, x: TensorImpl, how: str, shape: Shape) -> Any:
-    """Halves are added in f32 and rounded once, and Ints and Bools in i64."""
-    is_float = x.dtype.kind is Kind.FLOAT
-    if how == "mean" and not is_float:
-        raise KindError(f"{pattern}: 'mean' needs a Float tensor, not {x.dtype}; use cast_float()")
-    wide = cast(x, x.dtype._compute if is_float else i64)
-    total = _exchanged(pattern, f"{pattern} {how!r}", wide, shape)
-    if how == "mean":
-        return apply(div, total, current_ranks(pattern).size, dtype=x.dtype)
-    return cast(total, x.dtype) if is_float else total
-
-
 def all_reduce(x: TensorImpl, how: str) -> Any:
     check_tensor("all_reduce", x)
     check_choice("all_reduce", "op", how, ("sum", "mean", "max", "min"))
     if how in ("max", "min"):  # neither MPI's nor NCCL's own promise to pass on NaN
         each = all_gather(unsqueeze(x, 0), f"all_reduce {how!r}")
         return reduce("max" if how == "max" else "min", each, 0)
-    return bind(AllReduce(how), x)
+    return bind(SumOverRanks("all_reduce", how, current_ranks("all_reduce").size), x)
 
 
-class AllReduce(Op):
-    name = "all_reduce"
+class SumOverRanks(Op):
+    """Of the sum or the mean, each rank gets the whole, or its own run of dim 0."""
+
+    name: Literal["all_reduce", "reduce_scatter"]
     how: str
+    size: int
 
     def infer(self, x: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype if x.dtype._is_float else i64)
+        op, shape = self.name, x.shape
+        if op == "reduce_scatter":
+            if not shape or shape[0] % self.size:
+                raise ShapeError(
+                    f"{op}: needs a dim 0 that the {self.size} ranks divide, not shape {shape}"
+                )
+            shape = (shape[0] // self.size, *shape[1:])
+        if self.how == "mean" and not x.dtype._is_float:
+            raise KindError(f"{op}: 'mean' needs a Float tensor, not {x.dtype}; use cast_float()")
+        return spec_of(shape, x.dtype if x.dtype._is_float else i64)
 
     def forward(self, x: TensorImpl) -> Any:
-        return _summed("all_reduce", x, self.how, x.shape)
+        """Halves are added in f32 and rounded once, and Ints and Bools in i64."""
+        form = self.infer(x)
+        wide = cast(x, form.dtype._compute)
+        total = _exchanged(self.name, f"{self.name} {self.how!r}", wide, form.shape)
+        if self.how == "mean":
+            return apply(div, total, self.size, dtype=form.dtype)
+        return cast(total, form.dtype)
 
     def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
-        return (bind(self, grad),)
+        if self.name == "all_reduce":
+            return (bind(self, grad),)
+        return (all_gather(apply(div, grad, self.size) if self.how == "mean" else grad),)
 
 
 def all_gather(x: R, purpose: str = "all_gather") -> R:
@@ -121,27 +129,7 @@ def reduce_scatter(x: TensorImpl, how: str) -> Any:
     op = "reduce_scatter"
     check_tensor(op, x)
     check_choice(op, "op", how, ("sum", "mean"))
-    return bind(ReduceScatter(how, current_ranks(op).size), x)
-
-
-class ReduceScatter(Op):
-    name = "reduce_scatter"
-    how: str
-    size: int
-
-    def infer(self, x: TensorImpl) -> TensorSpec:
-        if not x.shape or x.shape[0] % self.size:
-            raise ShapeError(
-                f"{self.name}: needs a dim 0 that the {self.size} ranks divide, not shape {x.shape}"
-            )
-        dtype = x.dtype if x.dtype._is_float else i64
-        return spec_of((x.shape[0] // self.size, *x.shape[1:]), dtype)
-
-    def forward(self, x: TensorImpl) -> Any:
-        return _summed("reduce_scatter", x, self.how, self.infer(x).shape)
-
-    def vjp(self, grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl]:
-        return (all_gather(apply(div, grad, self.size) if self.how == "mean" else grad),)
+    return bind(SumOverRanks("reduce_scatter", how, current_ranks(op).size), x)
 
 
 def broadcast(x: R, root: int) -> R:

@@ -7,14 +7,14 @@ import math
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from gputensor.core.concurrency import new_lock
+from gputensor.core.concurrency import new_lock, setting
 from gputensor.core.device import Device, StandIn, usable_device
 from gputensor.core.dispatch import download, upload
 from gputensor.core.dtypes import AnyDType, Kind, Scalar, f64, i64
@@ -67,13 +67,8 @@ class _Taping(threading.local):
 taping = _Taping()
 
 
-@contextmanager
-def taped_by(tape: Tape | None) -> Iterator[None]:
-    outer, taping.tape = taping.tape, tape
-    try:
-        yield
-    finally:
-        taping.tape = outer
+def taped_by(tape: Tape | None) -> AbstractContextManager[None]:
+    return setting(taping, tape=tape)
 
 
 def taken(draw: Callable[[], TensorImpl]) -> TensorImpl:

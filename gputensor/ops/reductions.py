@@ -30,7 +30,7 @@ _OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
 
 
 @lru_cache(maxsize=4096)
-def _shapes(shape: Shape, dims: tuple[int, ...]) -> tuple[Shape, Shape]:
+def reduced_shapes(shape: Shape, dims: tuple[int, ...]) -> tuple[Shape, Shape]:
     """The result's shape with the reduced dims dropped, and with them kept."""
     dropped = tuple([size for dim, size in enumerate(shape) if dim not in dims])
     return dropped, tuple([1 if dim in dims else size for dim, size in enumerate(shape)])
@@ -47,7 +47,7 @@ class Reduce(Op):
     def infer(self, x: TensorImpl) -> TensorSpec:
         if self.name not in _OF_NOTHING and not all(x.shape[dim] for dim in self.dims):
             raise ShapeError(f"{self.name}: shape {x.shape} has no elements along dims {self.dims}")
-        shape = _shapes(x.shape, self.dims)[self.keepdim]
+        shape = reduced_shapes(x.shape, self.dims)[self.keepdim]
         return spec_of(shape, _result_dtype(self.name, x._dtype, self.wide))
 
     def primitive(self, x: TensorImpl) -> Primitive | None:
@@ -55,7 +55,7 @@ class Reduce(Op):
         return prims.Reduce(self.name, self.dims) if has_elements else None
 
     def operands(self, out: TensorImpl, x: TensorImpl) -> Operands:
-        return (x,), (alias(out, row_major(_shapes(x.shape, self.dims)[1])),), ()
+        return (x,), (alias(out, row_major(reduced_shapes(x.shape, self.dims)[1])),), ()
 
     def forward(self, x: TensorImpl) -> TensorImpl:
         form = self.infer(x)
@@ -68,7 +68,7 @@ class Reduce(Op):
     def vjp(
         self, grad: TensorImpl, needed: Sequence[bool], shape: Shape, *saved: Any
     ) -> tuple[TensorImpl]:
-        dims, kept = self.dims, _shapes(shape, self.dims)[1]
+        dims, kept = self.dims, reduced_shapes(shape, self.dims)[1]
         grad = views.reshape(grad, kept)
         if self.name == "mean":
             grad = apply(div, grad, float(prod(shape[dim] for dim in dims)))
@@ -114,7 +114,7 @@ def _products_of_others(x: TensorImpl, dims: tuple[int, ...]) -> TensorImpl:
     """For each element, the product of the rest. A tree needs no division, so zeros are safe."""
     order = [dim for dim in range(len(x.shape)) if dim not in dims] + list(dims)
     moved = views.permute(x, order)
-    lead, count = _shapes(x.shape, dims)[0], prod(x.shape[dim] for dim in dims)
+    lead, count = reduced_shapes(x.shape, dims)[0], prod(x.shape[dim] for dim in dims)
     padding = filled(x, 1, (*lead, (1 << max(count - 1, 0).bit_length()) - count))
     level = cat([views.reshape(moved, (*lead, count)), padding], -1)
     pairs = []
@@ -146,7 +146,7 @@ def truth(op: str, mask: R, dim: Dims, keepdim: bool) -> R:
     dims = as_dims(op, mask, dim)
     if all(mask.shape[d] for d in dims):
         return reduce("min" if op == "all" else "max", mask, dims, keepdim)
-    return filled(mask, op == "all", _shapes(mask.shape, dims)[bool(keepdim)])
+    return filled(mask, op == "all", reduced_shapes(mask.shape, dims)[bool(keepdim)])
 
 
 def _squared_deviation(x: Expr, mean: Expr) -> Expr:
@@ -183,7 +183,7 @@ def logsumexp(x: R, dim: Dims, keepdim: bool) -> R:
     if all(x.shape[d] for d in dims):
         shift = apply(_finite_or_zero, reduce("max", detach(wide), dims, keepdim=True))
     else:
-        shift = filled(wide, 0, _shapes(x.shape, dims)[1])
+        shift = filled(wide, 0, reduced_shapes(x.shape, dims)[1])
     total = reduce("sum", apply(_shifted_exp, wide, shift), dims, keepdim)
     return apply(_shifted_ln, total, views.reshape(shift, total.shape), dtype=x.dtype)
 

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike, as_dtype, f32
 from gputensor.core.errors import KindError
-from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import ShapeLike, python_number
 from gputensor.symbolic.evaluation import evaluate
 from gputensor.symbolic.node import Node, as_pattern, check_node, converted, node_list
@@ -22,24 +21,18 @@ def placeholder(shape: ShapeLike, dtype: DTypeLike = f32) -> Tensor:
     return Tensor(Placeholder(as_pattern("placeholder", shape), as_dtype(dtype)))
 
 
-def _copied(array: object, dtype: DTypeLike | None, device: DeviceLike | None) -> TensorImpl:
-    if device is None and isinstance(array, TensorImpl):
-        device = array.device
-    return creation.tensor(array, dtype=dtype, device=device)
-
-
 def variable(
     array: object, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """A value that `assign` can change. It starts as a copy of anything that `gt.tensor` takes."""
-    return Tensor(Variable(_copied(array, dtype, device)))
+    return Tensor(Variable(creation.tensor(array, dtype=dtype, device=device)))
 
 
 def constant(
     array: object, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """A value that never changes: a copy of anything that `gt.tensor` takes."""
-    return Tensor(Constant(_copied(array, dtype, device)))
+    return Tensor(Constant(creation.tensor(array, dtype=dtype, device=device)))
 
 
 def zeros(shape: SymbolicShape, dtype: DTypeLike = f32) -> Tensor:

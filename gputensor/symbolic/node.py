@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from gputensor.core.device import Device, default_device
@@ -80,16 +81,12 @@ def _users_line() -> str:
     )
 
 
-def inputs_of(node: Node) -> Sequence[Node]:
-    return node._inputs
-
-
 def differentiable_inputs(node: Node) -> Sequence[Node]:
     return node._inputs if node._op.differentiable else ()
 
 
 def reachable(
-    roots: Iterable[Node], edges: Callable[[Node], Iterable[Node]] = inputs_of
+    roots: Iterable[Node], edges: Callable[[Node], Iterable[Node]] = attrgetter("_inputs")
 ) -> list[Node]:
     """The roots and all that they lead to, each node after its inputs."""
     found = set(roots)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self, Type
 import numpy as np
 
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.tensor import KIND_CLASSES, TensorImpl
+from gputensor.core.tensor import KIND_CLASSES, TensorImpl, published
 from gputensor.ops.checks import describe, python_number
 from gputensor.symbolic import ops as calls
 from gputensor.symbolic.evaluation import evaluate
@@ -23,7 +23,7 @@ from gputensor.tensors import creation
 from gputensor.tensors.hints import WrongKindError
 
 Result = TypeVar("Result")
-_TENSORS_ONLY = ("Self", "IntTensor", "BoolTensor")
+_TENSORS_ONLY = ("Self", "Ints", "Bools")  # as the eager methods annotate such parameters
 
 
 def eager_member(name: str) -> Any:
@@ -64,11 +64,10 @@ class Lifted(Generic[Result]):
                 raise KindError(f"{name}: {error}") from None
             return build(name, run, *bound.args, **bound.kwargs)
 
-        method.__name__, method.__qualname__ = name, f"{owner.__name__}.{name}"
-        method.__doc__, method.__module__ = eager.__doc__, owner.__module__
         untyped = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
         vars(method)["__signature__"] = inspect.Signature(untyped)
-        setattr(owner, name, method)
+        qualname = f"{owner.__name__}.{name}"
+        setattr(owner, name, published(method, __name__, qualname, eager.__doc__))
 
 
 _PURE_FORM = "nodes never change; use the form without `_`, or symbolic.assign for a variable"
@@ -152,6 +151,10 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     return method
 
 
+def _unary_operator(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda self: call(name, calls.python_operator(name), self)
+
+
 def _refused(what: str, fix: str = "it has no value yet; call eval() first") -> Any:
     def refuse(self: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise KindError(f"cannot {what} the symbolic tensor {self!r}: {fix}")
@@ -211,22 +214,13 @@ class Tensor(Node):
     __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
 
+    __neg__, __pos__ = _unary_operator("neg"), _unary_operator("pos")
+    __abs__, __invert__ = _unary_operator("abs"), _unary_operator("invert")
+
     __bool__ = _refused("take the truth of")
     __int__ = __float__ = __array__ = __contains__ = _refused("read")
     __len__ = __iter__ = _refused("count or iterate over", "use shape(), unbind() or indexing")
     __setitem__ = _refused("write to", "nodes never change; use symbolic.assign for a variable")
-
-    def __neg__(self) -> Tensor:
-        return call("neg", calls.python_operator("neg"), self)
-
-    def __pos__(self) -> Tensor:
-        return call("pos", calls.python_operator("pos"), self)
-
-    def __abs__(self) -> Tensor:
-        return call("abs", calls.python_operator("abs"), self)
-
-    def __invert__(self) -> Tensor:
-        return call("invert", calls.python_operator("invert"), self)
 
     def __getitem__(self, key: Any) -> Tensor:
         return call("index", calls.index, self, key)

@@ -6,27 +6,63 @@ that end in `_` write in place and give the tensor back.
 
 from __future__ import annotations
 
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from gputensor.core.dtypes import Kind, f32
 from gputensor.core.errors import KindError
 from gputensor.core.tensor import Floats, TensorImpl
+from gputensor.ops import checks
 from gputensor.ops.matmul import matmul
 from gputensor.ops.pointwise import expression as ex
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.arithmetic import (
-    clamp_form,
     compute,
     compute_in_place,
     compute_reflected,
     number,
-    power_form,
     same_shape,
-    true_divide,
 )
-from gputensor.ops.pointwise.elementwise import copy
+from gputensor.ops.pointwise.elementwise import apply, copy
+from gputensor.ops.pointwise.expression import Formula
 from gputensor.tensors.reading import only_element
 
 Number = TypeVar("Number", int, float)
+
+
+_SMALL_POWERS: dict[float, Formula] = {0.5: fn.sqrt, 2: fn.sqr, 3: fn.cube}
+
+
+def _power_form(x: TensorImpl, exponent: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of x ** exponent."""
+    if isinstance(exponent, TensorImpl):
+        return fn.power, [exponent]
+    exponent = checks.as_scalar("pow", x._dtype, exponent, in_range=False)
+    if exponent < 0 and x._dtype.kind is Kind.INT:
+        raise KindError(f"pow: an Int tensor has no power {exponent}; convert it with cast_float()")
+    if exponent in _SMALL_POWERS:
+        return _SMALL_POWERS[exponent], []
+    return fn.power, [exponent]
+
+
+def _clamp_form(low: Any, high: Any) -> tuple[Formula, list[Any]]:
+    """The formula and the other operands of clamping x."""
+    if low is None and high is None:
+        return fn.copy, []
+    if high is None:
+        return fn.clamp_min, [low]
+    return (fn.clamp_max, [high]) if low is None else (fn.clamp, [low, high])
+
+
+def _true_divide(a: Any, b: Any) -> Any:
+    """`/`, which gives f32 for Ints. One side is a tensor."""
+    x = a if isinstance(a, TensorImpl) else b
+    a, b = (
+        checks.as_operand("div", x, side)
+        if isinstance(side, TensorImpl)
+        else checks.as_scalar("div", f32, checks.as_scalar("div", x.dtype, side, in_range=False))
+        for side in (a, b)
+    )
+    return apply(ex.div, a, b, working=f32)
 
 
 class Arithmetic(TensorImpl, Generic[Number]):
@@ -194,27 +230,30 @@ class Arithmetic(TensorImpl, Generic[Number]):
 
     def pow(self, e: Self | Number) -> Self:
         """x ** e."""
-        formula, operands = power_form(self, e)
+        formula, operands = _power_form(self, e)
         return compute(formula, self, *operands)
 
     def pow_(self, e: Self | Number) -> Self:
         """`pow` in place."""
-        formula, operands = power_form(self, e)
+        formula, operands = _power_form(self, e)
         return compute_in_place(formula, self, *operands)
 
     def clamp(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
         """x held within the bounds. On a bound its gradient is 0."""
-        formula, operands = clamp_form(min, max)
+        formula, operands = _clamp_form(min, max)
         return compute(formula, self, *operands)
 
     def clamp_(self, min: Self | Number | None = None, max: Self | Number | None = None) -> Self:
         """`clamp` in place."""
-        formula, operands = clamp_form(min, max)
+        formula, operands = _clamp_form(min, max)
         return compute_in_place(formula, self, *operands)
 
     def matmul(self, other: Self) -> Self:
         """The matrix product, by NumPy's rules for vectors and batches."""
         return matmul(self, other)
+
+    __neg__, __abs__, __matmul__ = neg, abs, matmul
+    __pow__, __ipow__ = pow, pow_
 
     def __add__(self, other: Self | Number) -> Self:
         return compute(ex.add, self, other)
@@ -261,40 +300,25 @@ class Arithmetic(TensorImpl, Generic[Number]):
     def __imod__(self, other: Self | Number) -> Self:
         return compute_in_place(fn.mod, self, other)
 
-    def __pow__(self, other: Self | Number) -> Self:
-        return self.pow(other)
-
     def __rpow__(self, other: Number) -> Self:
         return compute_reflected(fn.power, self, other)
-
-    def __ipow__(self, other: Self | Number) -> Self:
-        return self.pow_(other)
-
-    def __matmul__(self, other: Self) -> Self:
-        return matmul(self, other)
 
     def __rmatmul__(self, other: Self) -> Self:
         return matmul(other, self)
 
-    def __neg__(self) -> Self:
-        return self.neg()
-
     def __pos__(self) -> Self:
         return copy(self)
-
-    def __abs__(self) -> Self:
-        return self.abs()
 
 
 class IntMath(TensorImpl, Generic[Floats]):
     __slots__ = ()
 
     def __truediv__(self, other: Self | int) -> Floats:
-        out: Floats = true_divide(self, other)
+        out: Floats = _true_divide(self, other)
         return out
 
     def __rtruediv__(self, other: int) -> Floats:
-        out: Floats = true_divide(other, self)
+        out: Floats = _true_divide(other, self)
         return out
 
     def __itruediv__(self, other: NoReturn) -> NoReturn:  # type: ignore[misc]

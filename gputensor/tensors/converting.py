@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, overload
 
 from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike
-from gputensor.core.dtypes import (
-    ALL_DTYPES,
-    AnyDType,
-    DType,
-    DTypeLike,
-    Kind,
-    Scalar,
-    as_dtype,
-    bool_,
-    f32,
-    i64,
-)
+from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
 from gputensor.core.errors import DTypeError
-from gputensor.core.tensor import AnyKind, Bools, Floats, Ints, TensorImpl
+from gputensor.core.tensor import AnyKind, Bools, Floats, Ints, TensorImpl, published
 from gputensor.ops.checks import ShapeLike, as_operand, check_tensor, dtype_of_kind
 from gputensor.ops.host import move, to_device
 from gputensor.ops.indexing import views
@@ -47,17 +37,17 @@ class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
         """
         return cast(self, as_dtype(dtype))
 
-    def cast_float(self, dtype: DTypeLike = f32) -> Floats:
+    def cast_float(self, dtype: DTypeLike = dtypes.f32) -> Floats:
         """`cast` to a Float dtype."""
         out: Floats = cast(self, dtype_of_kind("cast_float", dtype, Kind.FLOAT))
         return out
 
-    def cast_int(self, dtype: DTypeLike = i64) -> Ints:
+    def cast_int(self, dtype: DTypeLike = dtypes.i64) -> Ints:
         """`cast` to an Int dtype."""
         out: Ints = cast(self, dtype_of_kind("cast_int", dtype, Kind.INT))
         return out
 
-    def cast_bool(self, dtype: DTypeLike = bool_) -> Bools:
+    def cast_bool(self, dtype: DTypeLike = dtypes.bool_) -> Bools:
         """Where x is not 0."""
         out: Bools = cast(self, dtype_of_kind("cast_bool", dtype, Kind.BOOL))
         return out
@@ -153,18 +143,29 @@ class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
 def names_a_dtype(target: object) -> bool:
     """Whether the one argument of `to` is a dtype. Any other text is taken for a device."""
     if isinstance(target, str):
-        return any(target in (dtype.name, dtype._long_name) for dtype in ALL_DTYPES)
+        return any(target in (dtype.name, dtype._long_name) for dtype in dtypes.ALL_DTYPES)
     return not (target is None or isinstance(target, Device | int))
 
 
 # Narrowing a tensor whose kind is known only at run time. Nothing here casts.
 
 
-def _if_dtype(x: Any, dtype: AnyDType) -> Any:
-    return x if x.dtype is dtype else None
+def _is_dtype(dtype: AnyDType) -> Callable[[TensorImpl], bool]:
+    def method(self: TensorImpl) -> bool:
+        return self._dtype is dtype
+
+    return published(method, __name__, f"Narrowing.is_{dtype}", f"Whether the dtype is {dtype}.")
 
 
-def _if_kind(x: Any, kind: Kind) -> Any:
+def _as_dtype(dtype: AnyDType) -> Any:
+    def method(self: TensorImpl) -> TensorImpl | None:
+        return self if self._dtype is dtype else None
+
+    doc = f"This tensor if its dtype is {dtype}, else None."
+    return published(method, __name__, f"Narrowing.as_{dtype}", doc)
+
+
+def _if_kind(x: Any, kind: Kind) -> Any | None:
     return x if x.dtype.kind is kind else None
 
 
@@ -178,8 +179,7 @@ class Narrowing(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
 
     def as_float(self) -> Floats | None:
         """This tensor if it is Float, else None."""
-        out: Floats | None = _if_kind(self, Kind.FLOAT)
-        return out
+        return _if_kind(self, Kind.FLOAT)
 
     def into_float(self) -> Floats:
         """This tensor if it is Float, else KindError."""
@@ -188,8 +188,7 @@ class Narrowing(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
 
     def as_int(self) -> Ints | None:
         """This tensor if it is Int, else None."""
-        out: Ints | None = _if_kind(self, Kind.INT)
-        return out
+        return _if_kind(self, Kind.INT)
 
     def into_int(self) -> Ints:
         """This tensor if it is Int, else KindError."""
@@ -198,8 +197,7 @@ class Narrowing(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
 
     def as_bool(self) -> Bools | None:
         """This tensor if it is Bool, else None."""
-        out: Bools | None = _if_kind(self, Kind.BOOL)
-        return out
+        return _if_kind(self, Kind.BOOL)
 
     def into_bool(self) -> Bools:
         """This tensor if it is Bool, else KindError."""
@@ -218,105 +216,27 @@ class Narrowing(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
             )
         return self
 
-    def is_f32(self) -> bool:
-        """Whether the dtype is f32."""
-        return self._dtype is dtypes.f32
+    as_f32: Callable[[], Floats | None] = _as_dtype(dtypes.f32)
+    as_f64: Callable[[], Floats | None] = _as_dtype(dtypes.f64)
+    as_bf16: Callable[[], Floats | None] = _as_dtype(dtypes.bf16)
+    as_f16: Callable[[], Floats | None] = _as_dtype(dtypes.f16)
+    as_i64: Callable[[], Ints | None] = _as_dtype(dtypes.i64)
+    as_i32: Callable[[], Ints | None] = _as_dtype(dtypes.i32)
+    as_i16: Callable[[], Ints | None] = _as_dtype(dtypes.i16)
+    as_i8: Callable[[], Ints | None] = _as_dtype(dtypes.i8)
+    as_u32: Callable[[], Ints | None] = _as_dtype(dtypes.u32)
+    as_u16: Callable[[], Ints | None] = _as_dtype(dtypes.u16)
+    as_u8: Callable[[], Ints | None] = _as_dtype(dtypes.u8)
 
-    def as_f32(self) -> Floats | None:
-        """This tensor if its dtype is f32, else None."""
-        out: Floats | None = _if_dtype(self, dtypes.f32)
-        return out
-
-    def is_f64(self) -> bool:
-        """Whether the dtype is f64."""
-        return self._dtype is dtypes.f64
-
-    def as_f64(self) -> Floats | None:
-        """This tensor if its dtype is f64, else None."""
-        out: Floats | None = _if_dtype(self, dtypes.f64)
-        return out
-
-    def is_bf16(self) -> bool:
-        """Whether the dtype is bf16."""
-        return self._dtype is dtypes.bf16
-
-    def as_bf16(self) -> Floats | None:
-        """This tensor if its dtype is bf16, else None."""
-        out: Floats | None = _if_dtype(self, dtypes.bf16)
-        return out
-
-    def is_f16(self) -> bool:
-        """Whether the dtype is f16."""
-        return self._dtype is dtypes.f16
-
-    def as_f16(self) -> Floats | None:
-        """This tensor if its dtype is f16, else None."""
-        out: Floats | None = _if_dtype(self, dtypes.f16)
-        return out
-
-    def is_i64(self) -> bool:
-        """Whether the dtype is i64."""
-        return self._dtype is dtypes.i64
-
-    def as_i64(self) -> Ints | None:
-        """This tensor if its dtype is i64, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.i64)
-        return out
-
-    def is_i32(self) -> bool:
-        """Whether the dtype is i32."""
-        return self._dtype is dtypes.i32
-
-    def as_i32(self) -> Ints | None:
-        """This tensor if its dtype is i32, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.i32)
-        return out
-
-    def is_i16(self) -> bool:
-        """Whether the dtype is i16."""
-        return self._dtype is dtypes.i16
-
-    def as_i16(self) -> Ints | None:
-        """This tensor if its dtype is i16, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.i16)
-        return out
-
-    def is_i8(self) -> bool:
-        """Whether the dtype is i8."""
-        return self._dtype is dtypes.i8
-
-    def as_i8(self) -> Ints | None:
-        """This tensor if its dtype is i8, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.i8)
-        return out
-
-    def is_u32(self) -> bool:
-        """Whether the dtype is u32."""
-        return self._dtype is dtypes.u32
-
-    def as_u32(self) -> Ints | None:
-        """This tensor if its dtype is u32, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.u32)
-        return out
-
-    def is_u16(self) -> bool:
-        """Whether the dtype is u16."""
-        return self._dtype is dtypes.u16
-
-    def as_u16(self) -> Ints | None:
-        """This tensor if its dtype is u16, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.u16)
-        return out
-
-    def is_u8(self) -> bool:
-        """Whether the dtype is u8."""
-        return self._dtype is dtypes.u8
-
-    def as_u8(self) -> Ints | None:
-        """This tensor if its dtype is u8, else None."""
-        out: Ints | None = _if_dtype(self, dtypes.u8)
-        return out
-
-    def is_bool(self) -> bool:
-        """Whether the dtype is bool."""
-        return self._dtype is dtypes.bool_
+    is_f32 = _is_dtype(dtypes.f32)
+    is_f64 = _is_dtype(dtypes.f64)
+    is_bf16 = _is_dtype(dtypes.bf16)
+    is_f16 = _is_dtype(dtypes.f16)
+    is_i64 = _is_dtype(dtypes.i64)
+    is_i32 = _is_dtype(dtypes.i32)
+    is_i16 = _is_dtype(dtypes.i16)
+    is_i8 = _is_dtype(dtypes.i8)
+    is_u32 = _is_dtype(dtypes.u32)
+    is_u16 = _is_dtype(dtypes.u16)
+    is_u8 = _is_dtype(dtypes.u8)
+    is_bool = _is_dtype(dtypes.bool_)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike, default_device, usable_device
 from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
 from gputensor.core.errors import KindError, ShapeError
-from gputensor.core.tensor import TensorImpl
+from gputensor.core.tensor import TensorImpl, published
 from gputensor.core.tensor import empty as unwritten
 from gputensor.ops.checks import ShapeLike, as_scalar, as_shape, dtype_of_numbers, python_number
 from gputensor.ops.indexing import views
@@ -24,7 +24,9 @@ from gputensor.tensors.host_data import Buffer, decode_bytes, from_data
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
 T = TypeVar("T", bound=Tensor)
+T_co = TypeVar("T_co", covariant=True)
 E = TypeVar("E")
+E_contra = TypeVar("E_contra", contravariant=True)
 Nested: TypeAlias = "E | Sequence[Nested[E]]"
 
 
@@ -74,10 +76,10 @@ def tensor(
     """
     if device is None and isinstance(data, TensorImpl):
         device = data.device
-    made = from_data(
-        "tensor", data, None if dtype is None else as_dtype(dtype), usable_device(device)
+    chosen = None if dtype is None else as_dtype(dtype)
+    return as_leaf(
+        "tensor", from_data("tensor", data, chosen, usable_device(device)), requires_grad
     )
-    return as_leaf("tensor", made, requires_grad)
 
 
 @overload
@@ -118,72 +120,38 @@ def from_slice(
     return as_leaf("from_slice", views.reshape(flat, sizes), requires_grad)
 
 
-def from_vec_f32(
-    values: Sequence[float],
-    shape: ShapeLike,
-    *,
-    device: DeviceLike | None = None,
-    requires_grad: bool = False,
-) -> FloatTensor:
-    """`from_slice` in f32."""
-    out: FloatTensor = from_slice(
-        values, shape, dtype=dtypes.f32, device=device, requires_grad=requires_grad
-    )
-    return out
+class _FromFloats(Protocol):
+    def __call__(
+        self, values: Sequence[float], shape: ShapeLike, **options: Unpack[Options]
+    ) -> FloatTensor: ...
 
 
-def from_vec_f64(
-    values: Sequence[float],
-    shape: ShapeLike,
-    *,
-    device: DeviceLike | None = None,
-    requires_grad: bool = False,
-) -> FloatTensor:
-    """`from_slice` in f64."""
-    out: FloatTensor = from_slice(
-        values, shape, dtype=dtypes.f64, device=device, requires_grad=requires_grad
-    )
-    return out
+class _FromValues(Protocol[E_contra, T_co]):
+    def __call__(
+        self, values: Sequence[E_contra], shape: ShapeLike, *, device: DeviceLike | None = None
+    ) -> T_co: ...
 
 
-def from_vec_i64(
-    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
-) -> IntTensor:
-    """`from_slice` in i64."""
-    out: IntTensor = from_slice(values, shape, dtype=dtypes.i64, device=device)
-    return out
+def _from_vec(dtype: AnyDType) -> Any:
+    def of_floats(
+        values: Any, shape: ShapeLike, *, device: Any = None, requires_grad: bool = False
+    ) -> Any:
+        return from_slice(values, shape, dtype=dtype, device=device, requires_grad=requires_grad)
+
+    def of_others(values: Any, shape: ShapeLike, *, device: Any = None) -> Any:
+        return from_slice(values, shape, dtype=dtype, device=device)
+
+    function = of_floats if dtype._is_float else of_others
+    return published(function, __name__, f"from_vec_{dtype}", f"`from_slice` in {dtype}.")
 
 
-def from_vec_i32(
-    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
-) -> IntTensor:
-    """`from_slice` in i32."""
-    out: IntTensor = from_slice(values, shape, dtype=dtypes.i32, device=device)
-    return out
-
-
-def from_vec_u32(
-    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
-) -> IntTensor:
-    """`from_slice` in u32."""
-    out: IntTensor = from_slice(values, shape, dtype=dtypes.u32, device=device)
-    return out
-
-
-def from_vec_u8(
-    values: Sequence[int], shape: ShapeLike, *, device: DeviceLike | None = None
-) -> IntTensor:
-    """`from_slice` in u8."""
-    out: IntTensor = from_slice(values, shape, dtype=dtypes.u8, device=device)
-    return out
-
-
-def from_vec_bool(
-    values: Sequence[bool], shape: ShapeLike, *, device: DeviceLike | None = None
-) -> BoolTensor:
-    """`from_slice` in bool."""
-    out: BoolTensor = from_slice(values, shape, dtype=dtypes.bool_, device=device)
-    return out
+from_vec_f32: _FromFloats = _from_vec(dtypes.f32)
+from_vec_f64: _FromFloats = _from_vec(dtypes.f64)
+from_vec_i64: _FromValues[int, IntTensor] = _from_vec(dtypes.i64)
+from_vec_i32: _FromValues[int, IntTensor] = _from_vec(dtypes.i32)
+from_vec_u32: _FromValues[int, IntTensor] = _from_vec(dtypes.u32)
+from_vec_u8: _FromValues[int, IntTensor] = _from_vec(dtypes.u8)
+from_vec_bool: _FromValues[bool, BoolTensor] = _from_vec(dtypes.bool_)
 
 
 @overload
@@ -213,15 +181,12 @@ def from_bytes(
 
 def _constant(
     op: str, shape: ShapeLike, value: Any, dtype: AnyDType, device: DeviceLike | None
-) -> TensorImpl:
+) -> Any:
     number = python_number(value)
     if dtype.kind is not Kind.FLOAT and number is not None and number % 1 == 0:
         value = bool(number) if dtype.kind is Kind.BOOL and number in (0, 1) else int(number)
     value = as_scalar(op, dtype, value)
-    out: TensorImpl = generate(
-        functions.copy, as_shape(op, shape), dtype, usable_device(device), value
-    )
-    return out
+    return generate(functions.copy, as_shape(op, shape), dtype, usable_device(device), value)
 
 
 def one_shape(op: str, shape: Any, extra: tuple[Any, ...]) -> None:

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from gputensor.autograd.engine import root_of, sorted_nodes
 from gputensor.autograd.grad_store import GradStore, backward
 from gputensor.core.errors import AutogradError, warn_if_dropped
-from gputensor.core.tensor import Bools, Node, TensorImpl
+from gputensor.core.tensor import Bools, Node, TensorImpl, published
+from gputensor.ops.checks import R
 from gputensor.ops.generator import Draws, Generator
 from gputensor.ops.nn.norms import rms_norm
 from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected, holds
-from gputensor.ops.pointwise.expression import div
+from gputensor.ops.pointwise.expression import Formula, div
+
+
+def _in_place(name: str, formula: Formula) -> Callable[[R], R]:
+    def method(self: R) -> R:
+        return compute_in_place(formula, self)
+
+    return published(method, __name__, f"FloatMath.{name}_", f"`{name}` in place.")
 
 
 class FloatMath(TensorImpl, Generic[Bools]):
@@ -23,153 +32,97 @@ class FloatMath(TensorImpl, Generic[Bools]):
         """eˣ."""
         return compute(fn.exp, self)
 
-    def exp_(self) -> Self:
-        """`exp` in place."""
-        return compute_in_place(fn.exp, self)
-
     def ln(self) -> Self:
         """The natural logarithm."""
         return compute(fn.ln, self)
-
-    def ln_(self) -> Self:
-        """`ln` in place."""
-        return compute_in_place(fn.ln, self)
 
     def log(self) -> Self:
         """The natural logarithm: `ln`."""
         return compute(fn.ln, self)
 
-    def log_(self) -> Self:
-        """`log` in place."""
-        return compute_in_place(fn.ln, self)
-
     def sin(self) -> Self:
         """The sine, of radians."""
         return compute(fn.sin, self)
-
-    def sin_(self) -> Self:
-        """`sin` in place."""
-        return compute_in_place(fn.sin, self)
 
     def cos(self) -> Self:
         """The cosine, of radians."""
         return compute(fn.cos, self)
 
-    def cos_(self) -> Self:
-        """`cos` in place."""
-        return compute_in_place(fn.cos, self)
-
     def tanh(self) -> Self:
         """The hyperbolic tangent."""
         return compute(fn.tanh, self)
-
-    def tanh_(self) -> Self:
-        """`tanh` in place."""
-        return compute_in_place(fn.tanh, self)
 
     def sqr(self) -> Self:
         """x²."""
         return compute(fn.sqr, self)
 
-    def sqr_(self) -> Self:
-        """`sqr` in place."""
-        return compute_in_place(fn.sqr, self)
-
     def sqrt(self) -> Self:
         """√x."""
         return compute(fn.sqrt, self)
-
-    def sqrt_(self) -> Self:
-        """`sqrt` in place."""
-        return compute_in_place(fn.sqrt, self)
 
     def rsqrt(self) -> Self:
         """1 / √x."""
         return compute(fn.rsqrt, self)
 
-    def rsqrt_(self) -> Self:
-        """`rsqrt` in place."""
-        return compute_in_place(fn.rsqrt, self)
-
     def recip(self) -> Self:
         """1 / x."""
         return compute(fn.recip, self)
-
-    def recip_(self) -> Self:
-        """`recip` in place."""
-        return compute_in_place(fn.recip, self)
 
     def gelu(self) -> Self:
         """GELU in its tanh form: x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))."""
         return compute(fn.gelu, self)
 
-    def gelu_(self) -> Self:
-        """`gelu` in place."""
-        return compute_in_place(fn.gelu, self)
-
     def gelu_erf(self) -> Self:
         """The exact GELU: x/2 · (1 + erf(x / √2))."""
         return compute(fn.gelu_erf, self)
-
-    def gelu_erf_(self) -> Self:
-        """`gelu_erf` in place."""
-        return compute_in_place(fn.gelu_erf, self)
 
     def erf(self) -> Self:
         """The error function."""
         return compute(fn.erf, self)
 
-    def erf_(self) -> Self:
-        """`erf` in place."""
-        return compute_in_place(fn.erf, self)
-
     def relu(self) -> Self:
         """max(x, 0), whose gradient at 0 is 0."""
         return compute(fn.relu, self)
-
-    def relu_(self) -> Self:
-        """`relu` in place."""
-        return compute_in_place(fn.relu, self)
 
     def silu(self) -> Self:
         """x · sigmoid(x)."""
         return compute(fn.silu, self)
 
-    def silu_(self) -> Self:
-        """`silu` in place."""
-        return compute_in_place(fn.silu, self)
-
     def sigmoid(self) -> Self:
         """1 / (1 + e⁻ˣ)."""
         return compute(fn.sigmoid, self)
-
-    def sigmoid_(self) -> Self:
-        """`sigmoid` in place."""
-        return compute_in_place(fn.sigmoid, self)
 
     def floor(self) -> Self:
         """The nearest whole number at or below x."""
         return compute(fn.floor, self)
 
-    def floor_(self) -> Self:
-        """`floor` in place."""
-        return compute_in_place(fn.floor, self)
-
     def ceil(self) -> Self:
         """The nearest whole number at or above x."""
         return compute(fn.ceil, self)
-
-    def ceil_(self) -> Self:
-        """`ceil` in place."""
-        return compute_in_place(fn.ceil, self)
 
     def round(self) -> Self:
         """The nearest whole number. Halves go to the even one."""
         return compute(fn.round_, self)
 
-    def round_(self) -> Self:
-        """`round` in place."""
-        return compute_in_place(fn.round_, self)
+    exp_ = _in_place("exp", fn.exp)
+    ln_ = _in_place("ln", fn.ln)
+    log_ = _in_place("log", fn.ln)
+    sin_ = _in_place("sin", fn.sin)
+    cos_ = _in_place("cos", fn.cos)
+    tanh_ = _in_place("tanh", fn.tanh)
+    sqr_ = _in_place("sqr", fn.sqr)
+    sqrt_ = _in_place("sqrt", fn.sqrt)
+    rsqrt_ = _in_place("rsqrt", fn.rsqrt)
+    recip_ = _in_place("recip", fn.recip)
+    gelu_ = _in_place("gelu", fn.gelu)
+    gelu_erf_ = _in_place("gelu_erf", fn.gelu_erf)
+    erf_ = _in_place("erf", fn.erf)
+    relu_ = _in_place("relu", fn.relu)
+    silu_ = _in_place("silu", fn.silu)
+    sigmoid_ = _in_place("sigmoid", fn.sigmoid)
+    floor_ = _in_place("floor", fn.floor)
+    ceil_ = _in_place("ceil", fn.ceil)
+    round_ = _in_place("round", fn.round_)
 
     def leaky_relu(self, negative_slope: float = 0.01) -> Self:
         """x where it is above 0, else x · negative_slope."""

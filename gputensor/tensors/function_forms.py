@@ -1,12 +1,11 @@
 """Ops as functions. Those of two tensors broadcast."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Shape
+from gputensor.core.tensor import published
 from gputensor.ops import matmul as matmul_op
 from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor, result_of
 from gputensor.ops.indexing import joining
@@ -16,6 +15,7 @@ from gputensor.ops.pointwise.expression import ScalarOp
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
 T = TypeVar("T", bound=Tensor)
+T_co = TypeVar("T_co", covariant=True)
 N = TypeVar("N", FloatTensor, IntTensor)
 
 
@@ -87,89 +87,34 @@ def _given(op: str, x: T) -> T:
     return x
 
 
-def exp(x: FloatTensor) -> FloatTensor:
-    """`x.exp()`."""
-    return _given("exp", x).exp()
+class _OfFloats(Protocol[T_co]):
+    def __call__(self, x: FloatTensor) -> T_co: ...
 
 
-def log(x: FloatTensor) -> FloatTensor:
-    """`x.log()`."""
-    return _given("log", x).log()
+def _method_as_function(name: str) -> Any:
+    def function(x: FloatTensor) -> Any:
+        return getattr(_given(name, x), name)()
+
+    return published(function, __name__, name, f"`x.{name}()`.")
 
 
-def sin(x: FloatTensor) -> FloatTensor:
-    """`x.sin()`."""
-    return _given("sin", x).sin()
-
-
-def cos(x: FloatTensor) -> FloatTensor:
-    """`x.cos()`."""
-    return _given("cos", x).cos()
-
-
-def tanh(x: FloatTensor) -> FloatTensor:
-    """`x.tanh()`."""
-    return _given("tanh", x).tanh()
-
-
-def sqrt(x: FloatTensor) -> FloatTensor:
-    """`x.sqrt()`."""
-    return _given("sqrt", x).sqrt()
-
-
-def rsqrt(x: FloatTensor) -> FloatTensor:
-    """`x.rsqrt()`."""
-    return _given("rsqrt", x).rsqrt()
-
-
-def sigmoid(x: FloatTensor) -> FloatTensor:
-    """`x.sigmoid()`."""
-    return _given("sigmoid", x).sigmoid()
-
-
-def relu(x: FloatTensor) -> FloatTensor:
-    """`x.relu()`."""
-    return _given("relu", x).relu()
-
-
-def erf(x: FloatTensor) -> FloatTensor:
-    """`x.erf()`."""
-    return _given("erf", x).erf()
-
-
-def floor(x: FloatTensor) -> FloatTensor:
-    """`x.floor()`."""
-    return _given("floor", x).floor()
-
-
-def ceil(x: FloatTensor) -> FloatTensor:
-    """`x.ceil()`."""
-    return _given("ceil", x).ceil()
-
-
-def log1p(x: FloatTensor) -> FloatTensor:
-    """`x.log1p()`."""
-    return _given("log1p", x).log1p()
-
-
-def expm1(x: FloatTensor) -> FloatTensor:
-    """`x.expm1()`."""
-    return _given("expm1", x).expm1()
-
-
-def isnan(x: FloatTensor) -> BoolTensor:
-    """`x.isnan()`."""
-    return _given("isnan", x).isnan()
-
-
-def isinf(x: FloatTensor) -> BoolTensor:
-    """`x.isinf()`."""
-    return _given("isinf", x).isinf()
-
-
-def isfinite(x: FloatTensor) -> BoolTensor:
-    """`x.isfinite()`."""
-    return _given("isfinite", x).isfinite()
+exp: _OfFloats[FloatTensor] = _method_as_function("exp")
+log: _OfFloats[FloatTensor] = _method_as_function("log")
+sin: _OfFloats[FloatTensor] = _method_as_function("sin")
+cos: _OfFloats[FloatTensor] = _method_as_function("cos")
+tanh: _OfFloats[FloatTensor] = _method_as_function("tanh")
+sqrt: _OfFloats[FloatTensor] = _method_as_function("sqrt")
+rsqrt: _OfFloats[FloatTensor] = _method_as_function("rsqrt")
+sigmoid: _OfFloats[FloatTensor] = _method_as_function("sigmoid")
+relu: _OfFloats[FloatTensor] = _method_as_function("relu")
+erf: _OfFloats[FloatTensor] = _method_as_function("erf")
+floor: _OfFloats[FloatTensor] = _method_as_function("floor")
+ceil: _OfFloats[FloatTensor] = _method_as_function("ceil")
+log1p: _OfFloats[FloatTensor] = _method_as_function("log1p")
+expm1: _OfFloats[FloatTensor] = _method_as_function("expm1")
+isnan: _OfFloats[BoolTensor] = _method_as_function("isnan")
+isinf: _OfFloats[BoolTensor] = _method_as_function("isinf")
+isfinite: _OfFloats[BoolTensor] = _method_as_function("isfinite")
 
 
 def abs(x: N) -> N:

@@ -1,7 +1,5 @@
 """Reads an index expression by NumPy's rules."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache

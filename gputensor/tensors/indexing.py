@@ -69,7 +69,9 @@ def get(x: R, expression: Any) -> R:
     return flip(out, reversed_dims) if reversed_dims else out
 
 
-def _spans_one_dim(indexer: TensorImpl) -> bool:
+def _spans_one_dim(indexer: Any) -> bool:
+    if not isinstance(indexer, TensorImpl):
+        return indexer is not None and indexer is not ...
     return len(indexer.shape) == 1 or not (indexer.shape or is_mask(indexer))
 
 
@@ -80,11 +82,7 @@ def get_each(x: R, indexers: Sequence[Any]) -> R:
         raise IndexRangeError(f"indexes: {len(indexers)} indexers are too many for shape {x.shape}")
     items = [as_indexer("indexes", x, item) for item in indexers]
     for item in items:
-        if (
-            item is None
-            or item is ...
-            or (isinstance(item, TensorImpl) and not _spans_one_dim(item))
-        ):
+        if not _spans_one_dim(item):
             raise ShapeError(
                 "indexes: each indexer must be an int, a slice, or a 1-D mask or list of indices; "
                 "use x[...] for the rest"
@@ -157,11 +155,7 @@ def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> 
 class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
     __slots__ = ()
 
-    def __getitem__(self, key: Any) -> Self:
-        return get(self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        set_(self, key, value)
+    __getitem__, __setitem__ = get, set_
 
     def __iter__(self) -> Iterator[Self]:
         return map(self.get, range(len(self)))

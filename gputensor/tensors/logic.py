@@ -20,7 +20,19 @@ from gputensor.ops.pointwise.arithmetic import (
     pick,
     same_shape,
 )
-from gputensor.ops.pointwise.expression import and_, eq, ge, gt, le, lt, ne, not_, or_, xor
+from gputensor.ops.pointwise.expression import (
+    ScalarOp,
+    and_,
+    eq,
+    ge,
+    gt,
+    le,
+    lt,
+    ne,
+    not_,
+    or_,
+    xor,
+)
 from gputensor.ops.reductions import nonzero, reduce, truth
 from gputensor.tensors.reading import only_element
 
@@ -37,129 +49,105 @@ def _is_numeric(value: object) -> bool:
 class Equality(TensorImpl, Generic[Bools]):
     __slots__ = ()
 
+    def _compare(self, test: ScalarOp, other: object) -> Bools:
+        out: Bools = compare(test, self, other)
+        return out
+
     def eq(self, other: Self) -> Bools:
         """x == other, for equal shapes."""
-        out: Bools = compare(eq, self, same_shape(eq, self, other))
-        return out
+        return self._compare(eq, same_shape(eq, self, other))
 
     def eq_scalar(self, value: Scalar) -> Bools:
         """x == a number."""
-        out: Bools = compare(eq, self, number(eq, value))
-        return out
+        return self._compare(eq, number(eq, value))
 
     def broadcast_eq(self, other: Self) -> Bools:
         """x == other, broadcasting."""
-        out: Bools = compare(eq, self, other)
-        return out
+        return self._compare(eq, other)
 
     def ne(self, other: Self) -> Bools:
         """x != other, for equal shapes."""
-        out: Bools = compare(ne, self, same_shape(ne, self, other))
-        return out
+        return self._compare(ne, same_shape(ne, self, other))
 
     def ne_scalar(self, value: Scalar) -> Bools:
         """x != a number."""
-        out: Bools = compare(ne, self, number(ne, value))
-        return out
+        return self._compare(ne, number(ne, value))
 
     def broadcast_ne(self, other: Self) -> Bools:
         """x != other, broadcasting."""
-        out: Bools = compare(ne, self, other)
-        return out
+        return self._compare(ne, other)
 
     def __eq__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
-        if not _is_numeric(other):
-            return NotImplemented
-        out: Bools = compare(eq, self, other)
-        return out
+        return self._compare(eq, other) if _is_numeric(other) else NotImplemented
 
     def __ne__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
-        if not _is_numeric(other):
-            return NotImplemented
-        out: Bools = compare(ne, self, other)
-        return out
+        return self._compare(ne, other) if _is_numeric(other) else NotImplemented
 
     __hash__ = object.__hash__
 
 
-class Ordering(TensorImpl, Generic[Number, Bools]):
+class Ordering(Equality[Bools], Generic[Number, Bools]):
     __slots__ = ()
 
     def lt(self, other: Self) -> Bools:
         """x < other, for equal shapes."""
-        out: Bools = compare(lt, self, same_shape(lt, self, other))
-        return out
+        return self._compare(lt, same_shape(lt, self, other))
 
     def lt_scalar(self, value: Number) -> Bools:
         """x < a number."""
-        out: Bools = compare(lt, self, number(lt, value))
-        return out
+        return self._compare(lt, number(lt, value))
 
     def broadcast_lt(self, other: Self) -> Bools:
         """x < other, broadcasting."""
-        out: Bools = compare(lt, self, other)
-        return out
+        return self._compare(lt, other)
 
     def le(self, other: Self) -> Bools:
         """x <= other, for equal shapes."""
-        out: Bools = compare(le, self, same_shape(le, self, other))
-        return out
+        return self._compare(le, same_shape(le, self, other))
 
     def le_scalar(self, value: Number) -> Bools:
         """x <= a number."""
-        out: Bools = compare(le, self, number(le, value))
-        return out
+        return self._compare(le, number(le, value))
 
     def broadcast_le(self, other: Self) -> Bools:
         """x <= other, broadcasting."""
-        out: Bools = compare(le, self, other)
-        return out
+        return self._compare(le, other)
 
     def gt(self, other: Self) -> Bools:
         """x > other, for equal shapes."""
-        out: Bools = compare(gt, self, same_shape(gt, self, other))
-        return out
+        return self._compare(gt, same_shape(gt, self, other))
 
     def gt_scalar(self, value: Number) -> Bools:
         """x > a number."""
-        out: Bools = compare(gt, self, number(gt, value))
-        return out
+        return self._compare(gt, number(gt, value))
 
     def broadcast_gt(self, other: Self) -> Bools:
         """x > other, broadcasting."""
-        out: Bools = compare(gt, self, other)
-        return out
+        return self._compare(gt, other)
 
     def ge(self, other: Self) -> Bools:
         """x >= other, for equal shapes."""
-        out: Bools = compare(ge, self, same_shape(ge, self, other))
-        return out
+        return self._compare(ge, same_shape(ge, self, other))
 
     def ge_scalar(self, value: Number) -> Bools:
         """x >= a number."""
-        out: Bools = compare(ge, self, number(ge, value))
-        return out
+        return self._compare(ge, number(ge, value))
 
     def broadcast_ge(self, other: Self) -> Bools:
         """x >= other, broadcasting."""
-        out: Bools = compare(ge, self, other)
-        return out
+        return self._compare(ge, other)
 
     def __lt__(self, other: Self | Number) -> Bools:
-        out: Bools = compare(lt, self, other)
-        return out
+        return self._compare(lt, other)
 
     def __le__(self, other: Self | Number) -> Bools:
-        out: Bools = compare(le, self, other)
-        return out
+        return self._compare(le, other)
 
     def __gt__(self, other: Self | Number) -> Bools:
-        out: Bools = compare(gt, self, other)
-        return out
+        return self._compare(gt, other)
 
     def __ge__(self, other: Self | Number) -> Bools:
-        out: Bools = compare(ge, self, other)
-        return out
+        return self._compare(ge, other)
 
 
 T = TypeVar("T", bound=TensorImpl)
@@ -247,14 +235,8 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
     def __xor__(self, other: Self | bool) -> Self:
         return compute(xor, self, other)
 
-    def __rand__(self, other: bool) -> Self:
-        return self & other
-
-    def __ror__(self, other: bool) -> Self:
-        return self | other
-
-    def __rxor__(self, other: bool) -> Self:
-        return self ^ other
+    __invert__ = not_
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __iand__(self, other: Self | bool) -> Self:
         return compute_in_place(and_, self, other)
@@ -264,6 +246,3 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
 
     def __ixor__(self, other: Self | bool) -> Self:
         return compute_in_place(xor, self, other)
-
-    def __invert__(self) -> Self:
-        return self.not_()

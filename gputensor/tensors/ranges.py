@@ -7,14 +7,23 @@ from collections.abc import Sequence
 from typing import Any, TypeVar, Unpack, overload
 
 from gputensor.core.device import DeviceLike, usable_device
-from gputensor.core.dtypes import DType, DTypeLike, Kind, f32
-from gputensor.core.errors import KindError
+from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, f32, f64, i64
+from gputensor.core.errors import ArgumentError, KindError, ShapeError
+from gputensor.core.layout import Layout
+from gputensor.ops import checks
 from gputensor.ops.checks import as_size, describe, dtype_of_kind, dtype_of_numbers
 from gputensor.ops.indexing import joining
+from gputensor.ops.indexing.writes import embed_in_zeros
+from gputensor.ops.pointwise.elementwise import generate
+from gputensor.ops.pointwise.expression import Expr, pick, position
 from gputensor.tensors.creation import Options, as_leaf, dtype_or, tensor
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 
 T = TypeVar("T", bound=Tensor)
+
+
+def _arange(start: Expr, step: Expr) -> Expr:
+    return start + position * step
 
 
 @overload
@@ -66,8 +75,26 @@ def arange(
     if end is None:
         start, end = 0, start
     chosen = dtype_or(dtype_of_numbers(start, end, step, 0), dtype)
-    made = joining.arange(start, end, step, chosen, usable_device(device))
+    if chosen.kind is Kind.BOOL:
+        raise KindError("arange: needs a Float or Int dtype, not bool")
+    working: AnyDType = i64 if chosen.kind is Kind.INT else f64
+    start, end, step = (checks.as_scalar("arange", working, n, False) for n in (start, end, step))
+    if step == 0 or not all(abs(n) < math.inf for n in (start, end, step)):
+        raise ArgumentError(f"arange: cannot count from {start} to {end} in steps of {step}")
+    steps = -((start - end) // step) if working is i64 else (end - start) / step
+    (count,) = checks.as_shape("arange", math.ceil(min(max(steps, 0), 2**63)))
+    if working is i64:
+        for bound in (start, start + (count - 1) * step) if count else ():
+            if bound not in chosen._int_range:
+                raise checks.out_of_range("arange", bound, chosen)
+        step = (step + 2**63) % 2**64 - 2**63  # Ints wrap, so this is the same step
+    made = generate(_arange, (count,), chosen, usable_device(device), start, step, working=working)
     return as_leaf("arange", made, requires_grad)
+
+
+def _linspace(start: Expr, stop: Expr, step: Expr, last: Expr) -> Expr:
+    """Each half counts from its own end, so both ends are exact."""
+    return pick(2 * position <= last, start + position * step, stop - (last - position) * step)
 
 
 def linspace(
@@ -81,7 +108,10 @@ def linspace(
 ) -> FloatTensor:
     """n evenly spaced Floats, with both ends."""
     chosen = dtype_of_kind("linspace", dtype_or(f32, dtype), Kind.FLOAT)
-    made = joining.linspace(start, stop, n, chosen, usable_device(device))
+    start, stop = (checks.as_scalar("linspace", f64, end) for end in (start, stop))
+    last = as_size("linspace", "n", n) - 1
+    numbers = start, stop, (stop - start) / max(last, 1), last
+    made = generate(_linspace, (last + 1,), chosen, usable_device(device), *numbers, working=f64)
     out: FloatTensor = as_leaf("linspace", made, requires_grad)
     return out
 
@@ -198,7 +228,13 @@ def diag(
 ) -> Any:
     """A square matrix with these values on its diagonal. From a tensor it is differentiable."""
     if isinstance(values, Tensor):
-        made = joining.diagonal_matrix(values.to(device, dtype))
+        x: Tensor = values.to(device, dtype)
     else:
-        made = joining.diagonal_matrix(tensor(values, dtype=dtype, device=device))
+        x = tensor(values, dtype=dtype, device=device)
+    if x.rank != 1:
+        raise ShapeError(
+            f"diag: needs a list of values, not shape {x.shape}; "
+            "for the diagonal of a matrix use gt.einsum('ii->i', x)"
+        )
+    made = embed_in_zeros(x, Layout(x.shape, (len(x) + 1,), 0), x.shape * 2)
     return made if made._node else as_leaf("diag", made, requires_grad)

@@ -1,19 +1,11 @@
 """Functions that make random tensors. A seed gives the same draws on every device."""
 
-from __future__ import annotations
-
 from typing import Any, TypedDict, Unpack, overload
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
 from gputensor.core.errors import KindError
-from gputensor.ops.checks import (
-    ShapeLike,
-    as_shape,
-    as_size,
-    dtype_of_kind,
-    python_number,
-)
+from gputensor.ops.checks import ShapeLike, as_shape, as_size, dtype_of_kind, python_number
 from gputensor.ops.generator import Draws, Generator, as_generator, weighted_indices
 from gputensor.tensors.creation import as_leaf, dtype_or
 from gputensor.tensors.kinds import FloatTensor, IntTensor

@@ -180,3 +180,8 @@ def test_identity():
 def test_refusals(misuse, message):
     with pytest.raises(gt.KindError, match=message):
         misuse(sym.variable([1.0]))
+
+
+def test_a_shape_serves_as_indices():
+    sizes = sym.zeros((2, 1)).shape()
+    assert sym.constant([5.0, 6.0, 7.0]).index_select(sizes, 0).eval().tolist() == [7, 6]

@@ -249,3 +249,10 @@ def test_a_refused_copy_leaves_a_meta_tensor_meta():
 def test_a_list_keeps_the_precision_of_its_f64_values(data):
     made, expected = gt.tensor(data).numpy(), torch.tensor(data).numpy()
     assert made.dtype == expected.dtype and made.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "function", [gt.relu, gt.from_vec_u8, gt.FloatTensor.log_, gt.Tensor.as_f16, gt.Tensor.is_bool]
+)
+def test_functions_that_a_factory_made_can_be_pickled(function):
+    assert pickle.loads(pickle.dumps(function)) is function

@@ -38,6 +38,9 @@ INFERRED = {
         "gt.GradStore().global_norm()",
         "gt.value_and_grad(lambda x: x.sum())(floats)[0]",
         "unknown.into_float()",
+        "unknown.as_f32() or floats",
+        "gt.exp(x=floats).relu_() ** 2",
+        "gt.from_vec_f64([1.0], 1, requires_grad=True)",
         "gt.models.load('name', expect=gt.models.ResNet)(floats)",
     ],
     gt.IntTensor: [
@@ -50,6 +53,8 @@ INFERRED = {
         "floats.argmax()",
         "floats.sort()[1]",
         "mask.nonzero()",
+        "unknown.as_u8() or abs(ints[0])",
+        "gt.from_vec_u8([1], 1)",
         "floats.to(gt.u8)",
         "gt.randint(0, 3, 2)",
     ],
@@ -60,12 +65,17 @@ INFERRED = {
         "ints == ints",
         "~mask & floats.isnan()",
         "mask.any(0)",
+        "True & gt.isnan(floats)",
     ],
     gt.Tensor: ["gt.tensor(np.zeros(3))", "gt.zeros(3, dtype='i32')", "unknown.reshape(-1)"],
 }
 
 REJECTED = [
     "ints.exp()",
+    "ints.exp_()",
+    "ints**0.5",
+    "unknown.as_f32().sum()",
+    "gt.from_vec_i32([1.5], 1)",
     "floats + ints",
     "ints * floats",
     "mask.backward()",

@@ -38,11 +38,9 @@ def aligned_bytes(nbytes: int) -> Bytes:
     return room[start : start + nbytes]
 
 
-# Hands host memory to whatever carries it between processes.
-
-
 @computes(Collective)
 def collective(primitive: Collective, x: Array, out: Array) -> None:
+    """Hands host memory to whatever carries it between processes."""
     primitive.carrier(primitive, x.ctypes.data, out.ctypes.data)
 
 

@@ -15,15 +15,10 @@ from numpy.lib.stride_tricks import as_strided
 from gputensor.backends.cpu.arrays import computes
 from gputensor.backends.cpu.matmul import matmul
 from gputensor.backends.cpu.threads import cut, in_parallel
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Array
 from gputensor.core.layout import ceil_div
-from gputensor.core.primitives import (
-    Axis,
-    Convolution,
-    ConvolutionWeightGradient,
-    Matmul,
-    TransposedConvolution,
-)
+from gputensor.core.primitives import Axis
 
 # A block's matrix fits the cache, unless it would then have too few rows to be worth BLAS's copy
 # of the weights.
@@ -37,17 +32,17 @@ _MOST_PARTS = 32
 Block = tuple[slice, ...]  # of the images, their rows and their columns
 
 
-@computes(Convolution)
-def convolution(primitive: Convolution, image: Array, weight: Array, *rest: Array) -> None:
+@computes(prims.Convolution)
+def convolution(primitive: prims.Convolution, image: Array, weight: Array, *rest: Array) -> None:
     axes, groups, _ = primitive.geometry
     *bias, features = rest
     taps = _in_groups(weight, groups).transpose(0, 3, 4, 2, 1)
     _correlate(_pixels(image), taps, bias, _pixels(features), axes)
 
 
-@computes(TransposedConvolution)
+@computes(prims.TransposedConvolution)
 def transposed_convolution(
-    primitive: TransposedConvolution, features: Array, weight: Array, *rest: Array
+    primitive: prims.TransposedConvolution, features: Array, weight: Array, *rest: Array
 ) -> None:
     axes, groups, _ = primitive.geometry
     *bias, image = rest
@@ -61,9 +56,9 @@ def transposed_convolution(
             out[...] = bias[0] if bias else 0
 
 
-@computes(ConvolutionWeightGradient)
+@computes(prims.ConvolutionWeightGradient)
 def weight_gradient(
-    primitive: ConvolutionWeightGradient, image: Array, features: Array, weight: Array
+    primitive: prims.ConvolutionWeightGradient, image: Array, features: Array, weight: Array
 ) -> None:
     axes, groups, _ = primitive.geometry
     image, features, out = _pixels(image), _pixels(features), _in_groups(weight, groups)
@@ -97,7 +92,7 @@ def _total(terms: Iterable[Array]) -> Array:
 def _multiply(a: Array, b: Array, out: Array, alone: bool) -> None:
     """A product that has no others beside it is cut into tiles for the threads."""
     if alone:
-        matmul(Matmul(allow_tf32=False), a, b, out)
+        matmul(prims.Matmul(allow_tf32=False), a, b, out)
     else:
         np.matmul(a, b, out)
 

@@ -10,16 +10,9 @@ import numpy as np
 from gputensor.backends.cpu.arrays import computes, dense, store, widen, workspace
 from gputensor.backends.cpu.reductions import column_sums, row_dot, row_sums
 from gputensor.backends.cpu.threads import by_rows, in_parallel
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Array
 from gputensor.core.layout import Shape
-from gputensor.core.primitives import (
-    CenteredSums,
-    LayerNorm,
-    LayerNormBackward,
-    Moments,
-    RmsNorm,
-    RmsNormBackward,
-)
 
 # RMS and layer norm, a block of rows at a time so that their passes stay in the cache.
 
@@ -29,8 +22,8 @@ def _inverse_rms(x: Array, eps: float) -> Array:
     return scale
 
 
-@computes(RmsNorm)
-def rms_norm(primitive: RmsNorm, x: Array, weight: Array, out: Array, eps: float) -> None:
+@computes(prims.RmsNorm)
+def rms_norm(primitive: prims.RmsNorm, x: Array, weight: Array, out: Array, eps: float) -> None:
     def of_rows(x: Array, out: Array) -> None:
         x = dense(x)
         normed = np.multiply(x, _inverse_rms(x, eps), workspace(out))
@@ -39,9 +32,9 @@ def rms_norm(primitive: RmsNorm, x: Array, weight: Array, out: Array, eps: float
     by_rows(of_rows, x, out)
 
 
-@computes(RmsNormBackward)
+@computes(prims.RmsNormBackward)
 def rms_norm_backward(
-    primitive: RmsNormBackward, grad: Array, x: Array, weight: Array, *rest: Any
+    primitive: prims.RmsNormBackward, grad: Array, x: Array, weight: Array, *rest: Any
 ) -> None:
     *addend, x_grad, weight_grad, eps = rest
 
@@ -75,8 +68,8 @@ def _normalized(x: Array, eps: float, out: Array) -> tuple[Array, Array]:
     return normed, scale
 
 
-@computes(LayerNorm)
-def layer_norm(primitive: LayerNorm, x: Array, *rest: Any) -> None:
+@computes(prims.LayerNorm)
+def layer_norm(primitive: prims.LayerNorm, x: Array, *rest: Any) -> None:
     *parameters, out, eps = rest
     parameters = [widen(values) for values in parameters]
 
@@ -92,8 +85,10 @@ def layer_norm(primitive: LayerNorm, x: Array, *rest: Any) -> None:
     by_rows(of_rows, x, out)
 
 
-@computes(LayerNormBackward)
-def layer_norm_backward(primitive: LayerNormBackward, grad: Array, x: Array, *rest: Any) -> None:
+@computes(prims.LayerNormBackward)
+def layer_norm_backward(
+    primitive: prims.LayerNormBackward, grad: Array, x: Array, *rest: Any
+) -> None:
     optional_count = primitive.weighted + primitive.adds
     optional, (grad_x, *wanted, eps) = rest[:optional_count], rest[optional_count:]
     weight, addend = optional[: primitive.weighted], optional[primitive.weighted :]
@@ -152,8 +147,10 @@ def _sums(products: Callable[..., Sequence[Sequence[Array]]], dims: Shape, *arra
     return np.expand_dims(totals, [dim + 1 for dim in dims])
 
 
-@computes(Moments)
-def moments(primitive: Moments, x: Array, center: Array, residual: Array, variance: Array) -> None:
+@computes(prims.Moments)
+def moments(
+    primitive: prims.Moments, x: Array, center: Array, residual: Array, variance: Array
+) -> None:
     def distances(x: Array, center: Array) -> Sequence[Sequence[Array]]:
         distance = x - center
         return [distance], [distance, distance]
@@ -164,8 +161,8 @@ def moments(primitive: Moments, x: Array, center: Array, residual: Array, varian
     variance[...] = np.maximum(mean_square - rest[0] ** 2, 0)
 
 
-@computes(CenteredSums)
+@computes(prims.CenteredSums)
 def centered_sums(
-    primitive: CenteredSums, grad: Array, x: Array, center: Array, out: Array
+    primitive: prims.CenteredSums, grad: Array, x: Array, center: Array, out: Array
 ) -> None:
     out[...] = _sums(lambda g, x, c: ([g], [g, x - c]), primitive.dims, grad, x, center)

@@ -4,11 +4,20 @@ The loss of a half-precision input is f32, and Float targets and weights beside 
 `reduction` is "mean", "sum", or "none" for each element's own loss.
 """
 
+import math
 from typing import Literal, TypeAlias
 
+import numpy as np
+
+from gputensor.core.dtypes import Kind, f64
+from gputensor.core.errors import ArgumentError
+from gputensor.ops import checks
 from gputensor.ops.nn import cross_entropy as class_ops
 from gputensor.ops.nn import linear_cross_entropy as linear_ops
-from gputensor.ops.nn import losses as ops
+from gputensor.ops.nn.cross_entropy import check_reduction, reduced, times_or_zero
+from gputensor.ops.pointwise import functions as fn
+from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.expression import Expr, Formula, ScalarOp, eq, pick
 from gputensor.tensors import FloatTensor, IntTensor
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -79,32 +88,102 @@ def nll_loss(
     return class_ops.nll_loss(input, target, weight, ignore_index, reduction)
 
 
+def _loss(
+    op: str,
+    formula: Formula,
+    x: FloatTensor,
+    target: FloatTensor,
+    reduction: str,
+    *numbers: float,
+    **weights: FloatTensor | None,
+) -> FloatTensor:
+    """Reduces `formula(x, target, *numbers, *weights)`, in which a missing weight is 1."""
+    checks.check_tensor(op, x, Kind.FLOAT)
+    checks.check_companion(op, x, target, "the target")
+    checks.check_same_shape(op, x, target, "reshape the target, or broadcast_as if that is meant")
+    check_reduction(op, reduction)
+    for name, weight in weights.items():
+        if weight is not None:
+            checks.check_companion(op, x, weight, f"the {name}")
+            checks.check_broadcasts_to(op, weight.shape, x.shape)
+    factors = [1.0 if weight is None else weight for weight in weights.values()]
+    return reduced(apply(formula, x, target, *numbers, *factors, dtype=x.dtype._compute), reduction)
+
+
+def _mse_loss(x: Expr, target: Expr) -> Expr:
+    return fn.sqr(x - target)
+
+
 def mse_loss(
     input: FloatTensor, target: FloatTensor, *, reduction: Reduction = "mean"
 ) -> FloatTensor:
     """(input - target)². The shapes must be equal: nothing is broadcast."""
-    return ops.mse_loss(input, target, reduction)
+    return _loss("mse_loss", _mse_loss, input, target, reduction)
+
+
+def _l1_loss(x: Expr, target: Expr) -> Expr:
+    return fn.abs_(x - target)
 
 
 def l1_loss(
     input: FloatTensor, target: FloatTensor, *, reduction: Reduction = "mean"
 ) -> FloatTensor:
     """|input - target|, for equal shapes."""
-    return ops.l1_loss(input, target, reduction)
+    return _loss("l1_loss", _l1_loss, input, target, reduction)
+
+
+def _smooth_l1_loss(x: Expr, target: Expr, beta: Expr) -> Expr:
+    error = x - target
+    near = fn.abs_(error) < beta
+    # Masked first, or an infinite error would put NaN in the gradient through the unused branch.
+    return pick(near, 0.5 * fn.sqr(pick(near, error, 0)) / beta, fn.abs_(error) - 0.5 * beta)
 
 
 def smooth_l1_loss(
     input: FloatTensor, target: FloatTensor, *, reduction: Reduction = "mean", beta: float = 1.0
 ) -> FloatTensor:
     """d² / (2 * beta) where d < beta, else d - beta / 2, with d = |input - target|."""
-    return ops.smooth_l1_loss(input, target, reduction, beta)
+    op = "smooth_l1_loss"
+    beta = checks.as_scalar(op, f64, beta)
+    if not 0 <= beta < math.inf:
+        raise ArgumentError(f"{op}: beta must be finite and at least 0, not {beta}")
+    if beta == 0:
+        return _loss(op, _l1_loss, input, target, reduction)
+    return _loss(op, _smooth_l1_loss, input, target, reduction, beta)
+
+
+def _huber_loss(x: Expr, target: Expr, delta: Expr) -> Expr:
+    return delta * _smooth_l1_loss(x, target, delta)
 
 
 def huber_loss(
     input: FloatTensor, target: FloatTensor, *, reduction: Reduction = "mean", delta: float = 1.0
 ) -> FloatTensor:
     """d² / 2 where d < delta, else delta * (d - delta / 2), with d = |input - target|."""
-    return ops.huber_loss(input, target, reduction, delta)
+    delta = checks.as_scalar("huber_loss", f64, delta)
+    if not 0 < delta < math.inf:
+        raise ArgumentError(f"huber_loss: delta must be finite and above 0, not {delta}")
+    return _loss("huber_loss", _huber_loss, input, target, reduction, delta)
+
+
+# Logarithms that stop at -100. Their slopes stop at 1e12, so a saturated probability still learns.
+_FLOORED = "tl.maximum(libdevice.%s({0}), -100.0, propagate_nan=tl.PropagateNan.ALL)"
+_floored_ln = ScalarOp(
+    "floored_ln",
+    lambda x: np.maximum(np.log(x), -100),
+    _FLOORED % "log",
+    derivative=lambda g, y, x: (g / fn.clamp_min(x, 1e-12),),
+)
+_floored_log1p = ScalarOp(
+    "floored_log1p",
+    lambda x: np.maximum(np.log1p(x), -100),
+    _FLOORED % "log1p",
+    derivative=lambda g, y, x: (g / fn.clamp_min(1 + x, 1e-12),),
+)
+
+
+def _binary_cross_entropy(p: Expr, target: Expr, weight: Expr) -> Expr:
+    return weight * ((target - 1) * _floored_log1p(-p) - target * _floored_ln(p))
 
 
 def binary_cross_entropy(
@@ -120,7 +199,13 @@ def binary_cross_entropy(
     and an input outside 0 to 1 gives NaN. After a sigmoid, `binary_cross_entropy_with_logits` is
     more accurate.
     """
-    return ops.binary_cross_entropy(input, target, weight, reduction)
+    op = "binary_cross_entropy"
+    return _loss(op, _binary_cross_entropy, input, target, reduction, weight=weight)
+
+
+def _binary_cross_entropy_with_logits(x: Expr, target: Expr, weight: Expr, positive: Expr) -> Expr:
+    if_true = times_or_zero(positive * target, fn.softplus(-x))
+    return weight * (if_true + times_or_zero(1 - target, fn.softplus(x)))
 
 
 def binary_cross_entropy_with_logits(
@@ -135,7 +220,16 @@ def binary_cross_entropy_with_logits(
 
     `input` and `target` have one shape, which both weights broadcast to. No logit overflows.
     """
-    return ops.binary_cross_entropy_with_logits(input, target, weight, reduction, pos_weight)
+    op, formula = "binary_cross_entropy_with_logits", _binary_cross_entropy_with_logits
+    return _loss(op, formula, input, target, reduction, weight=weight, pos_weight=pos_weight)
+
+
+def _kl_div(x: Expr, target: Expr) -> Expr:
+    return times_or_zero(target, fn.ln(pick(eq(target, 0), 1, target)) - x)
+
+
+def _kl_div_of_logs(x: Expr, target: Expr) -> Expr:
+    return fn.exp(target) * pick(eq(target, -math.inf), 0, target - x)
 
 
 def kl_div(
@@ -150,4 +244,8 @@ def kl_div(
     `input` holds log probabilities, and so does `target` if `log_target`. The mean divergence of a
     batch is "batchmean", the sum over the size of dim 0; "mean" divides by the number of elements.
     """
-    return ops.kl_div(input, target, reduction, log_target)
+    check_reduction("kl_div", reduction, "batchmean")
+    formula = _kl_div_of_logs if log_target else _kl_div
+    if reduction != "batchmean":
+        return _loss("kl_div", formula, input, target, reduction)
+    return _loss("kl_div", formula, input, target, "sum") / (input.shape[0] if input.shape else 1)

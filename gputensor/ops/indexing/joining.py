@@ -7,15 +7,15 @@ from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core.device import Device
-from gputensor.core.dtypes import AnyDType, Kind, bool_, f64, i64
+from gputensor.core.dtypes import AnyDType, bool_, i64
 from gputensor.core.errors import ArgumentError, KindError, ShapeError
-from gputensor.core.layout import Layout, Shape, TensorSpec, row_major, spec_of
+from gputensor.core.layout import Shape, TensorSpec, row_major, spec_of
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R, as_int, as_scalar, as_shape, as_size, out_of_range
+from gputensor.ops.checks import R, as_int
 from gputensor.ops.indexing import views
-from gputensor.ops.indexing.writes import assign, embed_in_zeros, store
+from gputensor.ops.indexing.writes import assign, store
 from gputensor.ops.op import Op
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, copy, filled, generate
@@ -111,7 +111,7 @@ def _width_pairs(x: TensorImpl, widths: Any) -> list[list[int]]:
     return [[checks.as_size("pad", "a width", width) for width in pair] for pair in widths]
 
 
-# Ranges, identities and triangles.
+# Constants whose elements follow from their position.
 
 
 def _position() -> Expr:
@@ -122,39 +122,6 @@ def positions(shape: Shape, like: TensorImpl) -> TensorImpl:
     """Each element's row-major number, on the device of `like`."""
     out: TensorImpl = generate(_position, shape, i64, like.device, meta=like.is_meta)
     return out
-
-
-def _arange(start: Expr, step: Expr) -> Expr:
-    return start + position * step
-
-
-def arange(start: Any, end: Any, step: Any, dtype: AnyDType, device: Device) -> Any:
-    if dtype.kind is Kind.BOOL:
-        raise KindError("arange: needs a Float or Int dtype, not bool")
-    working: AnyDType = i64 if dtype.kind is Kind.INT else f64
-    start, end, step = (as_scalar("arange", working, n, False) for n in (start, end, step))
-    if step == 0 or not all(abs(n) < math.inf for n in (start, end, step)):
-        raise ArgumentError(f"arange: cannot count from {start} to {end} in steps of {step}")
-    steps = -((start - end) // step) if working is i64 else (end - start) / step
-    (count,) = as_shape("arange", math.ceil(min(max(steps, 0), 2**63)))
-    if working is i64:
-        for bound in (start, start + (count - 1) * step) if count else ():
-            if bound not in dtype._int_range:
-                raise out_of_range("arange", bound, dtype)
-        step = (step + 2**63) % 2**64 - 2**63  # Ints wrap, so this is the same step
-    return generate(_arange, (count,), dtype, device, start, step, working=working)
-
-
-def _linspace(start: Expr, stop: Expr, step: Expr, last: Expr) -> Expr:
-    """Each half counts from its own end, so both ends are exact."""
-    return pick(2 * position <= last, start + position * step, stop - (last - position) * step)
-
-
-def linspace(start: Any, stop: Any, n: Any, dtype: AnyDType, device: Device) -> Any:
-    start, stop = as_scalar("linspace", f64, start), as_scalar("linspace", f64, stop)
-    last = as_size("linspace", "n", n) - 1
-    step = (stop - start) / max(last, 1)
-    return generate(_linspace, (last + 1,), dtype, device, start, stop, step, last, working=f64)
 
 
 def _band(columns: Expr, lowest: Expr, highest: Expr) -> Expr:
@@ -184,13 +151,3 @@ def triangle(op: str, x: R, k: int) -> R:
     lowest, highest = (-math.inf, k) if op == "tril" else (k, math.inf)
     kept: R = band((x.shape[-2], x.shape[-1]), lowest, highest, bool_, x.device, x.is_meta)
     return apply(pick, kept, x, 0, working=x.dtype)
-
-
-def diagonal_matrix(values: TensorImpl) -> Any:
-    if len(values.shape) != 1:
-        raise ShapeError(
-            f"diag: needs a list of values, not shape {values.shape}; "
-            "for the diagonal of a matrix use gt.einsum('ii->i', x)"
-        )
-    (n,) = values.shape
-    return embed_in_zeros(values, Layout((n,), (n + 1,), 0), (n, n))

@@ -3,38 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, Scalar
 from gputensor.core.errors import AutogradError, MetaTensorError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import SliceGrad, is_stale, record_vjp, tracked
-from gputensor.core.layout import (
-    Layout,
-    Shape,
-    broadcast,
-    is_contiguous,
-    may_overlap,
-    overlaps_itself,
-    row_major,
-    span,
-)
+from gputensor.core.layout import Layout, Shape, is_contiguous, overlaps_itself, row_major, span
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_operand, check_broadcasts_to, check_same_device
 from gputensor.ops.indexing.views import select
 from gputensor.ops.op import InPlace
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import (
-    FIRST_ARGUMENT,
-    RESULT,
-    Pointwise,
-    apply,
-    contiguous,
-    copy,
-    filled,
-    separate,
-)
-from gputensor.ops.pointwise.expression import Formula, lower
+from gputensor.ops.pointwise.elementwise import Pointwise, apply, contiguous, copy, filled, separate
+from gputensor.ops.pointwise.expression import FIRST_ARGUMENT, RESULT, Formula, lower
 
 
 def check_writable(op: str, target: TensorImpl) -> None:
@@ -70,9 +53,9 @@ def begin_write(
 
 
 def _is_disturbed(source: Layout, target: Layout, elementwise: bool) -> bool:
-    if elementwise and (source is target or broadcast(source, target.shape) == target):
+    if elementwise and (source is target or layouts.broadcast(source, target.shape) == target):
         return False
-    return may_overlap(source, target)
+    return layouts.may_overlap(source, target)
 
 
 class Store(InPlace):
@@ -88,17 +71,14 @@ class Store(InPlace):
         return inputs[: self.count]
 
     def write(self, *inputs: Any) -> None:
-        targets, (tensors, scalars, signature) = (
-            inputs[: self.count],
-            separate(inputs[self.count :]),
-        )
+        targets = inputs[: self.count]
+        tensors, scalars, signature = separate(inputs[self.count :])
         for tensor in tensors:
             check_broadcasts_to(self.name, tensor._layout.shape, targets[0]._layout.shape)
         dtypes = tuple([target._dtype for target in targets])
         lowered = lower(self.formula, signature, self.working, dtypes, self.guarded)
-        dispatch(
-            lowered.primitive, begin_write(self.name, targets, tensors, True), targets, scalars
-        )
+        sources = begin_write(self.name, targets, tensors, True)
+        dispatch(lowered.primitive, sources, targets, scalars)
 
 
 def store(
@@ -110,11 +90,8 @@ def store(
     guarded: bool = False,
 ) -> None:
     """Write a formula's results into tensors of one shape, unseen by the graph."""
-    bind(
-        Store(op, formula, len(targets), working or targets[0]._dtype, guarded),
-        *targets,
-        *arguments,
-    )
+    write = Store(op, formula, len(targets), working or targets[0]._dtype, guarded)
+    bind(write, *targets, *arguments)
 
 
 def write_is_recorded(op: str, x: TensorImpl, sources: Sequence[Any]) -> bool:
@@ -226,7 +203,7 @@ def record_write(op: str, x: TensorImpl, region: Layout, value: TensorImpl | Sca
 
     def vjp(grad: TensorImpl, needed: Sequence[bool]) -> list[TensorImpl | None]:
         memory = grad if is_contiguous(whole) else embed_in_zeros(grad, whole, (span(whole),))
-        old = region_of(overwritten(memory, written, 0), whole) if needed[0] else None
+        old = region_of(assign("overwrite", copy(memory), 0, written), whole) if needed[0] else None
         return [old, *(region_of(memory, written) for _ in needed[1:])]
 
     def view_vjp(grad: TensorImpl, needed: Sequence[bool]) -> tuple[TensorImpl | SliceGrad]:
@@ -253,15 +230,8 @@ def _replaced_vjp(grad: TensorImpl, needed: Sequence[bool]) -> tuple[SliceGrad, 
 def region_of(x: R, region: Layout) -> R:
     """The elements at `region`, a layout within x's row-major order."""
     return select(
-        "region",
-        contiguous(x),
-        lambda layout: region._replace(offset=layout.offset + region.offset),
+        "region", contiguous(x), lambda at: region._replace(offset=at.offset + region.offset)
     )
-
-
-def overwritten(x: R, region: Layout, value: TensorImpl | Scalar) -> R:
-    """A copy of x with `value` at `region`, a layout within its row-major order."""
-    return assign("overwrite", copy(x), value, region)
 
 
 def embed_in_zeros(values: R, region: Layout, shape: Shape) -> R:

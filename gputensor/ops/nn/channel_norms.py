@@ -12,7 +12,6 @@ from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import tracked
 from gputensor.core.layout import Shape, TensorSpec, dense_in_order, dense_spec, row_major, spec_of
-from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, broadcast_shapes
@@ -23,7 +22,7 @@ from gputensor.ops.op import Op, has_kernel, tensors_in
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, copy, detach
 from gputensor.ops.pointwise.expression import Expr, Formula
-from gputensor.ops.reductions import reduce, sum_to
+from gputensor.ops.reductions import reduce, reduced_shapes, sum_to
 
 
 class _Groups(NamedTuple):
@@ -86,10 +85,6 @@ def _constants(formula: Formula, dtypes: Sequence[AnyDType], *arguments: Any) ->
     return bind(PointwiseMany("norm", formula, working, tuple(dtypes)), *arguments)
 
 
-def _kept(shape: Shape, dims: Shape) -> Shape:
-    return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
-
-
 def with_statistics(
     x: R,
     mean: TensorImpl,
@@ -125,7 +120,7 @@ class Standardize(Op):
     def infer(self, x: TensorImpl, weight: Any, bias: Any, eps: float) -> tuple[TensorSpec, ...]:
         groups, rank = self.groups, len(x.shape)
         order = (0, *range(2, rank), 1) if groups.channels_last else range(rank)
-        statistic = _kept(groups._shape_with(x.shape[0], 1), groups.dims())
+        statistic = reduced_shapes(groups._shape_with(x.shape[0], 1), groups.dims())[1]
         is_affine = weight is not None or bias is not None
         each = broadcast_shapes(self.name, statistic, groups._shape_with(1, 1) if is_affine else ())
         shapes = each, each, statistic, statistic, statistic
@@ -174,9 +169,9 @@ class Moments(Op):
     dims: Shape
 
     def infer(self, x: TensorImpl) -> tuple[TensorSpec, ...]:
-        return (spec_of(_kept(x.shape, self.dims), x.dtype._compute),) * 3
+        return (spec_of(reduced_shapes(x.shape, self.dims)[1], x.dtype._compute),) * 3
 
-    def primitive(self, x: TensorImpl) -> Primitive:
+    def primitive(self, x: TensorImpl) -> prims.Primitive:
         return prims.Moments(self.dims)
 
     def decompose(self, x: TensorImpl) -> Sequence[TensorImpl]:
@@ -188,9 +183,9 @@ class CenteredSums(Op):
     dims: Shape
 
     def infer(self, grad: TensorImpl, x: TensorImpl, center: TensorImpl) -> TensorSpec:
-        return spec_of((2, *_kept(x.shape, self.dims)), center.dtype)
+        return spec_of((2, *reduced_shapes(x.shape, self.dims)[1]), center.dtype)
 
-    def primitive(self, *_: TensorImpl) -> Primitive:
+    def primitive(self, *_: TensorImpl) -> prims.Primitive:
         return prims.CenteredSums(self.dims)
 
 
@@ -235,7 +230,8 @@ def _fused_backward(
 ) -> tuple[Any, TensorImpl, TensorImpl]:
     scale, center, residual, variance = saved
     dims, compute = groups.dims(of_members=False), center.dtype
-    sums, kept = bind(CenteredSums(dims), grad, x, center), row_major(_kept(x.shape, dims))
+    sums = bind(CenteredSums(dims), grad, x, center)
+    kept = row_major(sums.shape[1:])
     parts = kept, kept._replace(offset=prod(kept.shape))
     total, product = (detach(bind(views.Slice("norm", part, part), sums)) for part in parts)
     known = total, product, residual, variance, eps, weight

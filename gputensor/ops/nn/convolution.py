@@ -3,17 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.layout import Layout, Shape, TensorSpec, dense_in_order, dense_spec, row_major
-from gputensor.core.primitives import (
-    Axis,
-    Convolution,
-    ConvolutionWeightGradient,
-    Geometry,
-    Primitive,
-    TransposedConvolution,
-)
+from gputensor.core.primitives import Axis
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_count, as_ints, check_same_dtype, check_tensor
@@ -171,7 +165,7 @@ def _run(
     layouts = [dense_layout(sizes, has_inner_channels(x)) for sizes in shapes]
     layouts.append(dense_layout(weight.shape, False))
     axes = [Axis(1, 1, 0), *axes][-2:]
-    geometry = Geometry(
+    geometry = prims.Geometry(
         tuple(map(_simplest, axes, shapes[FEATURES][2:], weight.shape[2:])),
         groups,
         matmul_for(x.dtype).allow_tf32,
@@ -192,7 +186,7 @@ def _as_images(shape: Shape, dims: int) -> Shape:
 
 # The three factors of the sum in `core.primitives`. Any two give the third.
 IMAGE, FEATURES, WEIGHT = range(3)
-_PRIMITIVES = TransposedConvolution, Convolution, ConvolutionWeightGradient
+_PRIMITIVES = prims.TransposedConvolution, prims.Convolution, prims.ConvolutionWeightGradient
 
 
 def has_inner_channels(x: TensorImpl) -> bool:
@@ -209,14 +203,14 @@ class Convolve(Op):
     """The `wanted` factor, from the other two in their order and perhaps a bias."""
 
     name: str
-    geometry: Geometry
+    geometry: prims.Geometry
     layouts: tuple[Layout, ...]  # for a result in the place of each factor
     wanted: int
 
     def infer(self, first: TensorImpl, second: TensorImpl, bias: Any) -> TensorSpec:
         return dense_spec(self.layouts[self.wanted], first.dtype)
 
-    def primitive(self, first: TensorImpl, second: TensorImpl, bias: Any) -> Primitive | None:
+    def primitive(self, first: TensorImpl, second: TensorImpl, bias: Any) -> prims.Primitive | None:
         is_empty = 0 in first.shape or 0 in second.shape
         return None if is_empty else _PRIMITIVES[self.wanted](self.geometry)
 

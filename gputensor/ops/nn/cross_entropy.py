@@ -10,7 +10,6 @@ from gputensor.core.dtypes import Kind, bool_, f64, i64
 from gputensor.core.errors import ArgumentError, IndexRangeError, KindError, ShapeError
 from gputensor.core.graph import tracked
 from gputensor.core.layout import TensorSpec, dense_in_order, dense_spec, spec_of
-from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
@@ -18,9 +17,9 @@ from gputensor.ops.checks import R
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import Axis, gather, take
 from gputensor.ops.indexing.joining import positions
-from gputensor.ops.nn.losses import check_reduction, reduced, times_or_zero
 from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.op import Op, Operands, tensors_in
+from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, upcast
 from gputensor.ops.pointwise.expression import Expr, checked, eq, mul, ne, pick
 from gputensor.ops.reductions import reduce
@@ -62,6 +61,21 @@ def nll_loss(
     labels = _labels(op, x, target, ignore_index)
     losses: R = _chosen_losses(op, rows, labels, weight)
     return _over_labels(op, losses, labels, weight, reduction)
+
+
+def check_reduction(op: str, reduction: object, *others: str) -> None:
+    checks.check_choice(op, "reduction", reduction, ("mean", "sum", "none", *others))
+
+
+def reduced(losses: R, reduction: str) -> R:
+    if reduction == "none":
+        return losses
+    return reduce("sum" if reduction == "sum" else "mean", losses)
+
+
+def times_or_zero(factor: Expr, value: Expr) -> Expr:
+    """A product in which 0 times infinity is 0: an impossible outcome costs nothing."""
+    return factor * pick(eq(factor, 0) & fn.isinf(value), 0, value)
 
 
 def as_smoothing(op: str, smoothing: float) -> float:
@@ -155,7 +169,7 @@ class CrossEntropy(Op):
 
     def primitive(
         self, x: TensorImpl, indices: TensorImpl, counted: TensorImpl, weight: Any
-    ) -> Primitive | None:
+    ) -> prims.Primitive | None:
         if weight is not None and tracked(weight):  # the kernels give it no gradient
             return None
         return prims.CrossEntropy(weight is not None, self.smoothing > 0)
@@ -188,7 +202,7 @@ class CrossEntropyBackward(Op):
         order = sorted(range(len(x.shape)), key=lambda dim: -x._layout.strides[dim])
         return dense_spec(dense_in_order(x.shape, order), x.dtype)
 
-    def primitive(self, grad: TensorImpl, *saved: Any) -> Primitive:
+    def primitive(self, grad: TensorImpl, *saved: Any) -> prims.Primitive:
         return prims.CrossEntropyBackward(saved[3] is not None, self.smoothing > 0)
 
     def operands(self, out: TensorImpl, grad: TensorImpl, *saved: Any) -> Operands:

@@ -31,7 +31,7 @@ from gputensor.ops.indexing import views
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.matmul import matmul_for, product
 from gputensor.ops.nn import cross_entropy
-from gputensor.ops.nn.losses import check_reduction
+from gputensor.ops.nn.cross_entropy import check_reduction
 from gputensor.ops.op import Op, has_kernel
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, cast, filled

@@ -1,7 +1,6 @@
 """Layer and RMS norm, and the decomposition that batch and group norm share with them."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ from gputensor.core import primitives as prims
 from gputensor.core.dtypes import AnyDType, Kind
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Shape, TensorSpec, spec_of
-from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, ShapeLike, as_eps, as_shape, check_companion, check_tensor
@@ -26,24 +24,19 @@ def layer_norm_over(
     x: R, sizes: ShapeLike, weight: TensorImpl | None, bias: TensorImpl | None, eps: float
 ) -> R:
     op = "layer_norm"
-    shape = _normalized_shape(op, x, sizes)
-    weight = _parameter(op, x, shape, weight, "the weight")
-    bias = _parameter(op, x, shape, bias, "the bias")
-    out: R = bind(LayerNorm(), _as_rows(x, shape), weight, bias, as_eps(op, eps))
+    out: R = bind(LayerNorm(), *_as_rows(op, x, sizes, weight, bias), as_eps(op, eps))
     return views.in_shape(out, x.shape)
 
 
 def rms_norm_over(x: R, sizes: ShapeLike, weight: TensorImpl | None, eps: float | None) -> R:
-    op = "rms_norm"
-    shape = _normalized_shape(op, x, sizes)
-    weight = _parameter(op, x, shape, weight, "the weight")
-    eps = float(np.finfo(x.dtype._compute._numpy).eps) if eps is None else as_eps(op, eps)
-    if weight is None:
-        weight = filled(x, 1, (prod(shape),))
-    return views.in_shape(rms_norm(_as_rows(x, shape), weight, eps), x.shape)
+    rows, factors = _as_rows("rms_norm", x, sizes, weight)
+    eps = float(np.finfo(x.dtype._compute._numpy).eps) if eps is None else eps
+    out: R = rms_norm(rows, filled(x, 1, rows.shape[-1:]) if weight is None else factors, eps)
+    return views.in_shape(out, x.shape)
 
 
-def _normalized_shape(op: str, x: TensorImpl, sizes: ShapeLike) -> Shape:
+def _as_rows(op: str, x: TensorImpl, sizes: ShapeLike, *parameters: Any) -> Sequence[Any]:
+    """x and its parameters, with the normalized dims made one."""
     check_tensor(op, x, Kind.FLOAT)
     shape = as_shape(op, sizes)
     if not shape or x.shape[-len(shape) :] != shape:
@@ -51,33 +44,30 @@ def _normalized_shape(op: str, x: TensorImpl, sizes: ShapeLike) -> Shape:
             f"{op}: normalized_shape {shape} must be the last one or more sizes of the input's "
             f"shape {x.shape}"
         )
-    return shape
+    if len(shape) == 1:
+        return x, *parameters
+    _check_parameters(op, x, shape, *parameters)  # `infer` will see them only flattened
+    return [t if t is None else views.flatten(t, -len(shape)) for t in (x, *parameters)]
 
 
-def _parameter(
-    op: str, x: TensorImpl, shape: Shape, value: TensorImpl | None, what: str
-) -> TensorImpl | None:
-    if value is None:
-        return None
-    check_companion(op, x, value, what)
-    if value.shape != shape:
-        raise ShapeError(f"{op}: {what} has shape {value.shape}, not normalized_shape {shape}")
-    return _as_rows(value, shape)
-
-
-def _as_rows(x: R, normalized: Shape) -> R:
-    return views.in_shape(x, (*x.shape[: -len(normalized)], prod(normalized)))
+def _check_parameters(op: str, x: TensorImpl, shape: Shape, *parameters: Any) -> None:
+    for what, value in zip(("the weight", "the bias"), parameters):
+        if value is not None:
+            check_companion(op, x, value, what)
+            if value.shape != shape:
+                raise ShapeError(
+                    f"{op}: {what} has shape {value.shape}, not the input's last {shape}"
+                )
 
 
 class LayerNorm(Op):
-    """Over the last dim, of checked arguments."""
-
     name = "layer_norm"
 
-    def infer(self, x: TensorImpl, *_: Any) -> TensorSpec:
+    def infer(self, x: TensorImpl, weight: Any, bias: Any, eps: float) -> TensorSpec:
+        _check_parameters(self.name, x, x.shape[-1:], weight, bias)
         return spec_of(x.shape, x.dtype)
 
-    def primitive(self, x: TensorImpl, weight: Any, bias: Any, eps: float) -> Primitive:
+    def primitive(self, x: TensorImpl, weight: Any, bias: Any, eps: float) -> prims.Primitive:
         return prims.LayerNorm(weight is not None, bias is not None)
 
     def decompose(self, x: TensorImpl, weight: Any, bias: Any, eps: float) -> TensorImpl:
@@ -106,7 +96,9 @@ class LayerNormBackward(Op):
         sums = [None if dtype is None else spec_of(x.shape[-1:], dtype) for dtype in dtypes]
         return spec_of(x.shape, x.dtype), *sums
 
-    def primitive(self, grad: TensorImpl, x: TensorImpl, weight: Any, eps: float) -> Primitive:
+    def primitive(
+        self, grad: TensorImpl, x: TensorImpl, weight: Any, eps: float
+    ) -> prims.Primitive:
         wants_bias = self.bias_dtype is not None
         return prims.LayerNormBackward(weight is not None, self.wants_weight, wants_bias)
 
@@ -133,7 +125,7 @@ class RmsNorm(Op):
             )
         return spec_of(x.shape, x.dtype)
 
-    def primitive(self, *_: Any) -> Primitive:
+    def primitive(self, *_: Any) -> prims.Primitive:
         return prims.RmsNorm()
 
     def decompose(self, x: TensorImpl, weight: TensorImpl, eps: float) -> TensorImpl:
@@ -155,7 +147,7 @@ class RmsNormBackward(Op):
     ) -> tuple[TensorSpec, TensorSpec]:
         return spec_of(x.shape, x.dtype), spec_of(weight.shape, weight.dtype)
 
-    def primitive(self, *_: Any) -> Primitive:
+    def primitive(self, *_: Any) -> prims.Primitive:
         return prims.RmsNormBackward()
 
     def decompose(

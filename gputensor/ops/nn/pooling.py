@@ -75,10 +75,8 @@ class MaxPool(Op):
     has_residuals = True
 
     def infer(self, x: TensorImpl) -> tuple[TensorSpec, TensorSpec | None]:
-        shape, taps = (
-            self.pooling.pooled_shape(x),
-            self.pooling.down.taps * self.pooling.across.taps,
-        )
+        shape = self.pooling.pooled_shape(x)
+        taps = self.pooling.down.taps * self.pooling.across.taps
         choices = spec_of(shape, u8 if taps < 256 else i32) if tracked(x) else None
         return spec_of(shape, x.dtype), choices
 

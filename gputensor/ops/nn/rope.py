@@ -1,15 +1,13 @@
 """Rotary position embedding. Its gradient is the same turn in the other direction."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Kind
 from gputensor.core.errors import ShapeError
-from gputensor.core.layout import Layout, Shape, TensorSpec, dense_spec
-from gputensor.core.primitives import Primitive
+from gputensor.core.layout import Shape, TensorSpec, dense_spec
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, check_companion, check_tensor
@@ -41,9 +39,11 @@ class Rope(Op):
                     f"rope: {name} has shape {table.shape}, and must broadcast to {pairs}: one "
                     f"angle for each pair of elements in the last dim of {x.shape}"
                 )
-        return dense_spec(_dense(*x._layout[:2]), x.dtype)
+        last = len(x.shape) - 1  # the dims before it keep their order in memory
+        order = sorted(range(last), key=lambda dim: -x._layout.strides[dim])
+        return dense_spec(layouts.dense_in_order(x.shape, [*order, last]), x.dtype)
 
-    def primitive(self, *_: TensorImpl) -> Primitive:
+    def primitive(self, *_: TensorImpl) -> prims.Primitive:
         return prims.Rope()
 
     def operands(self, out: TensorImpl, x: TensorImpl, *tables: TensorImpl) -> Operands:
@@ -85,14 +85,6 @@ def _pairs(x: TensorImpl) -> Shape:
 
 def _halves(x: TensorImpl) -> Sequence[TensorImpl]:
     return views.split(x, [x.shape[-1] // 2] * 2, -1)
-
-
-@lru_cache(maxsize=4096)
-def _dense(shape: Shape, strides: Shape) -> Layout:
-    """A layout without gaps whose leading dims lie in memory in the order of these strides."""
-    last = len(shape) - 1
-    order = [*sorted(range(last), key=lambda dim: -strides[dim]), last]
-    return layouts.dense_in_order(shape, order)
 
 
 def _sum_of_products(a: Expr, b: Expr, c: Expr, d: Expr, sign: Expr) -> Expr:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from gputensor.core.dtypes import Kind, bool_, f32
+from gputensor.core.dtypes import Kind, bool_
 from gputensor.core.errors import KindError
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops import checks
@@ -20,7 +20,6 @@ _INT_FORMS: dict[Formula, Formula] = {
     functions.floor_div: functions.int_floor_div,
     functions.mod: functions.int_mod,
 }
-_SMALL_POWERS: dict[float, Formula] = {0.5: functions.sqrt, 2: functions.sqr, 3: functions.cube}
 
 
 _ABSENT = object()  # defaults are quicker than `*others`, and None must be refused
@@ -101,39 +100,6 @@ def _update(named: Formula, formula: Formula) -> Update:
     return Update(f"{name_of(named)}_", formula)
 
 
-def true_divide(a: Any, b: Any) -> Any:
-    """`/`, which gives f32 for Ints. One side is a tensor."""
-    x = a if isinstance(a, TensorImpl) else b
-    a, b = (
-        checks.as_operand("div", x, side)
-        if isinstance(side, TensorImpl)
-        else checks.as_scalar("div", f32, checks.as_scalar("div", x.dtype, side, in_range=False))
-        for side in (a, b)
-    )
-    return apply(expression.div, a, b, working=f32)
-
-
-def power_form(x: TensorImpl, exponent: Any) -> tuple[Formula, list[Any]]:
-    """The formula and the other operands of x ** exponent."""
-    if isinstance(exponent, TensorImpl):
-        return functions.power, [exponent]
-    exponent = checks.as_scalar("pow", x._dtype, exponent, in_range=False)
-    if exponent < 0 and x._dtype.kind is Kind.INT:
-        raise KindError(f"pow: an Int tensor has no power {exponent}; convert it with cast_float()")
-    if exponent in _SMALL_POWERS:
-        return _SMALL_POWERS[exponent], []
-    return functions.power, [exponent]
-
-
-def clamp_form(low: Any, high: Any) -> tuple[Formula, list[Any]]:
-    """The formula and the other operands of clamping x."""
-    if low is None and high is None:
-        return functions.copy, []
-    if high is None:
-        return functions.clamp_min, [low]
-    return (functions.clamp_max, [high]) if low is None else (functions.clamp, [low, high])
-
-
 def holds(test: Formula, *arguments: Any) -> Any:
     return apply(test, *arguments)
 
@@ -141,10 +107,10 @@ def holds(test: Formula, *arguments: Any) -> Any:
 def compare(test: ScalarOp, x: Any, other: Any) -> Any:
     if isinstance(other, TensorImpl):
         checks.check_same_dtype(test.name, x, other)
-        return holds(test, x, other)
+        return apply(test, x, other)
     other = checks.as_scalar(test.name, x._dtype, other, in_range=False)
     if x._dtype.kind is not Kind.INT or other in x._dtype._int_range:
-        return holds(test, x, other)
+        return apply(test, x, other)
     # Every element lies on the same side of this int as 0 does.
     return filled(x, bool(test.numpy(0, 1 if other > 0 else -1)), dtype=bool_)
 

@@ -14,12 +14,9 @@ from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, broadcast_shapes
 from gputensor.ops.op import Detach, Op, Operands, tensors_in
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.expression import Expr, Formula, gradient_of, lower, name_of
+from gputensor.ops.pointwise.expression import GRAD, Expr, Formula, gradient_of, lower, name_of
 
 T = TypeVar("T", bound=TensorImpl)
-
-# Places in (grad, result, *arguments), which gradients are formulas of.
-GRAD, RESULT, FIRST_ARGUMENT = range(3)
 
 
 def separate(

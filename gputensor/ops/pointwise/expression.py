@@ -191,6 +191,10 @@ def in_order(roots: Iterable[Expr]) -> list[Expr]:
     return list(order)
 
 
+# Places in (grad, result, *arguments), which gradients are formulas of.
+GRAD, RESULT, FIRST_ARGUMENT = range(3)
+
+
 class Gradient(NamedTuple):
     """A formula over those of (grad, result, *arguments) that are `used`. None passes grad on."""
 

@@ -13,8 +13,7 @@ from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import tracing
 from gputensor.ops.host import to_numpy
 from gputensor.ops.pointwise.elementwise import copy as copy_of
-from gputensor.tensors.interop import foreign as capsules
-from gputensor.tensors.interop import registry
+from gputensor.tensors.interop import foreign
 from gputensor.tensors.interop.foreign import SharingError, exchange_with, host_bytes
 
 
@@ -26,7 +25,10 @@ class Sharing(TensorImpl):
 
         Backward and optimizers do not notice writes to it.
         """
-        return to_cupy(self)
+        array = _unordered_cupy("cupy", self)
+        exchange = exchange_with(self.device)
+        exchange.hold_up(exchange.cupys_stream())
+        return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """A copy, unless `copy=False` asks for the memory of a tensor on the CPU."""
@@ -42,14 +44,54 @@ class Sharing(TensorImpl):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return to_dlpack(self, stream, max_version, dl_device, copy)
+        op, to_host = "__dlpack__", dl_device is not None and dl_device[0] == foreign.CPU
+        _check_exportable(op, self)
+        if not to_host and dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise SharingError(
+                f"{op}: the tensor is on {self.device}; move it with to_device first"
+            )
+        if to_host or self.device.type == "cpu":
+            if stream not in (None, -1):
+                raise SharingError(f"{op}: the host has no streams, and got stream={stream!r}")
+            is_copied = copy or (copy is None and self.device.type != "cpu")
+            array = to_numpy(op, self) if is_copied else to_shared_numpy(op, self)
+            bits = array.view(np.uint16) if self.dtype is bf16 else array
+            capsule = bits.__dlpack__(max_version=max_version)
+            if self.dtype is bf16:
+                foreign.look_inside(capsule)[0].code = bf16._dlpack_code
+        else:
+            if stream is not None and not (isinstance(stream, int) and stream >= -1):
+                raise SharingError(
+                    f"{op}: stream must be None, -1 or a CUDA stream, not {stream!r}"
+                )
+            is_copied = bool(copy)
+            array = _unordered_cupy(op, copy_of(alias(self)) if copy else self)
+            capsule = exchange_with(self.device).to_dlpack(array, stream, max_version)
+        if is_copied:
+            foreign.mark_as_copied(capsule)
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack_device(self)
+        if self.device.type == "cpu":
+            return foreign.CPU, 0
+        _check_on_a_gpu("__dlpack__", self)
+        return foreign.CUDA, self.device.index or 0
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return cuda_array_interface(self)
+        # The interface has no name for bf16, and CuPy refuses its null pointer for an empty array.
+        if self.dtype is bf16 or 0 in self.shape or not can_lend_on_a_gpu(self):
+            raise AttributeError("__cuda_array_interface__")
+        offset, strides = _place_in_bytes(self)
+        address = _lend("__cuda_array_interface__", self) + offset
+        return {
+            "version": 3,
+            "data": (address, False),
+            "typestr": self.dtype._numpy.str,
+            "shape": self.shape,
+            "strides": strides,
+            "stream": exchange_with(self.device).stream,
+        }
 
     @property
     def __cupy_get_ndarray__(self) -> Callable[[], Any]:
@@ -69,69 +111,8 @@ def to_shared_numpy(op: str, x: TensorImpl) -> Array:
     return np.ndarray(x.shape, x.dtype._numpy, data, *_place_in_bytes(x))
 
 
-def to_cupy(x: TensorImpl) -> Any:
-    array = _unordered_cupy("cupy", x)
-    exchange = exchange_with(x.device)
-    exchange.hold_up(exchange.cupys_stream())
-    return array
-
-
-def dlpack_device(x: TensorImpl) -> tuple[int, int]:
-    if x.device.type == "cpu":
-        return capsules.CPU, 0
-    _check_on_a_gpu("__dlpack__", x)
-    return capsules.CUDA, x.device.index or 0
-
-
-def to_dlpack(
-    x: TensorImpl,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
-) -> Any:
-    op, to_host = "__dlpack__", dl_device is not None and dl_device[0] == capsules.CPU
-    _check_exportable(op, x)
-    if not to_host and dl_device is not None and tuple(dl_device) != dlpack_device(x):
-        raise SharingError(f"{op}: the tensor is on {x.device}; move it with to_device first")
-    if to_host or x.device.type == "cpu":
-        if stream not in (None, -1):
-            raise SharingError(f"{op}: the host has no streams, and got stream={stream!r}")
-        is_copied = copy or (copy is None and x.device.type != "cpu")
-        array = to_numpy(op, x) if is_copied else to_shared_numpy(op, x)
-        bits = array.view(np.uint16) if x.dtype is bf16 else array
-        capsule = bits.__dlpack__(max_version=max_version)
-        if x.dtype is bf16:
-            capsules.look_inside(capsule)[0].mark_as_bf16()
-    else:
-        if stream is not None and not (isinstance(stream, int) and stream >= -1):
-            raise SharingError(f"{op}: stream must be None, -1 or a CUDA stream, not {stream!r}")
-        is_copied = bool(copy)
-        array = _unordered_cupy(op, copy_of(alias(x)) if copy else x)
-        capsule = exchange_with(x.device).to_dlpack(array, stream, max_version)
-    if is_copied:
-        capsules.mark_as_copied(capsule)
-    return capsule
-
-
 def can_lend_on_a_gpu(x: TensorImpl) -> bool:
     return _is_on_a_gpu(x) and not (x.is_meta or (x._requires_grad and mode.enabled))
-
-
-def cuda_array_interface(x: TensorImpl) -> dict[str, Any]:
-    # The interface has no name for bf16, and CuPy refuses its null pointer for an empty array.
-    if x.dtype is bf16 or 0 in x.shape or not can_lend_on_a_gpu(x):
-        raise AttributeError("__cuda_array_interface__")
-    offset, strides = _place_in_bytes(x)
-    address = _lend("__cuda_array_interface__", x) + offset
-    return {
-        "version": 3,
-        "data": (address, False),
-        "typestr": x.dtype._numpy.str,
-        "shape": x.shape,
-        "strides": strides,
-        "stream": exchange_with(x.device).stream,
-    }
 
 
 def _unordered_cupy(op: str, x: TensorImpl) -> Any:
@@ -173,9 +154,9 @@ def _lend(op: str, x: TensorImpl) -> int:
         origin = storage._address
         exchange_with(x.device).raise_pending_fault()
     addresses = range(origin, origin + storage.nbytes)
-    with registry.lock:
-        if addresses and not registry.claims_on(x.device, addresses):
-            registry.claim(storage, x.dtype, origin, addresses)
+    with foreign.lock:
+        if addresses and not foreign.claims_on(x.device, addresses):
+            foreign.claim(storage, x.dtype, origin, addresses)
     return origin
 
 

@@ -1,17 +1,23 @@
 """Finds where another library's array lies. On a GPU, our stream then waits for its stream."""
 
+import bisect
 import ctypes
 import sys
-from collections.abc import Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device, usable_device
 from gputensor.core.dtypes import ALL_DTYPES, AnyDType, Array, Bytes, as_dtype, bf16
 from gputensor.core.errors import DeviceError, DTypeError, Error
 from gputensor.core.layout import Shape, check_limits, row_major
+from gputensor.core.tensor import Storage
 
 
 class SharingError(Error, ValueError, BufferError):
@@ -50,9 +56,6 @@ class Description(ctypes.Structure):
 
     def dtype(self) -> AnyDType | None:
         return _DTYPES.get((self.code, self.bits)) if self.lanes == 1 else None
-
-    def mark_as_bf16(self) -> None:
-        self.code = bf16._dlpack_code
 
 
 class _Versioned(ctypes.Structure):
@@ -108,10 +111,6 @@ class Foreign(NamedTuple):
         last = self.address + sum(step for step in steps if step > 0)
         first = self.address + sum(step for step in steps if step < 0)
         return range(first, last + self.dtype.size_in_bytes)
-
-
-def is_array(data: object) -> bool:
-    return hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__")
 
 
 def locate(op: str, data: Any) -> Foreign:
@@ -230,3 +229,49 @@ def _gpu_at(address: int) -> Device:
     from gputensor.backends.cuda.runtimes.exchange import index_of_gpu_at
 
     return _gpu(index_of_gpu_at(address))
+
+
+# Which storage each piece of shared memory belongs to.
+#
+# Ops tell that two tensors overlap, and backward that one has changed, by their Storage. So no two
+# storages may cover the same byte, however often it passes between libraries.
+
+
+class Claim(NamedTuple):
+    addresses: range
+    origin: int  # of the storage's first byte
+    dtype: AnyDType  # offsets count elements, so a storage has only one
+    storage: Callable[[], Storage | None]
+
+
+_START, _STOP = attrgetter("addresses.start"), attrgetter("addresses.stop")
+
+# A storage may die in the middle of a search, so the dead are removed only here, under the lock.
+lock = new_lock()
+_claims: defaultdict[Device, list[Claim]] = defaultdict(list)  # in order, and disjoint
+_sweep_at: dict[Device, int] = {}
+
+
+def claims_on(device: Device, addresses: range) -> list[tuple[Claim, Storage]]:
+    met = _claims[device][_meeting(device, addresses)]
+    return [(each, storage) for each in met if (storage := each.storage()) is not None]
+
+
+def claim(storage: Storage, dtype: AnyDType, origin: int, addresses: range) -> None:
+    """No other live storage may have a claim on these addresses."""
+    device = storage.device
+    claims = _claims[device]
+    claims[_meeting(device, addresses)] = [Claim(addresses, origin, dtype, weakref.ref(storage))]
+    if len(claims) > _sweep_at.get(device, 0):
+        claims[:] = [each for each in claims if each.storage() is not None]
+        _sweep_at[device] = 2 * len(claims)
+
+
+def covers(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _meeting(device: Device, addresses: range) -> slice:
+    claims = _claims[device]
+    first = bisect.bisect_right(claims, addresses.start, key=_STOP)
+    return slice(first, bisect.bisect_left(claims, addresses.stop, key=_START))

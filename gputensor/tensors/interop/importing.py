@@ -18,15 +18,8 @@ from gputensor.ops.indexing.gathering import flip
 from gputensor.ops.pointwise import elementwise
 from gputensor.ops.pointwise.elementwise import contiguous
 from gputensor.tensors.host_data import from_data
-from gputensor.tensors.interop import registry
-from gputensor.tensors.interop.foreign import (
-    Foreign,
-    SharingError,
-    exchange_with,
-    host_bytes,
-    is_array,
-    locate,
-)
+from gputensor.tensors.interop import foreign
+from gputensor.tensors.interop.foreign import Foreign, SharingError, exchange_with, host_bytes
 from gputensor.tensors.kinds import Tensor
 
 _ALIGNMENT = 16  # compiled code takes every storage to start at a multiple of this
@@ -49,16 +42,16 @@ def shared(found: Foreign) -> TensorImpl | None:
         out: TensorImpl | None = empty(found.shape, found.dtype, found.device)
         return out
     wanted, around = found.addresses, found.surroundings
-    with registry.lock:
-        if rivals := registry.claims_on(found.device, wanted):
+    with foreign.lock:
+        if rivals := foreign.claims_on(found.device, wanted):
             claim, storage = rivals[0]
-            fits = claim.dtype is found.dtype and registry.covers(claim.addresses, wanted)
+            fits = claim.dtype is found.dtype and foreign.covers(claim.addresses, wanted)
             return _placed(found, storage, claim.origin) if fits else None
         # With the whole of the viewed array, the storage can serve its other views too.
-        if registry.covers(around, wanted) and not registry.claims_on(found.device, around):
+        if foreign.covers(around, wanted) and not foreign.claims_on(found.device, around):
             wanted = around
         storage = _storage_over(found, wanted)
-        registry.claim(storage, found.dtype, storage._address, wanted)
+        foreign.claim(storage, found.dtype, storage._address, wanted)
     return _placed(found, storage, storage._address)
 
 
@@ -169,7 +162,7 @@ def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> A
         allow_a_copy(_mismatch(a, dtype, device))
         moved = _moved(a, dtype, device)
         return elementwise.copy(a) if copy and moved is a else moved
-    if not is_array(a):
+    if not (hasattr(a, "__dlpack__") or hasattr(a, "__cuda_array_interface__")):
         allow_a_copy(f"{describe(a)} is no array")
         return from_data(op, a, dtype, usable_device(device))
     if tracing.tracer is not None and not copy:
@@ -185,7 +178,7 @@ def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> A
             raise AutogradError(f"{op}: no gradient would reach this PyTorch tensor; detach() it")
         allow_a_copy("PyTorch has yet to negate it" if a.is_neg() else None)
         a = a.detach().resolve_neg()
-    found = locate(op, a)
+    found = foreign.locate(op, a)
     reason = _mismatch(found, dtype, device) or obstacle(found)
     if saving.defer:
         reason = "gt.checkpoint could not tell if it changed before the second run"

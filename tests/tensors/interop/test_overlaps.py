@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gputensor as gt
-from gputensor.tensors.interop import registry
+from gputensor.tensors.interop import foreign
 
 SIZE = 300  # large enough that the CPU works through it in blocks
 
@@ -90,7 +90,7 @@ def test_the_registry_forgets_the_dead():
     arrays = [np.ones(2) for _ in range(2000)]
     for array in arrays:
         gt.asarray(array)
-    assert len(registry._claims[gt.Device("cpu")]) < 200
+    assert len(foreign._claims[gt.Device("cpu")]) < 200
 
 
 def test_a_broadcast_array_cannot_be_written():
