@@ -1,25 +1,29 @@
 """A function's traces: finding the one that fits a call, and saying why none does.
 
-An entry is in one of two states. If it has no `why_python`, it is replayed whenever its key and its
-guards hold, and the function's Python does not run. Otherwise the Python runs, and the entry only
-lends its plan to a new trace with the same signature.
+An entry is in one of three states, which its verdict's `why_python` tells apart:
+
+- None: it is replayed whenever its key and its guards hold, and the function's Python does not run.
+- `UNCONFIRMED`: it will be, once a second trace with the same fingerprint agrees.
+- An obstacle: the Python runs in every call, and the entry only lends its plan to the new trace.
 """
 
 import inspect
+import sys
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gputensor.autograd.trees import flatten
 from gputensor.backends.cuda.tuning.switch import is_tuning
 from gputensor.compiler.arguments import Arguments
-from gputensor.compiler.guards.dependencies import Verdict
+from gputensor.compiler.guards.checks import Guards
+from gputensor.compiler.guards.snapshot import UNCONFIRMED, Verdict
 from gputensor.compiler.replay import Replay
-from gputensor.compiler.trace import Signature, Trace
+from gputensor.compiler.trace import Trace
 from gputensor.core.device import default_device
 from gputensor.core.grad_mode import mode
 from gputensor.core.tensor import Storage, TensorImpl
@@ -29,6 +33,9 @@ from gputensor.ops.matmul import tf32_allowed
 MOST_TRACES = 16
 _RUNS_BEFORE_WARNING = 5
 _REPLAYS_THAT_EXCUSE_CHANGES = 8
+# Watching is slow, so a function that goes on needing its Python is only watched now and then.
+_WATCHED_RUNS, _RUNS_BETWEEN_WATCHES = 4, 32
+OTHER_LINES = "it runs other lines of Python from call to call"
 
 Key = tuple[tuple[Any, ...], ...]
 
@@ -75,10 +82,18 @@ class Aliasing:
 class CachedTrace:
     key: Key
     verdict: Verdict
-    reach: Aliasing
-    signature: Signature
+    aliasing: Aliasing
+    fingerprint: object
     replay: Replay
-    vain_runs: int  # of the Python for this key, since it last replayed
+    misses: int = 0  # since this key last replayed: the runs of its Python that taught nothing new
+
+
+class Miss(NamedTuple):
+    """Why no entry fits a call. Unless a verdict is `assumed`, the new trace must be watched."""
+
+    change: str | None
+    misses: int
+    assumed: Verdict | None
 
 
 class TraceCache:
@@ -95,55 +110,76 @@ class TraceCache:
     def find(self, key: Key, arguments: Arguments) -> CachedTrace | None:
         """One that can be replayed for this call."""
         for entry in self._entries:
-            fits = entry.key == key and not entry.verdict.why_python and entry.reach.fits(arguments)
+            is_ready = entry.key == key and not entry.verdict.why_python
+            fits = is_ready and entry.aliasing.fits(arguments)
             if fits and entry.verdict.guards.first_change() is None:
                 return entry
         return None
 
-    def latest(self, key: Key) -> CachedTrace | None:
-        return next((entry for entry in self._entries if entry.key == key), None)
+    def miss(self, key: Key) -> Miss:
+        if not (entry := self._latest(key)):
+            change = self._changed_part(self._last_key, key) if self._last_key else None
+            # A debugger or a coverage tool gets the first run.
+            return Miss(change, 0, Verdict(UNCONFIRMED, Guards()) if sys.gettrace() else None)
+        verdict, misses = entry.verdict, entry.misses
+        shared = None if verdict.why_python else "what an argument shares with it"
+        is_watched = misses < _WATCHED_RUNS or misses % _RUNS_BETWEEN_WATCHES == 0
+        assumed = None if is_watched else verdict.unconfirmed()
+        return Miss(verdict.guards.first_change() or shared, misses, assumed)
 
-    def twin_of(self, signature: Signature) -> CachedTrace | None:
-        """An entry for the same computation: what changed since then made no difference to it."""
-        return next((entry for entry in self._entries if entry.signature == signature), None)
+    def settled(self, key: Key, arguments: Arguments) -> tuple[Replay, str | None] | None:
+        """The plan, and why the Python runs, if earlier calls have shown that."""
+        if entry := self.find(key, arguments):
+            return entry.replay, None
+        if (entry := self._latest(key)) and entry.verdict.obstacle:
+            return entry.replay, entry.verdict.obstacle
+        if entry and entry.misses > 1 and (change := self.miss(key).change):
+            return entry.replay, f"{change} keeps changing"
+        return None
 
-    def add(self, entry: CachedTrace) -> None:
-        others = (
-            e
-            for e in self._entries
-            if not (e is entry or (e.verdict.why_python and e.replay is entry.replay))
-        )
-        self._entries, self._last_key = [entry, *others][:MOST_TRACES], entry.key
+    def plan_for(self, fingerprint: object) -> Replay | None:
+        """Of the same computation: what changed since then made no difference to it."""
+        return next((e.replay for e in self._entries if e.fingerprint == fingerprint), None)
 
-    def note_replay(self, entry: CachedTrace) -> None:
-        """A change now and then, as between training and evaluating, deserves no warning."""
-        self.add(entry)
-        entry.vain_runs = 0
-        self._replays_in_a_row += 1
-        if self._replays_in_a_row == _REPLAYS_THAT_EXCUSE_CHANGES:
-            self._causes.clear()
-
-    def what_changed(self, key: Key) -> str | None:
-        """Why no entry fits this call, unless it is the first."""
-        if latest := self.latest(key):
-            change = latest.verdict.guards.first_change()
-            return change or (
-                None if latest.verdict.why_python else "what an argument shares with it"
-            )
-        return (self._last_key and self._changed_part(self._last_key, key)) or None
-
-    def note_python_run(self, cause: str, seconds: float, planned: bool) -> None:
+    def note_trace(self, entry: CachedTrace, miss: Miss, is_repeat: bool, seconds: float) -> None:
+        """Only a trace that repeats an earlier one is confirmed."""
+        verdict = entry.verdict if is_repeat else entry.verdict.unconfirmed()
+        if verdict.why_python == UNCONFIRMED and miss.misses >= _WATCHED_RUNS and not miss.change:
+            verdict = verdict._replace(why_python=OTHER_LINES)
+        entry.verdict, entry.misses = verdict, miss.misses + bool(is_repeat or verdict.obstacle)
+        self._put_first(entry)
+        if not (cause := verdict.obstacle or (miss.change and f"{miss.change} keeps changing")):
+            return
         self._replays_in_a_row = 0
         self._causes[cause] += 1
         if self._causes[cause] == _RUNS_BEFORE_WARNING and cause not in self._warned:
             self._warned.add(cause)
-            work = "being traced and planned again" if planned else "running its Python"
+            work = "running its Python" if is_repeat else "being traced and planned again"
             warnings.warn(
                 f"gt.compile: {self._name} keeps {work}, because {cause}. The results are "
                 f"right, but that took {time_text(seconds)} in this call. Move such work out of "
                 "the function, pass changing numbers as tensors, and pad to a few shapes.",
                 stacklevel=4,
             )
+
+    def note_replay(self, entry: CachedTrace) -> None:
+        """A change now and then, as between training and evaluating, deserves no warning."""
+        self._put_first(entry)
+        entry.misses = 0
+        self._replays_in_a_row += 1
+        if self._replays_in_a_row == _REPLAYS_THAT_EXCUSE_CHANGES:
+            self._causes.clear()
+
+    def _latest(self, key: Key) -> CachedTrace | None:
+        return next((entry for entry in self._entries if entry.key == key), None)
+
+    def _put_first(self, entry: CachedTrace) -> None:
+        others = (
+            e
+            for e in self._entries
+            if not (e is entry or (e.verdict.why_python and e.replay is entry.replay))
+        )
+        self._entries, self._last_key = [entry, *others][:MOST_TRACES], entry.key
 
     def _changed_part(self, before: Key, now: Key) -> str:
         if before == now:

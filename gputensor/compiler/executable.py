@@ -1,21 +1,35 @@
 """Optimized calls with a place for each buffer, ready to run many times."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gputensor.compiler.passes.pipeline import optimized
-from gputensor.compiler.passes.simplify import without_dead_work, without_repeated_work
+from gputensor.compiler.passes.simplify import (
+    is_collective,
+    without_dead_work,
+    without_repeated_work,
+)
 from gputensor.compiler.profile import Stopwatch
-from gputensor.compiler.segments import prepared
 from gputensor.compiler.tracer import Recorder
-from gputensor.core.backend import BUFFER_ALIGNMENT, BufferView, Call
+from gputensor.core.backend import (
+    BUFFER_ALIGNMENT,
+    Backend,
+    BufferView,
+    Call,
+    LaunchSummary,
+    PreparedCalls,
+)
+from gputensor.core.concurrency import new_lock, uninterrupted
 from gputensor.core.device import Device, default_device
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
 from gputensor.core.layout import Layout
-from gputensor.core.tensor import Place, Storage, new_tensor
+from gputensor.core.ranks import Collective
+from gputensor.core.tensor import Place, Storage, TensorImpl, new_tensor
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.expression import lower
 
@@ -43,9 +57,10 @@ def packed(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
 
 
 class Arena:
-    """The temporary memory that all the traces of one function share. It only grows."""
+    """The temporary memory that a function's traces share, one at a time. It only grows."""
 
     def __init__(self) -> None:
+        self.lock = new_lock()
         self._storages: dict[Device, Storage] = {}
 
     def holding(self, nbytes: int, device: Device) -> Storage:
@@ -66,12 +81,14 @@ class Executable:
 
     def __init__(
         self,
+        arena: Arena,
         recorder: Recorder,
         calls: Sequence[Call],
         given: Collection[int],
         made: Collection[int],
         fresh_starts: Collection[int] = (),
     ) -> None:
+        self._arena = arena
         self.sizes, self._devices, self.made = recorder.sizes, recorder.devices, set(made)
         visible = {*recorder.older, *given, *made}
         calls = without_dead_work(without_repeated_work(calls, visible, fresh_starts), visible)
@@ -82,8 +99,10 @@ class Executable:
                 "compile each device's part on its own"
             )
         self.device = devices[0] if devices else default_device()
-        self.calls = optimized(calls, visible, self.sizes, self.device._backend)
-        self.prepared = prepared(self.device._backend, self.calls)
+        backend = self.device._backend
+        self.calls = calls = optimized(calls, visible, self.sizes, backend)
+        has_collectives = any(map(is_collective, calls))
+        self.prepared = _Segments(backend, calls) if has_collectives else backend.prepare(calls)
 
         spans: dict[int, tuple[int, int]] = {}
         for number, call in enumerate(self.calls):
@@ -105,15 +124,28 @@ class Executable:
         self._offsets = dict(zip(in_arena, offsets))
         self._scratch_offsets = offsets[len(in_arena) :]
         self._written_older = [self.older[buffer] for buffer in self.written & self.older.keys()]
-        self.changes_state = not self.written.isdisjoint((*self.older, *self.given))
+        self._changes_state = not self.written.isdisjoint((*self.older, *self.given))
         self._replay: Callable[[], None] | None = None
         self._arena_serial: int | None = None  # of the arena that it last ran in
 
-    def run(
-        self, arena: Arena, given: Mapping[int, Place], into: Mapping[int, Storage] = {}
-    ) -> dict[int, Storage]:
+    def run(self, given: Mapping[int, Place], into: Mapping[int, Storage]) -> dict[int, Storage]:
         """Gives the storage of each made buffer: the one in `into`, else a new one."""
-        memory = arena.holding(self.arena_bytes, self.device)
+
+        def fill() -> dict[int, Storage]:
+            try:
+                for storage in into.values():
+                    storage._allocate()
+                return self._run(given, into)
+            except BaseException:
+                for storage in into.values():  # meta, and not memory that was never written
+                    storage._array = None
+                raise
+
+        with self._arena.lock:
+            return uninterrupted(fill) if self._changes_state else fill()
+
+    def _run(self, given: Mapping[int, Place], into: Mapping[int, Storage]) -> dict[int, Storage]:
+        memory = self._arena.holding(self.arena_bytes, self.device)
         made = {b: into.get(b) or Storage(self._devices[b], self.sizes[b]) for b in self.made}
         # Where the calls find each buffer, if that is not where the caller has it.
         moved = {b: (memory, self._offsets[b]) for b in (*self.given, *made) if b in self._offsets}
@@ -130,11 +162,9 @@ class Executable:
         callers = {**given, **{buffer: (storage, 0) for buffer, storage in made.items()}}
         if isinstance(self.device._backend, Stopwatch):
             self._run_one_by_one(self._places(memory, callers | moved)[0])
-        elif self._arena_serial != memory._serial:
+        elif self._arena_serial != memory._serial or not self.replays:
             # A trace that runs only once is not worth capturing.
             self._replay, self._arena_serial = None, memory._serial
-            self.prepared.run(*self._places(memory, callers | moved))
-        elif not self.replays:
             self.prepared.run(*self._places(memory, callers | moved))
         else:
             self._replay = self._replay or self.prepared.capture(*self._places(memory, moved))
@@ -174,3 +204,60 @@ class Executable:
             ]
             primitive = lower(functions.copy, (unit,), None, None).primitive
             self.device._backend.run(primitive, ends[:1], ends[1:], ())
+
+
+# Calls that have collectives among them: each stretch between two is a graph.
+
+
+class _Collectives:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self.scratch_bytes: Sequence[int] = [0] * len(calls)
+
+    def run(self, places: Sequence[Place], scratch: Sequence[Place]) -> None:
+        self.capture(places, scratch)()
+
+    def capture(self, places: Sequence[Place], scratch: Sequence[Place]) -> Callable[[], None]:
+        launches = []
+        for primitive, inputs, outputs, scalars in self._calls:
+            assert isinstance(primitive, Collective)
+            addresses = [_address(places, ref) for ref in inputs + outputs]
+            launches.append(partial(primitive.launch, addresses, scalars))
+        return partial(_in_turn, launches)
+
+    def summaries(self) -> Sequence[Sequence[LaunchSummary]]:
+        return [[] for _ in self._calls]
+
+
+class _Segments:
+    def __init__(self, backend: Backend[Storage, TensorImpl], calls: Sequence[Call]) -> None:
+        self._parts: list[tuple[PreparedCalls[Storage], slice]] = []
+        start = 0
+        for collective, group in groupby(calls, is_collective):
+            run = list(group)
+            part = _Collectives(run) if collective else backend.prepare(run)
+            self._parts.append((part, slice(start, start := start + len(run))))
+        self.scratch_bytes: Sequence[int] = [
+            nbytes for part, _ in self._parts for nbytes in part.scratch_bytes
+        ]
+
+    def run(self, places: Sequence[Place], scratch: Sequence[Place]) -> None:
+        for part, own in self._parts:
+            part.run(places, scratch[own])
+
+    def capture(self, places: Sequence[Place], scratch: Sequence[Place]) -> Callable[[], None]:
+        return partial(_in_turn, [part.capture(places, scratch[own]) for part, own in self._parts])
+
+    def summaries(self) -> Sequence[Sequence[LaunchSummary]]:
+        return [launches for part, _ in self._parts for launches in part.summaries()]
+
+
+def _address(places: Sequence[Place], ref: BufferView) -> int:
+    storage, start = places[ref.buffer]
+    base = storage._bytes().ctypes.data if storage.device.type == "cpu" else storage._address
+    return int(base + start + ref.layout.offset * ref.dtype.size_in_bytes)
+
+
+def _in_turn(steps: Sequence[Callable[[], None]]) -> None:
+    for step in steps:
+        step()

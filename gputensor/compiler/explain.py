@@ -85,7 +85,7 @@ class Explanation:
 
 
 def explained(replay: Replay, why_python: str | None) -> Explanation:
-    parts = {"forward": replay.forward, "backward": replay.backward}
+    parts = {"forward": replay.forward, "backward": replay.backward and replay.backward.complete}
     present = {title: part for title, part in parts.items() if part}
     launches = [
         launch for part in present.values() for call in part.prepared.summaries() for launch in call

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from gputensor.compiler.segments import prepared
+from gputensor.compiler.passes.simplify import is_collective
 from gputensor.compiler.tracer import name_of_call
 from gputensor.core.backend import Backend, BufferView, Call, Reading
 from gputensor.core.concurrency import new_lock
@@ -20,7 +20,6 @@ from gputensor.core.tensor import Storage, TensorImpl
 from gputensor.core.tracing import tracing
 from gputensor.markup.elements import card, heading, table
 from gputensor.markup.units import size_text, time_text
-from gputensor.ops.bind import forget_specializations
 from gputensor.ops.generator import Generator
 from gputensor.ops.matmul import matmul_for
 from gputensor.tensors.sampling import rand
@@ -104,7 +103,7 @@ class Stopwatch:
 
     def _describe(self, call: Call) -> Work:
         """This also compiles the kernels, before the clock starts."""
-        (launches,) = prepared(self.backend, [call]).summaries()
+        launches = () if is_collective(call) else self.backend.prepare([call]).summaries()[0]
         moved, flops = sum(n.bytes_moved for n in launches), sum(n.flops for n in launches)
         return Work(name_of_call(call), (*call.inputs, *call.outputs)[0].dtype, moved, flops)
 
@@ -239,8 +238,6 @@ def profile(device: DeviceLike | None = None) -> Iterator[Profile]:
     stopwatch: Any = Stopwatch(backend)
     try:
         chosen._started = stopwatch
-        forget_specializations()
         yield Profile(chosen, stopwatch)
     finally:
         chosen._started = backend
-        forget_specializations()

@@ -14,7 +14,7 @@ from gputensor.backends.cuda.tuning.switch import is_tuning
 from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.guards.watching import watching
 from gputensor.compiler.passes import attention
-from gputensor.compiler.tracer import PENDING, Recorder, name_of_call
+from gputensor.compiler.tracer import PENDING, Recorder
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.errors import AutogradError, MetaTensorError, TraceError
 from gputensor.core.grad_mode import set_grad_enabled
@@ -23,8 +23,6 @@ from gputensor.core.tensor import Node, Storage, TensorImpl, empty, tensor_ids
 from gputensor.core.tracing import traced_by
 from gputensor.ops.checks import describe
 from gputensor.ops.pointwise.elementwise import copy
-
-Signature = list[tuple[str, Hashable]]
 
 
 class GraphInput(NamedTuple):
@@ -111,7 +109,12 @@ class Trace:
                         "tensors that it was given; return a new one, or write tensors in place"
                     )
                 self.recorder.require_python("it changes an argument")
-        _check_histories(leaves, histories)
+        if histories != [_history(leaf) for leaf in leaves]:
+            raise TraceError(
+                "gt.compile: the function changed an argument's place in the graph, by a recorded "
+                "write or requires_grad; work on its copy() or detach(), or write under "
+                "gt.no_grad()"
+            )
         outputs = self._describe_results(returned, places)
         self._forward_length = len(self.recorder.calls)
         if outputs:
@@ -236,39 +239,19 @@ class Trace:
     def written(self) -> set[int]:
         return {ref.buffer for call in self.recorder.calls for ref in call.outputs}
 
-    def signature(self) -> Signature:
-        """What must be equal in two traces of one computation, each part with a name for it."""
-        recorder = self.recorder
-
-        def identity(buffer: int) -> Hashable:
-            if buffer in recorder.constants:
-                return "upload", recorder.constants[buffer]
-            return recorder.older[buffer]._serial if buffer in recorder.older else None
-
-        parts: Signature = []
-        for call in recorder.calls:
-            sources = tuple(identity(ref.buffer) for ref in call.inputs + call.outputs)
-            numbers = f" with {', '.join(map(repr, call.scalars))}" if call.scalars else ""
-            parts.append((name_of_call(call) + numbers, (call[:3], sources)))
-        for result in self.results:
-            value = result.value if isinstance(result, Captured) else None
-            if not isinstance(result, Captured):
-                parts.append(("a result", result))
-            elif isinstance(value, TensorImpl):
-                parts.append(("a result", value._id))
-            else:
-                parts.append((f"the result {value!r}", plain_key(value)))
-        if self.backward:
-            sources = tuple(map(_identity_of_source, self.backward.sources))
-            grads = tuple(zip(sources, self.backward.grads, self.backward.users))
-            parts.append(("the gradients", grads))
-        buffers = (
-            tuple(recorder.devices),
-            tuple(recorder.sizes),
-            len(self.windows),
-            tuple(self.left),
-        )
-        return [*parts, ("the end", (self.structure, buffers, is_tuning()))]
+    def fingerprint(self) -> object:
+        """What must be equal in two traces of one computation."""
+        recorder, backward = self.recorder, self.backward
+        held = {b: storage._serial for b, storage in recorder.older.items()} | recorder.constants
+        calls = [
+            (call[:3], repr(call.scalars), [held.get(x.buffer) for x in call.inputs + call.outputs])
+            for call in recorder.calls
+        ]
+        results = list(map(_identity_of_result, self.results))
+        sources = list(map(_identity_of_source, backward.sources)) if backward else None
+        grads = backward and (sources, backward.grads, backward.users)
+        buffers = recorder.devices[:], recorder.sizes[:], len(self.windows), list(self.left)
+        return calls, results, grads, self.structure, buffers, is_tuning()
 
 
 def _refuse_stored(*_: object) -> NoReturn:
@@ -276,6 +259,13 @@ def _refuse_stored(*_: object) -> NoReturn:
         "backward: a compiled function stored this tensor outside itself, and gradients pass only "
         "through its results; return the tensor, or compile the whole training step"
     )
+
+
+def _identity_of_result(result: GraphInput | Captured | GraphOutput) -> Hashable:
+    if not isinstance(result, Captured):
+        return result
+    value = result.value
+    return value._id if isinstance(value, TensorImpl) else (repr(value), plain_key(value))
 
 
 def _identity_of_source(source: GraphInput | Captured) -> Hashable:
@@ -287,11 +277,3 @@ def _identity_of_source(source: GraphInput | Captured) -> Hashable:
 
 def _history(leaf: Any) -> object:
     return (leaf._requires_grad, leaf._node) if isinstance(leaf, TensorImpl) else None
-
-
-def _check_histories(leaves: list[Any], histories: list[object]) -> None:
-    if histories != [_history(leaf) for leaf in leaves]:
-        raise TraceError(
-            "gt.compile: the function changed an argument's place in the graph, by a recorded "
-            "write or requires_grad; work on its copy() or detach(), or write under gt.no_grad()"
-        )

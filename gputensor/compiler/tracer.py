@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from gputensor.compiler.guards.bytecode import ANY_NAME
-from gputensor.compiler.guards.watching import Reads
+from gputensor.compiler.guards.watching import ANY_NAME, Reads
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
@@ -37,9 +36,7 @@ class Recorder(Tracer[Storage, TensorImpl]):
         self.constants: dict[int, bytes] = {}  # those of them that hold uploads, with a hash
         self.recomputations: list[int] = []  # the calls at which one begins
         self.reads = Reads()
-        self.values: list[
-            tuple[str, Callable[[], object], object]
-        ] = []  # with what each first gave
+        self.values: list[tuple[str, Callable[[], object], object]] = []  # with what each gave
         self._pending: dict[int, weakref.ref[Storage]] = {}
         self._buffers: dict[int, int] = {}  # by the storage's serial number
 

@@ -7,34 +7,15 @@ from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import MAX_RANK
 from gputensor.nn import functional as F
-from gputensor.nn import init
 from gputensor.nn.functional.channel_norms import as_groups, counted_batch_norm
-from gputensor.nn.module import Module
-from gputensor.nn.parameter import unwritten
+from gputensor.nn.layers import _Normalization
 from gputensor.ops.checks import as_size, check_tensor, dtype_of_kind
 from gputensor.tensors import FloatTensor, IntTensor
 from gputensor.tensors.creation import zeros
 
 
-class _ChannelNorm(Module):
-    weight: FloatTensor | None
+class _ChannelNorm(_Normalization):
     bias: FloatTensor | None
-    affine: bool
-
-    def _add_parameters(
-        self, channels: int, device: DeviceLike | None, dtype: DTypeLike | None
-    ) -> None:
-        for name in ("weight", "bias"):
-            op = type(self).__name__
-            parameter = unwritten(op, (channels,), device, dtype) if self.affine else None
-            self.register_parameter(name, parameter)
-
-    def reset_parameters(self) -> None:
-        """Set the weight to 1 and the bias to 0."""
-        if self.weight is not None:
-            init.ones_(self.weight)
-        if self.bias is not None:
-            init.zeros_(self.bias)
 
     def _check_input(self, x: FloatTensor, channels: int, ranks: range) -> None:
         op = type(self).__name__
@@ -68,7 +49,7 @@ class _BatchNorm(_ChannelNorm):
         self.num_features = channels = as_size(op, "num_features", num_features)
         self.eps, self.momentum, self.affine = eps, momentum, affine
         self.track_running_stats = track_running_stats
-        self._add_parameters(channels, device, dtype)
+        self._add_parameters((channels,), device, dtype, weight=affine, bias=affine)
         floats = dtype_of_kind(op, f32 if dtype is None else dtype, Kind.FLOAT)
         for name, shape, held in (
             ("running_mean", (channels,), floats),
@@ -143,7 +124,7 @@ class GroupNorm(_ChannelNorm):
         self.num_channels = as_size("GroupNorm", "num_channels", num_channels)
         self.num_groups = as_groups("GroupNorm", num_groups, self.num_channels)
         self.eps, self.affine = eps, affine
-        self._add_parameters(self.num_channels, device, dtype)
+        self._add_parameters((self.num_channels,), device, dtype, weight=affine, bias=affine)
         self.reset_parameters()
 
     def forward(self, input: FloatTensor) -> FloatTensor:

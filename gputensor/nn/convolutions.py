@@ -1,24 +1,20 @@
 """Convolution layers, with PyTorch's arguments, weight layouts and initial values."""
 
-import math
 from typing import Any, ClassVar
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import ArgumentError
 from gputensor.nn import functional as F
-from gputensor.nn import init
 from gputensor.nn.functional.channel_norms import as_groups
-from gputensor.nn.module import Module
+from gputensor.nn.functional.pooling import Sizes, as_sizes
+from gputensor.nn.layers import _Affine
 from gputensor.nn.parameter import unwritten
-from gputensor.nn.spatial import Sizes, as_sizes
 from gputensor.ops.checks import as_size, check_choice
 from gputensor.tensors import FloatTensor
 
 
-class _Convolution(Module):
-    weight: FloatTensor
-    bias: FloatTensor | None
+class _Convolution(_Affine):
     padding: Any  # sizes, or "same" or "valid"
 
     _dims: ClassVar[int] = 2
@@ -60,14 +56,6 @@ class _Convolution(Module):
         offsets = unwritten(op, (out_channels,), device, dtype) if bias else None
         self.register_parameter("bias", offsets)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draw the weight and the bias uniformly from ±1 / √(the size of `weight[0]`)."""
-        fan_in = math.prod(self.weight.shape[1:])
-        bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
-        init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            init.uniform_(self.bias, -bound, bound)
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"

@@ -7,6 +7,7 @@ from typing import Any
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import ArgumentError, IndexRangeError
+from gputensor.core.layout import Shape
 from gputensor.nn import functional as F
 from gputensor.nn import init
 from gputensor.nn.module import Module
@@ -15,11 +16,43 @@ from gputensor.ops.checks import as_int, as_shape
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
 
 
-class Linear(Module):
-    """input @ weight.T + bias, with `weight` of shape (out_features, in_features)."""
+class _Affine(Module):
+    """A layer whose `weight` is (outputs, ...), and whose `bias` may be None."""
 
     weight: FloatTensor
     bias: FloatTensor | None
+
+    def reset_parameters(self) -> None:
+        """Draw the weight and the bias uniformly from ±1 / √(the size of `weight[0]`)."""
+        fan_in = math.prod(self.weight.shape[1:])
+        bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
+        init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            init.uniform_(self.bias, -bound, bound)
+
+
+class _Normalization(Module):
+    """A norm, which may scale its result by a `weight` and shift it by a `bias`."""
+
+    weight: FloatTensor | None
+
+    def _add_parameters(
+        self, shape: Shape, device: DeviceLike | None, dtype: DTypeLike | None, **wanted: bool
+    ) -> None:
+        for name, is_wanted in wanted.items():
+            parameter = unwritten(type(self).__name__, shape, device, dtype) if is_wanted else None
+            self.register_parameter(name, parameter)
+
+    def reset_parameters(self) -> None:
+        """Set the weight to 1 and any bias to 0."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if (bias := getattr(self, "bias", None)) is not None:
+            init.zeros_(bias)
+
+
+class Linear(_Affine):
+    """input @ weight.T + bias, with `weight` of shape (out_features, in_features)."""
 
     def __init__(
         self,
@@ -34,13 +67,6 @@ class Linear(Module):
         offsets = unwritten("Linear", (out_features,), device, dtype) if bias else None
         self.register_parameter("bias", offsets)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draw the weight and the bias uniformly from ±1 / √in_features."""
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
-        init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
         return F.linear(input, self.weight, self.bias)
@@ -69,11 +95,8 @@ class Embedding(Module):
     ) -> None:
         self.weight = unwritten("Embedding", (num_embeddings, embedding_dim), device, dtype)
         if padding_idx is not None:
-            if (
-                not -num_embeddings
-                <= as_int("Embedding", "padding_idx", padding_idx)
-                < num_embeddings
-            ):
+            row = as_int("Embedding", "padding_idx", padding_idx)
+            if not -num_embeddings <= row < num_embeddings:
                 raise IndexRangeError(
                     f"Embedding: padding_idx {padding_idx} is not among {num_embeddings} rows"
                 )
@@ -96,10 +119,9 @@ class Embedding(Module):
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
 
 
-class LayerNorm(Module):
+class LayerNorm(_Normalization):
     """(x - mean) / √(variance + eps) · weight + bias, over the last dims: `normalized_shape`."""
 
-    weight: FloatTensor | None
     bias: FloatTensor | None
 
     def __init__(
@@ -113,17 +135,9 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = as_shape("LayerNorm", normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        for name, wanted in (("weight", elementwise_affine), ("bias", elementwise_affine and bias)):
-            parameter = unwritten("LayerNorm", shape, device, dtype) if wanted else None
-            self.register_parameter(name, parameter)
+        has_bias = elementwise_affine and bias
+        self._add_parameters(shape, device, dtype, weight=elementwise_affine, bias=has_bias)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Set the weight to 1 and the bias to 0."""
-        if self.weight is not None:
-            init.ones_(self.weight)
-        if self.bias is not None:
-            init.zeros_(self.bias)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -133,10 +147,8 @@ class LayerNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}, {affine}"
 
 
-class RMSNorm(Module):
+class RMSNorm(_Normalization):
     """x / √(mean(x²) + eps) · weight, over the last dims: `normalized_shape`."""
-
-    weight: FloatTensor | None
 
     def __init__(
         self,
@@ -148,14 +160,8 @@ class RMSNorm(Module):
     ) -> None:
         self.normalized_shape = shape = as_shape("RMSNorm", normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        weight = unwritten("RMSNorm", shape, device, dtype) if elementwise_affine else None
-        self.register_parameter("weight", weight)
+        self._add_parameters(shape, device, dtype, weight=elementwise_affine)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Set the weight to 1."""
-        if self.weight is not None:
-            init.ones_(self.weight)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from gputensor.nn import functional as F
-from gputensor.nn.functional.pooling import check_resizing
+from gputensor.nn.functional.pooling import Sizes, check_resizing
 from gputensor.nn.module import Module
-from gputensor.nn.spatial import Sizes
 from gputensor.tensors import FloatTensor
 
 

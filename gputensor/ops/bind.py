@@ -33,10 +33,10 @@ def bind(op: Op, *inputs: Any) -> Any:
     if mode.hooked or count > _MOST_INPUTS:
         return _bind_uncached(op, inputs)
     # The usual two cases are written out, because a loop and `*inputs` would double their cost.
-    # A device's memory stands for it, because a Device's own hash is slow.
+    # A device's backend stands for it: that hashes sooner, and a specialized op is written for it.
     key: tuple[Any, ...]
     if count == 1 and isinstance(x := inputs[0], TensorImpl):
-        key = op, mode.enabled, x._layout, x._dtype, x._requires_grad, x._storage.device._memory
+        key = op, mode.enabled, x._layout, x._dtype, x._requires_grad, x._storage.device._started
         if run := _specialized.get(key):
             return run(x)
     elif (
@@ -46,8 +46,8 @@ def bind(op: Op, *inputs: Any) -> Any:
     ):
         key = (
             op, mode.enabled,
-            x._layout, x._dtype, x._requires_grad, x._storage.device._memory,
-            y._layout, y._dtype, y._requires_grad, y._storage.device._memory,
+            x._layout, x._dtype, x._requires_grad, x._storage.device._started,
+            y._layout, y._dtype, y._requires_grad, y._storage.device._started,
         )  # fmt: skip
         if run := _specialized.get(key):
             return run(x, y)
@@ -55,7 +55,7 @@ def bind(op: Op, *inputs: Any) -> Any:
         key = op, mode.enabled
         for x in inputs:
             if isinstance(x, TensorImpl):
-                key += x._layout, x._dtype, x._requires_grad, x._storage.device._memory
+                key += x._layout, x._dtype, x._requires_grad, x._storage.device._started
             else:
                 key += (type(x),)
         if run := _specialized.get(key):
@@ -73,11 +73,6 @@ def _bind_cold(op: Op, inputs: tuple[Any, ...], key: tuple[Any, ...]) -> Any:
         _specialized.clear()
     _specialized[key] = None
     return out
-
-
-def forget_specializations() -> None:
-    """Each was written for the backend that its device had then."""
-    _specialized.clear()
 
 
 def _bind_uncached(op: Op, inputs: tuple[Any, ...]) -> Any:

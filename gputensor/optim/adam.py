@@ -13,24 +13,9 @@ from gputensor.optim.updates import Batch, Element, run_rule
 
 
 def _adam(
-    x: Element,
-    beta2: Expr,
-    share1: Expr,
-    share2: Expr,
-    log_beta1: Expr,
-    log_beta2: Expr,
-    eps: Expr,
-    weight_decay: Expr,
-    decays_grad: bool,
-    decays_weight: bool,
-    maximize: bool,
+    x: Element, beta2: Expr, share1: Expr, share2: Expr, log_beta1: Expr, log_beta2: Expr, eps: Expr
 ) -> None:
-    state = x.state
-    grad = -x.grad if maximize else x.grad
-    if decays_grad:
-        grad = grad + weight_decay * x.weight
-    if decays_weight:
-        x.weight = x.weight * (1 - x.lr * weight_decay)
+    state, grad = x.state, x.grad
     mean = state["exp_avg"] = state["exp_avg"] + share1 * (grad - state["exp_avg"])
     square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + share2 * grad * grad
     if "max_exp_avg_sq" in state:
@@ -87,20 +72,17 @@ class Adam(Optimizer):
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
         beta1, beta2 = group["betas"]
-        decoupled = group["decoupled_weight_decay"]
         run_rule(
             _adam,
+            group,
             batch,
+            decoupled=group["decoupled_weight_decay"],
             beta2=beta2,
             share1=1 - beta1,
             share2=1 - beta2,
             log_beta1=math.log(beta1) if beta1 else -math.inf,
             log_beta2=math.log(beta2) if beta2 else -math.inf,
             eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            decays_grad=group["weight_decay"] > 0 and not decoupled,
-            decays_weight=decoupled,  # even by 0, so that all groups share one kernel
-            maximize=group["maximize"],
         )
 
 

@@ -1,7 +1,6 @@
 """Parameters with the settings that they share."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import combinations
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from gputensor.core.tracing import tracing
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.pointwise import functions
-from gputensor.optim.checks import as_setting
+from gputensor.optim.checks import as_setting, guard
 from gputensor.tensors import FloatTensor
 
 Params: TypeAlias = Iterable[FloatTensor] | Iterable[Mapping[str, Any]]
@@ -31,13 +30,11 @@ class ParamGroup(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name == "lr":
             self._guard_lr()
-        elif tracing.tracer is not None and name == "params":
+        elif name != "params":
+            guard(f"the optimizer's {name}", self._settings, name)
+        elif tracing.tracer is not None:
             for parameter in self._settings[name]:
                 tracing.tracer.depend_on_tensor(parameter)
-        elif tracing.tracer is not None:
-            tracing.tracer.depend_on_value(
-                f"the optimizer's {name}", partial(self._settings.get, name)
-            )
         return self._settings[name]
 
     def __setitem__(self, name: str, value: float) -> None:
@@ -52,11 +49,8 @@ class ParamGroup(Mapping[str, Any]):
         store("lr", functions.copy, (self._lr,), self._settings["lr"])
 
     def _guard_lr(self) -> None:
-        """A replay can neither read nor set the Python number."""
-        if tracing.tracer is not None:
-            tracing.tracer.depend_on_value("the optimizer's lr", partial(self._settings.get, "lr"))
-            paused = partial(vars(self).get, "_lr_before_zero")
-            tracing.tracer.depend_on_value("the optimizer's lr", paused)
+        guard("the optimizer's lr", self._settings, "lr")
+        guard("the optimizer's lr", vars(self), "_lr_before_zero")
 
     def _fixed(self) -> dict[str, Any]:
         """The settings that cannot be assigned."""

@@ -1,7 +1,6 @@
 """Dynamic loss scaling, which keeps small f16 gradients from rounding to zero."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from gputensor.autograd.grad_store import backward
@@ -19,7 +18,6 @@ from gputensor.core.errors import (
 from gputensor.core.grad_mode import unrecorded
 from gputensor.core.ranks import known_ranks
 from gputensor.core.tensor import TensorImpl, alias, empty
-from gputensor.core.tracing import tracing
 from gputensor.ops.checks import as_count, check_tensor, describe
 from gputensor.ops.collectives import all_reduce
 from gputensor.ops.host import to_numpy
@@ -28,15 +26,8 @@ from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import copy, generate
 from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.ops.tensor_lists import apply_each
-from gputensor.optim.checks import (
-    LOAD,
-    SETTINGS,
-    as_setting,
-    check_state,
-    restore,
-    saved_settings,
-    settings_tensor,
-)
+from gputensor.optim import checks
+from gputensor.optim.checks import LOAD, SETTINGS, as_setting
 from gputensor.optim.optimizer import Optimizer
 from gputensor.tensors import FloatTensor, GradStore, Tensor
 
@@ -164,9 +155,7 @@ class LossScaler:
             everywhere = all_reduce(self._finite, "min")
             store(op, functions.copy, (self._finite,), everywhere, guarded=True)
 
-        if tracing.tracer is not None:
-            current = partial(vars(self).get, "_settings")
-            tracing.tracer.depend_on_value("the scaler's settings", current)
+        checks.guard("the scaler's settings", vars(self), "_settings")
         settings = list(map(float, self._settings.values()))
 
         def step_all() -> None:
@@ -182,20 +171,22 @@ class LossScaler:
         return {
             "scale": alias(self._scale),
             "good_steps": alias(self._streak),
-            SETTINGS: settings_tensor(self, self._settings),
+            SETTINGS: checks.settings_tensor(self, self._settings),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy in what `state_dict` gave, from any device. If it is refused, nothing changes."""
-        settings = _checked_settings(LOAD, **saved_settings(self, state_dict, self._settings))
-        check_state(self, state_dict, {"scale": ((), f32), "good_steps": ((), i64)})
+        settings = _checked_settings(
+            LOAD, **checks.saved_settings(self, state_dict, self._settings)
+        )
+        checks.check_state(self, state_dict, {"scale": ((), f32), "good_steps": ((), i64)})
         scale, streak = (to_numpy(LOAD, state_dict[key]).item() for key in ("scale", "good_steps"))
         if not _LEAST <= scale <= _MOST or streak < 0:
             raise FormatError(f"{LOAD}: no LossScaler has scale {scale} and good_steps {streak}")
         if settings != self._settings:  # a trace holds for as long as this is the same object
             self._settings = settings
-        restore(self._scale, state_dict["scale"])
-        restore(self._streak, state_dict["good_steps"])
+        checks.restore(self._scale, state_dict["scale"])
+        checks.restore(self._streak, state_dict["good_steps"])
         store(LOAD, functions.copy, (self._finite,), True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -34,12 +34,21 @@ def _muon_momentum(buffer: Expr, grad: Expr, share: Expr, allowed: Expr | None =
     return moved if allowed is None else pick(allowed, moved, buffer)
 
 
-def _muon(x: Element, weight_decay: Expr, lr_ratio: Expr) -> None:
-    x.weight = x.weight * (1 - x.lr * weight_decay) - (x.lr * lr_ratio) * x.grad
+def _muon(x: Element, lr_ratio: Expr) -> None:
+    x.weight = x.weight - (x.lr * lr_ratio) * x.grad
 
 
-def _normalize(x: Expr, squares: Expr, eps: Expr) -> Expr:
-    return x / functions.maximum(functions.sqrt(squares), eps)
+def _in_range(x: Expr, peak: Expr) -> Expr:
+    """A matrix whose squares could overflow is scaled down, by a power of two."""
+    return x * pick(peak > 2.0**40, 2.0**-80, 1)
+
+
+def _square(x: Expr, peak: Expr) -> Expr:
+    return functions.sqr(_in_range(x, peak))
+
+
+def _normalize(x: Expr, peak: Expr, squares: Expr, eps: Expr) -> Expr:
+    return _in_range(x, peak) / functions.maximum(functions.sqrt(squares), _in_range(eps, peak))
 
 
 def _combine(x: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
@@ -50,8 +59,9 @@ def _orthogonalized(x: TensorImpl, group: Mapping[str, Any]) -> TensorImpl:
     """Newton-Schulz steps on a stack of bf16 matrices, which take singular values towards 1."""
     a, b, c = group["ns_coefficients"]
     tall = x.shape[1] > x.shape[2]
-    squares = reduce("sum", apply(functions.sqr, x, working=f32), (1, 2), True)
-    x = apply(_normalize, x, squares, group["eps"])
+    peak = reduce("max", apply(functions.abs_, x), (1, 2), True)
+    squares = reduce("sum", apply(_square, x, peak, working=f32), (1, 2), True)
+    x = apply(_normalize, x, peak, squares, group["eps"])
     for _ in range(group["ns_steps"]):
         gram = product(transpose(x), x) if tall else product(x, transpose(x))
         polynomial = apply(_combine, gram, product(gram, gram, wide=True), b, c)
@@ -176,8 +186,7 @@ def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[T
         lr_ratio = 0.2 * math.sqrt(max(height, width))
     else:
         lr_ratio = math.sqrt(max(1, height / width))
-    batch = batch._replace(grads=directions)
-    run_rule(_muon, batch, weight_decay=group["weight_decay"], lr_ratio=lr_ratio)
+    run_rule(_muon, group, batch._replace(grads=directions), decoupled=True, lr_ratio=lr_ratio)
 
 
 def _matrices(stack: TensorImpl) -> list[TensorImpl]:

@@ -23,22 +23,11 @@ from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, contiguous, copy, generate
 from gputensor.ops.pointwise.expression import Expr, mul, pick
 from gputensor.ops.tensor_lists import store_each
-from gputensor.optim import parameter_order
-from gputensor.optim.checks import (
-    LOAD,
-    SETTINGS,
-    Expected,
-    as_flag,
-    as_setting,
-    check_state,
-    restore,
-    saved_settings,
-    settings_tensor,
-)
+from gputensor.optim import checks
+from gputensor.optim.checks import LOAD, SETTINGS, as_setting
 from gputensor.optim.groups import ParamGroup, Params, as_groups
-from gputensor.optim.parameter_state import ParameterState
 from gputensor.optim.shards import Shards, check_rates
-from gputensor.optim.updates import Batch
+from gputensor.optim.updates import Batch, ParameterState
 from gputensor.tensors import GradStore, Tensor
 
 _Work = list[tuple[list[ParameterState], list[TensorImpl]]]
@@ -67,7 +56,7 @@ class Optimizer(ABC):
             self._check_settings(name, settings)
         parameters = [tensor for group in groups for tensor in group["params"]]
         self._shards: Shards | None = None
-        if as_flag(name, "shard", shard) and (ranks := current_ranks(name)).size > 1:
+        if checks.as_flag(name, "shard", shard) and (ranks := current_ranks(name)).size > 1:
             ranks.agree(name, "parameters", list(map(_described, parameters)))
             self._shards = Shards(ranks, parameters, self._steps_whole_tensors)
         self._device = device = parameters[0].device
@@ -145,7 +134,8 @@ class Optimizer(ABC):
         While an error such as a bad index is waiting to be raised, nothing changes. Nor does it
         if the device runs out of memory, and Ctrl-C waits for the whole step.
         """
-        uninterrupted(partial(self._step, self._gather(grads)))
+        work = self._gather(grads)
+        uninterrupted(lambda: self._prepare(work, None)())
 
     def _gather(self, grads: GradStore) -> _Work:
         """Each group's parameters that have gradients, and those; checked before any is stepped."""
@@ -199,9 +189,6 @@ class Optimizer(ABC):
     def _has_replicas(self) -> bool:
         numbers = known_ranks().numbers
         return bool(numbers) and any(state.parameter._id in numbers for state in self._states)
-
-    def _step(self, work: _Work) -> None:
-        self._prepare(work, None)()
 
     def _prepare(self, work: _Work, allowed: TensorImpl | None) -> Callable[[], None]:
         """Take the memory that a step needs, and give what does its writes."""
@@ -259,8 +246,8 @@ class Optimizer(ABC):
     def _whole_state(self, keep: bool) -> dict[str, Tensor]:
         """Without `keep`, a rank only helps another to gather the shards."""
         tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
-        tensors |= parameter_order.marks(self._parameters())
-        tensors[SETTINGS] = settings_tensor(self, self._saved_groups())
+        tensors |= checks.marks(self._parameters())
+        tensors[SETTINGS] = checks.settings_tensor(self, self._saved_groups())
         if self._shards and keep:  # these must not run ahead of the copied moments
             tensors = {key: copy(to_device(x, "cpu")) for key, x in tensors.items()}
         for state in self._states:
@@ -295,7 +282,7 @@ class Optimizer(ABC):
         }
         lrs, saved = self._check_saved(state_dict, names)
         has_state = [bool(saved.get(state) and names[state]) for state in self._states]
-        unchecked = parameter_order.check_order(self._parameters(), state_dict, has_state)
+        unchecked = checks.check_order(self._parameters(), state_dict, has_state)
 
         changed = unchecked is not None
         for group, settings in zip(self._groups, groups):
@@ -312,16 +299,18 @@ class Optimizer(ABC):
         for state in self._states:
             if state in saved:
                 for name, tensor in state.tensors.items():
-                    restore(tensor, state.own(contiguous(alias(state_dict[state.key(name)]))))
+                    checks.restore(
+                        tensor, state.own(contiguous(alias(state_dict[state.key(name)])))
+                    )
             else:
                 state.reset()
-        restore(self._counts, state_dict["step"])
+        checks.restore(self._counts, state_dict["step"])
         for group, lr, settings in zip(self._groups, lrs, groups):
             group["lr"] = lr
             group._lr_before_zero = settings[_PAUSED] if SETTINGS in state_dict else 0.0
 
     def _check_saved_groups(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = saved_settings(self, tensors, self._saved_groups())
+        groups: list[dict[str, Any]] = checks.saved_settings(self, tensors, self._saved_groups())
         for number, (group, saved) in enumerate(zip(self._groups, groups)):
             if saved["params"] != len(group["params"]):
                 raise ArgumentError(
@@ -337,11 +326,11 @@ class Optimizer(ABC):
         self, tensors: Mapping[str, Tensor], names: Mapping[ParameterState, Sequence[str]]
     ) -> tuple[list[float], dict[ParameterState, int]]:
         """The saved learning rates, and the step counts of the parameters that have saved state."""
-        forms: dict[str, Expected] = {
+        forms: dict[str, checks.Expected] = {
             "lr": (self._lrs.shape, f64),
             "step": (self._counts.shape, i64),
         }
-        check_state(self, {key: tensors[key] for key in forms if key in tensors}, forms)
+        checks.check_state(self, {key: tensors[key] for key in forms if key in tensors}, forms)
         lrs = [as_setting(LOAD, "lr", lr) for lr in to_numpy(LOAD, tensors["lr"]).tolist()]
         saved = {}
         for state, count in zip(self._states, to_numpy(LOAD, tensors["step"]).tolist()):
@@ -352,8 +341,10 @@ class Optimizer(ABC):
             if count or any(key in tensors for key in keys):  # else it was frozen all along
                 forms |= dict.fromkeys(keys, (state.shape, state.dtype._compute))
                 saved[state] = count
-        marks = parameter_order.forms_of_marks(len(self._states))
-        check_state(self, tensors, forms | {key: marks[key] for key in marks if key in tensors})
+        marks = checks.forms_of_marks(len(self._states))
+        checks.check_state(
+            self, tensors, forms | {key: marks[key] for key in marks if key in tensors}
+        )
         return lrs, saved
 
     def _parameters(self) -> list[TensorImpl]:
@@ -361,12 +352,10 @@ class Optimizer(ABC):
 
     def _follow_load(self) -> None:
         """Settings are constants of a trace. And the weights may have been loaded only since."""
-        if tracing.tracer is not None:
-            loads = partial(vars(self).get, "_loads")
-            tracing.tracer.depend_on_value("the optimizer's loaded state", loads)
+        checks.guard("the optimizer's loaded state", vars(self), "_loads")
         if self._unchecked is not None:
             with traced_by(None):
-                parameter_order.check_values(self._parameters(), *self._unchecked)
+                checks.check_values(self._parameters(), *self._unchecked)
             self._unchecked = None
 
     def __reduce__(self) -> NoReturn:

@@ -11,20 +11,8 @@ from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, run_rule
 
 
-def _rmsprop(
-    x: Element,
-    alpha: Expr,
-    share: Expr,
-    eps: Expr,
-    momentum: Expr,
-    weight_decay: Expr,
-    decays: bool,
-    maximize: bool,
-) -> None:
-    state = x.state
-    grad = -x.grad if maximize else x.grad
-    if decays:
-        grad = grad + weight_decay * x.weight
+def _rmsprop(x: Element, alpha: Expr, share: Expr, eps: Expr, momentum: Expr) -> None:
+    state, grad = x.state, x.grad
     variance = state["square_avg"] = alpha * state["square_avg"] + share * grad * grad
     if "grad_avg" in state:
         mean = state["grad_avg"] = state["grad_avg"] + share * (grad - state["grad_avg"])
@@ -79,14 +67,5 @@ class RMSprop(Optimizer):
         return ["square_avg", *(name for name, used in optional.items() if used)]
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        run_rule(
-            _rmsprop,
-            batch,
-            alpha=group["alpha"],
-            share=1 - group["alpha"],
-            eps=group["eps"],
-            momentum=group["momentum"],
-            weight_decay=group["weight_decay"],
-            decays=group["weight_decay"] > 0,
-            maximize=group["maximize"],
-        )
+        settings = {name: group[name] for name in ("alpha", "eps", "momentum")}
+        run_rule(_rmsprop, group, batch, decoupled=False, share=1 - group["alpha"], **settings)

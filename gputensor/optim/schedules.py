@@ -2,26 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import ArgumentError, FormatError, KindError
 from gputensor.core.tensor import alias
-from gputensor.core.tracing import tracing
 from gputensor.ops.checks import as_count, describe
 from gputensor.ops.host import to_numpy
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, generate
 from gputensor.ops.pointwise.expression import Expr, Formula, mul, pick
-from gputensor.optim.checks import (
-    LOAD,
-    SETTINGS,
-    as_setting,
-    check_state,
-    saved_settings,
-    settings_tensor,
-)
+from gputensor.optim import checks
+from gputensor.optim.checks import LOAD, SETTINGS, as_setting
 from gputensor.optim.optimizer import Optimizer
 from gputensor.tensors import FloatTensor, Tensor
 
@@ -86,11 +78,11 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The number of steps taken, under the key `step`, and the `settings`."""
-        return {"step": alias(self._count), SETTINGS: settings_tensor(self, self._settings)}
+        return {"step": alias(self._count), SETTINGS: checks.settings_tensor(self, self._settings)}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Go to the step that `state_dict` gave. Other `settings` than this one's are refused."""
-        saved = saved_settings(self, state_dict, self._settings)
+        saved = checks.saved_settings(self, state_dict, self._settings)
         if differences := [
             f"{name}={saved[name]} was saved, and this {self._op} has {name}={own}"
             for name, own in self._settings.items()
@@ -100,21 +92,16 @@ class Schedule:
                 f"{LOAD}: {'; '.join(differences)}. Build it as the one that was saved, or, to go "
                 f'on from the saved step with the new settings, del state["{SETTINGS}"] first'
             )
-        check_state(self, state_dict, {"step": ((), i64)})
+        checks.check_state(self, state_dict, {"step": ((), i64)})
         count = int(to_numpy(LOAD, state_dict["step"]))
         if count < 0:
             raise FormatError(f"{LOAD}: 'step' is the negative count {count}")
         self._move(count, 0.0)
 
-    def _check_latest(self) -> None:
-        if tracing.tracer is not None:
-            latest = partial(vars(self._optimizer).get, "_schedule_serial")
-            tracing.tracer.depend_on_value("the optimizer's schedule", latest)
+    def _move(self, start: Tensor | int, by: float, guarded: bool = False) -> None:
+        checks.guard("the optimizer's schedule", vars(self._optimizer), "_schedule_serial")
         if self._serial != self._optimizer._schedule_serial:
             raise ArgumentError(f"{self._op}: its optimizer has since been given another schedule")
-
-    def _move(self, start: Tensor | int, by: float, guarded: bool = False) -> None:
-        self._check_latest()
         targets = self._count, self._optimizer._lr_factor
         arguments = start, by, *map(float, self._settings.values())
         store(self._op, self._formula, targets, *arguments, working=f64, guarded=guarded)

@@ -11,18 +11,8 @@ from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, run_rule
 
 
-def _sgd(
-    x: Element,
-    momentum: Expr,
-    undamped: Expr,
-    weight_decay: Expr,
-    decays: bool,
-    nesterov: bool,
-    maximize: bool,
-) -> None:
-    grad = -x.grad if maximize else x.grad
-    if decays:
-        grad = grad + weight_decay * x.weight
+def _sgd(x: Element, momentum: Expr, undamped: Expr, nesterov: bool) -> None:
+    grad = x.grad
     if "momentum_buffer" in x.state:
         share = pick(eq(x.step, 1), 1, undamped)  # the first gradient is taken whole
         buffer = x.state["momentum_buffer"] = momentum * x.state["momentum_buffer"] + share * grad
@@ -72,13 +62,5 @@ class SGD(Optimizer):
         return ["momentum_buffer"] if group["momentum"] else []
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        run_rule(
-            _sgd,
-            batch,
-            momentum=group["momentum"],
-            undamped=1 - group["dampening"],
-            weight_decay=group["weight_decay"],
-            decays=group["weight_decay"] > 0,
-            nesterov=group["nesterov"],
-            maximize=group["maximize"],
-        )
+        settings = {name: group[name] for name in ("momentum", "nesterov")}
+        run_rule(_sgd, group, batch, decoupled=False, undamped=1 - group["dampening"], **settings)

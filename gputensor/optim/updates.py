@@ -1,15 +1,93 @@
-"""Runs an optimizer's rule for one element over all the tensors of a group."""
+"""What an optimizer keeps for each parameter, and running its rule over all of a group's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gputensor.core.dtypes import AnyDType
+from gputensor.core.errors import DeviceError, DTypeError, MetaTensorError, ShapeError
 from gputensor.core.tensor import TensorImpl
+from gputensor.ops.indexing.writes import store
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import generate
 from gputensor.ops.pointwise.expression import Expr, Formula, followed, name_of, pick
 from gputensor.ops.tensor_lists import Row, store_each
-from gputensor.optim.parameter_state import MASTER, ParameterState
+from gputensor.optim.shards import Shards
+
+MASTER = "master"
+
+
+class ParameterState:
+    """`tensors` holds the moments by name, after the f32 master copy if the parameter is a half.
+
+    It is empty until `allocate`, so a frozen parameter costs nothing. With `shards` they are for
+    this rank's part of the parameter.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        parameter: TensorImpl,
+        count: TensorImpl,
+        moments: Sequence[str],
+        shards: Shards | None,
+    ) -> None:
+        self.index, self.parameter, self.count = index, parameter, count
+        self.shape, self.dtype, self.device = parameter.shape, parameter.dtype, parameter.device
+        self.has_master = self.dtype._compute is not self.dtype
+        self.names = self.names_with(moments)
+        self.tensors: dict[str, TensorImpl] = {}
+        self._part = shards and (shards.cuts[index], shards.ranks.rank)
+        self.own_shape = self.own(parameter).shape
+
+    def own(self, tensor: TensorImpl) -> TensorImpl:
+        """This rank's part of a tensor of the parameter's shape."""
+        return self._part[0].part(tensor, self._part[1]) if self._part else tensor
+
+    def names_with(self, moments: Sequence[str]) -> tuple[str, ...]:
+        return (MASTER, *moments) if self.has_master else tuple(moments)
+
+    def key(self, name: str) -> str:
+        return f"state.{self.index}.{name}"
+
+    def forget_if_lost(self) -> None:
+        """State that was made in a trace has no values if that then failed to run."""
+        for tensor in self.tensors.values():
+            if tensor._storage._array is None:
+                self.tensors = {}
+
+    def allocate(self) -> None:
+        self.forget_if_lost()
+        if not self.tensors:
+            form = self.own_shape, self.dtype._compute, self.device
+            self.tensors = {name: generate(functions.copy, *form, 0.0) for name in self.names}
+            if self.has_master and not self.parameter.is_meta:
+                store("master", functions.copy, (self.tensors[MASTER],), self.own(self.parameter))
+
+    def reset(self) -> None:
+        for tensor in self.tensors.values():
+            store("reset", functions.copy, (tensor,), 0.0)
+
+    def check_unchanged(self, op: str) -> None:
+        now = self.parameter
+        for error, what, old, new in (
+            (DeviceError, "device", self.device, now._storage.device),
+            (DTypeError, "dtype", self.dtype, now._dtype),
+            (ShapeError, "shape", self.shape, now._layout.shape),
+        ):
+            if old is not new and old != new:
+                raise error(
+                    f"{op}: the {what} of parameter {self.index} has changed from {old} to {new} "
+                    "since the optimizer was made; make it after moving or converting the model"
+                )
+
+    def check_has_values(self, op: str, grad: TensorImpl) -> None:
+        if self.parameter._storage._array is None or grad._storage._array is None:
+            raise MetaTensorError(
+                f"{op}: parameter {self.index} or its gradient is a meta tensor, which has no "
+                "values; fill the model first, with load_state_dict"
+            )
 
 
 @dataclass
@@ -23,7 +101,8 @@ class Element:
     lr: Expr
 
 
-# rule(element, **settings). A setting is a bool that picks a variant, or a run-time number.
+# rule(element, **settings), after `maximize` and weight decay.
+# A setting is a bool that picks a variant, or a run-time number.
 Rule: TypeAlias = Callable[..., None]
 
 
@@ -38,9 +117,14 @@ class Batch(NamedTuple):
     directions: Sequence[TensorImpl] = ()  # of each step, for an optimizer that finds them first
 
 
-def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
+def run_rule(
+    rule: Rule, group: Mapping[str, Any], batch: Batch, decoupled: bool, **settings: bool | float
+) -> None:
+    """`decoupled` decay shrinks the weight, even by 0, so that all groups share one kernel."""
+    decay = "weight" if decoupled else "grad" if group["weight_decay"] else None
     flags = tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
     numbers = {name: value for name, value in settings.items() if not isinstance(value, bool)}
+    variant = group.get("maximize", False), decay, batch.allowed is not None, flags, tuple(numbers)
     alike: dict[tuple[tuple[str, ...], AnyDType], list[Row]] = {}
     for state, grad in zip(batch.states, batch.grads):
         row = (state.own(state.parameter), *state.tensors.values(), state.own(grad), state.count)
@@ -48,10 +132,11 @@ def run_rule(rule: Rule, batch: Batch, **settings: bool | float) -> None:
     allowed = () if batch.allowed is None else (batch.allowed,)
     for (names, dtype), rows in alike.items():
         store_each(
-            _formula(rule, names, dtype, bool(allowed), flags, tuple(numbers)),
+            _formula(rule, names, dtype, *variant),
             rows,
             batch.lr,
             batch.lr_factor,
+            group["weight_decay"],
             *numbers.values(),
             *allowed,
             working=dtype._compute,
@@ -65,17 +150,23 @@ def _formula(
     rule: Rule,
     names: tuple[str, ...],
     dtype: AnyDType,
+    maximize: bool,
+    decay: str | None,
     may_skip: bool,
     flags: tuple[tuple[str, bool], ...],
     numbers: tuple[str, ...],
 ) -> Formula:
     def formula(*arguments: Expr) -> tuple[Expr, ...]:
         weight, state = arguments[0], dict(zip(names, arguments[1:]))
-        grad, count, lr, lr_factor, *rest = arguments[1 + len(names) :]
+        grad, count, lr, lr_factor, weight_decay, *rest = arguments[1 + len(names) :]
         if MASTER in state:  # so a checkpoint's weights and masters load in either order
             weight = followed(dtype)(state.pop(MASTER), weight)
         old = (weight, *state.values())
-        element = Element(weight, state, grad, count + 1, lr * lr_factor)
+        element = Element(weight, state, -grad if maximize else grad, count + 1, lr * lr_factor)
+        if decay == "grad":
+            element.grad = element.grad + weight_decay * weight
+        elif decay == "weight":
+            element.weight = weight * (1 - element.lr * weight_decay)
         rule(element, **dict(flags), **dict(zip(numbers, rest)))
         new = (element.weight, *element.state.values())
         if may_skip:

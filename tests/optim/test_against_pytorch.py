@@ -131,3 +131,16 @@ def test_muon_gives_the_same_in_stacks_of_any_height(monkeypatch):
         optim.Muon(params).step(gradients(params, 0))
         results.append([fetch(p) for p in params])
     assert_tracks(params, results[0])
+
+
+@pytest.mark.parametrize("factor", [2.0**45, 2.0**70, 2.0**120])
+def test_muons_step_does_not_depend_on_the_size_of_a_gradient(device, factor):
+    """The squares of these overflow f32. A matrix of usual size shares their stack."""
+    results = []
+    for scale in (1.0, factor):
+        params = huge, _ = parameters([(12, 5), (12, 5)])
+        grads = gradients(params, 0)
+        grads[huge].mul_scalar_(scale)
+        optim.Muon(params, lr=0.1, ns_steps=1).step(grads)
+        results.append([fetch(p) for p in params])
+    np.testing.assert_array_equal(*results)

@@ -35,7 +35,7 @@ Contents = Callable[[Any], Sequence[object]]
 _TRUSTED = (
     *(f"gputensor.{layer}." for layer in ("autograd", "backends", "compiler", "core")),
     *(f"gputensor.{layer}." for layer in ("distributed", "ops", "optim", "tensors")),
-    *(f"gputensor.nn.{part}." for part in ("functional", "loading", "module", "spatial")),
+    *(f"gputensor.nn.{part}." for part in ("functional", "loading", "module")),
     "triton.",
 )
 _DEPENDENCIES = ("cupy", "ml_dtypes", "mpi4py", "namedtuple_")

@@ -31,13 +31,13 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gputensor.autograd.trees import is_immutable
-from gputensor.compiler.guards.bytecode import ANY_NAME, CALL, is_opaque
-from gputensor.compiler.guards.checks import MISSING, Guards, Reader
+from gputensor.compiler.arguments import Arguments
+from gputensor.compiler.guards.checks import MISSING, Guards, Reader, is_same
 from gputensor.compiler.guards.known_code import (
     Contents,
     contents_of,
@@ -48,8 +48,8 @@ from gputensor.compiler.guards.known_code import (
     is_trusted,
     no_contents,
 )
-from gputensor.compiler.guards.watching import Ran, Reads
-from gputensor.compiler.tracer import PENDING
+from gputensor.compiler.guards.watching import ANY_NAME, CALL, Ran, Reads, is_opaque
+from gputensor.compiler.tracer import PENDING, Recorder
 from gputensor.core.tensor import TensorImpl
 from gputensor.tensors import GradStore
 
@@ -353,3 +353,60 @@ def _read_cell(place: int, function: Any) -> Sequence[object]:
 
 def _read_module(name: str, _: object) -> Sequence[object]:
     return (sys.modules.get(name),)
+
+
+# Decides whether a trace can be replayed without running the function's Python.
+#
+# It can if the run depended only on state that the guards cover, and left that state as it found
+# it. The next run from that state would then do just the same. What a run reads is known only
+# afterwards, so the snapshot before it is taken with what earlier runs read.
+
+UNCONFIRMED = "no second trace has confirmed this one yet"
+
+
+class Verdict(NamedTuple):
+    why_python: str | None
+    guards: Guards
+    recognised: Set[int] = frozenset()  # as in a Snapshot
+    stores_tensors: bool = False
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the Python must run, unless a second trace is all that is missing."""
+        return None if self.why_python == UNCONFIRMED else self.why_python
+
+    def unconfirmed(self) -> "Verdict":
+        return self._replace(why_python=self.why_python or UNCONFIRMED)
+
+
+class Dependencies:
+    """Call `before` and `after` around each watched run."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, on_loss: Callable[[Any], None]
+    ) -> None:
+        self._root, self._known, self._on_loss = (name, function), Reads(), on_loss
+
+    def before(self, arguments: Arguments) -> Snapshot:
+        return Snapshot(self._roots(arguments), self._known)
+
+    def after(self, before: Snapshot, arguments: Arguments, recorder: Recorder) -> Verdict:
+        after = Snapshot(self._roots(arguments), recorder.reads, self._on_loss)
+        if before.opaque:
+            self._known = Reads()  # or a line that ran only once could spoil every snapshot
+        self._known.include(recorder.reads, after.covered)
+        for value in arguments.held():
+            after.guards.add(value, lambda _: (), ())  # the key has its id
+        change = before.guards.first_change()
+        for label, read, first in recorder.values:
+            (now,) = after.guards.add(None, partial(lambda read, _: (read(),), read), [label])
+            change = change or (None if is_same(now, first) else label)
+        why_python = after.opaque or (change and f"it changes {change}")
+        if after.stored:
+            why_python = f"it stores a new tensor in {after.stored}"
+        elif not (why_python or before.covers(after)):
+            why_python = UNCONFIRMED
+        return Verdict(why_python, after.guards, after.recognised, after.stored is not None)
+
+    def _roots(self, arguments: Arguments) -> list[tuple[str, object]]:
+        return [self._root, *((f"the argument {type(x).__name__}", x) for x in arguments.held())]

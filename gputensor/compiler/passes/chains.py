@@ -132,13 +132,17 @@ def spelled_out(ref: BufferView, layout: Layout) -> BufferView:
     return BufferView(ref.buffer, ref.dtype, Layout(layout.shape, strides, layout.offset))
 
 
+def is_movable_map(call: Call) -> bool:
+    """One that reports faults, or heeds them, must keep its place among the others."""
+    if not isinstance(each := call.primitive, Pointwise) or each.guarded:
+        return False
+    return not any(isinstance(step, Check) for step in each.program.steps)
+
+
 def as_fusible(call: Call) -> Fusible | None:
-    """A map that reports faults, or heeds them, must keep its place among the others."""
     primitive = call.primitive
     if isinstance(primitive, Pointwise):
-        if primitive.guarded or any(isinstance(step, Check) for step in primitive.program.steps):
-            return None
-        return Fusible(_chain(primitive, call.inputs, call))
+        return Fusible(_chain(primitive, call.inputs, call)) if is_movable_map(call) else None
     if not isinstance(primitive, Matmul | MatmulThenPointwise):
         return None
     a, b, *extras = call.inputs

@@ -2,24 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from math import prod
 
 from gputensor.compiler.passes import chains
-from gputensor.compiler.passes.simplify import private_buffers, without_dead_work, written_once
+from gputensor.compiler.passes.simplify import (
+    are_independent,
+    may_share,
+    private_buffers,
+    without_dead_work,
+    written_once,
+)
+from gputensor.core import primitives as prims
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bool_, i32, i64
-from gputensor.core.layout import Layout, may_overlap
-from gputensor.core.primitives import (
-    KEPT,
-    WORDS_PER_BLOCK,
-    Dropout,
-    PointwiseThenReduce,
-    Primitive,
-    Reduce,
-    pointwise_of,
-)
+from gputensor.core.layout import Layout, is_contiguous, may_overlap
+from gputensor.core.primitives import Primitive
 from gputensor.core.program import ROUNDINGS, Apply, Argument, Constant, Load, Position
-from gputensor.ops.pointwise.expression import mul, pick
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.expression import Formula, add, lower, mul, pick
 
 # Beyond these, a kernel's registers spill. A matmul's tile leaves fewer to spare.
 _MOST_STEPS, _MOST_OPERANDS, _MOST_EPILOGUE_OPERANDS = 96, 16, 5
@@ -43,22 +44,27 @@ def fused(
 def with_dropout_as_maps(calls: Sequence[Call]) -> list[Call]:
     """So that it joins the product before it and the residual's add after it."""
     return [
-        _dropout_as_map(call) if isinstance(call.primitive, Dropout) else call for call in calls
+        _dropout_as_map(call) if isinstance(call.primitive, prims.Dropout) else call
+        for call in calls
     ]
 
 
 def _dropout_as_map(call: Call) -> Call:
     x, ticket = call.inputs
-    if prod(x.layout.shape) % WORDS_PER_BLOCK:
+    if prod(x.layout.shape) % prims.WORDS_PER_BLOCK:
         return call
     compute, start = x.dtype._compute, ticket.layout.offset
     steps = (
         *(Load(0, compute), Load(1, i64), Load(2, i64), Position(i64), Argument(0, i32)),
-        *(Apply(KEPT, (1, 2, 3, 4), bool_), Argument(1, compute), Apply(mul, (0, 6), compute)),
+        *(
+            Apply(prims.KEPT, (1, 2, 3, 4), bool_),
+            Argument(1, compute),
+            Apply(mul, (0, 6), compute),
+        ),
         *(Constant(0, compute), Apply(pick, (5, 7, 8), compute)),
     )
     numbers = (ticket._replace(layout=Layout((), (), start + place)) for place in (0, 1))
-    return call._replace(primitive=pointwise_of("dropout", steps, (9,)), inputs=(x, *numbers))
+    return call._replace(primitive=prims.pointwise_of("dropout", steps, (9,)), inputs=(x, *numbers))
 
 
 def _with_constants_inlined(
@@ -159,7 +165,7 @@ def _join(producer: chains.Fusible, consumer: chains.Chain, buffer: int) -> Call
 
 def _operand_count(chain: chains.Chain) -> int:
     """Dropout's ticket is held as two scalars, which take no room beside a tile."""
-    tickets = sum(isinstance(step, Apply) and step.function is KEPT for step in chain.steps)
+    tickets = sum(isinstance(step, Apply) and step.function is prims.KEPT for step in chain.steps)
     return len(chain.inputs) + len(chain.outputs) - 2 * tickets
 
 
@@ -167,8 +173,8 @@ def _only_drops(chain: chains.Chain) -> bool:
     """Whether its positions serve dropout alone, on rows of whole Philox blocks."""
     (position,) = (n for n, step in enumerate(chain.steps) if isinstance(step, Position))
     users = (step for step in chain.steps if position in chains.operands_of(step))
-    is_whole = chain.outputs[0].layout.shape[-1] % WORDS_PER_BLOCK == 0
-    only_drops = all(isinstance(step, Apply) and step.function is KEPT for step in users)
+    is_whole = chain.outputs[0].layout.shape[-1] % prims.WORDS_PER_BLOCK == 0
+    only_drops = all(isinstance(step, Apply) and step.function is prims.KEPT for step in users)
     return is_whole and only_drops and position not in chain.results
 
 
@@ -186,7 +192,7 @@ def _with_reductions_fused(
     for place, call in enumerate(calls):
         source = last_write.get(call.inputs[0].buffer) if call.inputs else None
         if (
-            isinstance(call.primitive, Reduce)
+            isinstance(call.primitive, prims.Reduce)
             and source is not None
             and call.inputs[0].buffer in private
         ):
@@ -198,7 +204,7 @@ def _with_reductions_fused(
     return [call for call in result if call]
 
 
-def _reduction_of(source: Call, call: Call, reduce: Reduce) -> Call | None:
+def _reduction_of(source: Call, call: Call, reduce: prims.Reduce) -> Call | None:
     producer, (reduced,) = chains.as_fusible(source), call.inputs
     if not producer or producer.matmul or reduce.reduction not in ("sum", "mean", "max", "min"):
         return None
@@ -214,8 +220,77 @@ def _reduction_of(source: Call, call: Call, reduce: Reduce) -> Call | None:
         rounded = Apply(ROUNDINGS[reduced.dtype], shaped.results, reduced.dtype._compute)
         shaped = shaped._replace(steps=(*shaped.steps, rounded), results=(len(shaped.steps),))
     return Call(
-        PointwiseThenReduce(chains.pointwise_for(shaped), reduce),
+        prims.PointwiseThenReduce(chains.pointwise_for(shaped), reduce),
         shaped.inputs,
         call.outputs,
         shaped.scalars,
     )
+
+
+# Folds a copy or a residual's add into the hand-written kernel whose result it takes.
+#
+# By now, those that follow a map or a matmul have been joined to it.
+
+# The outputs that may have any strides.
+_ANY_STRIDES: dict[type[Primitive], Collection[int]] = {
+    prims.Attention: (0,),
+    prims.AttentionBackward: (0, 1, 2),
+    prims.CrossEntropyBackward: (0,),
+    prims.Rope: (0,),
+    prims.Softmax: (0,),
+    prims.SoftmaxBackward: (0,),
+}
+
+
+def folded(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
+    private = private_buffers(calls, visible)
+    writers: dict[int, int] = {}  # of the private buffers
+    kept: list[Call] = []
+    for call in calls:
+        for source in (ref for ref in call.inputs if ref.buffer in writers):
+            place = writers[source.buffer]
+            both = _with_fold(kept[place], call, source)
+            others = tuple(ref for ref in call.inputs if ref is not source)
+            if both and are_independent(call._replace(inputs=others), kept[place:]):
+                kept[place] = both
+                break
+        else:
+            place = len(kept)
+            kept.append(call)
+        writers |= {ref.buffer: place for ref in call.outputs if ref.buffer in private}
+    return kept
+
+
+def _with_fold(producer: Call, call: Call, source: BufferView) -> Call | None:
+    primitive, target = producer.primitive, call.outputs[0]
+    number = [ref.buffer for ref in producer.outputs].index(source.buffer)
+    made, taken = (
+        chains.spelled_out(ref, ref.layout) for ref in (producer.outputs[number], source)
+    )
+    if made != taken:
+        return None
+    outputs = (*producer.outputs[:number], target, *producer.outputs[number + 1 :])
+    if number in _ANY_STRIDES.get(type(primitive), ()) and _only(functions.copy, 1, call):
+        # A copy that changes which dim runs along memory is left to do that job.
+        strides = zip(taken.layout.strides, target.layout.strides)
+        if all(after == 1 for before, after in strides if before == 1):
+            return producer._replace(outputs=outputs)
+    if not isinstance(primitive, prims.LayerNormBackward | prims.RmsNormBackward) or primitive.adds:
+        return None
+    if number == 0 and _only(add, 2, call):
+        (addend,) = (ref for ref in call.inputs if ref is not source)
+        if is_contiguous(target.layout) and not may_share(addend, target):
+            inputs = (*producer.inputs, addend)
+            return Call(replace(primitive, adds=True), inputs, outputs, producer.scalars)
+    return None
+
+
+def _only(formula: Formula, arity: int, call: Call) -> bool:
+    """Whether the call is this formula and no more, on tensors of one shape and dtype."""
+    if not isinstance(call.primitive, prims.Pointwise) or call.primitive.guarded:
+        return False
+    if len({(ref.dtype, ref.layout.shape) for ref in call.inputs + call.outputs}) > 1:
+        return False
+    plain = lower(formula, (call.outputs[0].dtype,) * arity, None, None).primitive.program
+    program = call.primitive.program
+    return (program.steps, program.results) == (plain.steps, plain.results)

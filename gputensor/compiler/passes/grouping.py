@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from gputensor.compiler.passes.chains import is_movable_map
 from gputensor.compiler.passes.simplify import are_independent
 from gputensor.core.backend import Call
-from gputensor.core.primitives import MOST_MEMBERS, MatmulGroup, Member, Pointwise
-from gputensor.core.program import Check
+from gputensor.core.primitives import MOST_MEMBERS, MatmulGroup, Member
 
 _SHORTEST_SUM = 512  # a shorter one is never split
 
@@ -99,7 +99,7 @@ def _possible(calls: Sequence[Call], places: Sequence[int], memory: _Memory) -> 
         call = calls[place]
         buffers = {ref.buffer for ref in call.inputs + call.outputs}
         is_free = all(are_independent(call, waiting[b]) for b in buffers & waiting.keys())
-        if not memory.has_room(place, waiting) or not (is_free or _can_wait(call)):
+        if not memory.has_room(place, waiting) or not (is_free or is_movable_map(call)):
             return
         if place in places:
             yield (group := group._replace(members=(*group.members, place)))
@@ -109,14 +109,6 @@ def _possible(calls: Sequence[Call], places: Sequence[int], memory: _Memory) -> 
             group = group._replace(followers=(*group.followers, place))
         for buffer in buffers:
             waiting[buffer].append(call)
-
-
-def _can_wait(call: Call) -> bool:
-    """One that reports a bad index, or heeds one, must keep its place among the others that do."""
-    primitive = call.primitive
-    if not isinstance(primitive, Pointwise) or primitive.guarded:
-        return False
-    return not any(isinstance(step, Check) for step in primitive.program.steps)
 
 
 def _call_of(calls: Sequence[Call], group: _Group) -> Call:

@@ -6,10 +6,14 @@ from dataclasses import replace
 from itertools import chain, product
 
 from gputensor.compiler.passes.chains import as_call, as_fusible, trimmed
-from gputensor.compiler.segments import is_collective
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import Layout, may_overlap, span
 from gputensor.core.primitives import PointwiseEach
+from gputensor.core.ranks import Collective
+
+
+def is_collective(call: Call) -> bool:
+    return isinstance(call.primitive, Collective)
 
 
 def are_independent(call: Call, others: Iterable[Call]) -> bool:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.primitives import Slide
-from gputensor.nn.spatial import Sizes, as_sizes, for_each_dim
-from gputensor.ops.checks import as_count, as_scalar, check_choice, check_tensor
+from gputensor.ops.checks import as_count, as_scalar, as_size, check_choice, check_tensor, has_dims
 from gputensor.ops.nn import pooling as ops
 from gputensor.tensors import FloatTensor
+
+Sizes: TypeAlias = int | Sequence[int]
 
 _LARGEST = 2**28  # kernels count taps and padding in i32
 
@@ -180,3 +182,16 @@ def _as_images(
     lead = x.shape[:-dims]
     out = pool(x.reshape((*(1, *lead)[-2:], *(1, *x.shape[-dims:])[-2:])))
     return out.reshape((*lead, *out.shape[-dims:]))
+
+
+def for_each_dim(op: str, what: str, value: Any, dims: int) -> tuple[Any, ...]:
+    """One value, alone or in a sequence, stands for all the dims."""
+    values = tuple(value) if isinstance(value, tuple | list) or has_dims(value) else (value,)
+    if len(values) not in (1, dims):
+        each = f", or {dims} of them" if dims > 1 else ""
+        raise ShapeError(f"{op}: {what} must be one number{each}, not {value}")
+    return values * (dims // len(values))
+
+
+def as_sizes(op: str, what: str, value: Any, dims: int, least: int = 1) -> tuple[int, ...]:
+    return tuple([as_size(op, what, size, least) for size in for_each_dim(op, what, value, dims)])
