@@ -8,8 +8,8 @@ from functools import cache, partial
 from typing import Any
 
 from gputensor.compiler.passes.simplify import is_collective
-from gputensor.compiler.tracer import name_of_call
-from gputensor.core.backend import Backend, BufferView, Call, Reading
+from gputensor.compiler.tracer import Recorder, name_of_call
+from gputensor.core.backend import Backend, Call, Reading
 from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, Kind, Scalar, f32
@@ -88,7 +88,9 @@ class Stopwatch:
         outputs: Sequence[TensorImpl],
         scalars: Sequence[Scalar],
     ) -> None:
-        work = self._work_of(_as_call(primitive, inputs, outputs, scalars))
+        recorder = Recorder()
+        recorder.record(primitive, inputs, outputs, scalars)
+        work = self._work_of(recorder.calls[0])
         reading = self.backend.timed(partial(self.backend.run, primitive, inputs, outputs, scalars))
         self._unread.append((work, reading))
         self._read(leaving=_MOST_UNREAD)
@@ -113,21 +115,6 @@ class Stopwatch:
                 work, reading = self._unread.popleft()
                 calls, seconds = self._totals.get(work, (0, None))
                 self._totals[work] = calls + 1, reading and reading() + (seconds or 0.0)
-
-
-def _as_call(
-    primitive: Primitive,
-    inputs: Sequence[TensorImpl],
-    outputs: Sequence[TensorImpl],
-    scalars: Sequence[Scalar],
-) -> Call:
-    buffers: dict[int, int] = {}
-
-    def ref(tensor: TensorImpl) -> BufferView:
-        buffer = buffers.setdefault(tensor._storage._serial, len(buffers))
-        return BufferView(buffer, tensor._dtype, tensor._layout)
-
-    return Call(primitive, tuple(map(ref, inputs)), tuple(map(ref, outputs)), tuple(scalars))
 
 
 _HEADER = ("op", "calls", "time", "of all", "moved", "GFLOP", "of roofline")

@@ -102,8 +102,18 @@ class MpiProcessGroup(ProcessGroup):
             if self.gpu_link:
                 self.gpu_link.close(orderly)
         except DeviceError as error:  # the other GPUs would wait for this one for ever
-            print(f"gputensor: rank {self.rank}: {error}", file=sys.stderr)
-            self.abort(1)
+            self.abort_for(str(error))
+
+    def on_uncaught(self, outer_hook: Any, kind: type, error: BaseException, trace: Any) -> None:
+        def report() -> None:
+            print(f"gputensor: on rank {self.rank} of {self.size}:", file=sys.stderr)
+            outer_hook(kind, error, trace)
+
+        self.fail(f"{kind.__name__}: {error}", report, 130 if kind is KeyboardInterrupt else 1)
+
+    def abort_for(self, cause: str) -> None:
+        print(f"gputensor: rank {self.rank}: {cause}", file=sys.stderr)
+        self.abort(1)
 
     def disband(self) -> None:
         """For ranks that have not been joined: each goes on, and ends, without the others."""

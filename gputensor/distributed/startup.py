@@ -6,8 +6,7 @@ import atexit
 import os
 import sys
 from functools import partial
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.driver import NoGpuError, find_driver
 from gputensor.backends.cuda.runtimes import nccl
@@ -44,7 +43,7 @@ def join(ranks: MpiProcessGroup, device: DeviceLike | None) -> None:
     """Make these the job's ranks, and give each its device."""
     job.ranks = ranks
     atexit.register(ranks.leave)
-    sys.excepthook = partial(_end_job, ranks, sys.excepthook)
+    sys.excepthook = partial(ranks.on_uncaught, sys.excepthook)
     _share_cores(ranks)
     chosen = _own_device(ranks, device or requested_device())
     ranks.agree("init", "devices", [chosen.type])
@@ -118,23 +117,4 @@ def _link_gpus(ranks: MpiProcessGroup, device: Device) -> None:
             )
     unique = ranks.share("init", None if ranks.rank else nccl.new_id(device))[0]
     assert unique is not None
-    ranks.gpu_link = nccl.NcclLink(device, unique, ranks.rank, ranks.size, partial(_abort, ranks))
-
-
-def _abort(ranks: MpiProcessGroup, cause: str) -> None:
-    print(f"gputensor: rank {ranks.rank}: {cause}", file=sys.stderr)
-    ranks.abort(1)
-
-
-def _end_job(
-    ranks: MpiProcessGroup,
-    outer_hook: Any,
-    kind: type[BaseException],
-    error: BaseException,
-    traceback: TracebackType | None,
-) -> None:
-    def report() -> None:
-        print(f"gputensor: on rank {ranks.rank} of {ranks.size}:", file=sys.stderr)
-        outer_hook(kind, error, traceback)
-
-    ranks.fail(f"{kind.__name__}: {error}", report, 130 if kind is KeyboardInterrupt else 1)
+    ranks.gpu_link = nccl.NcclLink(device, unique, ranks.rank, ranks.size, ranks.abort_for)

@@ -19,7 +19,7 @@ from gputensor.ops.tensor_lists import store_each
 from gputensor.optim.checks import as_flag, as_setting, as_tuple
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
-from gputensor.optim.updates import Batch, Element, run_rule
+from gputensor.optim.updates import Batch, Element, ParameterState, run_rule
 
 # Matrices of one shape are stacked to share launches. This bounds the memory that a stack takes.
 _STACKED_ELEMENTS = 2**25
@@ -129,33 +129,33 @@ class Muon(Optimizer):
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         return ["momentum_buffer"]
 
-    def _with_directions(self, group: Mapping[str, Any], batch: Batch) -> Batch:
-        directions = list(batch.grads)
-        for places in _stacks(batch):
-            for place, direction in zip(places, _directions(group, _part(batch, places))):
-                directions[place] = direction
-        return batch._replace(directions=directions)
+    def _prepare_group(self, group: Mapping[str, Any], batch: Batch) -> list[Batch]:
+        return [stack._replace(directions=_directions(group, stack)) for stack in _stacks(batch)]
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        for places in _stacks(batch):
-            _update_stack(group, _part(batch, places), [batch.directions[i] for i in places])
+        first, rows = batch.states[0], _momentum_rows(batch)
+        height, width = first.shape
+        working, share = first.dtype._compute, 1 - group["momentum"]
+        allowed = () if batch.allowed is None else (batch.allowed,)
+        store_each(_muon_momentum, rows, share, *allowed, working=working, updated=1, guarded=True)
+        if group["adjust_lr_fn"] == "match_rms_adamw":
+            lr_ratio = 0.2 * math.sqrt(max(height, width))
+        else:
+            lr_ratio = math.sqrt(max(1, height / width))
+        batch = batch._replace(grads=batch.directions)
+        run_rule(_muon, group, batch, decoupled=True, lr_ratio=lr_ratio)
 
 
-def _stacks(batch: Batch) -> Iterator[list[int]]:
-    """The places of the matrices in each stack."""
-    alike: dict[tuple[Shape, bool], list[int]] = {}
-    for place, state in enumerate(batch.states):
+def _stacks(batch: Batch) -> Iterator[Batch]:
+    alike: dict[tuple[Shape, bool], list[tuple[ParameterState, TensorImpl]]] = {}
+    for state, grad in zip(batch.states, batch.grads):
         if 0 not in state.own_shape:
-            alike.setdefault((state.shape, state.dtype is f64), []).append(place)
-    for (shape, _), places in alike.items():
+            alike.setdefault((state.shape, state.dtype is f64), []).append((state, grad))
+    for (shape, _), pairs in alike.items():
         height = max(1, _STACKED_ELEMENTS // math.prod(shape))
-        for start in range(0, len(places), height):
-            yield places[start : start + height]
-
-
-def _part(batch: Batch, places: Sequence[int]) -> Batch:
-    states, grads = [batch.states[i] for i in places], [batch.grads[i] for i in places]
-    return batch._replace(states=states, grads=grads)
+        for start in range(0, len(pairs), height):
+            states, grads = zip(*pairs[start : start + height])
+            yield batch._replace(states=states, grads=grads)
 
 
 def _momentum_rows(batch: Batch) -> list[tuple[TensorImpl, TensorImpl]]:
@@ -174,19 +174,6 @@ def _directions(group: Mapping[str, Any], batch: Batch) -> list[TensorImpl]:
         written=1,
     )
     return _matrices(_orthogonalized(stack, group))
-
-
-def _update_stack(group: Mapping[str, Any], batch: Batch, directions: Sequence[TensorImpl]) -> None:
-    first, rows = batch.states[0], _momentum_rows(batch)
-    height, width = first.shape
-    working, share = first.dtype._compute, 1 - group["momentum"]
-    allowed = () if batch.allowed is None else (batch.allowed,)
-    store_each(_muon_momentum, rows, share, *allowed, working=working, updated=1, guarded=True)
-    if group["adjust_lr_fn"] == "match_rms_adamw":
-        lr_ratio = 0.2 * math.sqrt(max(height, width))
-    else:
-        lr_ratio = math.sqrt(max(1, height / width))
-    run_rule(_muon, group, batch._replace(grads=directions), decoupled=True, lr_ratio=lr_ratio)
 
 
 def _matrices(stack: TensorImpl) -> list[TensorImpl]:

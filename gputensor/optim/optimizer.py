@@ -92,9 +92,9 @@ class Optimizer(ABC):
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         """The names of the tensors kept for each parameter, which start as zeros."""
 
-    def _with_directions(self, group: Mapping[str, Any], batch: Batch) -> Batch:
-        """Work that needs memory belongs here, before anything is written."""
-        return batch
+    def _prepare_group(self, group: Mapping[str, Any], batch: Batch) -> list[Batch]:
+        """What to `_update`. Work that needs memory belongs here, before anything is written."""
+        return [batch]
 
     @abstractmethod
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None: ...
@@ -199,12 +199,17 @@ class Optimizer(ABC):
                     state.allocate()
                 if states:
                     batch = Batch(states, grads, group._lr, self._lr_factor, allowed)
-                    batches.append((group, self._with_directions(group, batch)))
-        return partial(self._write, batches, allowed)
+                    batches += [(group, each) for each in self._prepare_group(group, batch)]
+        stepped = [state.index for states, _ in work for state in states]
+        return partial(self._write, batches, stepped, allowed)
 
-    def _write(self, batches: list[tuple[ParamGroup, Batch]], allowed: TensorImpl | None) -> None:
+    def _write(
+        self,
+        batches: list[tuple[ParamGroup, Batch]],
+        stepped: list[int],
+        allowed: TensorImpl | None,
+    ) -> None:
         op = f"{type(self).__name__}.step"
-        stepped = [state.index for _, batch in batches for state in batch.states]
         all_rates = None
         try:
             with set_grad_enabled(False):

@@ -67,5 +67,6 @@ class RMSprop(Optimizer):
         return ["square_avg", *(name for name, used in optional.items() if used)]
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        settings = {name: group[name] for name in ("alpha", "eps", "momentum")}
-        run_rule(_rmsprop, group, batch, decoupled=False, share=1 - group["alpha"], **settings)
+        alpha, eps, momentum = group["alpha"], group["eps"], group["momentum"]
+        numbers = {"alpha": alpha, "share": 1 - alpha, "eps": eps, "momentum": momentum}
+        run_rule(_rmsprop, group, batch, decoupled=False, **numbers)

@@ -62,5 +62,5 @@ class SGD(Optimizer):
         return ["momentum_buffer"] if group["momentum"] else []
 
     def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
-        settings = {name: group[name] for name in ("momentum", "nesterov")}
-        run_rule(_sgd, group, batch, decoupled=False, undamped=1 - group["dampening"], **settings)
+        numbers = {"momentum": group["momentum"], "undamped": 1 - group["dampening"]}
+        run_rule(_sgd, group, batch, decoupled=False, nesterov=group["nesterov"], **numbers)

@@ -136,8 +136,8 @@ def run_rule(
             rows,
             batch.lr,
             batch.lr_factor,
-            group["weight_decay"],
             *numbers.values(),
+            group["weight_decay"],
             *allowed,
             working=dtype._compute,
             updated=1 + len(names),
@@ -158,7 +158,8 @@ def _formula(
 ) -> Formula:
     def formula(*arguments: Expr) -> tuple[Expr, ...]:
         weight, state = arguments[0], dict(zip(names, arguments[1:]))
-        grad, count, lr, lr_factor, weight_decay, *rest = arguments[1 + len(names) :]
+        grad, count, lr, lr_factor, *rest = arguments[1 + len(names) :]
+        weight_decay = rest[len(numbers)]
         if MASTER in state:  # so a checkpoint's weights and masters load in either order
             weight = followed(dtype)(state.pop(MASTER), weight)
         old = (weight, *state.values())

@@ -2,6 +2,7 @@
 
 A lane moves one vector of VECTOR elements, and sizes and strides count vectors. Lanes follow the
 output's order in memory, so stores are coalesced whether rows are wide, single or transposed.
+`lead` is (how many rows the table has, their sizes, their strides).
 """
 
 import triton
@@ -50,29 +51,24 @@ def gather_rows(
     count: tl.tensor,
     rows_stride: tl.tensor,
     out_stride: tl.tensor,
-    row_count: tl.tensor,
-    lead_sizes: tl.tuple,
-    lead_strides: tl.tuple,
-    columns: tl.tensor,
-    inner: tl.tensor,
-    column_sizes: tl.tuple,
-    x_strides: tl.tuple,
-    out_strides: tl.tuple,
+    lead: tl.tuple,
+    layout: tl.tuple,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     # Each byte of the output is read once and written once: 50 MB for 16384 bf16 rows of 768.
     # The 96 lanes of such a row load the same index, which the cache serves.
+    columns, inner, column_sizes, x_strides, out_strides = layout
     entry, column, live = locate(count, columns, inner, BLOCK, INDEX)
     given = tl.load(rows + entry * rows_stride)
-    row, valid = wrap_row(given, row_count, INDEX)
-    read = strided_offset(row, lead_sizes, lead_strides)
+    row, valid = wrap_row(given, lead[0], INDEX)
+    read = strided_offset(row, lead[1], lead[2])
     read += strided_offset(column, column_sizes, x_strides)
     values = tl.load(vectors(x, read, VECTOR), (live & valid)[:, None], other=0)
     write = entry * out_stride + strided_offset(column, column_sizes, out_strides)
     tl.store(vectors(out, write, VECTOR), values, live[:, None])
-    report_fault(record, site, ~valid, given, row_count)
+    report_fault(record, site, ~valid, given, lead[0])
 
 
 # Writing or adding rows into a tensor, with one owner for each row and no atomics.
@@ -92,16 +88,14 @@ def find_places(
     site: tl.tensor,
     count: tl.tensor,
     rows_stride: tl.tensor,
-    row_count: tl.tensor,
-    lead_sizes: tl.tuple,
-    lead_strides: tl.tuple,
+    lead: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     given = tl.load(rows + entry * rows_stride, entry < count, other=0)
-    row, valid = wrap_row(given, row_count, places.dtype.element_ty)
-    tl.store(places + entry, strided_offset(row, lead_sizes, lead_strides), entry < count)
-    report_fault(record, site, ~valid & (entry < count), given, row_count)
+    row, valid = wrap_row(given, lead[0], places.dtype.element_ty)
+    tl.store(places + entry, strided_offset(row, lead[1], lead[2]), entry < count)
+    report_fault(record, site, ~valid & (entry < count), given, lead[0])
 
 
 @triton.jit

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from triton import JITFunction
 
-from gputensor.backends.cuda import (
-    planners,  # noqa: F401 (planners register themselves)
-    time_model,
-)
+from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
 from gputensor.backends.cuda.gpus import Gpu
 from gputensor.backends.cuda.launch import (
     NO_FAULT,
@@ -27,6 +24,7 @@ from gputensor.backends.cuda.launch import (
     error_of,
 )
 from gputensor.backends.cuda.plan import PLANNERS, Plan, make_plan, operand_like
+from gputensor.backends.cuda.time_model import bytes_moved, flops, seconds
 from gputensor.backends.cuda.tuning import switch
 from gputensor.backends.cuda.tuning.tuner import Tuner
 from gputensor.core.backend import Call, LaunchSummary, PreparedCalls, Reading
@@ -274,9 +272,7 @@ class PreparedLaunches:
 def plan_seconds(plan: Plan) -> float:
     """An estimate, with no slot sharing memory with another."""
     addresses = [slot * _APART for slot in range(plan.fault_record.slot + len(plan.scratch_starts))]
-    return sum(
-        time_model.seconds(x, plan.gpu, time_model.bytes_moved(x, addresses)) for x in plan.launches
-    )
+    return sum(seconds(x, plan.gpu, bytes_moved(x, addresses)) for x in plan.launches)
 
 
 def _source(launch: Launch) -> str:
@@ -291,10 +287,10 @@ def _summaries(step: _PlannedCall, gpu: Gpu) -> list[LaunchSummary]:
     return [
         LaunchSummary(
             launch.kernel.__name__,
-            moved := time_model.bytes_moved(launch, addresses),
-            time_model.flops(launch, step.scalars),
+            moved := bytes_moved(launch, addresses),
+            flops(launch, step.scalars),
             _source(launch),
-            time_model.seconds(launch, gpu, moved),
+            seconds(launch, gpu, moved),
         )
         for launch in step.plan.launches
     ]

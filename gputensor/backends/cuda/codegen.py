@@ -13,18 +13,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from gputensor.backends.cuda.launch import VECTOR_BYTES
+from gputensor.core import program as ir
 from gputensor.core.dtypes import AnyDType, Kind, Scalar, bool_, f32, u8
 from gputensor.core.primitives import KEPT
-from gputensor.core.program import (
-    Apply,
-    Argument,
-    Check,
-    Constant,
-    Convert,
-    Load,
-    LoweredExpr,
-    Position,
-)
 from gputensor.triton_kernels import common, dropout, quick_math, scalar_math, tensor_lists, tiles
 
 _KERNEL_GLOBALS = {
@@ -48,7 +39,7 @@ class KernelSpec(NamedTuple):
     is BLOCK. Triton then gives each tensor the threads that suit it, and transposes between them.
     """
 
-    program: LoweredExpr
+    program: ir.LoweredExpr
     single: tuple[bool, ...]
     guarded: bool
     tiled: bool = False
@@ -79,7 +70,7 @@ class TileSpec(NamedTuple):
     and from column to column. A `quick` one takes each function's `in_epilogue` form.
     """
 
-    program: LoweredExpr
+    program: ir.LoweredExpr
     varies: tuple[tuple[bool, bool], ...]
     products: int = 0
     quick: bool = False
@@ -106,7 +97,7 @@ def table_kernel(spec: TableSpec) -> Any:
     return _jit(name, _table_source(name, spec))
 
 
-def _identifier(program: LoweredExpr) -> str:
+def _identifier(program: ir.LoweredExpr) -> str:
     return re.sub(r"\W", "_", program.name, flags=re.ASCII)
 
 
@@ -132,7 +123,7 @@ def _source(name: str, spec: KernelSpec) -> str:
             "inside = position < count",
         ]
         address = "{0} + common.strided_offset(position, sizes, {0}_strides)"
-    if spec.guarded or any(isinstance(step, Check) for step in steps):
+    if spec.guarded or any(isinstance(step, ir.Check) for step in steps):
         parameters.append("faults")
     if spec.guarded:
         body.append("inside = inside & (tl.load(faults) == 0)")
@@ -203,14 +194,13 @@ def _tile_source(name: str, spec: TileSpec) -> str:
     if products and loaded:
         body.append("tiles.finish_loads(out0)")
     for number, step in enumerate(program.steps):
-        if isinstance(step, Load):
+        if isinstance(step, ir.Load):
             value = f"tl.broadcast_to(x{step.index}.to({_type(step.dtype)}), SHAPE)"
-        elif isinstance(step, Position):
+        elif isinstance(step, ir.Position):
             continue
-        elif isinstance(step, Apply) and step.function is KEPT:
-            value = "dropout.kept_in((x{}, x{}), place, scalar{})".format(
-                *_rng_offset(step, program)
-            )
+        elif isinstance(step, ir.Apply) and step.function is KEPT:
+            seed, call, threshold = _rng_offset(step, program)
+            value = f"dropout.kept_in((x{seed}, x{call}), place, scalar{threshold})"
         else:
             value = _computed(number, program, "SHAPE", spec.quick)
         body.append(f"v{number} = {value}")
@@ -232,11 +222,11 @@ def _function(name: str, parameters: list[str], body: list[str]) -> str:
     return header + "".join(f"    {line}\n" for line in body)
 
 
-def _step_parameters(program: LoweredExpr) -> list[str]:
+def _step_parameters(program: ir.LoweredExpr) -> list[str]:
     return [
-        f"site{number}" if isinstance(step, Check) else f"scalar{number}"
+        f"site{number}" if isinstance(step, ir.Check) else f"scalar{number}"
         for number, step in enumerate(program.steps)
-        if isinstance(step, Check | Argument)
+        if isinstance(step, ir.Check | ir.Argument)
     ]
 
 
@@ -244,7 +234,7 @@ def _statements(spec: KernelSpec, address: Callable[[str], str]) -> list[str]:
     """Load, compute and store the elements at `position` that are `inside`."""
     body = []
     for number, step in enumerate(spec.program.steps):
-        if isinstance(step, Check):
+        if isinstance(step, ir.Check):
             first, second = step.details
             body.append(
                 f"common.report_fault(faults, site{number}, inside & v{step.failed}, "
@@ -263,42 +253,40 @@ def _statements(spec: KernelSpec, address: Callable[[str], str]) -> list[str]:
 
 def _expression(number: int, spec: KernelSpec, address: Callable[[str], str]) -> str:
     match spec.program.steps[number]:
-        case Load(index, dtype) if spec.single[index]:
+        case ir.Load(index, dtype) if spec.single[index]:
             return _block(f"tl.load(in{index}).to({_type(dtype)})", dtype, spec.block_shape)
-        case Load(index, dtype):
+        case ir.Load(index, dtype):
             return f"tl.load({address(f'in{index}')}, inside, 0).to({_type(dtype)})"
-        case Position(dtype):
+        case ir.Position(dtype):
             return f"position.to({_type(dtype)})"
-        case Apply(function) as step if function is KEPT:
+        case ir.Apply(function) as step if function is KEPT:
             seed, call, threshold = _rng_offset(step, spec.program)
-            rng_offset, first = (
-                f"(tl.load(in{seed}), tl.load(in{call}))",
-                "tl.program_id(0).to(INDEX) * BLOCK",
-            )
+            rng_offset = f"(tl.load(in{seed}), tl.load(in{call}))"
+            first = "tl.program_id(0).to(INDEX) * BLOCK"
             return f"dropout.kept_run({rng_offset}, {first}, BLOCK, scalar{threshold})"
     return _computed(number, spec.program, spec.block_shape)
 
 
-def _rng_offset(kept: Apply, program: LoweredExpr) -> tuple[int, int, int]:
+def _rng_offset(kept: ir.Apply, program: ir.LoweredExpr) -> tuple[int, int, int]:
     """The inputs that hold dropout's seed and call number, and the step of its threshold."""
     seed, call = (program.steps[number] for number in kept.operands[:2])
-    assert isinstance(seed, Load) and isinstance(call, Load)
+    assert isinstance(seed, ir.Load) and isinstance(call, ir.Load)
     return seed.index, call.index, kept.operands[3]
 
 
-def _computed(number: int, program: LoweredExpr, shape: str, quick: bool = False) -> str:
+def _computed(number: int, program: ir.LoweredExpr, shape: str, quick: bool = False) -> str:
     """Every value is a whole block, so that no function meets a mix of blocks and scalars."""
     match program.steps[number]:
-        case Argument(_, dtype):
+        case ir.Argument(_, dtype):
             return _block(f"scalar{number}.to({_type(dtype)})", dtype, shape)
-        case Constant(value, dtype):
+        case ir.Constant(value, dtype):
             return _block(_literal(value), dtype, shape)
-        case Convert(source, dtype):
+        case ir.Convert(source, dtype):
             if program.dtype_of(source).kind is Kind.FLOAT and dtype.kind is Kind.INT:
                 least, most = dtype._int_range[0], dtype._int_range[-1]
                 return f"scalar_math.saturate(v{source}, {_type(dtype)}, {least}, {most})"
             return f"v{source} != 0" if dtype is bool_ else f"v{source}.to({_type(dtype)})"
-        case Apply(function, operands, dtype):
+        case ir.Apply(function, operands, dtype):
             on_ints = program.dtype_of(operands[-1]).kind is Kind.INT
             template = (on_ints and function.triton_int) or function.triton
             template = (quick and dtype is f32 and function.in_epilogue) or template

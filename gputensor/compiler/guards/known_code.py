@@ -10,21 +10,11 @@ import operator
 import re
 import sys
 import threading
+import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import _lru_cache_wrapper, lru_cache, partial
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    MappingProxyType,
-    MethodDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-    SimpleNamespace,
-    WrapperDescriptorType,
-)
 from typing import Any
 
 import numpy as np
@@ -54,7 +44,7 @@ _PURE_IN_NUMPY = re.compile(
     r"|eye|full|identity|ones|zeros|tri|(tri[lu]_)?indices"
 )
 _HEAP_TYPE = 1 << 9
-_NATIVE_METHODS = (WrapperDescriptorType, MethodDescriptorType)
+_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
 def is_trusted(module: object) -> bool:
@@ -89,7 +79,7 @@ def is_native(cls: type) -> bool:
     """Whether its instances may hold state that is in no `__dict__` and no slot."""
     return not cls.__flags__ & _HEAP_TYPE or any(
         (isinstance(x, _NATIVE_METHODS) and x.__objclass__ is cls)
-        or (isinstance(x, BuiltinFunctionType) and x.__self__ is cls)
+        or (isinstance(x, types.BuiltinFunctionType) and x.__self__ is cls)
         for x in vars(cls).values()
     )
 
@@ -121,14 +111,15 @@ def _pairs(cls: Any) -> Contents:
 
 _CONTENTS: dict[type, Contents] = {
     **{cls: _items(cls) for cls in (list, tuple, deque, set, frozenset)},
-    **{cls: _pairs(cls) for cls in (dict, OrderedDict, MappingProxyType)},
+    **{cls: _pairs(cls) for cls in (dict, OrderedDict, types.MappingProxyType)},
     **dict.fromkeys(
-        (object, int, float, str, FunctionType, ModuleType, threading.local), no_contents
+        (object, int, float, str, types.FunctionType, types.ModuleType, threading.local),
+        no_contents,
     ),
     **dict.fromkeys((classmethod, staticmethod), _parts("__func__")),
-    **dict.fromkeys((BuiltinFunctionType, MethodWrapperType), _parts("__self__")),
-    MethodType: _parts("__func__", "__self__"),
-    SimpleNamespace: _parts("__dict__"),
+    **dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), _parts("__self__")),
+    types.MethodType: _parts("__func__", "__self__"),
+    types.SimpleNamespace: _parts("__dict__"),
     defaultdict: _parts("default_factory"),
     partial: _parts("func", "args", "keywords"),
     property: _parts("fget", "fset", "fdel"),

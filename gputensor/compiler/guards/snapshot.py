@@ -13,24 +13,13 @@ import importlib.util
 import operator
 import sys
 import threading
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import repeat
 from pathlib import Path
-from types import (
-    BuiltinFunctionType,
-    ClassMethodDescriptorType,
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodDescriptorType,
-    MethodWrapperType,
-    ModuleType,
-    WrapperDescriptorType,
-)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,17 +47,17 @@ MOST_VALUES = 200_000
 MOST_ARRAY_BYTES = 2**20
 
 _NATIVE_MEMBERS = (
-    ClassMethodDescriptorType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodDescriptorType,
-    WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
 )
 _NATIVE_CALLABLES = (
-    BuiltinFunctionType,
-    MethodDescriptorType,
-    MethodWrapperType,
-    WrapperDescriptorType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.MethodWrapperType,
+    types.WrapperDescriptorType,
 )
 # What trusted code reads of the objects that it is given.
 _UNNAMED = frozenset({"forward", "__wrapped__", "__getattr__"})
@@ -142,12 +131,14 @@ class Snapshot:
             self._refuse(label, value)
         elif issubclass(cls, _NATIVE_MEMBERS):
             self._queue.append((label, value.__objclass__))
-        elif cls is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None):
+        elif cls is types.BuiltinFunctionType and isinstance(
+            value.__self__, types.ModuleType | None
+        ):
             if not is_pure(value):
                 self._refuse(label, value)
             elif value.__module__ == "_abc":  # `register` changes what `isinstance` says
                 self.guards.add(None, lambda _: (abc.get_cache_token(),), [label])
-        elif is_numpy(_module_of(value if cls is FunctionType else cls)):
+        elif is_numpy(_module_of(value if cls is types.FunctionType else cls)):
             if not is_pure(value):
                 self._refuse(label, value)
         elif is_trusted(_home_of(value)):
@@ -159,7 +150,7 @@ class Snapshot:
                 elif contents is not no_contents:
                     self._visit_contents(label, value, contents)
             self._visit_attributes(label, value)
-            if cls is FunctionType and id(value.__code__) in self._reads.ran:
+            if cls is types.FunctionType and id(value.__code__) in self._reads.ran:
                 self._visit_variables(value)
 
     def _visit_class(self, label: str, cls: type) -> None:
@@ -210,7 +201,11 @@ class Snapshot:
         cls, own = type(value), self._reads.names_of.get(id(value))
         if cls is GradStore:
             return {ANY_NAME}
-        shared = self._all_names if cls is FunctionType or issubclass(cls, type) else self._anywhere
+        shared = (
+            self._all_names
+            if cls is types.FunctionType or issubclass(cls, type)
+            else self._anywhere
+        )
         return shared | own if own else shared
 
     def _visit_attributes(self, label: str, value: Any) -> None:
@@ -226,7 +221,7 @@ class Snapshot:
             self.guards.add_class_of(value, f"the class of {label}")
         is_open = ANY_NAME in names
         slots = [n for n in _slots(cls) if is_open or n in names or n in self._called]
-        if cls is FunctionType and id(value.__code__) in self._reads.ran:
+        if cls is types.FunctionType and id(value.__code__) in self._reads.ran:
             slots += _CALLED_WITH
         if slots:
             self._follow(value, partial(_read_slots, slots), [f"{label}.{n}" for n in slots])
@@ -238,7 +233,7 @@ class Snapshot:
         # `self.optimizer.step()` says nothing of a number that is also named `step`.
         called = {n for n in attributes.keys() & self._called if callable(attributes[n])}
         # A module's own `__builtins__` and `__loader__` would lead to everything.
-        opened = (n for n in attributes if not (cls is ModuleType and n.startswith("__")))
+        opened = (n for n in attributes if not (cls is types.ModuleType and n.startswith("__")))
         wanted = called.union(names, opened if is_open else ())
         for name in [n for n in attributes if n in wanted]:
             part = f"{label}.{name}"
@@ -277,11 +272,11 @@ class Snapshot:
                 for each in {whole, whole.partition(".")[0]}:
                     self._follow(None, partial(_read_module, each), [each])
 
-    def _runs_within(self, code: CodeType) -> Iterator[Ran]:
+    def _runs_within(self, code: types.CodeType) -> Iterator[Ran]:
         if ran := self._reads.ran.get(id(code)):
             yield ran
             for constant in code.co_consts:
-                if isinstance(constant, CodeType):
+                if isinstance(constant, types.CodeType):
                     yield from self._runs_within(constant)
 
 
@@ -291,7 +286,7 @@ def _module_of(value: object) -> object:
 
 def _home_of(value: Any) -> object:
     """The module of a function's code, which for a wrapper is not its `__module__`."""
-    if type(value) is FunctionType:
+    if type(value) is types.FunctionType:
         return value.__globals__.get("__name__")
     return value.__module__ if type(value).__name__ == "_lru_cache_wrapper" else None
 
@@ -309,10 +304,10 @@ def _native_bases(cls: type) -> list[type]:
 
 @lru_cache(maxsize=1024)
 def _slots(cls: type) -> Sequence[str]:
-    if cls is FunctionType:
+    if cls is types.FunctionType:
         return _FUNCTION_SLOTS
     members = (x for base in cls.__mro__ if not is_native(base) for x in vars(base).items())
-    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _describe_array(array: Any) -> object:

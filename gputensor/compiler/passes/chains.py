@@ -6,27 +6,18 @@ from math import prod
 from typing import NamedTuple
 
 from gputensor.core import layout as layouts
+from gputensor.core import program as ir
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Layout, Shape, row_major
 from gputensor.core.primitives import Matmul, MatmulThenPointwise, Pointwise, pointwise_of
-from gputensor.core.program import (
-    ROUNDINGS,
-    Apply,
-    Argument,
-    Check,
-    Convert,
-    Load,
-    Position,
-    Step,
-)
 
 
 class Chain(NamedTuple):
     """A program with its operands, all of which are spelled out in one shape."""
 
     names: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[ir.Step, ...]
     results: tuple[int, ...]
     inputs: tuple[BufferView, ...]
     outputs: tuple[BufferView, ...]
@@ -34,22 +25,22 @@ class Chain(NamedTuple):
 
     @property
     def counts_positions(self) -> bool:
-        return any(isinstance(step, Position) for step in self.steps)
+        return any(isinstance(step, ir.Position) for step in self.steps)
 
 
-def operands_of(step: Step) -> Iterable[int]:
-    if isinstance(step, Apply):
+def operands_of(step: ir.Step) -> Iterable[int]:
+    if isinstance(step, ir.Apply):
         return step.operands
-    return (step.source,) if isinstance(step, Convert) else ()
+    return (step.source,) if isinstance(step, ir.Convert) else ()
 
 
 class _Builder:
     def __init__(self) -> None:
-        self.steps: dict[Step, int] = {}
+        self.steps: dict[ir.Step, int] = {}
         self.inputs: dict[BufferView, int] = {}
         self.scalars: list[Scalar] = []
 
-    def add(self, step: Step) -> int:
+    def add(self, step: ir.Step) -> int:
         return self.steps.setdefault(step, len(self.steps))
 
     def take(self, chain: Chain, results: Sequence[int], known: dict[BufferView, int]) -> list[int]:
@@ -61,28 +52,28 @@ class _Builder:
         moved: dict[int, int] = {}
         for number in sorted(needed):
             step = chain.steps[number]
-            assert not isinstance(step, Check)
-            if isinstance(step, Load):
+            assert not isinstance(step, ir.Check)
+            if isinstance(step, ir.Load):
                 ref = chain.inputs[step.index]
                 if ref in known:
                     moved[number] = self._as_stored(known[ref], ref)
                     continue
                 step = replace(step, index=self.inputs.setdefault(ref, len(self.inputs)))
-            elif isinstance(step, Argument):
+            elif isinstance(step, ir.Argument):
                 self.scalars.append(chain.scalars[step.index])
                 step = replace(step, index=len(self.scalars) - 1)
-            elif isinstance(step, Convert):
+            elif isinstance(step, ir.Convert):
                 step = replace(step, source=moved[step.source])
-            elif isinstance(step, Apply):
+            elif isinstance(step, ir.Apply):
                 step = replace(step, operands=tuple(moved[n] for n in step.operands))
             moved[number] = self.add(step)
         return [moved[result] for result in results]
 
     def _as_stored(self, number: int, ref: BufferView) -> int:
         """A half is rounded as if it had been stored: fusing must not change what ops see."""
-        if ref.dtype not in ROUNDINGS:
+        if ref.dtype not in ir.ROUNDINGS:
             return number
-        return self.add(Apply(ROUNDINGS[ref.dtype], (number,), ref.dtype._compute))
+        return self.add(ir.Apply(ir.ROUNDINGS[ref.dtype], (number,), ref.dtype._compute))
 
     def chain(self, names: tuple[str, ...], stores: dict[BufferView, int]) -> Chain:
         steps, inputs, scalars = tuple(self.steps), tuple(self.inputs), tuple(self.scalars)
@@ -107,7 +98,9 @@ def trimmed(chain: Chain, outputs: Sequence[BufferView]) -> Chain:
 def with_inputs(chain: Chain, order: Sequence[BufferView]) -> Chain:
     """The same, taking its inputs in this order."""
     steps = tuple(
-        replace(step, index=order.index(chain.inputs[step.index])) if type(step) is Load else step
+        replace(step, index=order.index(chain.inputs[step.index]))
+        if type(step) is ir.Load
+        else step
         for step in chain.steps
     )
     return chain._replace(steps=steps, inputs=tuple(order))
@@ -136,7 +129,7 @@ def is_movable_map(call: Call) -> bool:
     """One that reports faults, or heeds them, must keep its place among the others."""
     if not isinstance(each := call.primitive, Pointwise) or each.guarded:
         return False
-    return not any(isinstance(step, Check) for step in each.program.steps)
+    return not any(isinstance(step, ir.Check) for step in each.program.steps)
 
 
 def as_fusible(call: Call) -> Fusible | None:
@@ -156,7 +149,7 @@ def as_fusible(call: Call) -> Fusible | None:
         )
     (out,) = call.outputs
     out = spelled_out(out, stacked._replace(offset=out.layout.offset))
-    chain = Chain((), (Load(0, product.dtype),), (0,), (product,), (out,), ())
+    chain = Chain((), (ir.Load(0, product.dtype),), (0,), (product,), (out,), ())
     return Fusible(chain, primitive, (a, b))
 
 

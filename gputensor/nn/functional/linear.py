@@ -5,12 +5,7 @@ from typing import Any
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import Error, IndexRangeError, ShapeError
 from gputensor.core.layout import check_limits
-from gputensor.ops.checks import (
-    as_size,
-    check_same_device,
-    check_same_dtype,
-    check_tensor,
-)
+from gputensor.ops import checks
 from gputensor.ops.indexing.joining import positions
 from gputensor.ops.nn.linear import linear as biased_linear
 from gputensor.ops.pointwise.elementwise import apply
@@ -20,10 +15,10 @@ from gputensor.tensors import FloatTensor, IntTensor
 
 def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = None) -> FloatTensor:
     """input @ weight.T + bias, for shapes (..., in), (out, in) and (out,)."""
-    check_tensor("linear", input, Kind.FLOAT)
+    checks.check_tensor("linear", input, Kind.FLOAT)
     for other in (weight,) if bias is None else (weight, bias):
-        check_same_dtype("linear", input, other)
-        check_same_device("linear", input, other)
+        checks.check_same_dtype("linear", input, other)
+        checks.check_same_device("linear", input, other)
     if len(weight.shape) != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
             "linear: needs an input of shape (..., in) and a weight of shape (out, in), "
@@ -50,10 +45,10 @@ def one_hot(tensor: IntTensor, num_classes: int = -1) -> IntTensor:
 
     -1 means one more than the largest class, and finding that waits for the device.
     """
-    check_tensor("one_hot", tensor, Kind.INT)
+    checks.check_tensor("one_hot", tensor, Kind.INT)
     if num_classes == -1:
         num_classes = max(int(tensor.max()), 0) + 1
-    count = as_size("one_hot", "num_classes", num_classes, 1)
+    count = checks.as_size("one_hot", "num_classes", num_classes, 1)
     check_limits((*tensor.shape, count))
     columns: Any = positions((count,), tensor)
     return apply(_one_hot, tensor.unsqueeze(-1), columns, count, working=i64)

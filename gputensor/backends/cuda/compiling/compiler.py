@@ -57,11 +57,8 @@ os.register_at_fork(
 )
 
 
-# Tells the user, once, why a first use is slow.
-
-
 def on_compiled(*, cache_hit: bool, **_details: object) -> None:
-    """Triton calls this after each kernel."""
+    """Triton calls this after each kernel. It tells the user, once, why a first use is slow."""
     if not cache_hit:
         _announce()
 
@@ -197,10 +194,8 @@ def compile_ahead(launches: Sequence[Launch], gpu: Gpu, driver_major: int | None
                 for number, (key, job) in enumerate(jobs.items(), 1):
                     if job.exception() is None:
                         done[key] = job.result()
-                    if (
-                        number == len(jobs)
-                        or sum(map(is_at_risk, done.values())) == _CHECKED_AT_ONCE
-                    ):
+                    is_full = sum(map(is_at_risk, done.values())) == _CHECKED_AT_ONCE
+                    if is_full or number == len(jobs):
                         with suppress(DeviceError):
                             _compiled.update(zip(done, checked_together(list(done.values()))))
                         done.clear()

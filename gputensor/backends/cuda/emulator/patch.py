@@ -13,16 +13,8 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.jit import JITFunction
 
 from gputensor.backends.cuda.compiling.compiler import TRITON_LOCK
-from gputensor.backends.cuda.emulator import arithmetic
+from gputensor.backends.cuda.emulator import arithmetic, builtins
 from gputensor.backends.cuda.emulator.builder import BUILDER, SEMANTIC, advance
-from gputensor.backends.cuda.emulator.builtins import (
-    associative_scan,
-    max_constancy,
-    max_contiguous,
-    multiple_of,
-    reduce,
-    stand_in,
-)
 from gputensor.backends.cuda.emulator.rewrite import loop_range, rewritten, static_range
 from gputensor.backends.cuda.emulator.values import (
     NUMPY_TYPES,
@@ -198,15 +190,15 @@ def _patches() -> tuple[Patches, Patches]:
     """The emulator's attributes, and Triton's own."""
     owners = (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base)
     patches: Patches = {owner: _bound_builtins(owner) for owner in owners}
-    fold_functions = {"reduce": reduce, "associative_scan": associative_scan}
+    fold_functions = {"reduce": builtins.reduce, "associative_scan": builtins.associative_scan}
     for module in (tl, tl.core):
         patches[module] |= fold_functions | {
             "range": loop_range,
             "static_range": static_range,
             "static_assert": _static_assert,
-            "multiple_of": multiple_of,
-            "max_contiguous": max_contiguous,
-            "max_constancy": max_constancy,
+            "multiple_of": builtins.multiple_of,
+            "max_contiguous": builtins.max_contiguous,
+            "max_constancy": builtins.max_constancy,
         }
         patches[module] |= {
             name: _ints_only(atomic)
@@ -232,7 +224,9 @@ def _patches() -> tuple[Patches, Patches]:
         patches[type_class] = {"to_ir": lambda dtype, _builder: dtype}
     patches[tl.block_type]["__init__"] = initialize_block_type
     patches[libdevice] = patches[cuda_libdevice] = {
-        name: stand_in(name) for name, f in vars(libdevice).items() if isinstance(f, FunctionType)
+        name: builtins.stand_in(name)
+        for name, f in vars(libdevice).items()
+        if isinstance(f, FunctionType)
     }
     originals = {
         owner: {name: vars(owner).get(name, _ABSENT) for name in attributes}

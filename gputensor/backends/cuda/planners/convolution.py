@@ -26,6 +26,7 @@ from gputensor.backends.cuda.planners.tiling import (
     split_rows,
     tile_index_type,
 )
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import f64
 from gputensor.core.layout import (
     Layout,
@@ -35,12 +36,6 @@ from gputensor.core.layout import (
     narrow,
     permute,
     rounded_up,
-)
-from gputensor.core.primitives import (
-    Axis,
-    Convolution,
-    ConvolutionWeightGradient,
-    TransposedConvolution,
 )
 from gputensor.triton_kernels import convolution as kernels
 from gputensor.triton_kernels.matmul import pad_rows
@@ -222,7 +217,7 @@ class ImageWindows(NamedTuple):
 
 
 def windows_of(
-    axes: tuple[Axis, ...], kernel: Shape, source: Operand, result: Operand, transposed: bool
+    axes: tuple[prims.Axis, ...], kernel: Shape, source: Operand, result: Operand, transposed: bool
 ) -> ImageWindows:
     walks = tuple(
         WindowAxis(1, -dilation, padding, taps, stride, size)
@@ -338,17 +333,17 @@ _FILTERS = (0, 1, 3, 4, 2)
 _ACROSS_GROUPS = (2, 3, 4, 0, 1)
 
 
-@plans(Convolution)
-@plans(TransposedConvolution)
+@plans(prims.Convolution)
+@plans(prims.TransposedConvolution)
 def plan_convolution(
     plan: Plan,
-    primitive: Convolution | TransposedConvolution,
+    primitive: prims.Convolution | prims.TransposedConvolution,
     source: Operand,
     weight: Operand,
     *rest: Operand,
 ) -> None:
     axes, groups, tf32 = primitive.geometry
-    transposed = isinstance(primitive, TransposedConvolution)
+    transposed = isinstance(primitive, prims.TransposedConvolution)
     weight = permuted(in_groups(weight, 0, groups), *((0, 2, 3, 4, 1) if transposed else _FILTERS))
     thin = _is_thin(weight)
     multiple = 1 if thin else vector_of(source)
@@ -383,10 +378,10 @@ def plan_convolution(
     unpack(plan, windows.result, out)
 
 
-@plans(ConvolutionWeightGradient)
+@plans(prims.ConvolutionWeightGradient)
 def plan_weight_gradient(
     plan: Plan,
-    primitive: ConvolutionWeightGradient,
+    primitive: prims.ConvolutionWeightGradient,
     image: Operand,
     features: Operand,
     out: Operand,

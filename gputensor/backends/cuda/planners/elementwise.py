@@ -9,6 +9,7 @@ from gputensor.backends.cuda.launch import VECTOR_BYTES, Address, CallScalar, Co
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, updates, writes
 from gputensor.backends.cuda.planners.tiling import tile_index_type
 from gputensor.backends.cuda.time_model import instructions_of
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import AnyDType, bool_, i64, u8
 from gputensor.core.layout import (
     Layout,
@@ -21,18 +22,8 @@ from gputensor.core.layout import (
     permute,
     rounded_up,
 )
-from gputensor.core.primitives import (
-    NORM_LIMITS,
-    GlobalNorm,
-    Pointwise,
-    PointwiseEach,
-    drops,
-    pointwise_of,
-)
 from gputensor.core.program import Argument, Check, Load, LoweredExpr, Position
 from gputensor.triton_kernels import tensor_lists
-
-# Plans an elementwise program as one generated kernel.
 
 # Eight elements to a thread: one 16-byte access for halves, two for f32.
 BLOCK = 1024
@@ -49,8 +40,8 @@ _FEWEST_TO_TILE = 2**16
 _FEWEST_TO_PEEL = 2**21
 
 
-@plans(Pointwise)
-def plan_map(plan: Plan, primitive: Pointwise, *operands: Operand) -> None:
+@plans(prims.Pointwise)
+def plan_map(plan: Plan, primitive: prims.Pointwise, *operands: Operand) -> None:
     numbered = any(isinstance(step, Position) for step in primitive.program.steps)
     operands = _merged(operands, in_memory_order=not numbered)
     sizes = operands[-1].shape
@@ -71,7 +62,9 @@ def plan_map(plan: Plan, primitive: Pointwise, *operands: Operand) -> None:
 
 
 def plan_copy(plan: Plan, source: Operand, target: Operand) -> None:
-    plan_map(plan, pointwise_of("copy", (Load(0, source.dtype._compute),), (0,)), source, target)
+    plan_map(
+        plan, prims.pointwise_of("copy", (Load(0, source.dtype._compute),), (0,)), source, target
+    )
 
 
 def scalar_arguments(program: LoweredExpr, first: int = 0) -> dict[str, Any]:
@@ -113,7 +106,7 @@ def _tile(rows: int, columns: int) -> Shape:
 
 
 def _launch(
-    plan: Plan, primitive: Pointwise, operands: Sequence[Operand], tile: Shape = ()
+    plan: Plan, primitive: prims.Pointwise, operands: Sequence[Operand], tile: Shape = ()
 ) -> None:
     program, sizes = primitive.program, operands[-1].shape
     input_count = len(operands) - len(program.results)
@@ -136,7 +129,7 @@ def _launch(
             )
 
     count, outer, inner = prod(sizes), sizes[:-vector_dims], sizes[-vector_dims:]
-    block = BLOCK * (2 if drops(program) else 1)  # a Philox block to a thread
+    block = BLOCK * (2 if prims.drops(program) else 1)  # a Philox block to a thread
     if tile:
         programs = prod(outer) * prod(map(ceil_div, inner, tile))
     else:
@@ -215,8 +208,8 @@ def _plan_table(plan: Plan, rows: Sequence[Sequence[Operand]], block: int) -> tu
     return table, blocks
 
 
-@plans(PointwiseEach)
-def plan_map_each(plan: Plan, primitive: PointwiseEach, *operands: Operand) -> None:
+@plans(prims.PointwiseEach)
+def plan_map_each(plan: Plan, primitive: prims.PointwiseEach, *operands: Operand) -> None:
     each, height, in_place = primitive.pointwise, primitive.rows, primitive.in_place
     outputs_start = len(operands) - height * len(each.program.results)
     shared = operands[outputs_start - primitive.shared : outputs_start]
@@ -259,10 +252,10 @@ def plan_map_each(plan: Plan, primitive: PointwiseEach, *operands: Operand) -> N
     )
 
 
-@plans(GlobalNorm)
-def plan_global_norm(plan: Plan, primitive: GlobalNorm, *operands: Operand) -> None:
+@plans(prims.GlobalNorm)
+def plan_global_norm(plan: Plan, primitive: prims.GlobalNorm, *operands: Operand) -> None:
     *tensors, out = operands[:-1] if primitive.clips else operands
-    limit, shift = NORM_LIMITS[out.dtype.size_in_bytes]
+    limit, shift = prims.NORM_LIMITS[out.dtype.size_in_bytes]
     alike: dict[tuple[AnyDType, bool], list[Operand]] = {}
     for x in tensors:
         alike.setdefault((x.dtype, x.aligned), []).append(x)

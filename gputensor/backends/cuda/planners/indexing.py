@@ -32,8 +32,7 @@ class RowLayout(NamedTuple):
     """
 
     vector: int
-    lead_sizes: Shape
-    lead_strides: Shape
+    lead: tuple[int, Shape, Shape]  # the count of rows, their sizes and their strides
     batch_stride: int
     inner: int
     column_sizes: Shape
@@ -72,8 +71,7 @@ def row_layout(table: Operand, lead_rank: int, batch: Operand, *, writes_table: 
     gaps = table_strides if writes_table else batch_strides
     return RowLayout(
         vector,
-        lead_sizes,
-        tuple(stride // vector for stride in lead_strides),
+        (prod(lead_sizes), lead_sizes, tuple(stride // vector for stride in lead_strides)),
         batch_stride // vector,
         prod(size for size, gap in zip(sizes, gaps) if gap < row_gap),
         sizes,
@@ -90,7 +88,7 @@ def as_signed(operand: Operand) -> Operand:
 @plans(Gather)
 def plan_gather(plan: Plan, primitive: Gather, x: Operand, rows: Operand, out: Operand) -> None:
     layout = row_layout(x, primitive.lead_rank, out, writes_table=False)
-    (count,) = rows.shape
+    (count,), walk = rows.shape, (layout.columns, layout.inner, layout.column_sizes)
     record, site = plan.fault_site(bad_index, primitive.op)
     plan.launch(
         gather_rows,
@@ -104,14 +102,8 @@ def plan_gather(plan: Plan, primitive: Gather, x: Operand, rows: Operand, out: O
         count=count,
         rows_stride=rows.strides[0],
         out_stride=layout.batch_stride,
-        row_count=prod(layout.lead_sizes),
-        lead_sizes=layout.lead_sizes,
-        lead_strides=layout.lead_strides,
-        columns=layout.columns,
-        inner=layout.inner,
-        column_sizes=layout.column_sizes,
-        x_strides=layout.table_strides,
-        out_strides=layout.batch_strides,
+        lead=layout.lead,
+        layout=(*walk, layout.table_strides, layout.batch_strides),
         BLOCK=BLOCK,
         VECTOR=layout.vector,
         INDEX=index_type(x, rows, out),
@@ -146,9 +138,7 @@ def plan_scatter(
         site=site,
         count=count,
         rows_stride=rows.strides[0],
-        row_count=prod(layout.lead_sizes),
-        lead_sizes=layout.lead_sizes,
-        lead_strides=layout.lead_strides,
+        lead=layout.lead,
         BLOCK=BLOCK,
     )
     order = None

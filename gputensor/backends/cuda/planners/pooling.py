@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from gputensor.backends.cuda.launch import Int, Operand, Pointer
+from gputensor.backends.cuda.launch import Int, Operand
 from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
 from gputensor.backends.cuda.planners.tiling import hint_strides, tile_index_type, vector_length
 from gputensor.core.layout import ceil_div
@@ -15,34 +15,13 @@ _TILES = ((1, 256, 1), (16, 32, 16), (None, 16, 64))
 
 
 @plans(WindowMax)
-def plan_window_max(
-    plan: Plan, primitive: WindowMax, x: Operand, out: Operand, choices: Operand | None = None
-) -> None:
-    written = writes(choices) if choices else None
-    _launch(plan, kernels.window_fold, primitive, x, written, out, MAXIMUM=True)
-
-
 @plans(WindowSum)
-def plan_window_sum(plan: Plan, primitive: WindowSum, x: Operand, *rest: Operand) -> None:
-    choices = reads(rest[0]) if primitive.chooses else None
-    _launch(plan, kernels.window_fold, primitive, x, choices, rest[-1], MAXIMUM=False)
-
-
 @plans(WindowSpread)
-def plan_window_spread(plan: Plan, primitive: WindowSpread, x: Operand, *rest: Operand) -> None:
-    choices = reads(rest[0]) if primitive.chooses else None
-    _launch(plan, kernels.window_spread, primitive, x, choices, rest[-1])
-
-
-def _launch(
-    plan: Plan,
-    kernel: Any,
-    windows: Windows,
-    x: Operand,
-    choices: Pointer | None,
-    out: Operand,
-    **constants: Any,
-) -> None:
+def plan_pooling(plan: Plan, windows: Windows, x: Operand, *rest: Operand) -> None:
+    """A maximum may also write its choices. The others may read some."""
+    is_maximum, spreads = isinstance(windows, WindowMax), isinstance(windows, WindowSpread)
+    out, *choices = rest if is_maximum else rest[::-1]
+    constants: dict[str, Any] = {} if spreads else {"MAXIMUM": is_maximum}
     pixels, depth = prod(out.shape[:3]), out.shape[3]
     tile_pixels, tile_inner = next(tile for most, *tile in _TILES if depth <= (most or depth))
     narrowest = min(x.dtype, out.dtype, key=lambda dtype: dtype.size_in_bytes)
@@ -54,11 +33,11 @@ def _launch(
     beyond += tile_pixels * depth + tile_inner * x.strides[3]
     beyond += sum((s.span + s.stride) * max(step, depth) for s, step in zip(slides, x.strides[1:]))
     plan.launch(
-        kernel,
+        kernels.window_spread if spreads else kernels.window_fold,
         ceil_div(pixels, tile_pixels) * ceil_div(depth, tile_inner),
         stages=1,
         x=(reads(x), *x.shape[1:3], *strides),  # flat: Triton 3.6 loses a nested constant
-        choices=choices,
+        choices=(writes if is_maximum else reads)(*choices) if choices else None,
         out=writes(out),
         shape=(pixels, *out.shape[1:3], Int(depth, length)),
         down=tuple(windows.down),

@@ -29,28 +29,21 @@ _WIDTHS_ACROSS = ((8, 256), (32, 64), (64, 32), (inf, 16))
 
 
 @plans(Reduce)
-def plan_reduce(plan: Plan, primitive: Reduce, x: Operand, out: Operand) -> None:
-    reduction, dims = primitive.reduction, primitive.dims
+def plan_reduce(
+    plan: Plan, primitive: Reduce, *operands: Operand, program: LoweredExpr | None = None
+) -> None:
+    reduction, dims, (*inputs, out) = primitive.reduction, primitive.dims, operands
     if reduction in ("argmax", "argmin"):
-        _plan_arg_reduce(plan, reduction.removeprefix("arg"), dims, x, out)
+        _plan_arg_reduce(plan, reduction.removeprefix("arg"), dims, inputs[0], out)
+    elif reduction == "mean":
+        _plan_fold(plan, "sum", dims, inputs, out, prod(inputs[0].shape[d] for d in dims), program)
     else:
-        _plan_reduction(plan, primitive, [x], out, None)
+        _plan_fold(plan, reduction, dims, inputs, out, 1, program)
 
 
 @plans(PointwiseThenReduce)
 def plan_map_then_reduce(plan: Plan, primitive: PointwiseThenReduce, *operands: Operand) -> None:
-    _plan_reduction(
-        plan, primitive.reduce, operands[:-1], operands[-1], primitive.pointwise.program
-    )
-
-
-def _plan_reduction(
-    plan: Plan, reduce: Reduce, inputs: Sequence[Operand], out: Operand, program: LoweredExpr | None
-) -> None:
-    is_mean = reduce.reduction == "mean"
-    divisor = prod(inputs[0].shape[dim] for dim in reduce.dims) if is_mean else 1
-    fold = "sum" if is_mean else reduce.reduction
-    _plan_fold(plan, fold, reduce.dims, inputs, out, divisor, program)
+    plan_reduce(plan, primitive.reduce, *operands, program=primitive.pointwise.program)
 
 
 def plan_sum_of_parts(plan: Plan, parts: Operand, out: Operand) -> None:

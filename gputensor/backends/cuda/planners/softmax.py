@@ -11,42 +11,19 @@ from gputensor.core.dtypes import f32
 from gputensor.core.layout import ceil_div
 from gputensor.triton_kernels import softmax as kernels
 
-# Plans for softmax and its gradient.
-
 
 @plans(prims.Softmax)
 def plan_softmax(plan: Plan, primitive: prims.Softmax, x: Operand, out: Operand) -> None:
-    rows = tiling.Rows(x, out)
-    tiling.launch_rows(
-        plan,
-        rows,
-        kernels.softmax,
-        kernels.softmax_wide,
-        held=1,
-        statistics=("peaks", "totals"),
-        x=rows.tensor(reads(x)),
-        out=rows.tensor(writes(out)),
-        LOG=primitive.log,
-    )
+    pair = kernels.softmax, kernels.softmax_wide
+    tiling.launch_rows(plan, pair, ("peaks", "totals"), {"x": x}, out, LOG=primitive.log)
 
 
 @plans(prims.SoftmaxBackward)
 def plan_softmax_backward(
     plan: Plan, primitive: prims.SoftmaxBackward, grad: Operand, y: Operand, out: Operand
 ) -> None:
-    rows = tiling.Rows(y, grad, out)
-    tiling.launch_rows(
-        plan,
-        rows,
-        kernels.softmax_backward,
-        kernels.softmax_backward_wide,
-        held=2,
-        statistics=("totals",),
-        grad=rows.tensor(reads(grad)),
-        y=rows.tensor(reads(y)),
-        out=rows.tensor(writes(out)),
-        LOG=primitive.log,
-    )
+    pair = kernels.softmax_backward, kernels.softmax_backward_wide
+    tiling.launch_rows(plan, pair, ("totals",), {"y": y, "grad": grad}, out, LOG=primitive.log)
 
 
 # Few programs to a multiprocessor keep few rows between their two reads: two rows of 50257 bf16
@@ -102,7 +79,7 @@ class _LossLaunches:
         self.common: dict[str, Any] = {
             "x": rows.tensor(reads(x)),
             "labels": self._per_row(reads(labels)),
-            "weight": rows.per_column(weight[0]) if weight else None,
+            "weight": tiling.per_column(weight[0]) if weight else None,
             "keep": CallScalar(0, rows.compute),
             "share": CallScalar(1, rows.compute) if primitive.smoothed else None,
             "classes": rows.columns - primitive.padding if primitive.padding else None,

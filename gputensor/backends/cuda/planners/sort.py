@@ -17,8 +17,7 @@ from gputensor.backends.cuda.planners.tiling import merge_dims
 from gputensor.core.dtypes import i32, i64
 from gputensor.core.layout import Shape, ceil_div, permute
 from gputensor.core.primitives import Argsort, Cumsum
-from gputensor.triton_kernels.scan import scan_segments, sum_segments
-from gputensor.triton_kernels.sort import merge_runs, sort_blocks
+from gputensor.triton_kernels.sort import merge_runs, scan_segments, sort_blocks, sum_segments
 
 # Cumsum, and the description of lines that it shares with Argsort.
 

@@ -184,9 +184,6 @@ class Rows:
         vector = Const(self._realigned_vector())
         return pointer, row_strides, hint_stride(operand.strides[-1], length), vector
 
-    def per_column(self, vector: Operand) -> Argument:
-        return reads(vector), hint_stride(vector.strides[0], 1)
-
     def arguments(self, tile: Tile) -> dict[str, Any]:
         """The arguments that every row kernel takes."""
         along = [self._vector_length(o) for o in self._strides if o.strides[-1] == 1]
@@ -225,20 +222,26 @@ class Rows:
         return vector_length(operand.dtype, extent, *outer, inner, operand.strides[-1])
 
 
+def per_column(vector: Operand | None) -> Any:
+    return vector and (reads(vector), hint_stride(vector.strides[0], 1))
+
+
 def launch_rows(
     plan: Plan,
-    rows: Rows,
-    whole_kernel: Any,
-    wide_kernel: Any,
-    held: int,
+    kernels: tuple[Any, Any],
     statistics: Sequence[str],
+    inputs: dict[str, Operand],
+    out: Operand,
     **arguments: Any,
 ) -> None:
-    """Launch `whole_kernel` if a tile can hold whole rows, else the stages of `wide_kernel`.
+    """Launch the first kernel if a tile can hold all inputs' whole rows, else the second's stages.
 
     `statistics` names the wide kernel's parameters for what a split's scan leaves to be merged.
     """
-    if tile := rows.whole_tile(held):
+    (whole_kernel, wide_kernel), rows = kernels, Rows(*inputs.values(), out)
+    arguments |= {name: rows.tensor(reads(x)) for name, x in inputs.items()}
+    arguments["out"] = rows.tensor(writes(out))
+    if tile := rows.whole_tile(held=len(inputs)):
         plan.launch(whole_kernel, rows.blocks(tile), **arguments, **rows.arguments(tile))
         return
     tile = rows.streaming_tile()

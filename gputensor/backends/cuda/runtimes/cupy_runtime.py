@@ -124,13 +124,6 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-def early_config(
-    grid: tuple[int, ...], block: tuple[int, ...], shared_memory: int, stream: int
-) -> LaunchConfig:
-    allowed = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
-    return LaunchConfig(grid, block, shared_memory, stream, ctypes.pointer(allowed), 1)
-
-
 @cache
 def waiting_first(kernel: CompiledKernel) -> CompiledKernel | None:
     """The kernel with the wait, or None if the assembler then miscompiles it."""
@@ -183,7 +176,8 @@ def make_launcher(
     grid, block = (launch.programs, *launch.grid_yz), (kernel.threads, 1, 1)
     table = ctypes.addressof(parameters.table)
     if launch.early:
-        config = early_config(grid, block, kernel.shared_memory, stream)
+        allowed = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        config = LaunchConfig(grid, block, kernel.shared_memory, stream, allowed, 1)
         start = partial(context.launch_with, config, function, table)
     else:
         arguments = (function, *grid, *block, kernel.shared_memory, stream, table, 0)

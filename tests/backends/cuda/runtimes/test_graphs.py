@@ -7,7 +7,7 @@ INNER_TESTS = [
     "tests/backends/cuda/runtimes/stand_in/check_graphs.py",
     "tests/backends/cuda/runtimes/stand_in/check_compiled_step.py",
     "tests/backends/cuda/runtimes/stand_in/check_persistent_matmul.py",
-    "tests/backends/cuda/test_prepared.py",
+    "tests/backends/cuda/test_backend.py",
     "tests/backends/cuda/runtimes/test_early_start.py",
 ]
 
