@@ -1,28 +1,208 @@
-"""Selecting elements by index or by mask: `x[key]`, `x[key] = value` and the named methods."""
+"""Selecting elements by index or by mask. `x[key]` and `x[key] = value` follow NumPy's rules."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import prod
 from typing import Any, Generic, NamedTuple, Self
+
+import numpy as np
 
 from gputensor.core import layout as layouts
 from gputensor.core.device import Device
-from gputensor.core.dtypes import Kind, Scalar
-from gputensor.core.errors import IndexRangeError, KindError, ShapeError
-from gputensor.core.layout import Shape
+from gputensor.core.dtypes import Kind, Scalar, i64, u8
+from gputensor.core.errors import (
+    ArgumentError,
+    IndexRangeError,
+    IntRangeError,
+    KindError,
+    ShapeError,
+    bad_index,
+)
+from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits, row_major
 from gputensor.core.tensor import AnyKind, Bools, Ints, TensorImpl
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R, check_broadcasts_to, check_tensor
+from gputensor.ops.checks import R
 from gputensor.ops.indexing import gathering, views
 from gputensor.ops.indexing.gathering import Axis, flip, put, put_in_place, row_numbers, take
 from gputensor.ops.indexing.writes import assign, check_writable, update, write_is_recorded
 from gputensor.ops.pointwise import arithmetic
-from gputensor.ops.pointwise.elementwise import detach, filled
+from gputensor.ops.pointwise.elementwise import cast, detach, filled
 from gputensor.ops.pointwise.expression import Expr, eq, pick
+from gputensor.ops.reductions import true_positions
 from gputensor.tensors.host_data import from_data
-from gputensor.tensors.index_keys import Key, as_indexer, is_mask, parse, plain_view
 from gputensor.tensors.reading import Reading
+
+
+class Stepping(NamedTuple):
+    """A dim of the view: `size` entries of the tensor's `dim`, or of none, `step` apart."""
+
+    dim: int | None
+    size: int
+    step: int = 1
+
+
+class Pick(NamedTuple):
+    """An Int tensor that indexes `dims` of the view, taken as one dim of this `size`."""
+
+    indices: TensorImpl
+    dims: range
+    size: int
+
+
+@dataclass
+class Key:
+    """A view, then tensors that pick from it, then a reversal of some of its dims."""
+
+    starts: dict[int, int] = field(default_factory=dict)
+    steppings: list[Stepping] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+    reversed_dims: list[int] = field(default_factory=list)
+    picked_dim: int = 0  # where the picks' dims go in the result
+    unique: bool = True
+
+    def view_of(self, layout: Layout) -> Layout:
+        shape = tuple([stepping.size for stepping in self.steppings])
+        strides = [0 if d is None else layout.strides[d] * step for d, _, step in self.steppings]
+        skipped = sum([layout.strides[dim] * start for dim, start in self.starts.items()])
+        return Layout(shape, tuple(strides), layout.offset + (0 if 0 in shape else skipped))
+
+
+def as_indexer(op: str, x: TensorImpl, item: Any) -> Any:
+    """None, ..., a slice, an int, or an Int or Bool tensor on x's device."""
+    if item is None or item is ... or type(item) is int or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+        try:
+            unsigned = isinstance(item, np.ndarray) and item.dtype == np.uint64
+            tensor = from_data(op, item, i64 if unsigned else None, x.device)
+        except IntRangeError:
+            raise IndexRangeError(f"{op}: an index is too large for any tensor") from None
+        item = cast(tensor, i64) if 0 in tensor.shape and isinstance(item, Sequence) else tensor
+    if not isinstance(item, TensorImpl) or item.dtype.kind is Kind.FLOAT:
+        raise KindError(
+            f"{op}: cannot index with {checks.describe(item)}; use ints, slices, None, ..., lists, "
+            "Int tensors (cast_int() makes one) or masks"
+        )
+    if item.dtype is u8:
+        raise KindError(
+            f"{op}: PyTorch takes u8 values as a mask, and NumPy as indices; use cast_bool() for "
+            "a mask or cast_int() for indices, or astype() on an array"
+        )
+    checks.check_same_device(op, x, item)
+    return item
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, TensorImpl) and item.dtype.kind is Kind.BOOL
+
+
+def _dims_used(item: Any) -> int:
+    return 0 if item is None or item is ... else len(item.shape) if is_mask(item) else 1
+
+
+def plain_view(layout: Layout, expression: Any) -> tuple[Layout, Layout] | None:
+    """The view, and its region in the row-major whole, if only ints, slices, None and ... make it.
+
+    Only Python's own ints pass, so the cache cannot take True or 1.0 for 1.
+    """
+    items = []
+    for item in expression if type(expression) is tuple else (expression,):
+        if type(item) is slice:
+            item = item.start, item.stop, item.step  # a slice is not hashable before Python 3.12
+            for bound in item:
+                if bound is not None and type(bound) is not int:
+                    return None
+        elif not (type(item) is int or item is None or item is ...):
+            return None
+        items.append(item)
+    return _plain_view(layout, *items)
+
+
+@lru_cache(maxsize=4096)
+def _plain_view(layout: Layout, *items: Any) -> tuple[Layout, Layout] | None:
+    key = parse("index", layout.shape, [slice(*i) if type(i) is tuple else i for i in items])
+    if key.reversed_dims:  # which takes a copy
+        return None
+    view, whole = key.view_of(layout), row_major(layout.shape)
+    return view, view if layout == whole else key.view_of(whole)
+
+
+def parse(op: str, shape: Shape, items: Sequence[Any]) -> Key:
+    unnamed = len(shape) - sum([_dims_used(item) for item in items])
+    ellipses = sum([item is ... for item in items])
+    if unnamed < 0:
+        raise IndexRangeError(
+            f"{op}: {len(shape) - unnamed} indices are too many for shape {shape}"
+        )
+    if ellipses > 1:
+        raise IndexRangeError(f"{op}: an index can hold only one `...`")
+    key, dim = Key(), 0
+    # Beside a tensor an int picks too, as far as the place of the picked dims goes.
+    picking: dict[int, int] = {}
+    for place, item in enumerate(items if ellipses else (*items, ...)):
+        if item is None:
+            key.steppings.append(Stepping(None, 1))
+        elif item is ...:
+            key.steppings += [Stepping(d, shape[d]) for d in range(dim, dim + unnamed)]
+            dim += unnamed
+        elif isinstance(item, slice):
+            _add_slice(op, key, item, dim, shape[dim])
+        else:
+            picking[place] = len(key.steppings)
+            if isinstance(item, TensorImpl):
+                _add_pick(op, key, item, dim, shape)
+            elif -shape[dim] <= item < shape[dim]:
+                key.starts[dim] = item % shape[dim]
+            else:
+                raise bad_index(op, item, shape[dim])
+        dim += _dims_used(item)
+    if len(key.steppings) > MAX_RANK:
+        check_limits(tuple([stepping.size for stepping in key.steppings]))
+    if key.picks and max(picking) - min(picking) + 1 == len(picking):
+        key.picked_dim = picking[min(picking)]
+    return key
+
+
+def _add_slice(op: str, key: Key, item: slice, dim: int, size: int) -> None:
+    parts = (item.start, item.stop, item.step)
+    start, stop, step = (
+        None if p is None else checks.as_int(op, "a slice's bound", p) for p in parts
+    )
+    if step == 0:
+        raise ArgumentError(f"{op}: a slice's step cannot be 0")
+    chosen = range(size)[start:stop:step]
+    if chosen.step < 0:
+        key.reversed_dims.append(len(key.steppings))
+        chosen = chosen[::-1]
+    key.starts[dim] = chosen.start
+    key.steppings.append(Stepping(dim, len(chosen), chosen.step if len(chosen) > 1 else 1))
+
+
+def _add_pick(op: str, key: Key, item: TensorImpl, dim: int, shape: Shape) -> None:
+    covered = shape[dim : dim + _dims_used(item)]
+    if is_mask(item):
+        if item.shape != covered:
+            raise MaskShapeError(
+                f"{op}: a mask of shape {item.shape} does not match shape {shape} from dim {dim} on"
+            )
+        item = true_positions(op, item)
+    else:
+        key.unique = False
+    first = len(key.steppings)
+    key.steppings += [Stepping(d, size) for d, size in enumerate(covered, dim)] or [
+        Stepping(None, 1)
+    ]
+    key.picks.append(Pick(item, range(first, len(key.steppings)), prod(covered)))
+
+
+class MaskShapeError(ShapeError, IndexRangeError):
+    """NumPy and PyTorch raise IndexError for this."""
 
 
 class _Picking(NamedTuple):
@@ -57,7 +237,7 @@ def _items(op: str, x: TensorImpl, key: Any) -> list[Any]:
     return [as_indexer(op, x, item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def get(x: R, expression: Any) -> R:
+def getitem(x: R, expression: Any) -> R:
     if plain := plain_view(x._layout, expression):
         result: R = bind(views.Slice("index", *plain), x)
         return result
@@ -87,11 +267,11 @@ def get_each(x: R, indexers: Sequence[Any]) -> R:
                 "indexes: each indexer must be an int, a slice, or a 1-D mask or list of indices; "
                 "use x[...] for the rest"
             )
-    out = get(x, tuple(slice(None) if isinstance(item, TensorImpl) else item for item in items))
+    out = getitem(x, tuple(slice(None) if isinstance(item, TensorImpl) else item for item in items))
     kept = [item for item in items if not isinstance(item, int)]
     for dim, item in reversed(list(enumerate(kept))):
         if isinstance(item, TensorImpl):
-            out = get(out, (slice(None),) * dim + (item,))
+            out = getitem(out, (slice(None),) * dim + (item,))
     return out
 
 
@@ -99,7 +279,7 @@ def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
     return pick(mask, value, x)
 
 
-def set_(x: TensorImpl, expression: Any, value: Any) -> None:
+def setitem(x: TensorImpl, expression: Any, value: Any) -> None:
     op = "setitem"
     check_writable(op, x)  # even one row of a broadcast view is every other row too
     items, value = _items(op, x, expression), _as_value(op, x, value)
@@ -155,7 +335,7 @@ def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> 
 class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
     __slots__ = ()
 
-    __getitem__, __setitem__ = get, set_
+    __getitem__, __setitem__ = getitem, setitem
 
     def __iter__(self) -> Iterator[Self]:
         return map(self.get, range(len(self)))
@@ -166,7 +346,7 @@ class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
 
     def get(self, index: int) -> Self:
         """`x[index]`."""
-        return get(self, index)
+        return getitem(self, index)
 
     def indexes(self, indexers: Sequence[Any]) -> Self:
         """Index each dim on its own, from the first on.
@@ -198,7 +378,7 @@ class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
 
     def masked_fill(self, mask: Bools, value: Scalar) -> Self:
         """A copy with `value` where the mask, which broadcasts to this shape, is true."""
-        check_tensor("masked_fill", mask, what="the mask")
-        check_broadcasts_to("masked_fill", mask.shape, self.shape)
+        checks.check_tensor("masked_fill", mask, what="the mask")
+        checks.check_broadcasts_to("masked_fill", mask.shape, self.shape)
         out: Self = arithmetic.pick("masked_fill", mask, value, self)
         return out

@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 from gputensor.core.dtypes import Scalar
 from gputensor.core.tensor import Bools, Floats, Ints, TensorImpl
 from gputensor.ops.checks import Dims
+from gputensor.ops.pointwise import expression as ex
 from gputensor.ops.pointwise.arithmetic import (
     compare,
     compute,
@@ -19,19 +20,6 @@ from gputensor.ops.pointwise.arithmetic import (
     number,
     pick,
     same_shape,
-)
-from gputensor.ops.pointwise.expression import (
-    ScalarOp,
-    and_,
-    eq,
-    ge,
-    gt,
-    le,
-    lt,
-    ne,
-    not_,
-    or_,
-    xor,
 )
 from gputensor.ops.reductions import nonzero, reduce, truth
 from gputensor.tensors.reading import only_element
@@ -49,39 +37,39 @@ def _is_numeric(value: object) -> bool:
 class Equality(TensorImpl, Generic[Bools]):
     __slots__ = ()
 
-    def _compare(self, test: ScalarOp, other: object) -> Bools:
+    def _compare(self, test: ex.ScalarOp, other: object) -> Bools:
         out: Bools = compare(test, self, other)
         return out
 
     def eq(self, other: Self) -> Bools:
         """x == other, for equal shapes."""
-        return self._compare(eq, same_shape(eq, self, other))
+        return self._compare(ex.eq, same_shape(ex.eq, self, other))
 
     def eq_scalar(self, value: Scalar) -> Bools:
         """x == a number."""
-        return self._compare(eq, number(eq, value))
+        return self._compare(ex.eq, number(ex.eq, value))
 
     def broadcast_eq(self, other: Self) -> Bools:
         """x == other, broadcasting."""
-        return self._compare(eq, other)
+        return self._compare(ex.eq, other)
 
     def ne(self, other: Self) -> Bools:
         """x != other, for equal shapes."""
-        return self._compare(ne, same_shape(ne, self, other))
+        return self._compare(ex.ne, same_shape(ex.ne, self, other))
 
     def ne_scalar(self, value: Scalar) -> Bools:
         """x != a number."""
-        return self._compare(ne, number(ne, value))
+        return self._compare(ex.ne, number(ex.ne, value))
 
     def broadcast_ne(self, other: Self) -> Bools:
         """x != other, broadcasting."""
-        return self._compare(ne, other)
+        return self._compare(ex.ne, other)
 
     def __eq__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
-        return self._compare(eq, other) if _is_numeric(other) else NotImplemented
+        return self._compare(ex.eq, other) if _is_numeric(other) else NotImplemented
 
     def __ne__(self, other: Self | Scalar) -> Bools:  # type: ignore[override]
-        return self._compare(ne, other) if _is_numeric(other) else NotImplemented
+        return self._compare(ex.ne, other) if _is_numeric(other) else NotImplemented
 
     __hash__ = object.__hash__
 
@@ -91,63 +79,63 @@ class Ordering(Equality[Bools], Generic[Number, Bools]):
 
     def lt(self, other: Self) -> Bools:
         """x < other, for equal shapes."""
-        return self._compare(lt, same_shape(lt, self, other))
+        return self._compare(ex.lt, same_shape(ex.lt, self, other))
 
     def lt_scalar(self, value: Number) -> Bools:
         """x < a number."""
-        return self._compare(lt, number(lt, value))
+        return self._compare(ex.lt, number(ex.lt, value))
 
     def broadcast_lt(self, other: Self) -> Bools:
         """x < other, broadcasting."""
-        return self._compare(lt, other)
+        return self._compare(ex.lt, other)
 
     def le(self, other: Self) -> Bools:
         """x <= other, for equal shapes."""
-        return self._compare(le, same_shape(le, self, other))
+        return self._compare(ex.le, same_shape(ex.le, self, other))
 
     def le_scalar(self, value: Number) -> Bools:
         """x <= a number."""
-        return self._compare(le, number(le, value))
+        return self._compare(ex.le, number(ex.le, value))
 
     def broadcast_le(self, other: Self) -> Bools:
         """x <= other, broadcasting."""
-        return self._compare(le, other)
+        return self._compare(ex.le, other)
 
     def gt(self, other: Self) -> Bools:
         """x > other, for equal shapes."""
-        return self._compare(gt, same_shape(gt, self, other))
+        return self._compare(ex.gt, same_shape(ex.gt, self, other))
 
     def gt_scalar(self, value: Number) -> Bools:
         """x > a number."""
-        return self._compare(gt, number(gt, value))
+        return self._compare(ex.gt, number(ex.gt, value))
 
     def broadcast_gt(self, other: Self) -> Bools:
         """x > other, broadcasting."""
-        return self._compare(gt, other)
+        return self._compare(ex.gt, other)
 
     def ge(self, other: Self) -> Bools:
         """x >= other, for equal shapes."""
-        return self._compare(ge, same_shape(ge, self, other))
+        return self._compare(ex.ge, same_shape(ex.ge, self, other))
 
     def ge_scalar(self, value: Number) -> Bools:
         """x >= a number."""
-        return self._compare(ge, number(ge, value))
+        return self._compare(ex.ge, number(ex.ge, value))
 
     def broadcast_ge(self, other: Self) -> Bools:
         """x >= other, broadcasting."""
-        return self._compare(ge, other)
+        return self._compare(ex.ge, other)
 
     def __lt__(self, other: Self | Number) -> Bools:
-        return self._compare(lt, other)
+        return self._compare(ex.lt, other)
 
     def __le__(self, other: Self | Number) -> Bools:
-        return self._compare(le, other)
+        return self._compare(ex.le, other)
 
     def __gt__(self, other: Self | Number) -> Bools:
-        return self._compare(gt, other)
+        return self._compare(ex.gt, other)
 
     def __ge__(self, other: Self | Number) -> Bools:
-        return self._compare(ge, other)
+        return self._compare(ex.ge, other)
 
 
 T = TypeVar("T", bound=TensorImpl)
@@ -158,19 +146,19 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
 
     def and_(self, other: Self) -> Self:
         """x & other, for equal shapes. Not in place: the underscore avoids a keyword."""
-        return compute(and_, self, same_shape(and_, self, other))
+        return compute(ex.and_, self, same_shape(ex.and_, self, other))
 
     def or_(self, other: Self) -> Self:
         """x | other, for equal shapes. Not in place: the underscore avoids a keyword."""
-        return compute(or_, self, same_shape(or_, self, other))
+        return compute(ex.or_, self, same_shape(ex.or_, self, other))
 
     def xor(self, other: Self) -> Self:
         """x ^ other, for equal shapes."""
-        return compute(xor, self, same_shape(xor, self, other))
+        return compute(ex.xor, self, same_shape(ex.xor, self, other))
 
     def not_(self) -> Self:
         """~x. Not in place: the underscore avoids a keyword."""
-        return compute(not_, self)
+        return compute(ex.not_, self)
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """Whether every element over `dim` is true."""
@@ -227,22 +215,22 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
         return self.pick(on_true, value)
 
     def __and__(self, other: Self | bool) -> Self:
-        return compute(and_, self, other)
+        return compute(ex.and_, self, other)
 
     def __or__(self, other: Self | bool) -> Self:
-        return compute(or_, self, other)
+        return compute(ex.or_, self, other)
 
     def __xor__(self, other: Self | bool) -> Self:
-        return compute(xor, self, other)
+        return compute(ex.xor, self, other)
 
     __invert__ = not_
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __iand__(self, other: Self | bool) -> Self:
-        return compute_in_place(and_, self, other)
+        return compute_in_place(ex.and_, self, other)
 
     def __ior__(self, other: Self | bool) -> Self:
-        return compute_in_place(or_, self, other)
+        return compute_in_place(ex.or_, self, other)
 
     def __ixor__(self, other: Self | bool) -> Self:
-        return compute_in_place(xor, self, other)
+        return compute_in_place(ex.xor, self, other)

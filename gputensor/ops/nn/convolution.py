@@ -84,13 +84,7 @@ def transposed_convolution(
 
 
 def _check_tensors(
-    op: str,
-    dims: int,
-    x: TensorImpl,
-    weight: TensorImpl,
-    bias: TensorImpl | None,
-    groups: int,
-    transposed: bool,
+    op: str, dims: int, x: R, weight: R, bias: R | None, groups: int, transposed: bool
 ) -> int:
     check_tensor(op, x, Kind.FLOAT)
     check_tensor(op, weight, what="the weight")
