@@ -218,9 +218,9 @@ class Rope(Primitive):
     """
 
 
-# Dropout, whose mask is a function of a ticket, so that backward can make it again.
+# Dropout, whose mask is a function of an RNG key, so that backward can make it again.
 #
-# A ticket (2,), i64, is drawn from a generator, and is read as a state of `Random`. Element i is
+# A key (2,), i64, comes from a generator, and is read as `Random`'s seed and call. Element i is
 # kept if the stream's 16-bit word i, counting each 64-bit word's low bits first, is at least
 # `threshold`.
 
@@ -233,7 +233,7 @@ def _on_a_gpu_only(*_: Array) -> Array:
     raise AssertionError("on the CPU, Dropout stays a call of its own")
 
 
-# The mask as a step of a program, so that dropout fuses: of the ticket's two numbers, which are
+# The mask as a step of a program, so that dropout fuses: of the key's two numbers, which are
 # inputs of one element, the position, and the threshold, which is a scalar.
 KEPT = Function("kept", _on_a_gpu_only, "")
 
@@ -243,13 +243,13 @@ def drops(program: LoweredExpr) -> bool:
 
 
 class Dropout(Primitive):
-    """x, ticket; the scalars threshold and gain -> x * gain where it is kept, and 0 elsewhere."""
+    """x, rng_key; the scalars threshold and gain -> x * gain where it is kept, and 0 elsewhere."""
 
 
-class Tickets(RandomPrimitive):
-    """state; the scalar salt -> one ticket or more. Every backend has it.
+class RngKeys(RandomPrimitive):
+    """state; the scalar salt -> one RNG key or more. Every backend has it.
 
-    Ticket i is the `bits` that `Random` gives i calls later, each xor the salt.
+    Key i is the `bits` that `Random` gives i calls later, each xor the salt.
     """
 
 
@@ -261,7 +261,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class AttentionForm:
-    """Which of the optional inputs (mask, offset, ticket) there are, and how to compute."""
+    """Which of the optional inputs (mask, offset, rng_key) there are, and how to compute."""
 
     masked: bool
     offset_on_device: bool

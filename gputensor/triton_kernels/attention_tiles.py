@@ -284,7 +284,7 @@ def row_numbers(place: tl.tuple, sizes: tl.tuple, FORM: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def read_dropout(dropout: tl.tuple) -> tl.tuple:
-    """(ticket, threshold, gain), with the ticket loaded before a loop."""
+    """(rng_key, threshold, gain), with the rng_key loaded before a loop."""
     return (tl.load(dropout[0]), tl.load(dropout[0] + 1)), dropout[1], dropout[2]
 
 

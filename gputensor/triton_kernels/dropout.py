@@ -12,52 +12,52 @@ from gputensor.triton_kernels.common import strided_offset, widen
 
 @triton.jit
 def kept_tile(
-    ticket: tl.tensor, first_block: tl.tensor, WIDTH: tl.constexpr, threshold: tl.tensor
+    rng_key: tl.tensor, first_block: tl.tensor, WIDTH: tl.constexpr, threshold: tl.tensor
 ) -> tl.tensor:
     """Whether each element of a (rows, WIDTH) tile is kept, for use in any layout.
 
     Row r starts at element 16 * first_block[r] of the dropped tensor, counted in row-major order.
-    WIDTH is a power of two, and at least 16. Only the ticket is read, so rows and columns may lie
+    WIDTH is a power of two, and at least 16. Only the rng_key is read, so rows and columns may lie
     past the tensor's end. Give each thread 16 elements or more, or some will repeat others' work.
     """
     block = first_block[:, None] + tl.arange(0, WIDTH // 16)[None, :]
-    return spread_flags(kept_bits(ticket, block, threshold), 16) != 0
+    return spread_flags(kept_bits(rng_key, block, threshold), 16) != 0
 
 
 @triton.jit
 def kept_run(
-    ticket: tl.tuple, first: tl.tensor, LENGTH: tl.constexpr, threshold: tl.tensor
+    rng_key: tl.tuple, first: tl.tensor, LENGTH: tl.constexpr, threshold: tl.tensor
 ) -> tl.tensor:
     """For so many elements from the `first`, which is a multiple of 16."""
-    return kept_tile(ticket, first // 16 + tl.arange(0, LENGTH // 16), 16, threshold).reshape(
+    return kept_tile(rng_key, first // 16 + tl.arange(0, LENGTH // 16), 16, threshold).reshape(
         LENGTH
     )
 
 
 @triton.jit
-def kept_in(ticket: tl.tuple, place: tl.tuple, threshold: tl.tensor) -> tl.tensor:
+def kept_in(rng_key: tl.tuple, place: tl.tuple, threshold: tl.tensor) -> tl.tensor:
     """For a `place` as in `tiles`. Only a matmul's tile is known to hold whole blocks."""
     row_starts = place[0].to(tl.int64) * place[4][0]
     if len(place) > 6:
         first_block = (row_starts + place[6][2]).reshape(row_starts.numel) // 16
-        return kept_tile(ticket, first_block, place[3].numel, threshold)
+        return kept_tile(rng_key, first_block, place[3].numel, threshold)
     else:
         position = row_starts + place[3]
         return (
-            kept_bits(ticket, position // 16, threshold) >> (position % 16).to(tl.uint32) & 1 != 0
+            kept_bits(rng_key, position // 16, threshold) >> (position % 16).to(tl.uint32) & 1 != 0
         )
 
 
 @triton.jit
-def kept_bits(ticket: tl.tensor, block: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def kept_bits(rng_key: tl.tensor, block: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """For each Philox block, a word whose bit i < 16 says whether its element i is kept.
 
-    The ticket is a pointer, or its two numbers.
+    The rng_key is a pointer, or its two numbers.
     """
-    if isinstance(ticket, tl.tensor):
-        seed, call = tl.load(ticket), tl.load(ticket + 1)
+    if isinstance(rng_key, tl.tensor):
+        seed, call = tl.load(rng_key), tl.load(rng_key + 1)
     else:
-        seed, call = ticket
+        seed, call = rng_key
     seed, call = seed.to(tl.uint64, bitcast=True), call.to(tl.uint64, bitcast=True)
     zeros = tl.zeros(block.shape, tl.uint64)
     words = tl.philox_impl(
@@ -88,7 +88,7 @@ def spread_flags(words: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr = 1) 
 @triton.jit
 def dropout(
     x: tl.tensor,
-    ticket: tl.tensor,
+    rng_key: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     sizes: tl.tuple,
@@ -101,5 +101,5 @@ def dropout(
     block = tl.program_id(0).to(INDEX) * BLOCKS + tl.arange(0, BLOCKS)
     position = block[:, None] * 16 + tl.arange(0, 16)[None, :]
     values = widen(tl.load(x + strided_offset(position, sizes, strides), position < count, 0))
-    kept = kept_tile(ticket, block, 16, threshold)
+    kept = kept_tile(rng_key, block, 16, threshold)
     tl.store(out + position, tl.where(kept, values, 0.0) * gain, position < count)

@@ -59,12 +59,12 @@ def fill_random(
 
 
 @triton.jit
-def draw_tickets(state: tl.tensor, tickets: tl.tuple, first: tl.tensor, salt: tl.tensor) -> None:
+def draw_rng_keys(state: tl.tensor, rng_keys: tl.tuple, first: tl.tensor, salt: tl.tensor) -> None:
     """A program for each dropout, `first` calls and its own number later than the state."""
     seed = tl.load(state).to(tl.uint64, bitcast=True)
     call = (tl.load(state + 1) + first + tl.program_id(0)).to(tl.uint64, bitcast=True)
     zero = tl.full((), 0, tl.uint64)
     w0, w1, _, _ = tl.philox_impl(zero + 1, call, zero, zero, seed, zero)
-    ticket = pick(tickets, tl.program_id(0))
-    tl.store(ticket, w0.to(tl.int64, bitcast=True) ^ salt)
-    tl.store(ticket + 1, w1.to(tl.int64, bitcast=True) ^ salt)
+    rng_key = pick(rng_keys, tl.program_id(0))
+    tl.store(rng_key, w0.to(tl.int64, bitcast=True) ^ salt)
+    tl.store(rng_key + 1, w1.to(tl.int64, bitcast=True) ^ salt)

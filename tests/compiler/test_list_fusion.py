@@ -60,7 +60,7 @@ def test_a_clipped_gradient_that_is_returned_or_written_is_stored(kernel_device)
         assert "PointwiseEach(clip)" in ops and "PointwiseEach(clip + adam)" in ops
 
 
-def test_tickets_are_drawn_together_and_are_those_of_eager_code(device):
+def test_rng_keys_are_drawn_together_and_are_those_of_eager_code(device):
     def drawing():
         generator, x = gt.Generator(3), gt.ones(64)
         gt.rand(1, generator=generator)
@@ -72,4 +72,4 @@ def test_tickets_are_drawn_together_and_are_those_of_eager_code(device):
 
         return step, []
 
-    assert assert_same_bits(drawing).count("Tickets") == 2
+    assert assert_same_bits(drawing).count("RngKeys") == 2

@@ -31,7 +31,7 @@ class _Block(NamedTuple):
 class _AttentionArrays:
     def __init__(self, form: AttentionForm, operands: tuple[Any, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, self.rng_offset), self.rest = form.optional(operands[3:-4])
+        (mask, offset, self.rng_key), self.rest = form.optional(operands[3:-4])
         self.scale, scalar_offset, self.threshold, self.gain = operands[-4:]
         self.key_heads, self.keys = k.shape[1:3]
         self.offset = scalar_offset if offset is None else int(offset)
@@ -86,7 +86,7 @@ class _AttentionArrays:
 
     def kept(self, block: _Block, weights: Array) -> Array:
         """Dropout's mask for a block of weights, laid out as they are."""
-        assert self.rng_offset is not None
+        assert self.rng_key is not None
         _, key_heads, group, queries, _ = self.q.shape
         batch, head, _, query = block.queries
         padded = rounded_up(self.keys, WORDS_PER_BLOCK)
@@ -96,7 +96,7 @@ class _AttentionArrays:
         runs, length = (1, prod(heads) * rows) if rows == queries else (prod(heads), rows)
         parts = [
             kept_mask(
-                self.rng_offset, (first + run * queries) * padded, length * padded, self.threshold
+                self.rng_key, (first + run * queries) * padded, length * padded, self.threshold
             )
             for run in range(runs)
         ]
@@ -139,7 +139,7 @@ def attention(primitive: Attention, *operands: Any) -> None:
         np.exp(weights, out=weights)
         total = np.maximum(weights.sum(-1, keepdims=True), 1)  # the peak's own weight is 1
         peaks[block.queries], totals[block.queries] = peak, total
-        if problem.rng_offset is not None:
+        if problem.rng_key is not None:
             weights *= problem.kept(block, weights)
         sums = weights @ problem.v[block.keys]
         sums *= problem.gain / total
@@ -166,12 +166,12 @@ def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
         weights -= peaks[block.queries]
         np.exp(weights, out=weights)
         scores_grad = _row_products(grad, problem.v[block.keys])
-        if problem.rng_offset is not None:
+        if problem.rng_key is not None:
             kept = problem.kept(block, weights)
             scores_grad *= kept
         scores_grad -= along
         scores_grad *= weights
-        if problem.rng_offset is not None:
+        if problem.rng_key is not None:
             weights *= kept
         q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
         k_sum[..., seen, :] += _group_sum(scores_grad.mT @ queries)

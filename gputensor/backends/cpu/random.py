@@ -8,7 +8,7 @@ from gputensor.backends.cpu.arrays import computes, widen
 from gputensor.backends.cpu.threads import SHARE, in_parallel
 from gputensor.core.dtypes import Array
 from gputensor.core.layout import ceil_div
-from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, Tickets
+from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, RngKeys
 
 # The same Philox stream as the GPU's.
 
@@ -39,9 +39,9 @@ def random(primitive: Random, state: Array, out: Array) -> None:
 # Dropout, with the same mask as the GPU's.
 
 
-def kept_mask(rng_offset: Array, first: int, count: int, threshold: int) -> Array:
+def kept_mask(rng_key: Array, first: int, count: int, threshold: int) -> Array:
     """Whether each of `count` elements is kept, from one that starts a Philox block."""
-    seed, call = rng_offset.view(np.uint64).tolist()
+    seed, call = rng_key.view(np.uint64).tolist()
     stream = np.random.Philox(counter=(call << 64) + first // WORDS_PER_BLOCK, key=seed)
     kept: Array = stream.random_raw(ceil_div(count, 4)).view(np.uint16)[:count] >= threshold
     return kept
@@ -49,7 +49,7 @@ def kept_mask(rng_offset: Array, first: int, count: int, threshold: int) -> Arra
 
 @computes(Dropout)
 def dropout(
-    primitive: Dropout, x: Array, rng_offset: Array, out: Array, threshold: int, gain: float
+    primitive: Dropout, x: Array, rng_key: Array, out: Array, threshold: int, gain: float
 ) -> None:
     values, results = x.reshape(-1), out.reshape(-1)
 
@@ -58,13 +58,13 @@ def dropout(
         np.multiply(widen(values[first : first + SHARE]), gain, part, casting="unsafe")
         # As ints, since a dropped NaN must become 0, and np.where is slow on a random mask.
         bits = part.view(f"u{part.itemsize}")
-        bits *= kept_mask(rng_offset, first, part.size, threshold)
+        bits *= kept_mask(rng_key, first, part.size, threshold)
 
     in_parallel(drop, range(0, out.size, SHARE))
 
 
-@computes(Tickets)
-def tickets(_: Tickets, state: Array, *others: Any) -> None:
+@computes(RngKeys)
+def rng_keys(_: RngKeys, state: Array, *others: Any) -> None:
     (seed, call), (*outputs, salt) = state.view(np.uint64).tolist(), others
     for later, out in enumerate(outputs):
         stream = np.random.Philox(counter=(call + later) << 64, key=seed)

@@ -199,7 +199,7 @@ def _tile_source(name: str, spec: TileSpec) -> str:
         elif isinstance(step, ir.Position):
             continue
         elif isinstance(step, ir.Apply) and step.function is KEPT:
-            seed, call, threshold = _rng_offset(step, program)
+            seed, call, threshold = _rng_key(step, program)
             value = f"dropout.kept_in((x{seed}, x{call}), place, scalar{threshold})"
         else:
             value = _computed(number, program, "SHAPE", spec.quick)
@@ -260,14 +260,14 @@ def _expression(number: int, spec: KernelSpec, address: Callable[[str], str]) ->
         case ir.Position(dtype):
             return f"position.to({_type(dtype)})"
         case ir.Apply(function) as step if function is KEPT:
-            seed, call, threshold = _rng_offset(step, spec.program)
-            rng_offset = f"(tl.load(in{seed}), tl.load(in{call}))"
+            seed, call, threshold = _rng_key(step, spec.program)
+            rng_key = f"(tl.load(in{seed}), tl.load(in{call}))"
             first = "tl.program_id(0).to(INDEX) * BLOCK"
-            return f"dropout.kept_run({rng_offset}, {first}, BLOCK, scalar{threshold})"
+            return f"dropout.kept_run({rng_key}, {first}, BLOCK, scalar{threshold})"
     return _computed(number, spec.program, spec.block_shape)
 
 
-def _rng_offset(kept: ir.Apply, program: ir.LoweredExpr) -> tuple[int, int, int]:
+def _rng_key(kept: ir.Apply, program: ir.LoweredExpr) -> tuple[int, int, int]:
     """The inputs that hold dropout's seed and call number, and the step of its threshold."""
     seed, call = (program.steps[number] for number in kept.operands[:2])
     assert isinstance(seed, ir.Load) and isinstance(call, ir.Load)

@@ -116,8 +116,8 @@ class _Rewrite:
                 # Equal fills weigh all keys alike, and so does a query of zeros that sees them all.
                 self.q, mask = apply(pick, seen, self.q, 0), apply(_or_unseen, mask, seen)
             mask = alias(mask, layouts.broadcast(mask._layout, self.shape))
-        ticket = self.recorder.stand_in(dropout[0]) if dropout else None
-        self.inputs = [x for x in (self.q, self.k, self.v, mask, ticket) if x is not None]
+        rng_key = self.recorder.stand_in(dropout[0]) if dropout else None
+        self.inputs = [x for x in (self.q, self.k, self.v, mask, rng_key) if x is not None]
         self.scalars = (
             self.match.edits.scale,
             self.offset or 0,

@@ -40,7 +40,7 @@ class Edits(NamedTuple):
     scale: float = 1.0
     masks: tuple[Mask, ...] = ()
     dropout: tuple[BufferView, tuple[float, ...]] | None = (
-        None  # the ticket, and the call's scalars
+        None  # the rng_key, and the call's scalars
     )
 
 

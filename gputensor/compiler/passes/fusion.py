@@ -50,10 +50,10 @@ def with_dropout_as_maps(calls: Sequence[Call]) -> list[Call]:
 
 
 def _dropout_as_map(call: Call) -> Call:
-    x, ticket = call.inputs
+    x, rng_key = call.inputs
     if prod(x.layout.shape) % prims.WORDS_PER_BLOCK:
         return call
-    compute, start = x.dtype._compute, ticket.layout.offset
+    compute, start = x.dtype._compute, rng_key.layout.offset
     steps = (
         *(Load(0, compute), Load(1, i64), Load(2, i64), Position(i64), Argument(0, i32)),
         *(
@@ -63,7 +63,7 @@ def _dropout_as_map(call: Call) -> Call:
         ),
         *(Constant(0, compute), Apply(pick, (5, 7, 8), compute)),
     )
-    numbers = (ticket._replace(layout=Layout((), (), start + place)) for place in (0, 1))
+    numbers = (rng_key._replace(layout=Layout((), (), start + place)) for place in (0, 1))
     return call._replace(primitive=prims.pointwise_of("dropout", steps, (9,)), inputs=(x, *numbers))
 
 
@@ -164,9 +164,9 @@ def _join(producer: chains.Fusible, consumer: chains.Chain, buffer: int) -> Call
 
 
 def _operand_count(chain: chains.Chain) -> int:
-    """Dropout's ticket is held as two scalars, which take no room beside a tile."""
-    tickets = sum(isinstance(step, Apply) and step.function is prims.KEPT for step in chain.steps)
-    return len(chain.inputs) + len(chain.outputs) - 2 * tickets
+    """Dropout's RNG key is held as two scalars, which take no room beside a tile."""
+    rng_keys = sum(isinstance(step, Apply) and step.function is prims.KEPT for step in chain.steps)
+    return len(chain.inputs) + len(chain.outputs) - 2 * rng_keys
 
 
 def _only_drops(chain: chains.Chain) -> bool:

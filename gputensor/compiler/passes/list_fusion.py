@@ -7,7 +7,7 @@ from gputensor.compiler.passes.chains import JOINER, Chain, joined, with_inputs
 from gputensor.compiler.passes.simplify import are_independent, only_rows, private_buffers
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import row_major
-from gputensor.core.primitives import PointwiseEach, Tickets, pointwise_of
+from gputensor.core.primitives import PointwiseEach, RngKeys, pointwise_of
 
 Column = tuple[BufferView, ...]
 
@@ -83,22 +83,22 @@ def _joined(producer: Call, consumer: Call) -> Call | None:
     return Call(primitive, inputs, consumer.outputs, both.scalars)
 
 
-def with_tickets_batched(calls: Sequence[Call]) -> list[Call]:
+def with_rng_keys_batched(calls: Sequence[Call]) -> list[Call]:
     """Each draw is followed by a call that counts it. A run of draws needs only one such pair."""
     result: list[Call] = []
     runs: dict[int, int] = {}  # by a generator's buffer: the place of a pair that others may join
     for call in calls:
         draw = result[-1] if result else call
-        state = draw.inputs[0].buffer if isinstance(draw.primitive, Tickets) else None
+        state = draw.inputs[0].buffer if isinstance(draw.primitive, RngKeys) else None
         is_count = call.outputs[0].buffer == state and call.scalars == (1,)
         if is_count and state in runs and result[runs[state]].scalars == draw.scalars:
-            tickets = result[runs[state]].outputs + result.pop().outputs
-            result[runs[state]] = draw._replace(outputs=tickets)
-            result[runs[state] + 1] = call._replace(scalars=(len(tickets),))
+            rng_keys = result[runs[state]].outputs + result.pop().outputs
+            result[runs[state]] = draw._replace(outputs=rng_keys)
+            result[runs[state] + 1] = call._replace(scalars=(len(rng_keys),))
             continue
         if is_count:
             runs[call.outputs[0].buffer] = len(result) - 1
-        elif not isinstance(call.primitive, Tickets):
+        elif not isinstance(call.primitive, RngKeys):
             for ref in call.inputs + call.outputs:
                 runs.pop(ref.buffer, None)
         result.append(call)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from gputensor.compiler.passes.decoding import with_cache_writes_joined, with_projections_joined
 from gputensor.compiler.passes.fusion import folded, fused, with_dropout_as_maps
 from gputensor.compiler.passes.grouping import grouped
-from gputensor.compiler.passes.list_fusion import with_lists_fused, with_tickets_batched
+from gputensor.compiler.passes.list_fusion import with_lists_fused, with_rng_keys_batched
 from gputensor.compiler.passes.memory_order import with_channels_last
 from gputensor.compiler.passes.simplify import without_dead_work
 from gputensor.core.backend import Backend, Call
@@ -21,7 +21,7 @@ def optimized(
 ) -> list[Call]:
     """`visible` has the buffers that outlast the calls."""
     is_gpu = backend.supports(MatmulGroup(Matmul(False), 2))
-    calls = with_tickets_batched(with_channels_last(calls, visible, sizes) if is_gpu else calls)
+    calls = with_rng_keys_batched(with_channels_last(calls, visible, sizes) if is_gpu else calls)
     calls = folded(fused(calls, visible, sizes, backend.supports), visible)
     if is_gpu:
         # Dropout fuses late, or it would take the residual's add from a norm's backward kernel.

@@ -18,7 +18,7 @@ from gputensor.ops.generator import Generator, as_generator
 from gputensor.ops.indexing.joining import positions
 from gputensor.ops.indexing.views import narrow, reshape, transpose
 from gputensor.ops.matmul import matmul_for, product
-from gputensor.ops.nn.dropout import Rate, as_rate, draw_ticket, dropped, kept_mask
+from gputensor.ops.nn.dropout import Rate, as_rate, draw_rng_key, dropped, kept_mask
 from gputensor.ops.op import Op, Operands, tensors_in
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, upcast
@@ -29,14 +29,14 @@ _OP = "scaled_dot_product_attention"
 
 
 class AttentionProblem(NamedTuple):
-    """Checked arguments. `offset` is None unless it is causal, and `ticket` unless it drops."""
+    """Checked arguments. `offset` is None unless it is causal, and `rng_key` unless it drops."""
 
     query: TensorImpl
     key: TensorImpl
     value: TensorImpl
     mask: TensorImpl | None
     offset: TensorImpl | int | None
-    ticket: TensorImpl | None
+    rng_key: TensorImpl | None
     scale: float
     rate: Rate
 
@@ -67,11 +67,11 @@ def attention(
         raise ArgumentError(f"{_OP}: scale must be finite, not {scale}")
     if scale <= 0:  # the kernels find a row's greatest score before they scale it
         query, scale = apply(mul, query, -1.0 if scale else 0.0), -scale or 1.0
-    ticket = draw_ticket(generator, query) if rate.threshold else None
+    rng_key = draw_rng_key(generator, query) if rate.threshold else None
     if isinstance(offset, TensorImpl) and tracked(*tensors_in((query, key, value, mask))):
         offset = copy(offset)  # a cache moves its position on in place
     op = Attention(matmul_for(query.dtype).allow_tf32)
-    return bind(op, query, key, value, mask, offset, ticket, scale, *rate)
+    return bind(op, query, key, value, mask, offset, rng_key, scale, *rate)
 
 
 class Attention(Op):
@@ -133,7 +133,7 @@ def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
     return AttentionForm(
         masked=problem.mask is not None,
         offset_on_device=isinstance(problem.offset, TensorImpl),
-        drops=problem.ticket is not None,
+        drops=problem.rng_key is not None,
         causal=problem.offset is not None,
         allow_tf32=allow_tf32,
     )
@@ -143,7 +143,7 @@ def _tensors(problem: AttentionProblem) -> list[TensorImpl]:
     mask = problem.mask
     if mask is not None:
         mask = alias(mask, layouts.broadcast(mask._layout, problem.scores_shape))
-    return tensors_in((*problem[:3], mask, problem.offset, problem.ticket))
+    return tensors_in((*problem[:3], mask, problem.offset, problem.rng_key))
 
 
 def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
@@ -296,10 +296,10 @@ def _weights(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> T
 
 
 def _drop(problem: AttentionProblem, weights: TensorImpl) -> TensorImpl:
-    if problem.ticket is None:
+    if problem.rng_key is None:
         return weights
     *rows, keys = weights.shape
-    kept = kept_mask(problem.ticket, (*rows, rounded_up(keys, WORDS_PER_BLOCK)), problem.rate)
+    kept = kept_mask(problem.rng_key, (*rows, rounded_up(keys, WORDS_PER_BLOCK)), problem.rate)
     return apply(dropped, weights, narrow(kept, -1, 0, keys), problem.rate.gain)
 
 

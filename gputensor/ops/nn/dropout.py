@@ -8,7 +8,7 @@ from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Kind, f64, i32, i64, u16
 from gputensor.core.errors import ArgumentError
 from gputensor.core.layout import Shape, TensorSpec, ceil_div, row_major, spec_of
-from gputensor.core.primitives import WORD_VALUES, Primitive, Random, Tickets
+from gputensor.core.primitives import WORD_VALUES, Primitive, Random, RngKeys
 from gputensor.core.ranks import known_ranks
 from gputensor.core.tensor import TensorImpl, new_tensor
 from gputensor.ops.bind import bind
@@ -34,9 +34,9 @@ def as_rate(op: str, what: str, p: object) -> Rate:
     return Rate(threshold, 1 / (1 - p) if 0 < threshold < WORD_VALUES else 1.0)
 
 
-def draw_ticket(generator: Generator, like: TensorImpl) -> TensorImpl:
+def draw_rng_key(generator: Generator, like: TensorImpl) -> TensorImpl:
     # Ranks share a seed so that they shuffle alike, but each needs masks of its own.
-    op, salt = Draw(Tickets(), spec_of((2,), i64)), known_ranks().rank
+    op, salt = Draw(RngKeys(), spec_of((2,), i64)), known_ranks().rank
     return taken(lambda: generator._draw(op, like.device, like.is_meta, salt))
 
 
@@ -45,7 +45,7 @@ def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:
     rate, generator = as_rate("dropout", "p", p), as_generator("dropout", generator)
     if not training or not rate.threshold:
         return x
-    out: R = bind(Dropout(), x, draw_ticket(generator, x), *rate)
+    out: R = bind(Dropout(), x, draw_rng_key(generator, x), *rate)
     return out
 
 
@@ -59,9 +59,9 @@ class Dropout(Op):
         return prims.Dropout()
 
     def decompose(
-        self, x: TensorImpl, ticket: TensorImpl, threshold: int, gain: float
+        self, x: TensorImpl, rng_key: TensorImpl, threshold: int, gain: float
     ) -> TensorImpl:
-        return apply(dropped, x, kept_mask(ticket, x.shape, Rate(threshold, gain)), gain)
+        return apply(dropped, x, kept_mask(rng_key, x.shape, Rate(threshold, gain)), gain)
 
     def save(self, out: TensorImpl, x: TensorImpl, *others: Any) -> Sequence[Any]:
         return others
@@ -71,22 +71,22 @@ class Dropout(Op):
 
 
 class RandomWords(Op):
-    """The 16-bit words of a ticket's stream."""
+    """The 16-bit words of an RNG key's stream."""
 
     name = "dropout"
     shape: Shape
 
-    def infer(self, ticket: TensorImpl) -> TensorSpec:
+    def infer(self, rng_key: TensorImpl) -> TensorSpec:
         return spec_of(self.shape, u16)
 
-    def forward(self, ticket: TensorImpl) -> Any:
-        bits = bind(Draw(Random("bits"), spec_of((ceil_div(prod(self.shape), 4),), i64)), ticket)
+    def forward(self, rng_key: TensorImpl) -> Any:
+        bits = bind(Draw(Random("bits"), spec_of((ceil_div(prod(self.shape), 4),), i64)), rng_key)
         return new_tensor(bits._storage, row_major(self.shape), u16)
 
 
-def kept_mask(ticket: TensorImpl, shape: Shape, rate: Rate) -> TensorImpl:
+def kept_mask(rng_key: TensorImpl, shape: Shape, rate: Rate) -> TensorImpl:
     """The mask as a Bool tensor, from plain primitives."""
-    words: TensorImpl = bind(RandomWords(shape), ticket)
+    words: TensorImpl = bind(RandomWords(shape), rng_key)
     return apply(ge, words, rate.threshold, working=i32)
 
 

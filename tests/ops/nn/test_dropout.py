@@ -115,9 +115,9 @@ def test_compiled_code(gpu, dtype):
 
 
 @triton.jit
-def store_flags(ticket, first_blocks, out, threshold):
+def store_flags(rng_key, first_blocks, out, threshold):
     row = tl.arange(0, 4)
-    kept = kept_tile(ticket, tl.load(first_blocks + row), 32, threshold)
+    kept = kept_tile(rng_key, tl.load(first_blocks + row), 32, threshold)
     tl.store(out + row[:, None] * 32 + tl.arange(0, 32)[None, :], kept.to(tl.int32))
 
 
@@ -132,22 +132,22 @@ def test_a_tile_compares_all_16_bits_of_each_draw():
 
 
 @triton.jit
-def drop_a_square(x, ticket, out, threshold):
+def drop_a_square(x, rng_key, out, threshold):
     row = tl.arange(0, 128)
     offsets = row[:, None] * 128 + row[None, :]
     tile = tl.load(x + offsets)
-    kept = kept_tile(ticket, row * 8, 128, threshold)
+    kept = kept_tile(rng_key, row * 8, 128, threshold)
     tl.store(out + offsets, tl.where(kept, tl.dot(tile, tile), 0.0))
 
 
 @pytest.mark.parametrize("gpu", ["h100", "a100"])
 def test_no_two_threads_compute_a_block_beside_an_accumulator(gpu):
-    x, ticket, out = (
+    x, rng_key, out = (
         Operand(slot, dtype, row_major((128, 128)), True)
         for slot, dtype in enumerate((gt.bf16, gt.i64, gt.bf16))
     )
     plan = Plan(KNOWN_GPUS[gpu], 3)
-    tensors = {"x": reads(x), "ticket": reads(ticket), "out": writes(out)}
+    tensors = {"x": reads(x), "rng_key": reads(rng_key), "out": writes(out)}
     plan.launch(drop_a_square, 1, warps=8, threshold=9, **tensors)
     blocks_for_each_thread = 128 * 128 // 16 // 256
     products = compile_launch(plan.launches[0], plan.gpu).ptx.count("mul.hi.u64")

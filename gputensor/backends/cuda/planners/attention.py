@@ -218,7 +218,7 @@ class _AttentionOperands:
 
     def __init__(self, plan: Plan, form: AttentionForm, operands: tuple[Operand, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, rng_offset), (out, self.statistics, *gradients) = form.optional(operands[3:])
+        (mask, offset, rng_key), (out, self.statistics, *gradients) = form.optional(operands[3:])
         packed = not gradients and q.shape[2] == 1 and q.shape[1] > k.shape[1]
         if packed:
             q, out = _packed(q, k.shape[1]), _packed(out, k.shape[1])
@@ -276,8 +276,8 @@ class _AttentionOperands:
             "v": self.heads(reads(v)),
             "mask": mask and _tensor(reads(mask)),
             "offset": reads(offset) if offset else CallScalar(1, i64),
-            "dropout": rng_offset
-            and (reads(rng_offset), CallScalar(2, i32), CallScalar(3, self.compute)),
+            "dropout": rng_key
+            and (reads(rng_key), CallScalar(2, i32), CallScalar(3, self.compute)),
         }
 
     def heads(self, pointer: Pointer) -> tuple[Argument, ...]:

@@ -7,16 +7,16 @@ from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners import tiling
 from gputensor.core.dtypes import i32, i64
 from gputensor.core.layout import ceil_div
-from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, Tickets
+from gputensor.core.primitives import WORDS_PER_BLOCK, Dropout, Random, RngKeys
 from gputensor.triton_kernels import dropout as kernels
-from gputensor.triton_kernels.random import draw_tickets, fill_random
+from gputensor.triton_kernels.random import draw_rng_keys, fill_random
 
 # Random: one launch, in which each lane computes one Philox block.
 
 BLOCK = 512
 WARPS = 8
 PHILOX_BYTES = 32
-_MOST_OFFSETS = 48
+_MOST_KEYS = 48
 
 
 @plans(Random)
@@ -35,17 +35,17 @@ def plan_random(plan: Plan, primitive: Random, state: Operand, out: Operand) -> 
     )
 
 
-@plans(Tickets)
-def plan_tickets(plan: Plan, _: Tickets, state: Operand, *offsets: Operand) -> None:
-    for first in range(0, len(offsets), _MOST_OFFSETS):
-        batch = offsets[first : first + _MOST_OFFSETS]
-        spare = batch[-1:] * (_MOST_OFFSETS - len(batch))  # so that there is one variant
+@plans(RngKeys)
+def plan_rng_keys(plan: Plan, _: RngKeys, state: Operand, *keys: Operand) -> None:
+    for first in range(0, len(keys), _MOST_KEYS):
+        batch = keys[first : first + _MOST_KEYS]
+        spare = batch[-1:] * (_MOST_KEYS - len(batch))  # so that there is one variant
         plan.launch(
-            draw_tickets,
+            draw_rng_keys,
             len(batch),
             warps=1,
             state=reads(state),
-            tickets=tuple(map(writes, batch + spare)),
+            rng_keys=tuple(map(writes, batch + spare)),
             first=first,
             salt=CallScalar(0, i64),
         )
@@ -59,7 +59,7 @@ _ELEMENTS = _BLOCKS * WORDS_PER_BLOCK
 
 @plans(Dropout)
 def plan_dropout(
-    plan: Plan, primitive: Dropout, x: Operand, rng_offset: Operand, out: Operand
+    plan: Plan, primitive: Dropout, x: Operand, rng_key: Operand, out: Operand
 ) -> None:
     sizes, (strides,) = tiling.merge_dims(x.shape, x.strides)
     length = tiling.vector_length(x.dtype, sizes[-1], *strides)
@@ -67,7 +67,7 @@ def plan_dropout(
         kernels.dropout,
         ceil_div(prod(sizes), _ELEMENTS),
         x=reads(x),
-        ticket=reads(rng_offset),
+        rng_key=reads(rng_key),
         out=writes(out),
         count=Int(prod(sizes), length),
         sizes=tiling.hint_sizes(sizes, length),
