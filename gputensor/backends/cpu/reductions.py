@@ -79,7 +79,7 @@ def column_sums(x: Array, factors: Array | None = None) -> Array:
 # Reductions, running sums and sorting.
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
-_add_up = np.add.reduce
+_add_up: Callable[..., Array] = np.add.reduce  # whose keywords are slow
 
 # A block's result is kept until all are done, so it must be this much smaller than the block.
 _LEAST_SHRINKING = 64
