@@ -6,7 +6,7 @@ from typing import Any
 
 from gputensor.ops.pointwise.expression import Expr
 from gputensor.ops.pointwise.functions import expm1, maximum, sqrt
-from gputensor.optim.checks import as_flag, as_setting, as_tuple
+from gputensor.optim.checks import as_setting, as_tuple
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, run_rule
@@ -62,10 +62,7 @@ class Adam(Optimizer):
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         betas = as_tuple(op, "betas", settings["betas"], 2)
         settings["betas"] = tuple(as_setting(op, "each of betas", beta, below=1) for beta in betas)
-        for name in ("eps", "weight_decay"):
-            settings[name] = as_setting(op, name, settings[name])
-        for name in ("amsgrad", "maximize", "decoupled_weight_decay"):
-            as_flag(op, name, settings[name])
+        super()._check_settings(op, settings)
 
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]

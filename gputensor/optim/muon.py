@@ -16,7 +16,7 @@ from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.ops.reductions import reduce
 from gputensor.ops.tensor_lists import store_each
-from gputensor.optim.checks import as_flag, as_setting, as_tuple
+from gputensor.optim.checks import as_tuple
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, ParameterState, run_rule
@@ -109,9 +109,7 @@ class Muon(Optimizer):
         )
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
-        for name in ("weight_decay", "momentum", "eps"):
-            settings[name] = as_setting(op, name, settings[name])
-        as_flag(op, "nesterov", settings["nesterov"])
+        super()._check_settings(op, settings)
         settings["ns_steps"] = as_count(op, "ns_steps", settings["ns_steps"])
         coefficients = as_tuple(op, "ns_coefficients", settings["ns_coefficients"], 3)
         settings["ns_coefficients"] = tuple(as_scalar(op, f64, value) for value in coefficients)

@@ -52,7 +52,6 @@ class Optimizer(ABC):
         name = type(self).__name__
         groups = as_groups(name, params, defaults)
         for settings in (defaults, *groups):
-            settings["lr"] = as_setting(name, "lr", settings["lr"])
             self._check_settings(name, settings)
         parameters = [tensor for group in groups for tensor in group["params"]]
         self._shards: Shards | None = None
@@ -84,9 +83,13 @@ class Optimizer(ABC):
             if state.parameter._requires_grad:
                 state.allocate()
 
-    @abstractmethod
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         """Check a group's settings, and replace them with plain floats and bools."""
+        for name, value in settings.items():
+            if name in ("lr", "eps", "weight_decay", "momentum", "dampening"):
+                settings[name] = as_setting(op, name, value)
+            elif name in ("maximize", "nesterov", "centered", "amsgrad", "decoupled_weight_decay"):
+                checks.as_flag(op, name, value)
 
     @abstractmethod
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:

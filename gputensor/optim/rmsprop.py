@@ -5,7 +5,7 @@ from typing import Any
 
 from gputensor.ops.pointwise.expression import Expr
 from gputensor.ops.pointwise.functions import sqrt
-from gputensor.optim.checks import as_flag, as_setting
+from gputensor.optim.checks import as_setting
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, run_rule
@@ -57,10 +57,7 @@ class RMSprop(Optimizer):
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         settings["alpha"] = as_setting(op, "alpha", settings["alpha"], most=1)
-        for name in ("eps", "weight_decay", "momentum"):
-            settings[name] = as_setting(op, name, settings[name])
-        for name in ("centered", "maximize"):
-            as_flag(op, name, settings[name])
+        super()._check_settings(op, settings)
 
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         optional = {"grad_avg": group["centered"], "momentum_buffer": group["momentum"]}

@@ -5,7 +5,6 @@ from typing import Any
 
 from gputensor.core.errors import ArgumentError
 from gputensor.ops.pointwise.expression import Expr, eq, pick
-from gputensor.optim.checks import as_flag, as_setting
 from gputensor.optim.groups import Params
 from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch, Element, run_rule
@@ -51,10 +50,7 @@ class SGD(Optimizer):
         )
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
-        for name in ("momentum", "dampening", "weight_decay"):
-            settings[name] = as_setting(op, name, settings[name])
-        for name in ("nesterov", "maximize"):
-            as_flag(op, name, settings[name])
+        super()._check_settings(op, settings)
         if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
             raise ArgumentError(f"{op}: nesterov needs a momentum above 0 and no dampening")
 

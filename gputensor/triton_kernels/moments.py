@@ -19,25 +19,21 @@ def moments(
     out_strides: tl.tuple,
     shape: tl.tuple,
     steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Each lane takes its first value as its center. Split s writes s * rows further on."""
     kept_sizes, rows, _, columns = shape
-    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
-    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row, lane, split, start, stop = locate_split(rows, columns, steps, TILE)
     center = _load(x, shape, row, start + lane)
     total, squares = tl.zeros_like(center), tl.zeros_like(center)
-    for first in range(start + COLUMNS, stop, COLUMNS):
+    for first in range(start + TILE.columns, stop, TILE.columns):
         column = first + lane
         distance = tl.where(column < columns, _load(x, shape, row, column) - center, 0)
         total += distance
         squares += distance * distance
-    count = ((stop - start - lane + COLUMNS - 1) // COLUMNS).to(center.dtype)
+    count = ((stop - start - lane + TILE.columns - 1) // TILE.columns).to(center.dtype)
     # Not a sum of the lanes' counts, which Triton would work out whole in every thread.
-    part = _joined((count, center, total, squares), (stop - start).to(center.dtype), AXIS)
+    part = _joined((count, center, total, squares), (stop - start).to(center.dtype), TILE.axis)
     _store(outputs, split * rows + strided_offset(row, kept_sizes, out_strides), part, row < rows)
 
 
@@ -73,25 +69,21 @@ def centered_sums(
     out: tl.tuple,
     shape: tl.tuple,
     steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """`out` is (pointer to a table of shape (splits, 2, rows), kept strides)."""
     kept_sizes, rows, _, columns = shape
-    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
-    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row, lane, split, start, stop = locate_split(rows, columns, steps, TILE)
     middle = tl.load(center[0] + strided_offset(row, kept_sizes, center[1]), row < rows, 0)
     total = tl.zeros((row + lane).shape, middle.dtype)
     products = tl.zeros_like(total)
-    for first in range(start, stop, COLUMNS):
+    for first in range(start, stop, TILE.columns):
         grads = _load(grad, shape, row, first + lane)
         total += grads
         products += grads * (_load(x, shape, row, first + lane) - middle)
     addresses = out[0] + split * 2 * rows + strided_offset(row, kept_sizes, out[1])
-    tl.store(addresses, row_sum(total, AXIS), row < rows)
-    tl.store(addresses + rows, row_sum(products, AXIS), row < rows)
+    tl.store(addresses, row_sum(total, TILE.axis), row < rows)
+    tl.store(addresses + rows, row_sum(products, TILE.axis), row < rows)
 
 
 @triton.jit

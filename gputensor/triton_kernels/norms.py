@@ -17,6 +17,7 @@ from gputensor.triton_kernels.rows import (
     load_partials,
     load_per_column,
     load_tile,
+    locate_rows,
     locate_split,
     mirrored,
     row_numbers,
@@ -38,15 +39,11 @@ def rms_norm(
     out: tl.tuple,
     eps: tl.tensor,
     shape: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row = row_numbers(tl.program_id(0).to(INDEX) * ROWS, ROWS, AXIS)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column = locate_rows(TILE)
     xs = load_tile(x, shape, row, column, 0)
-    scale = tl.rsqrt(row_sum(xs * xs, AXIS) / shape[2] + eps)
+    scale = tl.rsqrt(row_sum(xs * xs, TILE.axis) / shape[2] + eps)
     store_tile(out, shape, row, column, xs * scale * load_per_column(weight, shape, column))
 
 
@@ -62,25 +59,21 @@ def rms_norm_wide(
     SCAN: tl.constexpr,
     WRITE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
     if SCAN:
         terms = tl.zeros((row + column).shape, COMPUTE)
-        for first in range(start, stop, COLUMNS):
+        for first in range(start, stop, TILE.columns):
             xs = load_tile(x, shape, row, first + column, 0)
             terms += xs * xs
     else:
         terms = load_partials(squares, shape, row, column, 0)
-    total = row_sum(terms, AXIS)
+    total = row_sum(terms, TILE.axis)
     if WRITE:
         scale = tl.rsqrt(total / shape[2] + eps)
-        for first in range(start, stop, COLUMNS):
-            again = mirrored(first, start, stop, COLUMNS) + column
+        for first in range(start, stop, TILE.columns):
+            again = mirrored(first, start, stop, TILE.columns) + column
             xs = load_tile(x, shape, row, again, 0)
             store_tile(out, shape, row, again, xs * scale * load_per_column(weight, shape, again))
     else:
@@ -100,28 +93,25 @@ def rms_norm_backward(
     shape: tl.tuple,
     groups: tl.tensor,
     STAGES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """A program takes every `groups`-th tile down one block of columns.
 
     It leaves its share of the weight's gradient in its group's row of `weight_shares`. Rows wider
     than a tile come with their `sums`, from `rms_norm_backward_sums`.
     """
-    program = tl.program_id(0).to(INDEX)
+    program = tl.program_id(0).to(TILE.index)
     group = program % groups
-    column = program // groups * COLUMNS + column_numbers(COLUMNS, AXIS, INDEX)
+    column = program // groups * TILE.columns + column_numbers(TILE.columns, TILE.axis, TILE.index)
     weights = load_per_column(weight, shape, column)
-    grad_weight = tl.zeros((row_numbers(0, ROWS, AXIS) + column).shape, weights.dtype)
-    for first in tl.range(group * ROWS, shape[1], groups * ROWS, num_stages=STAGES):
-        row = row_numbers(first, ROWS, AXIS).to(INDEX)
+    grad_weight = tl.zeros((row_numbers(0, TILE.rows, TILE.axis) + column).shape, weights.dtype)
+    for first in tl.range(group * TILE.rows, shape[1], groups * TILE.rows, num_stages=STAGES):
+        row = row_numbers(first, TILE.rows, TILE.axis).to(TILE.index)
         grads = load_tile(grad, shape, row, column, 0)
         xs = load_tile(x, shape, row, column, 0)
         if sums is None:
-            square = row_sum(xs * xs, AXIS)
-            product = row_sum(grads * weights * xs, AXIS)
+            square = row_sum(xs * xs, TILE.axis)
+            product = row_sum(grads * weights * xs, TILE.axis)
         else:
             square = tl.load(sums + RMS_SUMS * row, row < shape[1], 0)
             product = tl.load(sums + RMS_SUMS * row + 1, row < shape[1], 0)
@@ -132,7 +122,7 @@ def rms_norm_backward(
         gradient = (grads * weights - normed * projection) * scale
         store_added(grad_x, addend, shape, row, column, gradient)
         grad_weight += grads * normed
-    store_share(weight_shares, group, grad_weight, shape, column, AXIS)
+    store_share(weight_shares, group, grad_weight, shape, column, TILE.axis)
 
 
 @triton.jit
@@ -143,24 +133,20 @@ def rms_norm_backward_sums(
     sums: tl.tensor,
     shape: tl.tuple,
     steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Fill `sums` (splits, rows, RMS_SUMS) so that its splits add up to each row's."""
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
     squares = tl.zeros((row + column).shape, sums.dtype.element_ty)
     products = squares
-    for first in range(start, stop, COLUMNS):
+    for first in range(start, stop, TILE.columns):
         grads = load_tile(grad, shape, row, first + column, 0)
         xs = load_tile(x, shape, row, first + column, 0)
         squares += xs * xs
         products += grads * load_per_column(weight, shape, first + column) * xs
     pair = sums + RMS_SUMS * (split * shape[1] + row)
-    tl.store(pair, row_sum(squares, AXIS), row < shape[1])
-    tl.store(pair + 1, row_sum(products, AXIS), row < shape[1])
+    tl.store(pair, row_sum(squares, TILE.axis), row < shape[1])
+    tl.store(pair + 1, row_sum(products, TILE.axis), row < shape[1])
 
 
 # Layer norm. The bytes move as in RMS norm, with the bias's sum added.
@@ -181,16 +167,14 @@ def layer_norm(
     out: tl.tuple,
     eps: tl.tensor,
     shape: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row = row_numbers(tl.program_id(0).to(INDEX) * ROWS, ROWS, AXIS)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column = locate_rows(TILE)
     xs = load_tile(x, shape, row, column, 0)
-    offsets = _offsets(xs, _origin(xs, shape, COLUMNS, AXIS), shape, column)
-    mean, scale = _moments(row_sum(offsets, AXIS), row_sum(offsets * offsets, AXIS), shape, eps)
+    offsets = _offsets(xs, _origin(xs, shape, TILE), shape, column)
+    mean, scale = _moments(
+        row_sum(offsets, TILE.axis), row_sum(offsets * offsets, TILE.axis), shape, eps
+    )
     normed = (offsets - mean) * scale
     store_tile(out, shape, row, column, _affine(normed, weight, bias, shape, column))
 
@@ -210,18 +194,14 @@ def layer_norm_wide(
     SCAN: tl.constexpr,
     WRITE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
     if SCAN:
-        origin = _origin(load_tile(x, shape, row, column, 0), shape, COLUMNS, AXIS)
+        origin = _origin(load_tile(x, shape, row, column, 0), shape, TILE)
         terms = tl.zeros((row + column).shape, COMPUTE)
         square_terms = terms
-        for first in range(start, stop, COLUMNS):
+        for first in range(start, stop, TILE.columns):
             xs = load_tile(x, shape, row, first + column, 0)
             offsets = _offsets(xs, origin, shape, first + column)
             terms += offsets
@@ -230,11 +210,11 @@ def layer_norm_wide(
         origin = load_partials(origins, shape, row, split, 0)
         terms = load_partials(totals, shape, row, column, 0)
         square_terms = load_partials(squares, shape, row, column, 0)
-    total, square = row_sum(terms, AXIS), row_sum(square_terms, AXIS)
+    total, square = row_sum(terms, TILE.axis), row_sum(square_terms, TILE.axis)
     if WRITE:
         mean, scale = _moments(total, square, shape, eps)
-        for first in range(start, stop, COLUMNS):
-            again = mirrored(first, start, stop, COLUMNS) + column
+        for first in range(start, stop, TILE.columns):
+            again = mirrored(first, start, stop, TILE.columns) + column
             normed = (load_tile(x, shape, row, again, 0) - origin - mean) * scale
             store_tile(out, shape, row, again, _affine(normed, weight, bias, shape, again))
     else:
@@ -257,34 +237,31 @@ def layer_norm_backward(
     shape: tl.tuple,
     groups: tl.tensor,
     STAGES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """A program takes every `groups`-th tile down one block of columns.
 
     It leaves its part of each wanted parameter's gradient in that one's shares (groups, columns).
     Rows wider than a tile come with their `sums`, from `layer_norm_backward_sums`.
     """
-    program = tl.program_id(0).to(INDEX)
+    program = tl.program_id(0).to(TILE.index)
     group = program % groups
-    column = program // groups * COLUMNS + column_numbers(COLUMNS, AXIS, INDEX)
+    column = program // groups * TILE.columns + column_numbers(TILE.columns, TILE.axis, TILE.index)
     if weight is not None:
         weights = load_per_column(weight, shape, column)
-    grad_weight = tl.zeros((row_numbers(0, ROWS, AXIS) + column).shape, eps.dtype)
+    grad_weight = tl.zeros((row_numbers(0, TILE.rows, TILE.axis) + column).shape, eps.dtype)
     grad_bias = grad_weight
-    for first in tl.range(group * ROWS, shape[1], groups * ROWS, num_stages=STAGES):
-        row = row_numbers(first, ROWS, AXIS).to(INDEX)
+    for first in tl.range(group * TILE.rows, shape[1], groups * TILE.rows, num_stages=STAGES):
+        row = row_numbers(first, TILE.rows, TILE.axis).to(TILE.index)
         grads = load_tile(grad, shape, row, column, 0)
         xs = load_tile(x, shape, row, column, 0)
         weighted = grads
         if weight is not None:
             weighted *= weights
         if sums is None:
-            offsets = _offsets(xs, _origin(xs, shape, COLUMNS, AXIS), shape, column)
-            total, square = row_sum(offsets, AXIS), row_sum(offsets * offsets, AXIS)
-            pull, product = row_sum(weighted, AXIS), row_sum(weighted * offsets, AXIS)
+            offsets = _offsets(xs, _origin(xs, shape, TILE), shape, column)
+            total, square = row_sum(offsets, TILE.axis), row_sum(offsets * offsets, TILE.axis)
+            pull, product = row_sum(weighted, TILE.axis), row_sum(weighted * offsets, TILE.axis)
         else:
             known, inside = sums + LAYER_SUMS * row, row < shape[1]
             offsets = xs - tl.load(known, inside, 0)
@@ -302,9 +279,9 @@ def layer_norm_backward(
         if bias_shares is not None:
             grad_bias += grads
     if weight_shares is not None:
-        store_share(weight_shares, group, grad_weight, shape, column, AXIS)
+        store_share(weight_shares, group, grad_weight, shape, column, TILE.axis)
     if bias_shares is not None:
-        store_share(bias_shares, group, grad_bias, shape, column, AXIS)
+        store_share(bias_shares, group, grad_bias, shape, column, TILE.axis)
 
 
 @triton.jit
@@ -315,18 +292,14 @@ def layer_norm_backward_sums(
     sums: tl.tensor,
     shape: tl.tuple,
     steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Fill `sums` (splits, rows, LAYER_SUMS) so that its splits add up to each row's."""
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
-    origin = _origin(load_tile(x, shape, row, column, 0), shape, COLUMNS, AXIS)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
+    origin = _origin(load_tile(x, shape, row, column, 0), shape, TILE)
     totals = tl.zeros((row + column).shape, origin.dtype)
     squares, pulls, products = totals, totals, totals
-    for first in range(start, stop, COLUMNS):
+    for first in range(start, stop, TILE.columns):
         xs = load_tile(x, shape, row, first + column, 0)
         offsets = _offsets(xs, origin, shape, first + column)
         grads = load_tile(grad, shape, row, first + column, 0)
@@ -337,17 +310,15 @@ def layer_norm_backward_sums(
         products += weighted * offsets
     place, inside = sums + LAYER_SUMS * (split * shape[1] + row), row < shape[1]
     tl.store(place, tl.where(split == 0, origin, 0), inside)
-    tl.store(place + 1, row_sum(totals, AXIS), inside)
-    tl.store(place + 2, row_sum(squares, AXIS), inside)
-    tl.store(place + 3, row_sum(pulls, AXIS), inside)
-    tl.store(place + 4, row_sum(products, AXIS), inside)
+    tl.store(place + 1, row_sum(totals, TILE.axis), inside)
+    tl.store(place + 2, row_sum(squares, TILE.axis), inside)
+    tl.store(place + 3, row_sum(pulls, TILE.axis), inside)
+    tl.store(place + 4, row_sum(products, TILE.axis), inside)
 
 
 @triton.jit
-def _origin(
-    first_tile: tl.tensor, shape: tl.tuple, COLUMNS: tl.constexpr, AXIS: tl.constexpr
-) -> tl.tensor:
-    return row_sum(first_tile, AXIS) / tl.minimum(shape[2], COLUMNS)
+def _origin(first_tile: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    return row_sum(first_tile, TILE.axis) / tl.minimum(shape[2], TILE.columns)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import strided_offset
-from gputensor.triton_kernels.rows import column_numbers, locate_split, row_sum
+from gputensor.triton_kernels.rows import locate_split, row_sum
 from gputensor.triton_kernels.scalar_math import divide
 
 
@@ -27,20 +27,16 @@ def reduce(
     FOLD: tl.constexpr,
     IDENTITY: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """FOLD is sum, prod, max or min. A sum of Floats is divided by `divisor`, to make a mean.
 
     MAP is None, or a generated function (see `tiles`) that gives the values. x is its operands.
     """
     kept_sizes, rows, reduced_sizes, columns = shape
-    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
-    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row, lane, split, start, stop = locate_split(rows, columns, steps, TILE)
     running = tl.full((row + lane).shape, IDENTITY, COMPUTE)
-    for first in range(start, stop, COLUMNS):
+    for first in range(start, stop, TILE.columns):
         column = first + lane
         inside = (row < rows) & (column < columns)
         if MAP is None:
@@ -57,13 +53,13 @@ def reduce(
         else:
             running = tl.where(_beats(values, running, FOLD), values, running)
     if FOLD == "sum":
-        result = row_sum(running, AXIS)
+        result = row_sum(running, TILE.axis)
         if COMPUTE.is_floating():
             result = divide(result, divisor.to(COMPUTE))
     elif FOLD == "prod":
-        result = tl.reduce(running, AXIS, _multiply, keep_dims=True)
+        result = tl.reduce(running, TILE.axis, _multiply, keep_dims=True)
     else:
-        result = _row_extreme(running, FOLD, AXIS)
+        result = _row_extreme(running, FOLD, TILE.axis)
     tl.store(out[0] + split * rows + strided_offset(row, kept_sizes, out[1]), result, row < rows)
 
 
@@ -79,10 +75,7 @@ def arg_reduce(
     FOLD: tl.constexpr,
     IDENTITY: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """The lowest number among each row's NaNs, else among its extremes. FOLD is max or min.
 
@@ -90,13 +83,12 @@ def arg_reduce(
     also leave their `extremes`, and the next pass reads their numbers from `x_numbers`.
     """
     kept_sizes, rows, reduced_sizes, columns = shape
-    row, split, start, stop = locate_split(rows, columns, steps, ROWS, COLUMNS, AXIS, INDEX)
-    lane = column_numbers(COLUMNS, AXIS, INDEX)
+    row, lane, split, start, stop = locate_split(rows, columns, steps, TILE)
     row_offsets = strided_offset(row, kept_sizes, x[1])
-    NO_NUMBER: tl.constexpr = 2 ** (INDEX.primitive_bitwidth - 1) - 1
+    NO_NUMBER: tl.constexpr = 2 ** (TILE.index.primitive_bitwidth - 1) - 1
     best = tl.full((row + lane).shape, IDENTITY, COMPUTE)
-    best_number = tl.full(best.shape, NO_NUMBER, INDEX)
-    for first in range(start, stop, COLUMNS):
+    best_number = tl.full(best.shape, NO_NUMBER, TILE.index)
+    for first in range(start, stop, TILE.columns):
         column = first + lane
         offsets = row_offsets + strided_offset(column, reduced_sizes, x[2])
         inside = (row < rows) & (column < columns)
@@ -104,15 +96,15 @@ def arg_reduce(
         if x_numbers is None:
             number = strided_offset(column, reduced_sizes, number_strides)
         else:
-            number = tl.load(x_numbers + offsets, inside, 0).to(INDEX)
+            number = tl.load(x_numbers + offsets, inside, 0).to(TILE.index)
         wins, loses = _beats(values, best, FOLD), _beats(best, values, FOLD)
         better = inside & tl.where(wins == loses, number < best_number, wins)
         best = tl.where(better, values, best)
         best_number = tl.where(better, number, best_number)
-    extreme = _row_extreme(best, FOLD, AXIS)
+    extreme = _row_extreme(best, FOLD, TILE.axis)
     candidates = tl.where((best == extreme) | (best != best), best_number, NO_NUMBER)
     offset = split * rows + strided_offset(row, kept_sizes, out[1])
-    tl.store(out[0] + offset, tl.min(candidates, AXIS, keep_dims=True), row < rows)
+    tl.store(out[0] + offset, tl.min(candidates, TILE.axis, keep_dims=True), row < rows)
     if extremes is not None:
         tl.store(extremes + offset, extreme, row < rows)
 

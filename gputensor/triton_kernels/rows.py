@@ -1,17 +1,30 @@
 """Tiles of rows: the addressing that reductions, softmax and the norms share.
 
-A tile is ROWS by COLUMNS. Its columns run along AXIS, which the planner picks so that axis 1 runs
-along memory: where Triton cannot prove an axis contiguous, that is where it puts adjacent threads.
-
 A `tensor` is (pointer, strides of the row dims, column stride, the `vector` of `locate_step`). A
 `shape` is (sizes of the row dims, rows, columns). A row too long for one program is cut into splits
 of `steps` tiles each.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
 from gputensor.triton_kernels.common import quick_exp, strided_offset, widen
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Its columns run along `axis`, which the planner picks so that axis 1 runs along memory.
+
+    Where Triton cannot prove an axis contiguous, that is where it puts adjacent threads.
+    """
+
+    rows: int
+    columns: int
+    axis: int
+    warps: int
+    index: tl.dtype = tl.int32  # of positions and offsets
 
 
 @triton.jit
@@ -25,22 +38,24 @@ def column_numbers(COLUMNS: tl.constexpr, AXIS: tl.constexpr, INDEX: tl.constexp
 
 
 @triton.jit
+def locate_rows(TILE: tl.constexpr) -> tl.tuple:
+    """This program's rows and their columns, where a tile holds whole rows."""
+    row = row_numbers(tl.program_id(0).to(TILE.index) * TILE.rows, TILE.rows, TILE.axis)
+    return row, column_numbers(TILE.columns, TILE.axis, TILE.index)
+
+
+@triton.jit
 def locate_split(
-    rows: tl.tensor,
-    columns: tl.tensor,
-    steps: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    rows: tl.tensor, columns: tl.tensor, steps: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """This program's rows, its split of them, and the columns where that starts and stops."""
-    program = tl.program_id(0).to(INDEX)
-    row_blocks = (rows - 1) // ROWS + 1
+    """This program's rows, a tile's columns, and its split with the columns that bound that."""
+    program = tl.program_id(0).to(TILE.index)
+    row_blocks = (rows - 1) // TILE.rows + 1
     split = program // row_blocks
-    start = split * steps * COLUMNS
-    stop = tl.minimum((split + 1) * steps * COLUMNS, columns)
-    return row_numbers(program % row_blocks * ROWS, ROWS, AXIS), split, start, stop
+    start = split * steps * TILE.columns
+    stop = tl.minimum((split + 1) * steps * TILE.columns, columns)
+    row = row_numbers(program % row_blocks * TILE.rows, TILE.rows, TILE.axis)
+    return row, column_numbers(TILE.columns, TILE.axis, TILE.index), split, start, stop
 
 
 @triton.jit
@@ -154,7 +169,7 @@ def store_partial(
 def load_partials(
     partials: tl.tuple, shape: tl.tuple, row: tl.tensor, split: tl.tensor, other: tl.constexpr
 ) -> tl.tensor:
-    """Every split's statistic, as one tile. A row has at most COLUMNS splits."""
+    """Every split's statistic, as one tile. A row has no more splits than a tile has columns."""
     inside = (row < shape[1]) & (split < partials[1])
     return tl.load(partials[0] + row * partials[1] + split, inside, other)
 

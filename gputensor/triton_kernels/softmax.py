@@ -12,16 +12,15 @@ import triton.language as tl
 from gputensor.triton_kernels.common import quick_exp, strided_offset, widen
 from gputensor.triton_kernels.rows import (
     add_exponentials,
-    column_numbers,
     load_partials,
     load_per_column,
     load_step,
     load_tile,
+    locate_rows,
     locate_split,
     locate_step,
     merge_exponentials,
     mirrored,
-    row_numbers,
     row_sum,
     store_partial,
     store_step,
@@ -31,21 +30,13 @@ from gputensor.triton_kernels.rows import (
 
 @triton.jit
 def softmax(
-    x: tl.tuple,
-    out: tl.tuple,
-    shape: tl.tuple,
-    LOG: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    x: tl.tuple, out: tl.tuple, shape: tl.tuple, LOG: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    row = row_numbers(tl.program_id(0).to(INDEX) * ROWS, ROWS, AXIS)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column = locate_rows(TILE)
     values = load_tile(x, shape, row, column, float("-inf"))
     # The maximum may drop a NaN, but the total keeps it. An infinite maximum makes one.
-    shifted = values - tl.max(values, AXIS, keep_dims=True)
-    total = row_sum(tl.exp(shifted), AXIS)
+    shifted = values - tl.max(values, TILE.axis, keep_dims=True)
+    total = row_sum(tl.exp(shifted), TILE.axis)
     store_tile(out, shape, row, column, _normalized(shifted, total, LOG))
 
 
@@ -61,25 +52,21 @@ def softmax_wide(
     SCAN: tl.constexpr,
     WRITE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
     if SCAN:
         peak = tl.full(row.shape, float("-inf"), COMPUTE)
         total = tl.zeros(row.shape, COMPUTE)
-        for first in range(start, stop, COLUMNS):
+        for first in range(start, stop, TILE.columns):
             step = locate_step(x, shape, row, first, column)
             values = load_step(x, shape, row, step, float("-inf"))
-            peak, total = add_exponentials(peak, total, values, AXIS)
+            peak, total = add_exponentials(peak, total, values, TILE.axis)
     else:
-        peak, total = merge_exponentials(peaks, totals, shape, row, column, AXIS)
+        peak, total = merge_exponentials(peaks, totals, shape, row, column, TILE.axis)
     if WRITE:
-        for first in range(start, stop, COLUMNS):
-            again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
+        for first in range(start, stop, TILE.columns):
+            again = locate_step(x, shape, row, mirrored(first, start, stop, TILE.columns), column)
             shifted = load_step(x, shape, row, again, 0) - peak
             store_step(out, shape, row, again, _normalized(shifted, total, LOG))
     else:
@@ -102,17 +89,13 @@ def softmax_backward(
     out: tl.tuple,
     shape: tl.tuple,
     LOG: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Two reads and a write for each element. Holding both rows halves the width that fits."""
-    row = row_numbers(tl.program_id(0).to(INDEX) * ROWS, ROWS, AXIS)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column = locate_rows(TILE)
     grads = load_tile(grad, shape, row, column, 0)
     ys = load_tile(y, shape, row, column, 0)
-    total = row_sum(grads if LOG else grads * ys, AXIS)
+    total = row_sum(grads if LOG else grads * ys, TILE.axis)
     store_tile(out, shape, row, column, _gradient(grads, ys, total, LOG))
 
 
@@ -128,26 +111,22 @@ def softmax_backward_wide(
     SCAN: tl.constexpr,
     WRITE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """The scan of log-softmax needs only `grad`, so there `y` is still read once."""
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
     if SCAN:
         terms = tl.zeros((row + column).shape, COMPUTE)
-        for first in range(start, stop, COLUMNS):
+        for first in range(start, stop, TILE.columns):
             step = locate_step(y, shape, row, first, column)
             grads = load_step(grad, shape, row, step, 0)
             terms += grads if LOG else grads * load_step(y, shape, row, step, 0)
     else:
         terms = load_partials(totals, shape, row, column, 0)
-    total = row_sum(terms, AXIS)
+    total = row_sum(terms, TILE.axis)
     if WRITE:
-        for first in range(start, stop, COLUMNS):
-            again = locate_step(y, shape, row, mirrored(first, start, stop, COLUMNS), column)
+        for first in range(start, stop, TILE.columns):
+            again = locate_step(y, shape, row, mirrored(first, start, stop, TILE.columns), column)
             grads = load_step(grad, shape, row, again, 0)
             ys = load_step(y, shape, row, again, 0)
             store_step(out, shape, row, again, _gradient(grads, ys, total, LOG))
@@ -191,15 +170,11 @@ def cross_entropy(
     shape: tl.tuple,
     steps: tl.tensor,
     SCAN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Split rows take two launches: a SCAN with no `losses` leaves `partials` for the second."""
-    row, split, start, stop = locate_split(shape[1], shape[2], steps, ROWS, COLUMNS, AXIS, INDEX)
-    column = column_numbers(COLUMNS, AXIS, INDEX)
-    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    row, column, split, start, stop = locate_split(shape[1], shape[2], steps, TILE)
+    label = _load_per_row(labels, shape, row, -1).to(TILE.index)
     chosen = load_tile(x, shape, row, tl.maximum(label, 0), 0)
     # Smoothing sums each logit's drop from this, so an offset common to the row cancels nothing.
     origin = tl.where(tl.abs(chosen) < float("inf"), chosen, 0)
@@ -208,16 +183,16 @@ def cross_entropy(
         total = tl.zeros(row.shape, chosen.dtype)
         masses = tl.zeros((row + column).shape, chosen.dtype)
         drops = masses
-        for first in range(start, stop, COLUMNS):
+        for first in range(start, stop, TILE.columns):
             step = locate_step(x, shape, row, first, column)
             values = _load_logits(x, shape, row, step, classes)
-            peak, total = add_exponentials(peak, total, values, AXIS)
+            peak, total = add_exponentials(peak, total, values, TILE.axis)
             if share is not None:
                 shares = _shares(weight, share, shape, step[0], classes)
                 masses += shares
                 drops += tl.where(shares == 0, 0, shares * (origin - values))
     else:
-        peak, total = merge_exponentials(partials[0], partials[1], shape, row, column, AXIS)
+        peak, total = merge_exponentials(partials[0], partials[1], shape, row, column, TILE.axis)
         if share is not None:
             masses = load_partials(partials[2], shape, row, column, 0)
             drops = load_partials(partials[3], shape, row, column, 0)
@@ -226,8 +201,8 @@ def cross_entropy(
         store_partial(partials[0], shape, row, split, peak)
         store_partial(partials[1], shape, row, split, total)
         if share is not None:
-            store_partial(partials[2], shape, row, split, row_sum(masses, AXIS))
-            store_partial(partials[3], shape, row, split, row_sum(drops, AXIS))
+            store_partial(partials[2], shape, row, split, row_sum(masses, TILE.axis))
+            store_partial(partials[3], shape, row, split, row_sum(drops, TILE.axis))
     else:
         kept = _kept(weight, keep, label)
         loss = kept * (peak - chosen + tl.log(total))
@@ -236,8 +211,8 @@ def cross_entropy(
             if weight is None:  # which frees the registers of `masses`
                 shared = share * (shape[2] if classes is None else classes)
             else:
-                shared = row_sum(masses, AXIS)
-            loss += shared * (peak - origin + tl.log(total)) + row_sum(drops, AXIS)
+                shared = row_sum(masses, TILE.axis)
+            loss += shared * (peak - origin + tl.log(total)) + row_sum(drops, TILE.axis)
             mass += shared
         scale = mass / total
         _store_per_row(losses, shape, row, tl.where(label < 0, 0, loss))
@@ -247,8 +222,10 @@ def cross_entropy(
         else:
             each_row = peak, scale, _load_per_row(grad, shape, row, 0), label, kept
             tl.debug_barrier()  # every thread has read its label's logit before any overwrites it
-            for first in range(start, stop, COLUMNS):
-                again = locate_step(x, shape, row, mirrored(first, start, stop, COLUMNS), column)
+            for first in range(start, stop, TILE.columns):
+                again = locate_step(
+                    x, shape, row, mirrored(first, start, stop, TILE.columns), column
+                )
                 _store_gradient(x, grad_x, shape, row, again, each_row, weight, share, classes)
 
 
@@ -261,19 +238,19 @@ def cross_entropy_long_rows(
     grad_x: tl.tuple,
     classes: tl.tensor,
     shape: tl.tuple,
-    COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """The plain loss and its gradient, for a language model's aligned rows: one to a program.
 
     Arithmetic would otherwise hold up the memory. So only the last tile is masked, the label is
     dealt with apart, and until the scan ends each run of 8 logits keeps a peak of its own.
     """
-    row, lane = tl.program_id(0).to(INDEX), tl.arange(0, COLUMNS)
+    COLUMNS: tl.constexpr = TILE.columns
+    row, lane = tl.program_id(0).to(TILE.index), tl.arange(0, COLUMNS)
     logits = x[0] + strided_offset(row, shape[0], x[1])
     gradient = grad_x[0] + strided_offset(row, shape[0], grad_x[1])
-    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    label = _load_per_row(labels, shape, row, -1).to(TILE.index)
     chosen = widen(tl.load(logits + tl.maximum(label, 0)))
     whole = classes // COLUMNS * COLUMNS
 
@@ -315,15 +292,12 @@ def cross_entropy_backward(
     share: tl.tensor,
     classes: tl.tensor,
     shape: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    AXIS: tl.constexpr,
-    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """A program for each tile."""
-    row, _, start, _ = locate_split(shape[1], shape[2], 1, ROWS, COLUMNS, AXIS, INDEX)
-    step = locate_step(x, shape, row, start, column_numbers(COLUMNS, AXIS, INDEX))
-    label = _load_per_row(labels, shape, row, -1).to(INDEX)
+    row, column, _, start, _ = locate_split(shape[1], shape[2], 1, TILE)
+    step = locate_step(x, shape, row, start, column)
+    label = _load_per_row(labels, shape, row, -1).to(TILE.index)
     peak, scale = _load_per_row(peaks, shape, row, 0), _load_per_row(scales, shape, row, 0)
     each_row = peak, scale, _load_per_row(grad, shape, row, 0), label, _kept(weight, keep, label)
     _store_gradient(x, grad_x, shape, row, step, each_row, weight, share, classes)

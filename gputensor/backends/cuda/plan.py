@@ -177,8 +177,8 @@ def reads(operand: Operand) -> Pointer:
     return Pointer(operand, Access.READ)
 
 
-def writes(operand: Operand) -> Pointer:
-    return Pointer(operand, Access.WRITE)
+def writes(operand: Operand, touched: int | None = None) -> Pointer:
+    return Pointer(operand, Access.WRITE, touched=touched)
 
 
 def updates(operand: Operand) -> Pointer:

@@ -20,7 +20,6 @@ from gputensor.backends.cuda.planners.matmul_choice import (
 )
 from gputensor.backends.cuda.planners.reductions import plan_sum_of_parts
 from gputensor.backends.cuda.planners.tiling import (
-    Tile,
     merge_dims,
     overhang,
     split_rows,
@@ -39,6 +38,7 @@ from gputensor.core.layout import (
 )
 from gputensor.triton_kernels import convolution as kernels
 from gputensor.triton_kernels.matmul import pad_rows
+from gputensor.triton_kernels.rows import Tile
 
 # Brings a convolution's tensors into the one layout that its kernels take, and back.
 #

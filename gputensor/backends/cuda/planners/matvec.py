@@ -1,5 +1,6 @@
 """Plans for products with one row or a few, as in decoding. Their weights' bytes set the time."""
 
+from dataclasses import replace
 from itertools import islice
 from math import prod
 
@@ -24,6 +25,7 @@ from gputensor.core.primitives import MOST_ROWS, LayerNorm, Projections, RmsNorm
 from gputensor.core.program import Load
 from gputensor.triton_kernels import matmul as kernels
 from gputensor.triton_kernels.projections import project
+from gputensor.triton_kernels.rows import Tile
 
 _SMALL_WEIGHT = 2**22  # elements: about what a GPU can have on the way at once
 _PROJECTION_TILE_BYTES = 8 * 1024
@@ -55,19 +57,21 @@ def plan_matvec(plan: Plan, matrix: Operand, vector: Operand, out: Result) -> No
         COMPUTE=triton_type(compute),
         INDEX=tiling.tile_index_type(beyond, matrix, vector, *target.tensors),
         **target.arguments(),
-        **tile.constants,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        AXIS=tile.axis,
     )
     if splits > 1:
         plan_finish(plan, target.parts(splits), out)
 
 
-def _matvec_tile(matrix: Operand, compute: AnyDType) -> tiling.Tile:
+def _matvec_tile(matrix: Operand, compute: AnyDType) -> Tile:
     """A small weight's time is the memory's latency once for each step, so it takes only one."""
     m, k = matrix.shape[-2:]
     tile = reduction_tile(m, k, is_transposed(matrix), compute)
     elements, width = tile.rows * tile.columns, next_power_of_2(k)
     if tile.axis == 1 and tile.columns < width <= elements and prod(matrix.shape) <= _SMALL_WEIGHT:
-        return tile._replace(rows=elements // width, columns=width)
+        return replace(tile, rows=elements // width, columns=width)
     return tile
 
 
@@ -117,11 +121,11 @@ def plan_projections(plan: Plan, primitive: Projections, x: Operand, *operands: 
     )
 
 
-def _projection_tile(rows: int, k: int, dtype: AnyDType) -> tiling.Tile:
+def _projection_tile(rows: int, k: int, dtype: AnyDType) -> Tile:
     """Of a weight. For one row of a narrow model it holds whole columns, and takes one step."""
     elements = _PROJECTION_TILE_BYTES // dtype.size_in_bytes
     width = min(max(next_power_of_2(k), 256), 1024) if rows == 1 else elements // MOST_ROWS
-    return tiling.Tile(elements // width, width, 1, 8 if rows == 1 else 4)
+    return Tile(elements // width, width, 1, 8 if rows == 1 else 4)
 
 
 def _matrix(x: Operand) -> tuple[Argument, ...]:

@@ -131,7 +131,7 @@ def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) 
         x=walk.tensors[0],
         outputs=tuple(map(writes, parts or outputs)),
         out_strides=walk.out_strides,
-        **_arguments(walk),
+        **walk.arguments,
     )
     if parts:
         plan.launch(
@@ -162,12 +162,7 @@ def plan_centered_sums(
         x=walk.tensors[1],
         center=walk.tensors[2][:2],
         out=(writes(target), walk.out_strides),
-        **_arguments(walk),
+        **walk.arguments,
     )
     if walk.splits > 1:
         reductions.plan_sum_of_parts(plan, target, out)
-
-
-def _arguments(walk: reductions.ReductionPass) -> dict[str, Any]:
-    wanted = ("shape", "steps", "warps", "ROWS", "COLUMNS", "AXIS")
-    return {"INDEX": walk.index, **{name: walk.arguments[name] for name in wanted}}

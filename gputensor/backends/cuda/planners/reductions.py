@@ -1,6 +1,7 @@
 """Plans for reductions, which also add up the partial sums of other kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf, prod
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from gputensor.core.layout import Layout, Shape, ceil_div, row_major
 from gputensor.core.primitives import PointwiseThenReduce, Reduce
 from gputensor.core.program import Load, LoweredExpr
 from gputensor.triton_kernels import reductions as kernels
+from gputensor.triton_kernels.rows import Tile
 
 _TILE_ELEMENTS = 2048
 _SMALL_ELEMENTS = 2**21
@@ -51,7 +53,7 @@ def plan_sum_of_parts(plan: Plan, parts: Operand, out: Operand) -> None:
     _plan_fold(plan, "sum", (0,), [parts], _with_leading_dim(out))
 
 
-def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> tiling.Tile:
+def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> Tile:
     """The tile for reducing each row, where memory runs `across` the rows or along them."""
     # A small tensor, such as partial sums, is in cache: few steps matter more than long runs.
     few_steps = columns <= 16 or (columns <= 1024 and rows * columns <= _SMALL_ELEMENTS)
@@ -59,9 +61,7 @@ def reduction_tile(rows: int, columns: int, across: bool, compute: AnyDType) -> 
         width = next(width for most, width in _WIDTHS_ACROSS if rows <= most)
     else:
         width = next(width for longest, width in _WIDTHS_ALONG if columns <= longest)
-    return tiling.Tile(
-        _TILE_ELEMENTS // width, width, 0 if across else 1, max(compute.size_in_bytes, 4)
-    )
+    return Tile(_TILE_ELEMENTS // width, width, 0 if across else 1, max(compute.size_in_bytes, 4))
 
 
 class ReductionPass:
@@ -104,7 +104,7 @@ class ReductionPass:
             overhang(tile.rows, kept_sizes, down) + overhang(tile.columns, sizes, along)
             for down, along in walks
         )
-        self.index = tiling.tile_index_type(beyond, *inputs)
+        self.tile = replace(tile, index=tiling.tile_index_type(beyond, *inputs))
 
         extent = (kept_sizes if across else sizes)[-1]
         lengths = [
@@ -128,11 +128,10 @@ class ReductionPass:
             ),
             "steps": steps,
             "warps": tile.warps,
-            "FOLD": fold,
-            "IDENTITY": _identity(fold, dtype),
-            "COMPUTE": triton_type(compute),
-            **tile.constants,
+            "TILE": self.tile,
         }
+        identity = _identity(fold, dtype)
+        self.folding = {"FOLD": fold, "IDENTITY": identity, "COMPUTE": triton_type(compute)}
 
 
 def _plan_fold(
@@ -157,8 +156,7 @@ def _plan_fold(
         out=(writes(target), walk.out_strides),
         divisor=divisor if last else 1,
         MAP=tile_function(TileSpec(program, walk.varies)) if program else None,
-        INDEX=walk.index,
-        **walk.arguments,
+        **walk.arguments | walk.folding,
     )
     if not last:
         _plan_fold(plan, fold, (0,), [target], _with_leading_dim(out), divisor)
@@ -175,6 +173,8 @@ def _plan_arg_reduce(
     compute = _compute_dtype(x.dtype, fold)
     walk = ReductionPass(plan.gpu, dims, [x], out, x.dtype, f"arg{fold}")
     numbers, extremes = out, None
+    if x_numbers:  # x may be small, and its numbers large
+        walk.arguments["TILE"] = replace(walk.tile, index=tl.int64)
     if walk.splits > 1:
         numbers = plan.scratch((walk.splits, *out.shape), i64)
         extremes = plan.scratch(numbers.shape, compute)
@@ -186,8 +186,7 @@ def _plan_arg_reduce(
         number_strides=walk.number_strides,
         out=(writes(numbers), walk.out_strides),
         extremes=writes(extremes) if extremes else None,
-        INDEX=tl.int64 if x_numbers else walk.index,  # x may be small, and its numbers large
-        **walk.arguments,
+        **walk.arguments | walk.folding,
     )
     if extremes:
         _plan_arg_reduce(plan, fold, (0,), extremes, _with_leading_dim(out), numbers)

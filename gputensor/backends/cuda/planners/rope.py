@@ -3,16 +3,8 @@
 from itertools import count
 from math import prod
 
-from gputensor.backends.cuda.launch import (
-    Access,
-    Argument,
-    CallScalar,
-    Const,
-    Int,
-    Operand,
-    Pointer,
-)
-from gputensor.backends.cuda.plan import Plan, plans, reads
+from gputensor.backends.cuda.launch import Argument, CallScalar, Const, Int, Operand
+from gputensor.backends.cuda.plan import Plan, plans, reads, writes
 from gputensor.backends.cuda.planners import tiling
 from gputensor.core.errors import bad_index
 from gputensor.core.layout import ceil_div, narrow
@@ -44,7 +36,7 @@ def plan_rotate_and_scatter(plan: Plan, primitive: RotateAndScatter, *operands: 
         lengths = [
             tiling.vector_length(x.dtype, sizes[-1], row_stride, *each) for each in all_strides
         ]
-        pointers = [Pointer(result, Access.WRITE, touched=touched) for result in results]
+        pointers = [writes(result, touched) for result in results]
         tensors = tuple(
             zip((*pointers, *map(reads, sources)), map(tiling.hint_strides, all_strides, lengths))
         )

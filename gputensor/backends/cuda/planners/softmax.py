@@ -10,6 +10,7 @@ from gputensor.core import primitives as prims
 from gputensor.core.dtypes import f32
 from gputensor.core.layout import ceil_div
 from gputensor.triton_kernels import softmax as kernels
+from gputensor.triton_kernels.rows import Tile
 
 
 @plans(prims.Softmax)
@@ -28,7 +29,7 @@ def plan_softmax_backward(
 
 # Few programs to a multiprocessor keep few rows between their two reads: two rows of 50257 bf16
 # for each of an H100's are 27 MB, which its L2 cache can hold.
-_REREADING_TILE = tiling.Tile(1, 8192, 1, 16)
+_REREADING_TILE = Tile(1, 8192, 1, 16)
 
 
 @plans(prims.CrossEntropy)
@@ -112,13 +113,12 @@ class _LossLaunches:
         if not (rereads and is_plain and pads_one_tile):
             self._launch_loss(tile if rereads else self.tile, 1, **tensors)
             return
-        walk = rows.arguments(tile)
         self.plan.launch(
             kernels.cross_entropy_long_rows,
             rows.count,
             classes=classes,
             STAGES=rows.stages(self.plan.gpu, tile, loads=1),
-            **{name: walk[name] for name in ("shape", "warps", "COLUMNS", "INDEX")},
+            **rows.arguments(tile),
             **{name: self.common[name] for name in ("x", "labels")},
             **tensors,
         )
@@ -136,7 +136,7 @@ class _LossLaunches:
             **rows.arguments(tile),
         )
 
-    def _launch_loss(self, tile: tiling.Tile, splits: int, **given: Any) -> None:
+    def _launch_loss(self, tile: Tile, splits: int, **given: Any) -> None:
         optional = "losses", "peaks", "scales", "grad", "grad_x", "partials"
         defaults: dict[str, Any] = {**dict.fromkeys(optional), "SCAN": True}
         self.plan.launch(

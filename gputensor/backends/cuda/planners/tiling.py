@@ -1,8 +1,9 @@
 """What the planners of hand-written kernels share: orders of dims, alignment hints and splits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton.language as tl
 
@@ -11,6 +12,7 @@ from gputensor.backends.cuda.launch import VECTOR_BYTES, Argument, Const, Int, O
 from gputensor.backends.cuda.plan import Plan, index_type, reads, triton_type, writes
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.layout import Shape, ceil_div, coalesce
+from gputensor.triton_kernels.rows import Tile
 
 # Warps to a multiprocessor that keep enough loads in flight to cover the memory's latency.
 _BUSY_WARPS = 32
@@ -20,19 +22,6 @@ _FEWEST_STEPS = 4
 
 # The error of a running f32 sum grows with its length: 128 terms of 0.1 are off by 1e-6.
 _MOST_STEPS = 128
-
-
-class Tile(NamedTuple):
-    """A block of rows, as in `triton_kernels.rows`. `axis` is 1 if rows run along memory."""
-
-    rows: int
-    columns: int
-    axis: int
-    warps: int
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "AXIS": self.axis}
 
 
 def spacing(stride: int) -> float:
@@ -199,7 +188,7 @@ class Rows:
             for operand, strides in self._strides.items()
         )
         index = tile_index_type(beyond, *self._strides)
-        return {"shape": shape, "warps": tile.warps, "INDEX": index, **tile.constants}
+        return {"shape": shape, "warps": tile.warps, "TILE": replace(tile, index=index)}
 
     def _realigned_vector(self) -> int:
         """The `vector` of `locate_step`, if all tensors' rows are out of line by the same, or 0."""

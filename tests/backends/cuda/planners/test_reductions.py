@@ -158,7 +158,7 @@ def test_64_mb_fill_the_gpu(rows, dims):
 def test_offsets_past_2_to_the_31_are_64_bit():
     shape = (32769, 8)
     plan = plan_for("h100", *case("argmax", shape, bf16, (0,), Layout(shape, (65536, 1), 0)))
-    assert {argument(launch, "INDEX").value for launch in plan.launches} == {tl.int64}
+    assert {argument(launch, "TILE").value.index for launch in plan.launches} == {tl.int64}
 
 
 def test_a_new_batch_size_compiles_nothing():
