@@ -14,7 +14,7 @@ import triton
 
 from benchmarks.audit_targets import BUDGETED_ARCH, fills, misses, off_target, over_budget
 from benchmarks.production import WORKLOADS, launches_of
-from gputensor.backends.cuda.audit.report import UNITS, Audit, audit, most_warps, resident_warps
+from gputensor.backends.cuda.audit import UNITS, Audit, audit, most_warps, resident_warps
 from gputensor.backends.cuda.compiling.compiler import (
     WARP_SIZE,
     Variant,

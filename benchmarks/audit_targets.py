@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import triton
 
-from gputensor.backends.cuda.audit.report import UNITS, Audit, CodeRegion
+from gputensor.backends.cuda.audit import UNITS, Audit, CodeRegion
 from gputensor.backends.cuda.gpus import Gpu
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import triton
 
 from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import VECTOR_BYTES

@@ -9,7 +9,7 @@ from gputensor.autograd.trees import unflatten
 from gputensor.compiler.arguments import Arguments
 from gputensor.compiler.executable import Arena, Executable
 from gputensor.compiler.trace import Backward, Captured, GraphInput, GraphOutput, Trace
-from gputensor.core.backend import BufferView, Call
+from gputensor.core.backend import Call
 from gputensor.core.dtypes import u8
 from gputensor.core.errors import AutogradError, TraceError
 from gputensor.core.grad_mode import mode
@@ -106,14 +106,12 @@ def _zeroed(
             live |= written
         elif zeros & read:
             zeros |= written
-            result += map(_zeroing, call.outputs)
+            for ref in call.outputs:
+                zero = pointwise_of("zeros", (Constant(0, ref.dtype._compute),), (0,))
+                result.append(Call(zero, (), (ref,)))
             continue
         result.append(call)
     return result, new_starts
-
-
-def _zeroing(ref: BufferView) -> Call:
-    return Call(pointwise_of("zeros", (Constant(0, ref.dtype._compute),), (0,)), (), (ref,))
 
 
 class Replay:

@@ -70,14 +70,11 @@ class Reader(ABC):
         stored = {name: self.read(name, device) for name in self.specs if name not in self.ties}
         return {name: stored[self.ties.get(name, name)] for name in self.specs}
 
-    def close(self) -> None:
-        self._resources.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._resources.close()
 
     def _bad(self, reason: str) -> FormatError:
         return FormatError(f"cannot load {self.path}: {' '.join(reason.split())}")

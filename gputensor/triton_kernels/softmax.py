@@ -44,8 +44,7 @@ def softmax(
 def softmax_wide(
     x: tl.tuple,
     out: tl.tuple,
-    peaks: tl.tuple,
-    totals: tl.tuple,
+    partials: tl.tuple,
     shape: tl.tuple,
     steps: tl.tensor,
     LOG: tl.constexpr,
@@ -63,15 +62,15 @@ def softmax_wide(
             values = load_step(x, shape, row, step, float("-inf"))
             peak, total = add_exponentials(peak, total, values, TILE.axis)
     else:
-        peak, total = merge_exponentials(peaks, totals, shape, row, column, TILE.axis)
+        peak, total = merge_exponentials(partials[0], partials[1], shape, row, column, TILE.axis)
     if WRITE:
         for first in range(start, stop, TILE.columns):
             again = locate_step(x, shape, row, mirrored(first, start, stop, TILE.columns), column)
             shifted = load_step(x, shape, row, again, 0) - peak
             store_step(out, shape, row, again, _normalized(shifted, total, LOG))
     else:
-        store_partial(peaks, shape, row, split, peak)
-        store_partial(totals, shape, row, split, total)
+        store_partial(partials[0], shape, row, split, peak)
+        store_partial(partials[1], shape, row, split, total)
 
 
 @triton.jit
@@ -104,7 +103,7 @@ def softmax_backward_wide(
     grad: tl.tuple,
     y: tl.tuple,
     out: tl.tuple,
-    totals: tl.tuple,
+    partials: tl.tuple,
     shape: tl.tuple,
     steps: tl.tensor,
     LOG: tl.constexpr,
@@ -122,7 +121,7 @@ def softmax_backward_wide(
             grads = load_step(grad, shape, row, step, 0)
             terms += grads if LOG else grads * load_step(y, shape, row, step, 0)
     else:
-        terms = load_partials(totals, shape, row, column, 0)
+        terms = load_partials(partials[0], shape, row, column, 0)
     total = row_sum(terms, TILE.axis)
     if WRITE:
         for first in range(start, stop, TILE.columns):
@@ -131,7 +130,7 @@ def softmax_backward_wide(
             ys = load_step(y, shape, row, again, 0)
             store_step(out, shape, row, again, _gradient(grads, ys, total, LOG))
     else:
-        store_partial(totals, shape, row, split, total)
+        store_partial(partials[0], shape, row, split, total)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import gputensor as gt
 from benchmarks import audit as report
 from benchmarks.audit_targets import BUDGETED_ARCH, Budget, fills, misses, off_target, over_budget
 from benchmarks.production import WORKLOADS, launches_of
-from gputensor.backends.cuda.audit.report import Audit, CodeRegion, resident_warps
+from gputensor.backends.cuda.audit import Audit, CodeRegion, resident_warps
 from gputensor.backends.cuda.gpus import KB, KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const
 from gputensor.backends.cuda.planners.attention_clocks import step_instructions

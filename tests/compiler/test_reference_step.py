@@ -6,7 +6,7 @@ import pytest
 
 import gputensor as gt
 from benchmarks.reference_step import BUDGETS, build, counts
-from gputensor.backends.cuda.audit.report import serializes_products
+from gputensor.backends.cuda.audit import serializes_products
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from tests.compile_check import check_compiles, spill_budget
 

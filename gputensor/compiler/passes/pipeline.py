@@ -3,9 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from gputensor.compiler.passes.decoding import with_cache_writes_joined, with_projections_joined
-from gputensor.compiler.passes.fusion import folded, fused, with_dropout_as_maps
+from gputensor.compiler.passes.fusion import (
+    folded,
+    fused,
+    with_dropout_as_maps,
+    with_lists_fused,
+    with_rng_keys_batched,
+)
 from gputensor.compiler.passes.grouping import grouped
-from gputensor.compiler.passes.list_fusion import with_lists_fused, with_rng_keys_batched
 from gputensor.compiler.passes.memory_order import with_channels_last
 from gputensor.compiler.passes.simplify import without_dead_work
 from gputensor.core.backend import Backend, Call

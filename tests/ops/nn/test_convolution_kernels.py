@@ -5,7 +5,7 @@ import pytest
 import triton.language as tl
 
 import gputensor as gt
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.planners import convolution as planner

@@ -392,51 +392,35 @@ def plan_weight_gradient(
     multiple = 1 if thin else vector_of(image)
     image, features = (packed(plan, as_pixels(x, groups), multiple) for x in (image, features))
     pieces = windows_of(axes, weight.shape[2:4], image, features, transposed=False).pieces()
-    if thin:
-        _plan_thin_gradient(plan, pieces, weight)
-    else:
-        _plan_gradient(plan, pieces, weight, tf32)
-
-
-def _plan_gradient(plan: Plan, pieces: list[ImageWindows], weight: Operand, tf32: bool) -> None:
     longest = pieces[0]
-    shape = (*weight.shape[:-1], longest.source.shape[-1])
-    sizes = shape[0], shape[1], longest.taps * shape[-1], longest.pixels
-    problem = MatmulProblem(weight.dtype, *sizes, tf32, (True, False))
-    config, splits = choice = choose_config(plan, problem)
+    if thin:
+        tile, blocks = _thin_tile(weight)
+        kernel, blocks = kernels.correlate_thin, blocks * longest.taps * weight.shape[-1]
+        splits, steps = split_rows(plan.gpu, tile, blocks, longest.pixels)
+        out = permuted(weight, *_ACROSS_GROUPS)
+        shape = out.shape
+    else:
+        out, shape = weight, (*weight.shape[:-1], longest.source.shape[-1])
+        sizes = shape[0], shape[1], longest.taps * shape[-1], longest.pixels
+        problem = MatmulProblem(weight.dtype, *sizes, tf32, (True, False))
+        config, splits = choice = choose_config(plan, problem)
+        kernel, blocks = kernels.correlate, tile_count(problem, config)
     count = len(pieces) * splits
-    direct = count == 1 and shape == weight.shape and is_contiguous(weight.layout)
-    parts = weight if direct else plan.scratch((count, *shape), problem.compute)
+    direct = not thin and count == 1 and shape == out.shape and is_contiguous(out.layout)
+    parts = out if direct else plan.scratch((count, *shape), weight.dtype._compute)
     for piece, share in zip(pieces, _shares(parts, len(pieces))):
-        plan.launch(
-            kernels.correlate,
-            splits * tile_count(problem, config),
-            features=image_argument(reads(piece.result)),
-            out=writes(share),
-            steps=ceil_div(piece.pixels, splits * config.k),
-            clocks=launch_clocks(plan.gpu, [problem._replace(k=piece.pixels)], choice),
-            **_product_arguments(piece, problem, config, weight, share),
-        )
+        if thin:
+            arguments = _thin_arguments(piece, tile, weight, share)
+        else:
+            steps = ceil_div(piece.pixels, splits * config.k)
+            arguments = _product_arguments(piece, problem, config, weight, share)
+            arguments["clocks"] = launch_clocks(
+                plan.gpu, [problem._replace(k=piece.pixels)], choice
+            )
+        arguments["features"] = image_argument(reads(piece.result))
+        plan.launch(kernel, splits * blocks, out=writes(share), steps=steps, **arguments)
     if not direct:
-        plan_sum_of_parts(plan, without_padding(parts, weight.shape), weight)
-
-
-def _plan_thin_gradient(plan: Plan, pieces: list[ImageWindows], weight: Operand) -> None:
-    tile, blocks = _thin_tile(weight)
-    blocks *= pieces[0].taps * weight.shape[-1]
-    splits, steps = split_rows(plan.gpu, tile, blocks, pieces[0].pixels)
-    out = permuted(weight, *_ACROSS_GROUPS)
-    parts = plan.scratch((len(pieces) * splits, *out.shape), weight.dtype._compute)
-    for piece, share in zip(pieces, _shares(parts, len(pieces))):
-        plan.launch(
-            kernels.correlate_thin,
-            splits * blocks,
-            features=image_argument(reads(piece.result)),
-            out=writes(share),
-            steps=steps,
-            **_thin_arguments(piece, tile, weight, share),
-        )
-    plan_sum_of_parts(plan, parts, out)
+        plan_sum_of_parts(plan, without_padding(parts, out.shape), out)
 
 
 def _shares(parts: Operand, count: int) -> list[Operand]:

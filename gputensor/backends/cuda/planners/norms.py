@@ -17,7 +17,7 @@ from gputensor.core.primitives import (
     RmsNorm,
     RmsNormBackward,
 )
-from gputensor.triton_kernels import moments, norms
+from gputensor.triton_kernels import norms
 
 
 @plans(RmsNorm)
@@ -26,7 +26,7 @@ def plan_rms_norm(
 ) -> None:
     kernels = norms.rms_norm, norms.rms_norm_wide
     eps = CallScalar(0, x.dtype._compute)
-    launch_rows(plan, kernels, ("squares",), {"x": x}, out, weight=per_column(weight), eps=eps)
+    launch_rows(plan, kernels, {"x": x}, out, statistics=1, weight=per_column(weight), eps=eps)
 
 
 @plans(LayerNorm)
@@ -35,9 +35,9 @@ def plan_layer_norm(plan: Plan, primitive: LayerNorm, *operands: Operand) -> Non
     launch_rows(
         plan,
         (norms.layer_norm, norms.layer_norm_wide),
-        ("origins", "totals", "squares"),
         {"x": x},
         out,
+        statistics=3,
         weight=per_column(parameters[0] if primitive.weighted else None),
         bias=per_column(parameters[-1] if primitive.biased else None),
         eps=CallScalar(0, x.dtype._compute),
@@ -126,7 +126,7 @@ def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) 
     walk = reductions.ReductionPass(plan.gpu, primitive.dims, [x], center, x.dtype, "sum")
     parts = [plan.scratch((walk.splits, rows), center.dtype) for _ in range(4 * (walk.splits > 1))]
     plan.launch(
-        moments.moments,
+        norms.moments,
         walk.programs,
         x=walk.tensors[0],
         outputs=tuple(map(writes, parts or outputs)),
@@ -135,7 +135,7 @@ def plan_moments(plan: Plan, primitive: Moments, x: Operand, *outputs: Operand) 
     )
     if parts:
         plan.launch(
-            moments.join_moments,
+            norms.join_moments,
             ceil_div(rows, _JOINED_ROWS),
             parts=tuple(map(reads, parts)),
             outputs=tuple(map(writes, outputs)),
@@ -156,7 +156,7 @@ def plan_centered_sums(
     walk = reductions.ReductionPass(plan.gpu, primitive.dims, inputs, first, x.dtype, "sum")
     target = out if walk.splits == 1 else plan.scratch((walk.splits, *out.shape), out.dtype)
     plan.launch(
-        moments.centered_sums,
+        norms.centered_sums,
         walk.programs,
         grad=walk.tensors[0],
         x=walk.tensors[1],

@@ -16,7 +16,7 @@ from gputensor.triton_kernels.rows import Tile
 @plans(prims.Softmax)
 def plan_softmax(plan: Plan, primitive: prims.Softmax, x: Operand, out: Operand) -> None:
     pair = kernels.softmax, kernels.softmax_wide
-    tiling.launch_rows(plan, pair, ("peaks", "totals"), {"x": x}, out, LOG=primitive.log)
+    tiling.launch_rows(plan, pair, {"x": x}, out, statistics=2, LOG=primitive.log)
 
 
 @plans(prims.SoftmaxBackward)
@@ -24,7 +24,7 @@ def plan_softmax_backward(
     plan: Plan, primitive: prims.SoftmaxBackward, grad: Operand, y: Operand, out: Operand
 ) -> None:
     pair = kernels.softmax_backward, kernels.softmax_backward_wide
-    tiling.launch_rows(plan, pair, ("totals",), {"y": y, "grad": grad}, out, LOG=primitive.log)
+    tiling.launch_rows(plan, pair, {"y": y, "grad": grad}, out, statistics=1, LOG=primitive.log)
 
 
 # Few programs to a multiprocessor keep few rows between their two reads: two rows of 50257 bf16

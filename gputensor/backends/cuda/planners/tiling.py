@@ -1,6 +1,5 @@
 """What the planners of hand-written kernels share: orders of dims, alignment hints and splits."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import inf, prod
 from typing import Any
@@ -218,14 +217,14 @@ def per_column(vector: Operand | None) -> Any:
 def launch_rows(
     plan: Plan,
     kernels: tuple[Any, Any],
-    statistics: Sequence[str],
     inputs: dict[str, Operand],
     out: Operand,
+    statistics: int,
     **arguments: Any,
 ) -> None:
     """Launch the first kernel if a tile can hold all inputs' whole rows, else the second's stages.
 
-    `statistics` names the wide kernel's parameters for what a split's scan leaves to be merged.
+    A split's scan leaves that many `statistics` to be merged.
     """
     (whole_kernel, wide_kernel), rows = kernels, Rows(*inputs.values(), out)
     arguments |= {name: rows.tensor(reads(x)) for name, x in inputs.items()}
@@ -238,13 +237,11 @@ def launch_rows(
     arguments |= rows.arguments(tile) | {"steps": steps, "COMPUTE": triton_type(rows.compute)}
     programs = rows.blocks(tile) * splits
     if splits == 1:
-        unused: dict[str, Any] = dict.fromkeys(statistics)
-        plan.launch(wide_kernel, programs, SCAN=True, WRITE=True, **unused, **arguments)
+        plan.launch(wide_kernel, programs, SCAN=True, WRITE=True, partials=None, **arguments)
         return
-    tables = {name: plan.scratch((rows.count, splits), rows.compute) for name in statistics}
-    scan: dict[str, Any] = {name: (writes(table), splits) for name, table in tables.items()}
-    merge: dict[str, Any] = {name: (reads(table), splits) for name, table in tables.items()}
+    tables = [plan.scratch((rows.count, splits), rows.compute) for _ in range(statistics)]
+    left, found = (tuple((use(table), splits) for table in tables) for use in (writes, reads))
     # The scan is not given `out`, so that a count of the bytes moved sees it written once.
-    scan["out"] = None
-    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, **arguments | scan)
-    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, **arguments | merge)
+    scan: dict[str, Any] = arguments | {"out": None}
+    plan.launch(wide_kernel, programs, SCAN=True, WRITE=False, partials=left, **scan)
+    plan.launch(wide_kernel, programs, SCAN=False, WRITE=True, partials=found, **arguments)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gputensor.backends.cuda.audit.bank_conflicts import shared_accesses
+from gputensor.backends.cuda.audit import shared_accesses
 from gputensor.backends.cuda.compiling.ptxas import assemble, choose_ptxas, target_name
 from gputensor.backends.cuda.compiling.sass import disassemble
 

@@ -4,7 +4,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const, Launch
 from gputensor.backends.cuda.plan import hinted, reads, writes

@@ -5,7 +5,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from gputensor.backends.cuda.audit.report import audit, serializes_products
+from gputensor.backends.cuda.audit import audit, serializes_products
 from gputensor.backends.cuda.compiling.compiler import compile_launch
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.launch import Const, Int, Launch

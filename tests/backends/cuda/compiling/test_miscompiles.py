@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 import gputensor as gt
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.compiling import compiler, miscompiles, sass
 from gputensor.backends.cuda.compiling.compiler import compile_ahead, compile_launch
 from gputensor.backends.cuda.compiling.miscompiles import wgmma_defects

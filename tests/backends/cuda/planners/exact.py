@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.core.dtypes import Kind

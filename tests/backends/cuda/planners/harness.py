@@ -6,7 +6,7 @@ import numpy as np
 
 import gputensor.backends  # noqa: F401 (registers the devices)
 from gputensor.backends.cuda import planners  # noqa: F401 (planners register themselves)
-from gputensor.backends.cuda.audit.report import audit
+from gputensor.backends.cuda.audit import audit
 from gputensor.backends.cuda.compiling.compiler import variant_of
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.plan import make_plan, operand_like

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gputensor.backends.cuda.audit.report import audit, serializes_products
+from gputensor.backends.cuda.audit import audit, serializes_products
 from gputensor.backends.cuda.compiling.compiler import compile_launch
 from gputensor.backends.cuda.gpus import KNOWN_GPUS
 from gputensor.backends.cuda.plan import Plan

@@ -1,1 +1,0 @@
-"""Reads what kernels compile to, to judge their speed without a GPU."""
