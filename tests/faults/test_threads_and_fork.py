@@ -39,7 +39,7 @@ def test_a_child_is_not_left_waiting_for_a_thread_that_it_lacks(inside):
     double(x)
     generator = gt.Generator(0)
     lock = {
-        "compiled": double._memory.lock,
+        "compiled": double._arena.lock,
         "Triton": TRITON_LOCK,
         "generator": generator._lock,
         "heap": x.device._backend.runtime._heap._lock,
