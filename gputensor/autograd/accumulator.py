@@ -5,18 +5,10 @@ from functools import reduce
 from math import prod
 from typing import Any, TypeAlias
 
+from gputensor.core import layout as layouts
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import OutputGrad, RowsGrad, SliceGrad
-from gputensor.core.layout import (
-    Layout,
-    Shape,
-    coalesce,
-    dense_in_order,
-    narrow,
-    reshape,
-    row_major,
-)
 from gputensor.core.tensor import Node, TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import result_of
@@ -27,7 +19,7 @@ from gputensor.ops.pointwise.expression import Expr, add
 from gputensor.ops.reductions import sum_to
 
 
-def joined_slices(slices: Sequence[SliceGrad], shape: Shape) -> TensorImpl | None:
+def joined_slices(slices: Sequence[SliceGrad], shape: layouts.Shape) -> TensorImpl | None:
     """The whole gradient by plain copies, if the slices cut one dim into pieces. None is empty."""
     if len({piece.values.dtype for piece in slices}) != 1:
         return None
@@ -37,33 +29,35 @@ def joined_slices(slices: Sequence[SliceGrad], shape: Shape) -> TensorImpl | Non
             whole = _laid_out_like(pieces, shape)
             start = 0
             for piece in pieces:
-                part = alias(whole, narrow(whole._layout, dim, start, piece.shape[dim]))
+                part = alias(whole, layouts.narrow(whole._layout, dim, start, piece.shape[dim]))
                 store("backward", functions.copy, (part,), piece)
                 start += piece.shape[dim]
             return whole
     return None
 
 
-def _pieces_along(dim: int, slices: Sequence[SliceGrad], shape: Shape) -> list[TensorImpl] | None:
+def _pieces_along(
+    dim: int, slices: Sequence[SliceGrad], shape: layouts.Shape
+) -> list[TensorImpl] | None:
     """The slices' values in the whole's rank, if they follow one another along all of `dim`."""
     pieces, start = [], 0
     for values, region in slices:
         length = region.shape[dim] if len(region.shape) == len(shape) else 1
-        expected = narrow(row_major(shape), dim, start, length)
+        expected = layouts.narrow(layouts.row_major(shape), dim, start, length)
         if _elements(region) != _elements(expected):
             return None
-        if (layout := reshape(values._layout, expected.shape)) is None:
+        if (layout := layouts.reshape(values._layout, expected.shape)) is None:
             return None
         pieces.append(alias(values, layout))
         start += length
     return pieces if start == shape[dim] else None
 
 
-def _elements(layout: Layout) -> object:
-    return coalesce(layout.shape, layout.strides), layout.offset
+def _elements(layout: layouts.Layout) -> object:
+    return layouts.coalesce(layout.shape, layout.strides), layout.offset
 
 
-def _laid_out_like(pieces: Sequence[TensorImpl], shape: Shape) -> TensorImpl:
+def _laid_out_like(pieces: Sequence[TensorImpl], shape: layouts.Shape) -> TensorImpl:
     """With the pieces' order of dims: attention's then reach their projection with no transpose."""
     first = pieces[0]
     strides, dims = first._layout.strides, range(len(shape))
@@ -72,7 +66,7 @@ def _laid_out_like(pieces: Sequence[TensorImpl], shape: Shape) -> TensorImpl:
     outermost = iter(sorted(ordered, key=lambda d: -strides[d]))
     order = [next(outermost) if d in ordered else d for d in dims]
     dense = result_of("backward", shape, first.dtype, *pieces)
-    out: TensorImpl = alias(dense, dense_in_order(shape, order))
+    out: TensorImpl = alias(dense, layouts.dense_in_order(shape, order))
     return out
 
 
@@ -93,7 +87,7 @@ def _elements_held(piece: SliceGrad) -> int:
 class Accumulator:
     __slots__ = ("buffer", "held", "parts", "scattered", "shape", "slices", "terms", "working")
 
-    def __init__(self, shape: Shape, dtype: AnyDType) -> None:
+    def __init__(self, shape: layouts.Shape, dtype: AnyDType) -> None:
         self.shape, self.working = shape, dtype._compute
         self.terms: list[TensorImpl] = []
         self.parts: list[TensorImpl | None] | None = None  # for a node with several outputs

@@ -9,18 +9,9 @@ import numpy as np
 from gputensor.backends.cpu import threads
 from gputensor.backends.cpu.arrays import computes, convert
 from gputensor.backends.cpu.small_maps import reader_of, writer_of
+from gputensor.core import program as ir
 from gputensor.core.dtypes import Array
 from gputensor.core.primitives import Pointwise
-from gputensor.core.program import (
-    Apply,
-    Argument,
-    Check,
-    Constant,
-    Convert,
-    Load,
-    LoweredExpr,
-    Position,
-)
 
 
 @computes(Pointwise)
@@ -28,7 +19,9 @@ def run_map(primitive: Pointwise, *operands: Any) -> None:
     routine_of(primitive)(*operands)
 
 
-def result_of_map(program: LoweredExpr, inputs: Sequence[Array], scalars: Sequence[Any]) -> Array:
+def result_of_map(
+    program: ir.LoweredExpr, inputs: Sequence[Array], scalars: Sequence[Any]
+) -> Array:
     """The one result of a program with no Position, on inputs of one shape. It may be an input."""
     result, shape = np.asarray(reader_of(program)(*inputs, *scalars)), inputs[0].shape
     return result if result.shape == shape else np.broadcast_to(result, shape)  # if it uses none
@@ -39,9 +32,9 @@ def routine_of(primitive: Pointwise) -> Callable[..., None]:
     """Takes the inputs, the outputs, then the scalars."""
     program = primitive.program
     # A check must fail before anything is written, and positions count over the whole output.
-    if any(isinstance(step, Check | Position) for step in program.steps):
+    if any(isinstance(step, ir.Check | ir.Position) for step in program.steps):
         return writer_of(program)
-    input_count = sum(isinstance(step, Load) for step in program.steps)
+    input_count = sum(isinstance(step, ir.Load) for step in program.steps)
     return writer_of(program, partial(run_large_map, program, input_count))
 
 
@@ -68,7 +61,7 @@ class _PlanKey(NamedTuple):
     exact: tuple[bool, ...]  # whether it has its step's dtype
 
 
-def run_large_map(program: LoweredExpr, input_count: int, operands: Sequence[Any]) -> None:
+def run_large_map(program: ir.LoweredExpr, input_count: int, operands: Sequence[Any]) -> None:
     """The program has no Check and no Position. Operands are inputs, outputs, then scalars."""
     first_scalar = input_count + len(program.results)
     outputs = operands[input_count:first_scalar]
@@ -76,11 +69,11 @@ def run_large_map(program: LoweredExpr, input_count: int, operands: Sequence[Any
     shared: list[Any] = [None] * (len(program.steps) + len(outputs))
     arrays, uniform, copied = {}, set(), set()
     for number, step in enumerate(program.steps):
-        if isinstance(step, Argument):
+        if isinstance(step, ir.Argument):
             shared[number] = step.dtype._numpy.type(operands[first_scalar + step.index])
-        elif isinstance(step, Constant):
+        elif isinstance(step, ir.Constant):
             shared[number] = step.dtype._numpy.type(step.value)
-        elif isinstance(step, Load):
+        elif isinstance(step, ir.Load):
             x = operands[step.index]
             if x.size == 1 or not any(x.strides):
                 shared[number] = x.flat[:1].astype(step.dtype._numpy)[0]
@@ -123,13 +116,15 @@ def _run(instructions: list[_NumpyCall], slots: list[Any]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _plan(program: LoweredExpr, key: _PlanKey) -> tuple[list[_NumpyCall], list[_NumpyCall]]:
+def _plan(program: ir.LoweredExpr, key: _PlanKey) -> tuple[list[_NumpyCall], list[_NumpyCall]]:
     """The instructions for values that all elements share, and those for each block."""
     steps, dtype_of = program.steps, program.dtype_of
-    work = {n: _work_of(step) for n, step in enumerate(steps) if isinstance(step, Apply | Convert)}
+    work = {
+        n: _work_of(step) for n, step in enumerate(steps) if isinstance(step, ir.Apply | ir.Convert)
+    }
     last_use = {operand: n for n, (_, operands) in work.items() for operand in operands}
     last_use |= dict.fromkeys(program.results, len(steps))
-    varying = {n for n, step in enumerate(steps) if isinstance(step, Load)} - key.uniform
+    varying = {n for n, step in enumerate(steps) if isinstance(step, ir.Load)} - key.uniform
     temporary = set(key.copied)
     unwritten = dict(enumerate(program.results))
     once = []
@@ -160,8 +155,8 @@ def _plan(program: LoweredExpr, key: _PlanKey) -> tuple[list[_NumpyCall], list[_
     return once, each_block
 
 
-def _work_of(step: Apply | Convert) -> tuple[Callable[..., Any], tuple[int, ...]]:
-    if isinstance(step, Apply):
+def _work_of(step: ir.Apply | ir.Convert) -> tuple[Callable[..., Any], tuple[int, ...]]:
+    if isinstance(step, ir.Apply):
         return step.function.numpy, step.operands
     return partial(convert, dtype=step.dtype), (step.source,)
 

@@ -5,15 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from gputensor.compiler.passes import chains
-from gputensor.compiler.passes.simplify import (
-    are_independent,
-    may_share,
-    only_rows,
-    private_buffers,
-    without_dead_work,
-    written_once,
-)
+from gputensor.compiler.passes import chains, simplify
 from gputensor.core import primitives as prims
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bool_, i32, i64
@@ -34,9 +26,9 @@ Supports = Callable[[Primitive], bool]
 def fused(
     calls: list[Call], visible: Collection[int], sizes: Sequence[int], supports: Supports
 ) -> list[Call]:
-    calls = without_dead_work(_with_constants_inlined(calls, visible, sizes), visible)
+    calls = simplify.without_dead_work(_with_constants_inlined(calls, visible, sizes), visible)
     while True:
-        shorter = without_dead_work(_Pass(supports).run(calls), visible)
+        shorter = simplify.without_dead_work(_Pass(supports).run(calls), visible)
         if len(shorter) == len(calls):
             return _with_reductions_fused(shorter, visible, supports)
         calls = shorter
@@ -72,7 +64,7 @@ def _with_constants_inlined(
     calls: Sequence[Call], visible: Collection[int], sizes: Sequence[int]
 ) -> list[Call]:
     """A tensor of one value, such as backward's seed, becomes a scalar where a map reads it."""
-    unchanging = written_once(calls, visible)
+    unchanging = simplify.written_once(calls, visible)
     constants: dict[int, chains.Chain] = {}
     result = []
     for call in calls:
@@ -187,7 +179,7 @@ def _with_reductions_fused(
     calls: Sequence[Call], visible: Collection[int], supports: Supports
 ) -> list[Call]:
     """A map whose only result is read by one reduction and nothing else is never stored."""
-    private = private_buffers(calls, visible)
+    private = simplify.private_buffers(calls, visible)
     last_write: dict[int, int] = {}
     result: list[Call | None] = list(calls)
     for place, call in enumerate(calls):
@@ -244,7 +236,7 @@ _ANY_STRIDES: dict[type[Primitive], Collection[int]] = {
 
 
 def folded(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
-    private = private_buffers(calls, visible)
+    private = simplify.private_buffers(calls, visible)
     writers: dict[int, int] = {}  # of the private buffers
     kept: list[Call] = []
     for call in calls:
@@ -252,7 +244,7 @@ def folded(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
             place = writers[source.buffer]
             both = _with_fold(kept[place], call, source)
             others = tuple(ref for ref in call.inputs if ref is not source)
-            if both and are_independent(call._replace(inputs=others), kept[place:]):
+            if both and simplify.are_independent(call._replace(inputs=others), kept[place:]):
                 kept[place] = both
                 break
         else:
@@ -280,7 +272,7 @@ def _with_fold(producer: Call, call: Call, source: BufferView) -> Call | None:
         return None
     if number == 0 and _only(add, 2, call):
         (addend,) = (ref for ref in call.inputs if ref is not source)
-        if is_contiguous(target.layout) and not may_share(addend, target):
+        if is_contiguous(target.layout) and not simplify.may_share(addend, target):
             inputs = (*producer.inputs, addend)
             return Call(replace(primitive, adds=True), inputs, outputs, producer.scalars)
     return None
@@ -304,7 +296,7 @@ Column = tuple[BufferView, ...]
 
 def with_lists_fused(calls: Sequence[Call], visible: Collection[int]) -> list[Call]:
     """A `PointwiseEach` computes for itself a column that an earlier one made only for it."""
-    private = private_buffers(calls, visible)
+    private = simplify.private_buffers(calls, visible)
     made: dict[BufferView, tuple[int, int]] = {}  # the place and the row that give each such tensor
     result = list(calls)
     for place, call in enumerate(calls):
@@ -314,8 +306,10 @@ def with_lists_fused(calls: Sequence[Call], visible: Collection[int]) -> list[Ca
             sources = {made[ref][0] if ref in made else -1 for ref in column}
             if len(sources) == 1 and (source := sources.pop()) >= 0:
                 rows = [made[ref][1] for ref in column]
-                producer = only_rows(result[source], rows)
-                if are_independent(producer._replace(outputs=()), result[source + 1 : place + 1]):
+                producer = simplify.only_rows(result[source], rows)
+                if simplify.are_independent(
+                    producer._replace(outputs=()), result[source + 1 : place + 1]
+                ):
                     result[place] = _joined(producer, result[place]) or result[place]
         if len(each.pointwise.program.results) == 1 and not (
             each.in_place or each.pointwise.guarded

@@ -2,14 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from gputensor.compiler.passes import fusion
 from gputensor.compiler.passes.decoding import with_cache_writes_joined, with_projections_joined
-from gputensor.compiler.passes.fusion import (
-    folded,
-    fused,
-    with_dropout_as_maps,
-    with_lists_fused,
-    with_rng_keys_batched,
-)
 from gputensor.compiler.passes.grouping import grouped
 from gputensor.compiler.passes.memory_order import with_channels_last
 from gputensor.compiler.passes.simplify import without_dead_work
@@ -26,13 +20,15 @@ def optimized(
 ) -> list[Call]:
     """`visible` has the buffers that outlast the calls."""
     is_gpu = backend.supports(MatmulGroup(Matmul(False), 2))
-    calls = with_rng_keys_batched(with_channels_last(calls, visible, sizes) if is_gpu else calls)
-    calls = folded(fused(calls, visible, sizes, backend.supports), visible)
+    calls = fusion.with_rng_keys_batched(
+        with_channels_last(calls, visible, sizes) if is_gpu else calls
+    )
+    calls = fusion.folded(fusion.fused(calls, visible, sizes, backend.supports), visible)
     if is_gpu:
         # Dropout fuses late, or it would take the residual's add from a norm's backward kernel.
-        if (maps := with_dropout_as_maps(calls)) != calls:
-            calls = fused(maps, visible, sizes, backend.supports)
-        calls = without_dead_work(with_lists_fused(calls, visible), visible)
+        if (maps := fusion.with_dropout_as_maps(calls)) != calls:
+            calls = fusion.fused(maps, visible, sizes, backend.supports)
+        calls = without_dead_work(fusion.with_lists_fused(calls, visible), visible)
         calls = with_projections_joined(calls, visible, backend.estimate)
         calls = with_cache_writes_joined(calls, visible)
         calls = grouped(calls, visible, sizes, backend.estimate)

@@ -41,18 +41,9 @@ from gputensor.backends.cuda.planners.matvec import plan_matvec
 from gputensor.backends.cuda.planners.reductions import Result, plan_finish, plan_reduce, stacked
 from gputensor.backends.cuda.planners.tiling import tile_index_type
 from gputensor.backends.cuda.time_model import Instructions, instructions_of
+from gputensor.core import primitives as prims
 from gputensor.core.dtypes import bf16, f16, f32
 from gputensor.core.layout import ceil_div
-from gputensor.core.primitives import (
-    MOST_MEMBERS,
-    Matmul,
-    MatmulGroup,
-    MatmulThenPointwise,
-    MatmulWithRowSums,
-    Member,
-    PaddedMatmul,
-    Reduce,
-)
 from gputensor.triton_kernels import matmul as kernels
 from gputensor.triton_kernels.matmul_persistent import (
     matmul_grouped,
@@ -73,15 +64,17 @@ class _MatmulOperands(NamedTuple):
     sums: Operand | None = None  # of a's rows
 
 
-@plans(Matmul)
-@plans(MatmulThenPointwise)
-@plans(MatmulWithRowSums)
-def plan_matmul(plan: Plan, primitive: Member, *operands: Operand) -> None:
+@plans(prims.Matmul)
+@plans(prims.MatmulThenPointwise)
+@plans(prims.MatmulWithRowSums)
+def plan_matmul(plan: Plan, primitive: prims.Member, *operands: Operand) -> None:
     matmul, product = _parsed(primitive, operands)
     a, b, out, sums = product
     if sums and not _takes_row_sums(plan, product):
         plan_matmul(plan, matmul, *operands[:3])
-        plan_reduce(plan, Reduce("sum", (1,)), operands[0], viewed(sums, (*sums.shape, 1), (1, 0)))
+        plan_reduce(
+            plan, prims.Reduce("sum", (1,)), operands[0], viewed(sums, (*sums.shape, 1), (1, 0))
+        )
     elif b.shape[-1] == 1:
         plan_matvec(plan, a, b, out)
     elif a.shape[-2] == 1:
@@ -90,22 +83,22 @@ def plan_matmul(plan: Plan, primitive: Member, *operands: Operand) -> None:
         _plan_tiles(plan, product, matmul.allow_tf32 and a.dtype is f32)
 
 
-@plans(PaddedMatmul)
+@plans(prims.PaddedMatmul)
 def plan_padded_matmul(
-    plan: Plan, primitive: PaddedMatmul, a: Operand, b: Operand, out: Operand
+    plan: Plan, primitive: prims.PaddedMatmul, a: Operand, b: Operand, out: Operand
 ) -> None:
     _plan_tiles(
         plan, _MatmulOperands(*simplified(a, b), Result([out])), primitive.matmul.allow_tf32
     )
 
 
-@plans(MatmulGroup)
-def plan_matmul_group(plan: Plan, primitive: MatmulGroup, *operands: Operand) -> None:
+@plans(prims.MatmulGroup)
+def plan_matmul_group(plan: Plan, primitive: prims.MatmulGroup, *operands: Operand) -> None:
     member, count = primitive.member, primitive.count
-    results = 1 + isinstance(member, MatmulWithRowSums)
+    results = 1 + isinstance(member, prims.MatmulWithRowSums)
     results = (
         len(member.pointwise.program.results)
-        if isinstance(member, MatmulThenPointwise)
+        if isinstance(member, prims.MatmulThenPointwise)
         else results
     )
     inputs = len(operands) // count - results
@@ -125,15 +118,17 @@ def plan_matmul_group(plan: Plan, primitive: MatmulGroup, *operands: Operand) ->
             plan_matmul(plan, member, *call)
 
 
-def _parsed(primitive: Member, operands: Sequence[Operand]) -> tuple[Matmul, _MatmulOperands]:
+def _parsed(
+    primitive: prims.Member, operands: Sequence[Operand]
+) -> tuple[prims.Matmul, _MatmulOperands]:
     (a, b), others = simplified(*operands[:2]), operands[2:]
-    if isinstance(primitive, MatmulThenPointwise):
+    if isinstance(primitive, prims.MatmulThenPointwise):
         program = primitive.pointwise.program
         extras = len(others) - len(program.results)
         return primitive.matmul, _MatmulOperands(
             a, b, Result(others[extras:], others[:extras], program)
         )
-    matmul = primitive if isinstance(primitive, Matmul) else primitive.matmul
+    matmul = primitive if isinstance(primitive, prims.Matmul) else primitive.matmul
     return matmul, _MatmulOperands(a, b, Result([stacked(others[0])]), *others[1:])
 
 
@@ -297,7 +292,7 @@ def _launch_grouped(
     config, first, out = choice.config, problems[0], products[0].out
     counts = [choice.splits * tile_count(problem, config) for problem in problems]
     # Every group has as many members, so that all share one variant. The spare ones get no tile.
-    spare = MOST_MEMBERS - len(products) if len(products) > 1 else 0
+    spare = prims.MOST_MEMBERS - len(products) if len(products) > 1 else 0
     a, b, results, sums = zip(*products, *[products[-1]] * spare)
     arguments = out.arguments(quick=True)
 

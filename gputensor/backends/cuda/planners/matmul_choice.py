@@ -6,14 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from gputensor.backends.cuda import time_model
 from gputensor.backends.cuda.gpus import KB, MB, Gpu, speeds_of
 from gputensor.backends.cuda.plan import Plan, size_class, stored_repr
-from gputensor.backends.cuda.time_model import (
-    LAUNCH_SECONDS,
-    Instructions,
-    bytes_per_clock,
-    launch_seconds,
-)
 from gputensor.core.dtypes import AnyDType, Kind, bf16, f16, f64, i64
 from gputensor.core.layout import ceil_div
 
@@ -152,7 +147,7 @@ class Epilogue:
     loaded: int = 0  # of the extras that vary along both dims
     has_extras: bool = False
     written: int = field(default=2, repr=False)
-    instructions: Instructions = field(default=Instructions(), repr=False)
+    instructions: time_model.Instructions = field(default=time_model.Instructions(), repr=False)
 
 
 class MatmulProblem(NamedTuple):
@@ -190,7 +185,7 @@ _DESCRIBING_CLOCKS = 3700  # making the descriptors, and filling the pipeline
 _MEMORY_LATENCY_CLOCKS = 1300
 _LARGEST_AREA = 128 * 256  # of a tile: no other program fits beside it, to hide its start
 _WITHOUT_CONFLICTS = 1.5  # times a config's rate, which without tensor cores allows for them
-_INSTANT_SECONDS = 1.5 * LAUNCH_SECONDS
+_INSTANT_SECONDS = 1.5 * time_model.LAUNCH_SECONDS
 _ROW_SUM_SHARE = 0.1  # of a tile's steps, for the product with ones
 
 _MOST_TURNED_BYTES = 256 * MB  # so that the copy seldom decides whether a model fits
@@ -252,7 +247,7 @@ def turns_b(plan: Plan, problem: MatmulProblem) -> bool:
     if not _has_bank_conflicts(plan.gpu, problem) or nbytes > _MOST_TURNED_BYTES:
         return False
     gpu, after = plan.gpu, problem._replace(transposed=(problem.transposed[0], False))
-    copying = launch_seconds(gpu, gpu.multiprocessors, 2 * nbytes)
+    copying = time_model.launch_seconds(gpu, gpu.multiprocessors, 2 * nbytes)
     pays = copying + _least_seconds(gpu, after) < _least_seconds(gpu, problem)
     return plan.choose(f"turning b of {_size_class(problem)}", [pays, not pays])
 
@@ -320,10 +315,10 @@ def estimated_seconds(
     tiles = splits * sum(tile_count(problem, config) for problem in problems)
     clocks = launch_clocks(gpu, problems, choice)
     if splits == 1:
-        return launch_seconds(gpu, tiles, factors + results, clocks)
+        return time_model.launch_seconds(gpu, tiles, factors + results, clocks)
     parts = elements * splits * first.compute.size_in_bytes
-    adding = launch_seconds(gpu, gpu.multiprocessors, parts + results)
-    return launch_seconds(gpu, tiles, factors + parts, clocks) + adding
+    adding = time_model.launch_seconds(gpu, gpu.multiprocessors, parts + results)
+    return time_model.launch_seconds(gpu, tiles, factors + parts, clocks) + adding
 
 
 def launch_clocks(gpu: Gpu, problems: Sequence[MatmulProblem], choice: Choice) -> float:
@@ -337,7 +332,7 @@ def launch_clocks(gpu: Gpu, problems: Sequence[MatmulProblem], choice: Choice) -
         multiplying *= 1 + _ROW_SUM_SHARE * (firsts / tiles if config.resident else 1)
     epilogue = _epilogue(problem, choice)
     finishing = area * _CLOCKS_PER_SUM * max(epilogue.written / 4 + 0.5, 1)
-    loading = area * epilogue.loaded / bytes_per_clock(gpu)
+    loading = area * epilogue.loaded / time_model.bytes_per_clock(gpu)
     finishing += max(epilogue.instructions.clocks(area), loading)
     # Of two programs side by side, one multiplies while the other finishes.
     resident = config.resident or (2 if config.warps <= 4 else 1)
