@@ -19,6 +19,7 @@ from gputensor.nn.activations import (
 from gputensor.nn.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm
 from gputensor.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from gputensor.nn.convolutions import Conv1d, Conv2d, ConvTranspose2d
+from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
 from gputensor.nn.lora import (
     LoRALinear,
@@ -67,6 +68,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "Experts",
     "Flatten",
     "GroupNorm",
     "HuberLoss",
