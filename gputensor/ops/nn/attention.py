@@ -26,10 +26,14 @@ from gputensor.ops.pointwise.expression import Expr, add, eq, mul, pick
 from gputensor.ops.reductions import reduce
 
 _OP = "scaled_dot_product_attention"
+_WIDEST_WINDOW = 2**62  # so that adding a position to it cannot overflow
 
 
 class AttentionProblem(NamedTuple):
-    """Checked arguments. `offset` is None unless it is causal, and `ticket` unless it drops."""
+    """Checked arguments. `offset` is None unless it is causal, and `ticket` unless it drops.
+
+    `starts` has the dims of the scores, with 1 for the heads and the keys.
+    """
 
     query: TensorImpl
     key: TensorImpl
@@ -37,6 +41,9 @@ class AttentionProblem(NamedTuple):
     mask: TensorImpl | None
     offset: TensorImpl | int | None
     ticket: TensorImpl | None
+    starts: TensorImpl | None
+    window: int | None
+    softcap: float | None
     scale: float
     rate: Rate
 
@@ -55,12 +62,20 @@ def attention(
     scale: float | None,
     grouped: bool,
     query_offset: TensorImpl | int,
+    window: int | None,
+    softcap: float | None,
+    document_starts: TensorImpl | None,
     generator: Generator | None,
 ) -> Any:
     _check_operands(query, key, value, grouped)
     if mask is not None:
         _check_mask(query, key, mask)
-    offset = _as_offset(query, key, query_offset, causal)
+    offset = _as_offset(query, query_offset, causal)
+    window = None if window is None else _as_window(window, causal)
+    if isinstance(offset, int):
+        offset, window = _within_the_keys(offset, window, query.shape[2], key.shape[2])
+    starts = None if document_starts is None else _as_starts(query, document_starts, causal)
+    softcap = None if softcap is None else _as_softcap(softcap)
     rate, generator = as_rate(_OP, "dropout_p", dropout_p), as_generator(_OP, generator)
     scale = (query.shape[3] or 1) ** -0.5 if scale is None else checks.as_scalar(_OP, f64, scale)
     if not math.isfinite(scale):
@@ -71,7 +86,7 @@ def attention(
     if isinstance(offset, TensorImpl) and tracked(*tensors_in((query, key, value, mask))):
         offset = copy(offset)  # a cache moves its position on in place
     op = Attention(matmul_for(query.dtype).allow_tf32)
-    return bind(op, query, key, value, mask, offset, ticket, scale, *rate)
+    return bind(op, query, key, value, mask, offset, ticket, starts, window, softcap, scale, *rate)
 
 
 class Attention(Op):
@@ -87,7 +102,9 @@ class Attention(Op):
         statistics = spec_of((2, *query.shape[:3]), query.dtype._compute)
         return _heads_inside((*query.shape[:3], value.shape[3]), query.dtype), statistics
 
-    def primitive(self, *inputs: Any) -> Primitive:
+    def primitive(self, *inputs: Any) -> Primitive | None:
+        if any(each is not None for each in inputs[6:9]):
+            return None
         return prims.Attention(_form(_problem(inputs), self.allow_tf32))
 
     def operands(self, out: Sequence[TensorImpl], *inputs: Any) -> Operands:
@@ -114,6 +131,8 @@ class AttentionBackward(Op):
         return tuple(_heads_inside(x.shape, x.dtype) for x in saved[2:5])
 
     def primitive(self, grad: TensorImpl, *saved: Any) -> Primitive | None:
+        if any(each is not None for each in saved[8:11]):
+            return None
         form = _form(_problem(saved[2:]), self.allow_tf32)
         return None if self.wants_mask else prims.AttentionBackward(form)
 
@@ -211,9 +230,7 @@ def _check_mask(query: TensorImpl, key: TensorImpl, mask: TensorImpl) -> None:
         )
 
 
-def _as_offset(
-    query: TensorImpl, key: TensorImpl, offset: object, causal: bool
-) -> TensorImpl | int | None:
+def _as_offset(query: TensorImpl, offset: object, causal: bool) -> TensorImpl | int | None:
     if isinstance(offset, TensorImpl):
         checks.check_tensor(_OP, offset, Kind.INT, "query_offset")
         checks.check_same_device(_OP, query, offset)
@@ -225,9 +242,7 @@ def _as_offset(
     else:
         offset = checks.as_int(_OP, "query_offset", offset)
     if causal:
-        if isinstance(offset, TensorImpl):
-            return offset
-        return max(-query.shape[2], min(offset, key.shape[2]))
+        return offset
     if isinstance(offset, TensorImpl) or offset:
         raise ArgumentError(
             f"{_OP}: query_offset moves the causal diagonal; pass is_causal=True too"
@@ -235,10 +250,54 @@ def _as_offset(
     return None
 
 
+def _as_window(window: object, causal: bool) -> int:
+    size = checks.as_int(_OP, "window", window)
+    if size < 1:
+        raise ArgumentError(f"{_OP}: window must be at least 1, or None for no limit, not {size}")
+    if not causal:
+        raise ArgumentError(f"{_OP}: window looks back from each query; pass is_causal=True too")
+    return min(size, _WIDEST_WINDOW)
+
+
+def _within_the_keys(
+    offset: int, window: int | None, queries: int, keys: int
+) -> tuple[int, int | None]:
+    """An offset from -queries to keys, and a window, that show each query the same keys."""
+    near = max(-queries, min(offset, keys))
+    if window is None or window >= queries + offset:
+        return near, None
+    return near, max(window - (offset - near), 0)
+
+
+def _as_starts(query: TensorImpl, starts: TensorImpl, causal: bool) -> TensorImpl:
+    checks.check_tensor(_OP, starts, Kind.INT, "document_starts")
+    checks.check_same_device(_OP, query, starts)
+    batch, _, queries, _ = query.shape
+    if starts.shape not in ((batch, queries), (1, queries)):
+        raise ShapeError(
+            f"{_OP}: document_starts has shape {starts.shape}, and must be (batch or 1, queries), "
+            f"which is {(batch, queries)}: for each query, the index of the first key that it sees"
+        )
+    if not causal:
+        raise ArgumentError(
+            f"{_OP}: document_starts hides only earlier documents; pass is_causal=True too"
+        )
+    return reshape(starts, (starts.shape[0], 1, queries, 1))
+
+
+def _as_softcap(softcap: object) -> float:
+    cap = checks.as_scalar(_OP, f64, softcap)
+    if not 0 < cap < math.inf:
+        raise ArgumentError(
+            f"{_OP}: softcap must be positive and finite, or None for no cap, not {cap}"
+        )
+    return cap
+
+
 def _attend(problem: AttentionProblem) -> TensorImpl:
     """From plain primitives, which hold all the scores."""
     query, key, value = _upcast_operands(problem)
-    weights = _drop(problem, _weights(problem, query, key))
+    weights = _drop(problem, _weights(problem, _scores(problem, query, key)))
     out: TensorImpl = cast(_by_head(problem, product(weights, value)), problem.query.dtype)
     return out
 
@@ -246,11 +305,14 @@ def _attend(problem: AttentionProblem) -> TensorImpl:
 def _gradients(problem: AttentionProblem, grad: TensorImpl) -> list[TensorImpl]:
     """Those of the query, the key, the value and the scores, which is an additive mask's."""
     query, key, value = _upcast_operands(problem)
-    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, query, key)
+    scores = _scores(problem, query, key)
+    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, scores)
     weights_grad = _drop(problem, product(grad, transpose(value)))
     along = reduce("sum", apply(mul, weights, weights_grad), -1, keepdim=True)
     scores_grad = apply(_scores_gradient, weights, weights_grad, along)
     scaled = apply(mul, scores_grad, problem.scale)
+    if problem.softcap is not None:
+        scaled = apply(_through_cap, scaled, _by_group(problem, scores), problem.softcap)
     return [
         _by_head(problem, product(scaled, key)),
         product(transpose(scaled), query),
@@ -279,16 +341,27 @@ def _upcast_operands(problem: AttentionProblem) -> tuple[TensorImpl, TensorImpl,
     return _by_group(problem, query), key, value
 
 
-def _weights(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
-    scores = apply(mul, _by_head(problem, product(query, transpose(key))), problem.scale)
+def _scores(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
+    scores: TensorImpl = apply(
+        mul, _by_head(problem, product(query, transpose(key))), problem.scale
+    )
+    return scores if problem.softcap is None else apply(_capped, scores, problem.softcap)
+
+
+def _weights(problem: AttentionProblem, scores: TensorImpl) -> TensorImpl:
     queries, keys = scores.shape[2:]
     if problem.mask is not None and problem.mask.dtype is bool_:
         scores = apply(pick, problem.mask, scores, -math.inf)
     elif problem.mask is not None:
         scores = apply(add, scores, problem.mask)
     if problem.offset is not None:
-        places = positions((keys,), key), positions((queries, 1), key)
+        places = positions((keys,), scores), positions((queries, 1), scores)
         scores = apply(pick, apply(_is_seen, *places, problem.offset), scores, -math.inf)
+        if problem.window is not None:
+            near = apply(_is_in_window, *places, problem.offset, problem.window)
+            scores = apply(pick, near, scores, -math.inf)
+        if problem.starts is not None:
+            scores = apply(pick, apply(_is_from, places[0], problem.starts), scores, -math.inf)
     if keys:
         powers = apply(_power, scores, reduce("max", detach(scores), -1, keepdim=True))
         scores = apply(_share, powers, reduce("sum", powers, -1, keepdim=True))
@@ -305,6 +378,22 @@ def _drop(problem: AttentionProblem, weights: TensorImpl) -> TensorImpl:
 
 def _is_seen(key: Expr, query: Expr, offset: Expr) -> Expr:
     return key - query <= offset
+
+
+def _is_in_window(key: Expr, query: Expr, offset: Expr, window: Expr) -> Expr:
+    return key - query + window > offset
+
+
+def _is_from(key: Expr, start: Expr) -> Expr:
+    return key >= start
+
+
+def _capped(score: Expr, cap: Expr) -> Expr:
+    return cap * functions.tanh(score / cap)
+
+
+def _through_cap(grad: Expr, capped: Expr, cap: Expr) -> Expr:
+    return grad * (1 - (capped / cap) * (capped / cap))
 
 
 def _power(score: Expr, peak: Expr) -> Expr:

@@ -63,11 +63,14 @@ def qkv(
     return [leaf(shape, dtype, device, layout, seed) for seed, shape in enumerate(shapes)]
 
 
-def check_attention(q, k, v, mask=None, *, offset=None, p=0.0, scale=None, grad_layout="projected"):
-    """It is causal if there is an offset."""
+def check_attention(
+    q, k, v, mask=None, *, offset=None, p=0.0, scale=None, grad_layout="projected", **extras
+):
+    """It is causal if there is an offset. `extras` are window, softcap and document_starts."""
 
     def op(q, k, v, mask=None):
         options = {} if offset is None else {"is_causal": True, "query_offset": offset}
+        options |= extras
         return scaled_dot_product_attention(
             q, k, v, mask, p, scale=scale, enable_gqa=True, generator=gt.Generator(5), **options
         )
@@ -79,7 +82,16 @@ def check_attention(q, k, v, mask=None, *, offset=None, p=0.0, scale=None, grad_
         if offset is not None:
             diagonal = min(int(offset), k.shape[2])
             bias = bias.masked_fill(~torch.ones_like(bias).tril(diagonal).bool(), -np.inf)
+        if window := extras.get("window"):
+            diagonal = max(min(int(offset) - window, k.shape[2]), -q.shape[2])
+            bias = bias.masked_fill(torch.ones_like(bias).tril(diagonal).bool(), -np.inf)
+        if (starts := extras.get("document_starts")) is not None:
+            firsts = torch.tensor(fetch(starts).astype(np.int64))[:, None, :, None]
+            bias = bias.masked_fill(torch.arange(k.shape[2]) < firsts, -np.inf)
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        if cap := extras.get("softcap"):
+            scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+            q, bias = q * 0, bias + cap * torch.tanh(scores / cap)
         sdpa = torch.nn.functional.scaled_dot_product_attention
         identity = torch.eye(k.shape[2], dtype=q.dtype).expand(*k.shape[:3], -1)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
