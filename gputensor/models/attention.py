@@ -1,5 +1,7 @@
 """Causal self-attention, with or without a key-value cache."""
 
+from typing import NamedTuple
+
 from gputensor.core.device import Device
 from gputensor.core.dtypes import i64
 from gputensor.nn import functional as F
@@ -24,7 +26,7 @@ class Cache:
         self.padding: IntTensor = tensor(padding, dtype=i64, device=device).unsqueeze(1)
         self.visible: BoolTensor | None = None
         if any(padding):
-            self.visible = (arange(capacity, device=device) >= self.padding)[:, None, None]
+            self.visible = arange(capacity, device=device) >= self.padding
         self._layers: dict[int, list[FloatTensor]] = {}
 
     def _begin(self, length: int) -> IntTensor:
@@ -51,6 +53,18 @@ class Cache:
         del self._slots  # a compiled step may leave no tensor behind
 
 
+class Context(NamedTuple):
+    """What decides which keys a query sees, in every layer. A family passes it on to `attend`.
+
+    `mask` is (batch, keys), and false at padding. `document_starts` is (batch or 1, length), the
+    index at which each token's document begins. There is a `cache` while generating.
+    """
+
+    mask: BoolTensor | None = None
+    document_starts: IntTensor | None = None
+    cache: Cache | None = None
+
+
 def split_heads(x: FloatTensor, head_dim: int) -> FloatTensor:
     """(batch, length, heads * head_dim) as (batch, heads, length, head_dim)."""
     batch, length, width = x.shape
@@ -61,26 +75,34 @@ def attend(
     query: FloatTensor,
     key: FloatTensor,
     value: FloatTensor,
-    cache: Cache | None,
+    context: Context,
     layer: int,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> FloatTensor:
     """Causal attention of split heads, as (batch, length, heads * head_dim).
 
-    With a `cache`, they also see the keys and values that `layer` has stored, and add to them.
+    While generating, they also see the keys and values that `layer` has stored, and add to them.
+    The last four arguments are those of `scaled_dot_product_attention`.
     """
+    mask, document_starts, cache = context
     if cache:
         key, value = cache._extend(layer, key, value)
     heads = F.scaled_dot_product_attention(
         query,
         key,
         value,
-        attn_mask=cache.visible if cache else None,
+        attn_mask=None if mask is None else mask[:, None, None],
         dropout_p=dropout_p,
         is_causal=True,
         scale=scale,
         enable_gqa=True,
         query_offset=cache.filled if cache else 0,
+        window=window,
+        softcap=softcap,
+        document_starts=document_starts,
     )
     return heads.transpose(1, 2).flatten(2)

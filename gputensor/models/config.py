@@ -67,11 +67,15 @@ Count: TypeAlias = Annotated[int, is_count, "a positive int"]
 Depth: TypeAlias = Annotated[int, is_depth, "a positive int up to 4096"]
 OptionalCount: TypeAlias = Annotated[int | None, _optional(is_count), "a positive int or None"]
 Positive: TypeAlias = Annotated[float, is_positive, "a positive number"]
+OptionalPositive: TypeAlias = Annotated[
+    float | None, _optional(is_positive), "a positive number or None"
+]
 Rate: TypeAlias = Annotated[float, lambda p: is_number(p) and 0 <= p <= 1, "from 0 to 1"]
 Flag: TypeAlias = Annotated[bool, lambda value: type(value) is bool, "true or false"]
 TokenId: TypeAlias = Annotated[int | None, _optional(lambda id_: type(id_) is int), "an int"]
 
 # Options that change what a model of any family computes, with the values that change nothing.
+# A family supports one by having a field of that name.
 _FIXED_IN_EVERY_FAMILY: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "attention_chunk_size": (None,),
@@ -98,6 +102,15 @@ _ABOUT_THE_FILES = (
 )
 
 
+def _text_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a model that also reads images. Some options of the whole apply to its text model."""
+    text = options.get("text_config") or {}
+    require("text_config", text, isinstance(text, Mapping), "a dict")
+    shared = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+    outer = (*shared, *_FIXED_IN_EVERY_FAMILY)
+    return {**text, **{name: options[name] for name in outer if options.get(name) is not None}}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """A family's options: a frozen, keyword-only dataclass whose fields are keys of config.json.
@@ -108,6 +121,8 @@ class Config:
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     _fixed: ClassVar[tuple[tuple[str, tuple[Any, ...]], ...]] = ()  # options, and their values
+    _if_absent: ClassVar[tuple[tuple[str, Any], ...]] = ()  # what a file means by leaving one out
+    _inside: ClassVar[tuple[str, ...]] = ()  # the model types of which this is the text model
 
     bos_token_id: TokenId = None
     eos_token_id: int | list[int] | None = None
@@ -123,12 +138,14 @@ class Config:
     @classmethod
     def from_dict(cls, options: Mapping[str, Any]) -> Self:
         """From the contents of a config.json. An unsupported option raises `FormatError`."""
-        require_supported(
-            "model_type", options.get("model_type", cls.model_type), (cls.model_type,)
-        )
-        rest = cls._respelled({k: v for k, v in options.items() if k not in _ABOUT_THE_FILES})
+        model_type = options.get("model_type", cls.model_type)
+        require_supported("model_type", model_type, (cls.model_type, *cls._inside))
+        if model_type in cls._inside:
+            options = _text_options(options)
+        given = {k: v for k, v in options.items() if k not in _ABOUT_THE_FILES}
+        rest = cls._respelled(dict(cls._if_absent) | given)
         for name, supported in (_FIXED_IN_EVERY_FAMILY | dict(cls._fixed)).items():
-            if name in rest:
+            if name in rest and name not in cls._option_names():
                 require_supported(name, rest[name], supported)
         known = {name: rest.pop(name) for name in cls._option_names() if name in rest}
         return cls(**known, _other_keys=rest)

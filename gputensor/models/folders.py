@@ -25,9 +25,12 @@ from gputensor.tensors import Tensor
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LISTED = 4
-_ONLY_FOR_TRAINING = ("training", "momentum", "p")
+_ONLY_FOR_TRAINING = ("training", "momentum", "p", "padding_idx")
 # The methods that a model's result passes through. A test compares them with a real call.
-_COMPUTING = ("__call__", "forward", "forward_features", "_encoded", "run_layers", "_logits")
+_COMPUTING = (
+    *("__call__", "forward", "forward_features"),
+    *("_encoded", "run_layers", "_embedded", "_logits", "_capped_head"),
+)
 
 
 def is_from_timm(config: Mapping[str, Any]) -> bool:
@@ -96,7 +99,8 @@ def _has_settings_of(layer: nn.Module, built: nn.Module) -> bool:
     return type(layer) is type(built) and all(
         getattr(layer, name, None) == value
         for name, value in vars(built).items()
-        if isinstance(value, int | float | tuple) and name not in _ONLY_FOR_TRAINING
+        if isinstance(value, int | float | tuple | dict)
+        and name not in (*_ONLY_FOR_TRAINING, "_roles")
     )
 
 
@@ -149,6 +153,11 @@ def check_replaceable(folder: Path) -> None:
         )
     config = folder / _CONFIG
     with suppress(FormatError):
+        if config.exists() and {"model_type", "vision_config"} <= read_json(config).keys():
+            raise FileExistsError(
+                f"cannot save to {folder}: its model also reads images, and those weights would be "
+                "lost; choose another folder"
+            )
         if not config.exists() or read_json(config).keys() & {"model_type", "pretrained_cfg"}:
             return
     raise FileExistsError(

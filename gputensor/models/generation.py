@@ -10,13 +10,14 @@ from gputensor.core.dtypes import i64
 from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.layout import MAX_PIECES
-from gputensor.models.attention import Cache
+from gputensor.models.attention import Cache, Context
 from gputensor.models.config import is_number
 from gputensor.nn.module import in_eval_mode
 from gputensor.ops.checks import as_count, as_ints, describe, python_number
 from gputensor.ops.generator import Generator
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
 from gputensor.tensors.creation import tensor
+from gputensor.tensors.function_forms import cat
 from gputensor.tensors.sampling import multinomial
 
 StopIds: TypeAlias = int | Iterable[int]
@@ -64,6 +65,7 @@ class Decoder(Protocol):
     """What generating needs of a language model."""
 
     max_positions: int
+    _switch_position: int | None
 
     @property
     def device(self) -> Device: ...
@@ -71,7 +73,7 @@ class Decoder(Protocol):
     @property
     def stop_ids(self) -> tuple[int, ...]: ...
 
-    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache) -> FloatTensor: ...
+    def run_layers(self, ids: IntTensor, positions: IntTensor, context: Context) -> FloatTensor: ...
 
     def _logits(self, hidden: FloatTensor) -> FloatTensor: ...
 
@@ -113,8 +115,15 @@ class Generation:
         stopped = None
         # The prompt's step runs once. All later ones are the same, so one trace serves them.
         decode = compile(self._step) if self.compiled else self._step
+        refills, so_far = self._refills(), []
         for number in range(self.max_new_tokens):
-            chosen = (decode if number else self._step)(tokens, cache)
+            if refills:
+                so_far.append(tokens)
+            if number in refills:
+                cache.filled -= self.prompts.shape[1] + number - 1
+                chosen = self._step(cat(so_far, 1), cache)
+            else:
+                chosen = (decode if number else self._step)(tokens, cache)
             tokens = chosen if stopped is None else stopped.pick(tokens, chosen)
             yield tokens
             if self.stop_ids:
@@ -122,10 +131,18 @@ class Generation:
                 if stopped.all_all():
                     return
 
+    def _refills(self) -> set[int]:
+        """The steps at which a row's angles switch, so that all its cached values are stale."""
+        if (switch := self.model._switch_position) is None:
+            return set()
+        steps = {switch + 1 + padding - self.prompts.shape[1] for padding in self.padding}
+        return {step for step in steps if 0 < step < self.max_new_tokens}
+
     @no_grad()
     def _step(self, tokens: IntTensor, cache: Cache) -> IntTensor:
         def step() -> IntTensor:
-            hidden = self.model.run_layers(tokens, cache._begin(tokens.shape[1]), cache)
+            context = Context(cache.visible, None, cache)
+            hidden = self.model.run_layers(tokens, cache._begin(tokens.shape[1]), context)
             cache._end()
             return self.sample(self.model._logits(hidden[:, -1]))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gputensor import nn
-from gputensor.models.attention import Cache, attend, split_heads
+from gputensor.models.attention import Context, attend, split_heads
 from gputensor.models.config import (
     Config,
     Count,
@@ -17,6 +17,7 @@ from gputensor.models.config import (
     require,
 )
 from gputensor.models.language_model import LanguageModel
+from gputensor.models.recomputation import TransformerBlock
 from gputensor.tensors import FloatTensor, IntTensor
 
 _OTHER_SPELLINGS = {
@@ -37,6 +38,7 @@ class GPT2Config(Config):
     model_type = "gpt2"
     architecture = "GPT2LMHeadModel"
     _fixed = (("activation_function", ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")),)
+    _if_absent = (("bos_token_id", 50256), ("eos_token_id", 50256))
 
     vocab_size: Count = 50257
     n_positions: Count = 1024
@@ -61,7 +63,7 @@ class GPT2Config(Config):
     def _respelled(cls, options: dict[str, Any]) -> dict[str, Any]:
         for other in _OTHER_SPELLINGS.keys() & options.keys():
             options[_OTHER_SPELLINGS[other]] = options.pop(other)
-        return {"bos_token_id": 50256, "eos_token_id": 50256, **options}
+        return options
 
 
 class Attention(nn.Module):
@@ -74,10 +76,10 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
         self.c_proj = nn.Linear(config.n_embd, config.n_embd)
 
-    def forward(self, x: FloatTensor, cache: Cache | None) -> FloatTensor:
+    def forward(self, x: FloatTensor, context: Context) -> FloatTensor:
         query, key, value = split_heads(self.c_attn(x), self.head_dim).chunk(3, 1)
         dropout_p = self.dropout_p if self.training else 0.0
-        return self.c_proj(attend(query, key, value, cache, self.layer, dropout_p, self.scale))
+        return self.c_proj(attend(query, key, value, context, self.layer, dropout_p, self.scale))
 
 
 class FeedForward(nn.Module):
@@ -90,7 +92,7 @@ class FeedForward(nn.Module):
         return self.c_proj(self.c_fc(x).gelu())
 
 
-class Block(nn.Module):
+class Block(TransformerBlock):
     def __init__(self, config: GPT2Config, layer: int) -> None:
         self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.attn = Attention(config, layer)
@@ -98,8 +100,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.drop = nn.Dropout(config.resid_pdrop)
 
-    def forward(self, x: FloatTensor, cache: Cache | None) -> FloatTensor:
-        x = x + self.drop(self.attn(self.ln_1(x), cache))
+    def forward(self, x: FloatTensor, context: Context) -> FloatTensor:
+        x = x + self.drop(self.attn(self.ln_1(x), context))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
@@ -129,8 +131,8 @@ class GPT2(LanguageModel[GPT2Config]):
         additions = 2 * self.config.n_layer if name.endswith("c_proj") else 1
         return self.config.initializer_range / math.sqrt(additions)
 
-    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache | None) -> FloatTensor:
+    def run_layers(self, ids: IntTensor, positions: IntTensor, context: Context) -> FloatTensor:
         x = self.drop(self.wte(ids) + self.wpe(positions))
         for block in self.h:
-            x = block(x, cache)
+            x = block(x, context)
         return self.ln_f(x)

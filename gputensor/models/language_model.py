@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
 
 from gputensor import nn
+from gputensor.autograd.checkpoint import checkpoint
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
+from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, i64
 from gputensor.core.errors import ArgumentError, FormatError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.layout import Shape
+from gputensor.core.tensor import empty
 from gputensor.io.reader import Reader
 from gputensor.models import folders
-from gputensor.models.attention import Cache
+from gputensor.models.attention import Context
 from gputensor.models.config import Config, token_ids
 from gputensor.models.generation import Generation, Sampler, StopIds
+from gputensor.models.inputs import positions_and_context
 from gputensor.models.source import Name, Source
 from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
-from gputensor.nn.parameter import building, meta_parameters
+from gputensor.nn.parameter import building, meta_parameters, rebind
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.generator import Generator
-from gputensor.tensors import FloatTensor, IntTensor, Tensor
+from gputensor.ops.nn.cross_entropy import Labels, mean_over
+from gputensor.ops.nn.linear_cross_entropy import soft_capped
+from gputensor.ops.nn.losses import check_reduction
+from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
 from gputensor.tensors.function_forms import cat
-from gputensor.tensors.ranges import arange
 
 C = TypeVar("C", bound=Config)
+Mask: TypeAlias = BoolTensor | IntTensor
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 _HEAD = "lm_head.weight"
+_IGNORED = -100
+# A wrapped output layer holds a few copies of its logits, so its chunks are smaller than usual.
+_WHOLE_LOGITS_BYTES, _CHUNK_BYTES = 512 * 2**20, 256 * 2**20
 _DEFAULT_RESETS = (nn.Linear.reset_parameters, nn.Embedding.reset_parameters)
 
 
@@ -44,13 +54,18 @@ class LanguageModel(nn.Module, Generic[C]):
     config: C
     max_positions: int
     lm_head: nn.Linear | None = None  # None where the embedding is also the output layer
+    logit_scale: float = 1.0  # multiplies the output layer's input
+    logit_softcap: float | None = None  # logits become cap * tanh(logits / cap)
     _origin: Origin | None = None
+    _switch_position: int | None = None  # see `rotary.switch_position`
 
     config_class: ClassVar[type[Config]]
     # How checkpoints differ from the module. The patterns match names without the prefix.
     key_prefix: ClassVar[str] = "model."
     derived_keys: ClassVar[str] = ""  # masks and angles that older files hold
     transposed_keys: ClassVar[str] = ""
+    head_key: ClassVar[str] = _HEAD
+    _outer_prefix: ClassVar[str] = ""  # a pattern for where a larger model's files hold this one
 
     def __init__(
         self, config: C, dtype: DTypeLike | None = None, device: DeviceLike | None = None
@@ -62,6 +77,7 @@ class LanguageModel(nn.Module, Generic[C]):
         self._generation_config: dict[str, Any] = {}
         with usable_device(device), meta_parameters():
             self.build(config)
+        self._thaw_special_row()
         self.to(dtype=dtype)
         if not building.meta:
             with no_grad():
@@ -79,16 +95,33 @@ class LanguageModel(nn.Module, Generic[C]):
         """The tokens' embedding. Without an `lm_head`, it is also the output layer."""
         raise NotImplementedError
 
-    def run_layers(self, ids: IntTensor, positions: IntTensor, cache: Cache | None) -> FloatTensor:
+    def run_layers(self, ids: IntTensor, positions: IntTensor, context: Context) -> FloatTensor:
         """A family's hook: (batch, length, width) from (batch, length) ids and their positions.
 
-        The positions broadcast to the ids. While generating there is a `cache`, for `attend`.
+        The positions broadcast to the ids. The `context` is for `attend`.
         """
         raise NotImplementedError
+
+    def run_with_auxiliary_loss(
+        self, ids: IntTensor, positions: IntTensor, context: Context
+    ) -> tuple[FloatTensor, FloatTensor | None]:
+        """A family's hook: what `run_layers` gives, and any term to add to the mean loss."""
+        return self.run_layers(ids, positions, context), None
+
+    def stored_parts(self, name: str, tensor: FloatTensor) -> dict[str, FloatTensor]:
+        """A family's hook: the views of a parameter that files hold, by key without the prefix."""
+        return {name: tensor.T if re.fullmatch(self.transposed_keys, name) else tensor}
 
     def initial_std(self, name: str) -> float:
         """A family's hook: the std of the fresh weight of this `nn.Linear` or `nn.Embedding`."""
         return self.config.initializer_range
+
+    def _thaw_special_row(self) -> None:
+        """The padding's row gets no gradient, which is wrong if its id also begins or ends text."""
+        embedding, config = self.get_input_embeddings(), self.config
+        ends = token_ids("eos_token_id", config.eos_token_id)
+        if embedding.padding_idx in (config.bos_token_id, *ends, *self.stop_ids):
+            embedding.padding_idx = None
 
     def _initialize(self, module: nn.Module, name: str) -> None:
         """Each module fills its own parameters. Linear layers and embeddings follow the config."""
@@ -128,46 +161,133 @@ class LanguageModel(nn.Module, Generic[C]):
         named = token_ids("eos_token_id", self._generation_config.get("eos_token_id"))
         return named or token_ids("eos_token_id", self.config.eos_token_id)
 
-    def forward(self, ids: IntTensor) -> FloatTensor:
-        """Logits (batch, length, vocabulary) for ids (batch, length). The batch dim is optional."""
-        return self._logits(self._encoded(type(self).__name__, ids))
+    def forward(
+        self,
+        ids: IntTensor,
+        attention_mask: Mask | None = None,
+        position_ids: IntTensor | None = None,
+    ) -> FloatTensor:
+        """Logits (batch, length, vocabulary) for ids (batch, length). The batch dim is optional.
 
-    def loss(self, ids: IntTensor, targets: IntTensor) -> FloatTensor:
-        """The mean cross-entropy of `targets`, which hold the token after each id.
-
-        A target of -100 is skipped. The logits are never all held at once.
+        Nothing attends to a token whose `attention_mask` is 0. Where `position_ids` restart at 0
+        a new document begins, and nothing attends across.
         """
-        hidden, head = self._encoded("loss", ids), self.lm_head
-        check_tensor("loss", targets, Kind.INT, "targets")
-        if targets.shape != ids.shape:
-            raise ShapeError(f"loss: targets need the ids' shape {ids.shape}, not {targets.shape}")
-        if head is None:
-            return F.linear_cross_entropy(hidden, self.get_input_embeddings().weight, targets)
-        if type(head) is nn.Linear:
-            return F.linear_cross_entropy(hidden, head.weight, targets, head.bias)
-        # A wrapped layer, as in LoRA, is more than its weight.
-        return F.cross_entropy(head(hidden).flatten(0, -2), targets.flatten())
+        return self._logits(self._encoded(type(self).__name__, ids, attention_mask, position_ids))
 
-    def _encoded(self, op: str, ids: IntTensor) -> FloatTensor:
-        self._check_ids(op, ids)
-        positions = arange(ids.shape[-1], device=ids.device).unsqueeze(0)
-        if ids.rank == 1:
-            return self.run_layers(ids.unsqueeze(0), positions, None).squeeze(0)
-        return self.run_layers(ids, positions, None)
+    def hidden_states(
+        self,
+        ids: IntTensor,
+        attention_mask: Mask | None = None,
+        position_ids: IntTensor | None = None,
+    ) -> FloatTensor:
+        """(batch, length, width): the last layer's output, after the final norm."""
+        return self._encoded("hidden_states", ids, attention_mask, position_ids)
+
+    def loss(
+        self,
+        ids: IntTensor,
+        targets: IntTensor,
+        attention_mask: Mask | None = None,
+        position_ids: IntTensor | None = None,
+        *,
+        reduction: Reduction = "mean",
+    ) -> FloatTensor:
+        """The cross-entropy of `targets`, which hold the token after each id.
+
+        A target of -100 is skipped. The logits are never all held at once. A family's
+        auxiliary loss is added to the mean, once for each target to the sum, and not to "none".
+        """
+        check_reduction("loss", reduction)
+        inputs = self._inputs("loss", ids, attention_mask, position_ids)
+        _check_targets("loss", ids, targets)
+        hidden, auxiliary = self.run_with_auxiliary_loss(*inputs)
+        loss = self._cross_entropy(hidden if ids.rank == 2 else hidden[0], targets, reduction)
+        if auxiliary is None or reduction == "none":
+            return loss
+        if reduction == "sum":
+            auxiliary = auxiliary * (targets.cast(i64) != _IGNORED).cast(auxiliary.dtype).sum_all()
+        return loss + auxiliary
+
+    def log_probs(
+        self,
+        ids: IntTensor,
+        targets: IntTensor,
+        attention_mask: Mask | None = None,
+        position_ids: IntTensor | None = None,
+    ) -> FloatTensor:
+        """The log probability of each target, and 0 for one of -100, without holding the logits."""
+        hidden = self._encoded("log_probs", ids, attention_mask, position_ids)
+        _check_targets("log_probs", ids, targets)
+        return 0 - self._cross_entropy(hidden, targets, "none")
+
+    def _inputs(
+        self, op: str, ids: IntTensor, mask: Mask | None, position_ids: IntTensor | None
+    ) -> tuple[IntTensor, IntTensor, Context]:
+        """The arguments of `run_layers`."""
+        self._check_ids(op, ids, packed=position_ids is not None)
+        positions, context = positions_and_context(op, ids, mask, position_ids, self.max_positions)
+        return ids if ids.rank == 2 else ids.unsqueeze(0), positions, context
+
+    def _encoded(
+        self, op: str, ids: IntTensor, mask: Mask | None, position_ids: IntTensor | None
+    ) -> FloatTensor:
+        hidden = self.run_layers(*self._inputs(op, ids, mask, position_ids))
+        return hidden if ids.rank == 2 else hidden.squeeze(0)
 
     def _logits(self, hidden: FloatTensor) -> FloatTensor:
-        if self.lm_head is None:
-            return F.linear(hidden, self.get_input_embeddings().weight)
-        return self.lm_head(hidden)
+        return self._capped_head(hidden if self.logit_scale == 1 else hidden * self.logit_scale)
 
-    def _check_ids(self, op: str, ids: IntTensor) -> None:
+    def _capped_head(self, hidden: FloatTensor) -> FloatTensor:
+        if self.lm_head is None:
+            logits = F.linear(hidden, self.get_input_embeddings().weight)
+        else:
+            logits = self.lm_head(hidden)
+        return soft_capped(logits, self.logit_softcap)
+
+    def _cross_entropy(
+        self, hidden: FloatTensor, targets: IntTensor, reduction: Reduction
+    ) -> FloatTensor:
+        if self.logit_scale != 1:
+            hidden = hidden * self.logit_scale
+        if self.lm_head is None:
+            weight, bias = self.get_input_embeddings().weight, None
+        elif type(self.lm_head) is nn.Linear:
+            weight, bias = self.lm_head.weight, self.lm_head.bias
+        else:  # A wrapped layer, as in LoRA, is more than its weight.
+            loss = self._through_head(hidden.flatten(0, -2), targets.flatten(), reduction)
+            return loss.reshape(targets.shape) if reduction == "none" else loss
+        return F.linear_cross_entropy(
+            hidden, weight, targets, bias, reduction=reduction, softcap=self.logit_softcap
+        )
+
+    def _through_head(
+        self, rows: FloatTensor, targets: IntTensor, reduction: Reduction
+    ) -> FloatTensor:
+        """Large logits are computed a chunk at a time, and again in backward."""
+
+        def loss_of(rows: FloatTensor, targets: IntTensor, reduction: Reduction) -> FloatTensor:
+            return F.cross_entropy(self._capped_head(rows), targets, reduction=reduction)
+
+        row_bytes = len(self.get_input_embeddings().weight) * rows.dtype.size_in_bytes
+        if len(rows) * row_bytes <= _WHOLE_LOGITS_BYTES:
+            return loss_of(rows, targets, reduction)
+        size = 1 << (max(_CHUNK_BYTES // row_bytes, 1).bit_length() - 1)
+        chunks = [slice(start, start + size) for start in range(0, len(rows), size)]
+        losses = cat([checkpoint(loss_of, rows[c], targets[c], "none") for c in chunks], 0)
+        if reduction == "mean":
+            return mean_over(
+                "loss", losses.sum_all(), Labels(targets, targets.cast(i64) != _IGNORED)
+            )
+        return losses.sum_all() if reduction == "sum" else losses
+
+    def _check_ids(self, op: str, ids: IntTensor, packed: bool = False) -> None:
         check_tensor(op, ids, Kind.INT, "ids")
         if ids.rank not in (1, 2) or 0 in ids.shape:
             raise ShapeError(
                 f"{op}: ids must have shape (batch, length) or (length,) and at least one token, "
                 f"not shape {ids.shape}"
             )
-        if ids.shape[-1] > self.max_positions:
+        if ids.shape[-1] > self.max_positions and not packed:
             raise ShapeError(
                 f"{op}: {ids.shape[-1]} tokens exceed the model's {self.max_positions} positions; "
                 "use a shorter sequence"
@@ -260,13 +380,18 @@ class LanguageModel(nn.Module, Generic[C]):
         family = next(cls for cls in type(self).__mro__ if "config_class" in vars(cls))
         folders.check_computes_as(family, self, folder)
         merged = folders.merged_state(self)
-        state = {name: _as_stored(self, name, t.into_float()) for name, t in merged.items()}
+        state = {
+            key: part
+            for name, tensor in merged.items()
+            for key, part in self.stored_parts(name, tensor.into_float()).items()
+        }
         plain: LanguageModel[Any] = object.__new__(family)  # the model as its config describes it
         plain.config = self.config
         with self.device, nn.meta_parameters():
             plain.build(self.config)
-        _check_fit(plain, {name: t.shape for name, t in state.items()}, f"cannot save to {folder}")
-        stored = {name if name == _HEAD else self.key_prefix + name: t for name, t in state.items()}
+        shapes = {key: part.shape for key, part in state.items()}
+        folders.check_fit(_stored_shapes(plain, ()), shapes, f"cannot save to {folder}")
+        stored = {self.head_key if k == _HEAD else self.key_prefix + k: t for k, t in state.items()}
 
         config = self.config.to_dict() | dict.fromkeys(
             ("dtype", "torch_dtype"), self.dtype._long_name
@@ -280,22 +405,34 @@ class LanguageModel(nn.Module, Generic[C]):
         folders.write(folder, stored, configs, self.config, changed, level=3, origin=self._origin)
 
 
-def _as_stored(model: LanguageModel[Any], name: str, tensor: FloatTensor) -> FloatTensor:
-    """The view of a parameter that files hold."""
-    return tensor.T if re.fullmatch(model.transposed_keys, name) else tensor
+def _check_targets(op: str, ids: IntTensor, targets: IntTensor) -> None:
+    check_tensor(op, targets, Kind.INT, "targets")
+    if targets.shape != ids.shape:
+        raise ShapeError(f"{op}: targets need the ids' shape {ids.shape}, not {targets.shape}")
 
 
-def _check_fit(model: LanguageModel[Any], shapes: Mapping[str, Shape], failure: str) -> None:
-    """Refuse tensors, as files hold them, that are not exactly the model's."""
-    needed = {name: _as_stored(model, name, p).shape for name, p in model.named_parameters()}
-    folders.check_fit(needed, shapes, failure)
+def _parts_in(
+    model: LanguageModel[Any], name: str, tensor: FloatTensor, keys: Container[str]
+) -> dict[str, FloatTensor]:
+    """A file may also hold whole, under the parameter's name, what is usually split or renamed."""
+    parts = model.stored_parts(name, tensor)
+    return {name: tensor} if name in keys and name not in parts else parts
+
+
+def _stored_shapes(model: LanguageModel[Any], keys: Container[str]) -> dict[str, Shape]:
+    return {
+        key: part.shape
+        for name, parameter in model.named_parameters()
+        for key, part in _parts_in(model, name, parameter.detach(), keys).items()
+    }
 
 
 def _keys_by_name(model: LanguageModel[Any], reader: Reader) -> dict[str, str]:
-    """The file's key for each parameter's name."""
+    """The file's key for each name that `stored_parts` gives."""
     keys: dict[str, str] = {}
     for key, spec in reader.specs.items():
-        name = key.removeprefix(model.key_prefix)
+        name = re.sub(f"^({model._outer_prefix})", "", key).removeprefix(model.key_prefix)
+        name = _HEAD if name == model.head_key else name
         if re.fullmatch(model.derived_keys, name):
             continue
         if keys.setdefault(name, key) != key:
@@ -323,11 +460,21 @@ def fill_from_files(model: LanguageModel[Any], source: Source, dtype: DTypeLike 
                     f"{failure}: the config ties {head} to {keys[embedding]}, but their values "
                     "differ; set tie_word_embeddings to false"
                 )
-        _check_fit(model, {name: reader.specs[key].shape for name, key in keys.items()}, failure)
+        shapes = {name: reader.specs[key].shape for name, key in keys.items()}
+        folders.check_fit(_stored_shapes(model, keys), shapes, failure)
         model.to(dtype=reader.specs[keys[embedding]].dtype if dtype is None else dtype)
         for name, parameter in parameters.items():
-            values = reader.read(keys[name], parameter.device).cast_float(parameter.dtype)
-            parameter.copy_(_as_stored(model, name, values))
+            rebind(parameter, _read_parameter(model, name, parameter, reader, keys))
+
+
+def _read_parameter(
+    model: LanguageModel[Any], name: str, like: FloatTensor, reader: Reader, keys: Mapping[str, str]
+) -> FloatTensor:
+    """The values for a meta parameter, in its dtype and on its device."""
+    values: FloatTensor = empty(like.shape, like.dtype, like.device)
+    for key, part in _parts_in(model, name, values, keys).items():
+        part.copy_(reader.read(keys[key], like.device).cast_float(like.dtype))
+    return values
 
 
 def continuation(

@@ -51,7 +51,7 @@ def register(family: Family) -> Family:
             f"register: the model_type {config.model_type!r} belongs to {known.__name__}; give "
             f"{family.__name__} a config_class with another"
         )
-    _FAMILIES[config.model_type] = family
+    _FAMILIES.update(dict.fromkeys((config.model_type, *config._inside), family))
     return family
 
 
@@ -147,6 +147,7 @@ def _build(
         raise FormatError(f"cannot load {source.name}: {error}") from None
     model = family(config, dtype, device)
     model._generation_config = generation
+    model._thaw_special_row()
     return model
 
 

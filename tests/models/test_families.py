@@ -44,9 +44,9 @@ class Family(LanguageModel[ExpertsConfig]):
     def get_input_embeddings(self):
         return self.embedding
 
-    def run_layers(self, ids, positions, cache):
+    def run_layers(self, ids, positions, context):
         heads = (gt.models.split_heads(self.embedding(ids) @ w, 8) for w in self.experts.weight)
-        return self.experts.out(gt.models.attend(*heads, cache, 0))
+        return self.experts.out(gt.models.attend(*heads, context, 0))
 
 
 def test_a_registered_family_saves_loads_and_generates(tmp_path):

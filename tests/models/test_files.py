@@ -105,7 +105,7 @@ def test_older_spellings(saved, tmp_path, variant, older):
 @pytest.mark.parametrize(
     ("family", "options", "named"),
     [
-        ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
+        ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -113,7 +113,7 @@ def test_older_spellings(saved, tmp_path, variant, older):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type='yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": -2}}, "factor"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_parameters": {"mrope_section": [2, 2]}}, "mrope_section"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),

@@ -8,7 +8,7 @@ import torch
 
 import gputensor as gt
 from gputensor.core.dispatch import observing
-from gputensor.models.attention import Cache
+from gputensor.models.attention import Cache, Context
 from gputensor.models.generation import Sampler
 from gputensor.models.rotary import rotation
 from tests.compile_check import check_compiles, collecting_launches
@@ -76,7 +76,7 @@ def test_rope_angles_and_cache_writes_compile():
     keys = [gt.zeros((2, 3, 1, 64), dtype=dtype) for dtype in (gt.f32, gt.bf16)]
     cache = Cache(16, [0, 2], gt.Device("cpu"))
     with collecting_launches("h100") as launches:
-        rotation(cache._begin(1), 64, 1e4, tiny.LLAMA3_ROPE, gt.bf16)
+        rotation(cache._begin(1), 64, 1e4, tiny.LLAMA3_ROPE, gt.bf16, Context())
         for layer, key in enumerate(keys):
             cache._extend(layer, key, key)
         cache._end()

@@ -49,18 +49,20 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
 ) -> FloatTensor:
     """The `cross_entropy` of `input @ weight.T + bias`, holding the logits a chunk at a time.
 
     `input` is (..., width), `weight` (classes, width), `target` (...) and `bias` (classes,). A
     chunk is usually a quarter of the rows, and at most about 512 MB. Logits too small for chunks
-    to save memory are computed whole.
+    to save memory are computed whole. With `softcap`, each logit x first becomes
+    `softcap * tanh(x / softcap)`.
 
     Gradients are computed along with the loss, so evaluate under `gt.no_grad()`. With reduction
     "none", backward computes the logits again instead, and with `create_graph` it holds them all.
     """
     return linear_ops.linear_cross_entropy(
-        input, weight, target, bias, ignore_index, reduction, label_smoothing
+        input, weight, target, bias, ignore_index, reduction, label_smoothing, softcap
     )
 
 

@@ -6,13 +6,13 @@ the same three matmuls as it would with all the logits in memory.
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 from gputensor.core import layout as layouts
 from gputensor.core.dispatch import dispatch
-from gputensor.core.dtypes import Kind, f16
-from gputensor.core.errors import ShapeError
+from gputensor.core.dtypes import Kind, f16, f64
+from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import tracked
 from gputensor.core.layout import TensorSpec, ceil_div, rounded_up, spec_of
@@ -71,6 +71,18 @@ class _Layer(NamedTuple):
         return logits if self.bias is None else apply(add, logits, self.bias)
 
 
+def _capped(x: Expr, cap: Expr) -> Expr:
+    return cap * functions.tanh(x / cap)
+
+
+def _capped_backward(grad: Expr, x: Expr, cap: Expr) -> Expr:
+    return grad * (1 - functions.sqr(functions.tanh(x / cap)))
+
+
+def soft_capped(logits: R, cap: float | None) -> R:
+    return logits if cap is None else apply(_capped, logits, cap)
+
+
 def linear_cross_entropy(
     x: R,
     weight: TensorImpl,
@@ -79,16 +91,19 @@ def linear_cross_entropy(
     ignore_index: int,
     reduction: str,
     smoothing: float,
+    softcap: float | None = None,
 ) -> R:
     _check(x, weight, target, bias)
     check_reduction(_OP, reduction)
     smoothing = cross_entropy.as_smoothing(_OP, smoothing)
+    if softcap is not None and not 0 < (softcap := checks.as_scalar(_OP, f64, softcap)) < inf:
+        raise ArgumentError(f"{_OP}: softcap must be a positive number or None, not {softcap}")
     checked = cross_entropy.labels_of(_OP, target, weight.shape[0], ignore_index)
     labels = cross_entropy.Labels(*map(views.flatten, checked))
     layer = _Layer(views.reshape(x, (prod(target.shape), x.shape[-1])), weight, bias)
     summed = reduction != "none"
     early = summed and tracked(*layer.tensors)
-    out = bind(LinearCrossEntropy(smoothing, summed, early), *layer, *labels)
+    out = bind(LinearCrossEntropy(smoothing, softcap, summed, early), *layer, *labels)
     if reduction == "none":
         out = views.reshape(out, target.shape)
     result: R = cross_entropy.mean_over(_OP, out, labels) if reduction == "mean" else out
@@ -131,6 +146,7 @@ class LinearCrossEntropy(Op):
     name = _OP
     has_residuals = is_composite = True
     smoothing: float
+    softcap: float | None
     summed: bool
     early: bool
 
@@ -151,13 +167,13 @@ class LinearCrossEntropy(Op):
     def forward(self, *inputs: Any) -> tuple[TensorImpl | None, ...]:
         layer, wanted, x = _Layer(*inputs[:3]), self._wanted(inputs), inputs[0]
         grad = filled(x, _gain(x), (), x.dtype._compute) if any(wanted) else None
-        losses, grads = _in_chunks(layer, inputs[3], self.smoothing, grad, wanted)
+        losses, grads = _in_chunks(layer, inputs[3], self.smoothing, self.softcap, grad, wanted)
         return reduce("sum", losses) if self.summed else losses, *grads
 
     def decompose(self, *inputs: Any) -> TensorImpl:
-        losses = cross_entropy.row_losses(
-            _Layer(*inputs[:3]).logits(), cross_entropy.Labels(*inputs[3:]), None, self.smoothing
-        )
+        logits = soft_capped(_Layer(*inputs[:3]).logits(), self.softcap)
+        labels = cross_entropy.Labels(*inputs[3:])
+        losses = cross_entropy.row_losses(logits, labels, None, self.smoothing)
         return reduce("sum", losses) if self.summed else losses
 
     def save(self, out: Sequence[Any], *inputs: Any) -> Sequence[Any]:
@@ -168,7 +184,11 @@ class LinearCrossEntropy(Op):
         x = layer.x
         if mode.enabled or not has_kernel(self.primitive(), x):
             each = views.broadcast_as(grad, labels.indices.shape)
-            wide = cross_entropy.logits_gradient(each, layer.logits(), labels, None, self.smoothing)
+            raw = layer.logits()
+            logits = soft_capped(raw, self.softcap)
+            wide = cross_entropy.logits_gradient(each, logits, labels, None, self.smoothing)
+            if self.softcap:
+                wide = apply(_capped_backward, wide, raw, self.softcap)
             rounded = cast(wide, x.dtype)
             return (
                 product(rounded, layer.weight) if needed[0] else None,
@@ -176,7 +196,7 @@ class LinearCrossEntropy(Op):
                 reduce("sum", wide, 0) if needed[2] else None,
             )
         if not self.summed:
-            op = LinearCrossEntropyBackward(self.smoothing, tuple(needed[:3]))
+            op = LinearCrossEntropyBackward(self.smoothing, self.softcap, tuple(needed[:3]))
             return bind(op, grad, *layer, labels.indices)[1:]
         return [
             apply(_rescaled, unscaled, grad, 1 / _gain(x), dtype=tensor.dtype) if need else None
@@ -189,6 +209,7 @@ class LinearCrossEntropyBackward(Op):
 
     name = _OP
     smoothing: float
+    softcap: float | None
     wanted: tuple[bool, ...]
 
     def infer(self, grad: TensorImpl, *inputs: Any) -> tuple[TensorSpec | None, ...]:
@@ -197,7 +218,7 @@ class LinearCrossEntropyBackward(Op):
 
     def forward(self, grad: TensorImpl, *inputs: Any) -> tuple[TensorImpl | None, ...]:
         losses, grads = _in_chunks(
-            _Layer(*inputs[:3]), inputs[3], self.smoothing, grad, self.wanted
+            _Layer(*inputs[:3]), inputs[3], self.smoothing, self.softcap, grad, self.wanted
         )
         return losses, *grads
 
@@ -214,6 +235,7 @@ def _in_chunks(
     layer: _Layer,
     labels: TensorImpl,
     smoothing: float,
+    softcap: float | None,
     grad: TensorImpl | None,
     wanted: Sequence[bool],
 ) -> tuple[TensorImpl, list[TensorImpl | None]]:
@@ -229,6 +251,9 @@ def _in_chunks(
 
     length = _chunk_length(x, columns)
     buffer = checks.result_of(_OP, (length, columns), x.dtype, *sources)
+    # The cap's derivative needs the logits from before it, after the gradient has replaced them.
+    keeps_raw = softcap and grad is not None
+    raw_buffer = checks.result_of(_OP, buffer.shape, x.dtype, *sources) if keeps_raw else buffer
     losses = checks.result_of(_OP, (rows,), compute, *sources)
     grad_x = checks.result_of(_OP, (rows, width), compute, *sources) if wanted[0] else None
     grad_weight = grad_bias = None
@@ -236,9 +261,12 @@ def _in_chunks(
         count = min(length, rows - start)
         logits, chunk = _rows(buffer, 0, count), _rows(x, start, count)
         chunk_labels, chunk_losses = _rows(labels, start, count), _rows(losses, start, count)
-        dispatch(matmul, (chunk, views.transpose(weight)), (logits,))
+        raw = _rows(raw_buffer, 0, count)
+        dispatch(matmul, (chunk, views.transpose(weight)), (raw,))
         if bias is not None:
-            store(_OP, add, (logits,), logits, bias)
+            store(_OP, add, (raw,), raw, bias)
+        if softcap:
+            store(_OP, _capped, (logits,), raw, softcap)
         if grad is None:
             unused = [checks.result_of(_OP, (count,), compute, logits) for _ in range(2)]
             dispatch(CrossEntropy(*settings), (logits, chunk_labels), (chunk_losses, *unused), mix)
@@ -246,6 +274,8 @@ def _in_chunks(
         chunk_grad = _rows(views.broadcast_as(alias(grad), (rows,)), start, count)
         inputs = chunk_grad, logits, chunk_labels
         dispatch(CrossEntropyWithGradient(*settings), inputs, (chunk_losses, logits), mix)
+        if softcap:
+            store(_OP, _capped_backward, (logits,), logits, raw, softcap)
         if grad_x is not None:
             dispatch(matmul, (logits, weight), (_rows(grad_x, start, count),))
         if wanted[1]:

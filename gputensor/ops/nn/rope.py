@@ -6,8 +6,8 @@ from typing import Any
 
 from gputensor.core import layout as layouts
 from gputensor.core import primitives as prims
-from gputensor.core.dtypes import Kind
-from gputensor.core.errors import ShapeError
+from gputensor.core.dtypes import Kind, i64
+from gputensor.core.errors import IndexRangeError, ShapeError
 from gputensor.core.layout import Layout, Shape, TensorSpec, dense_spec
 from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl, alias
@@ -16,13 +16,31 @@ from gputensor.ops.checks import R, check_companion, check_tensor
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.joining import cat
 from gputensor.ops.op import Op, Operands
-from gputensor.ops.pointwise.elementwise import apply, cast, upcast
-from gputensor.ops.pointwise.expression import Expr
+from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, cast, upcast
+from gputensor.ops.pointwise.expression import Expr, checked, pick
 
 
 def rope(x: R, cos: TensorImpl, sin: TensorImpl) -> R:
     out: R = bind(Rope(1.0), x, cos, sin)
     return out
+
+
+def checked_positions(op: str, positions: R, limit: int) -> R:
+    """As i64. One at or past the limit is reported like a bad index, and stands as 0 until then."""
+    out: R = bind(PointwiseMany(op, _within_limit, i64, (i64,)), positions, limit)[0]
+    return out
+
+
+def _too_far(op: str, position: int, limit: int) -> IndexRangeError:
+    return IndexRangeError(
+        f"{op}: position_ids hold {position}, but the model has {limit} positions; "
+        "use shorter documents"
+    )
+
+
+def _within_limit(position: Expr, limit: Expr) -> tuple[Expr]:
+    outside = position >= limit
+    return (checked(pick(outside, 0, position), outside, _too_far, position, limit),)
 
 
 class Rope(Op):
