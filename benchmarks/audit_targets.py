@@ -47,6 +47,10 @@ class Budget(NamedTuple):
 _TARGETS = {
     r"f32-linear: matmul": Target(8),
     r"resnet18: matmul div": Target(8, store=8),  # so small that tiles of 16 rows are the quickest
+    r"experts-decoding: ragged_matmul": Target(8, store=8, tensor_cores=True),  # tiles of 16 rows
+    r"ragged_\w*matmul": Target(8, tensor_cores=True),
+    r"weighted_swiglu\w*": Target(32),
+    r"sort_by_expert": Target(16, load=8, store=8),  # each id goes to a place of its own
     r"attention\w*|convolve|correlate|matmul\w*": Target(8, tensor_cores=True),
     r"(layer|rms)_norm_backward|add_runs": Target(16),
     r"layer_norm|rms_norm|softmax(_backward)?|cross_entropy_long_rows": Target(32),
@@ -90,6 +94,7 @@ _PRODUCT_LOOPS = {
     r"matmul_persistent": Budget(255, 780, 9),
     r"matmul_grouped": Budget(108, 310, 7),
     r"matmul_specialized": Budget(68, 230, 7),
+    r"ragged_\w*matmul": Budget(180, 510),
     r"convolve": Budget(325, 890),
     r"correlate": Budget(505, 1170),
 }
@@ -108,11 +113,15 @@ _EPILOGUES = {
     r"matmul_specialized": Budget(0.9, 2.2, 4),
     r"resnet18: matmul div": Budget(25, 44),
     r"matmul": Budget(3.8, 7),
+    r"ragged_\w*matmul": Budget(3.5, 6.4),
     r"convolve|correlate": Budget(5, 8.6),
 }
 
 # For each byte. An H100 can issue about 10 instructions for each byte that its memory moves.
 _STREAMS = {
+    r"sort_by_expert": Budget(8.6, 17.5, 10),  # the worst is the loop that names a bad id
+    r"weighted_swiglu\w*": Budget(4.7, 11),
+    r"experts-training: gather_rows": Budget(3.8, 9.4),  # it divides, to find a choice's token
     r"softmax_wide": Budget(13.8, 29.5, 1, 1.9),
     r"arg_reduce|cross_entropy": Budget(8.4, 20.7, 3),
     r"gelu(_backward)?_kernel|layer_norm_backward": Budget(7.3, 14.7),

@@ -98,6 +98,14 @@ def specialized_matmul() -> None:
         x @ x.T
 
 
+def experts() -> None:
+    x, weights = (gt.zeros((3, n), dtype=gt.bf16, requires_grad=True) for n in (64, 2))
+    layer = gt.nn.Experts(4, 64, 64, dtype=gt.bf16)
+    _ = layer(x, gt.zeros((3, 2), dtype=gt.i64), weights).backward(x.detach())
+    odd = leaf(7, 9)
+    _ = F.grouped_mm(odd, odd.detach().T, offs=gt.zeros(3, dtype=gt.i32)).sum().backward()
+
+
 PATHS: dict[str, Callable[[], None]] = {
     "convolutions": convolutions,
     "pooling-and-channel-norms": pooling_and_channel_norms,
@@ -110,6 +118,7 @@ PATHS: dict[str, Callable[[], None]] = {
     "weight-gradients": weight_gradients,
     "specialized-matmul": specialized_matmul,
     "projections": projections,
+    "experts": experts,
     "indexing": indexing,
     "decoding": decoding,
     "training": training,

@@ -89,6 +89,15 @@ def _masked_attention() -> Work:
     return lambda: F.scaled_dot_product_attention(heads, heads, heads, mask).backward(grad)
 
 
+def _experts(tokens: int) -> Work:
+    """A layer of Qwen3-30B-A3B. For one token it decodes, and otherwise it trains."""
+    layer, ids = gt.nn.Experts(128, 2048, 768, dtype=gt.bf16), gt.zeros((tokens, 8), dtype=gt.i64)
+    x, weights = (gt.zeros((tokens, n), dtype=gt.bf16, requires_grad=True) for n in (2048, 8))
+    if tokens == 1:
+        return partial(layer, x, ids, weights)
+    return lambda: layer(x, ids, weights).backward(x.detach())
+
+
 WORKLOADS: dict[str, Callable[[], Work]] = {
     "gpt2-compiled": partial(_gpt2, compiled=True),
     "gpt2-dropout": partial(_gpt2, compiled=True, dropout=0.1),
@@ -99,6 +108,8 @@ WORKLOADS: dict[str, Callable[[], Work]] = {
     "large-ops": _large_ops,
     "f32-linear": _f32_linear,
     "masked-attention": _masked_attention,
+    "experts-training": partial(_experts, 8192),
+    "experts-decoding": partial(_experts, 1),
     "specialized-matmul": lambda: specialized_matmul,
 }
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gputensor.core.dtypes import AnyDType, Array
+from gputensor.core.errors import IndexRangeError
 from gputensor.core.program import Apply, Function, Program, Step
 
 
@@ -520,6 +521,77 @@ class MatmulGroup(Primitive):
 
     member: Member
     count: int
+
+
+# Products over groups whose sizes are data, and the rest of a mixture of experts.
+#
+# `ends` (groups,) has any Int dtype, and group g runs from ends[g - 1], or 0, up to ends[g]. An end
+# that is below the one before it, or outside the dim that it cuts, is `bad_end(op, ...)`. An
+# `order` always comes from `SortByExpert`. All tensors have elements, and every backend has the
+# first three primitives.
+
+
+def bad_end(op: str, end: int, size: int) -> IndexRangeError:
+    return IndexRangeError(
+        f"{op}: offset {end} cannot end a group; offsets must be from 0 to {size}, and never fall"
+    )
+
+
+def bad_expert(op: str, expert: int, count: int) -> IndexRangeError:
+    return IndexRangeError(f"{op}: expert id {expert} is out of range for {count} experts")
+
+
+@dataclass(frozen=True)
+class SortByExpert(Primitive):
+    """ids (n,), any Int -> order (n,) and ends (experts,), both i64.
+
+    `order` is the stable argsort of the ids, and `ends` cuts it into each expert's part. An id that
+    is negative or too large is `bad_expert(op, ...)`, and counts as 0.
+    """
+
+    op: str
+
+
+Routing = Literal["none", "gather", "scatter"]
+
+
+@dataclass(frozen=True)
+class RaggedMatmul(Primitive):
+    """a (m, k), b (groups, k, n), ends, order if routed -> out (m, n), all Floats of one dtype.
+
+    Each group of rows is multiplied by its own matrix, and rows past the last group give zeros.
+    With "gather", a has m / share rows, and row r is read from order[r] // share. With "scatter",
+    row r is written to order[r].
+    """
+
+    op: str
+    matmul: Matmul
+    routing: Routing = "none"
+    share: int = 1
+
+
+@dataclass(frozen=True)
+class RaggedInnerMatmul(Primitive):
+    """a (m, k), b (k, n), ends -> out (groups, m, n): a product over each group's part of k.
+
+    This is the weight gradient of `RaggedMatmul`. An empty group gives zeros.
+    """
+
+    op: str
+    matmul: Matmul
+
+
+@dataclass(frozen=True)
+class WeightedSwiGLU(Primitive):
+    """x (m, 2n), weights (m,), order -> silu(x[:, :n]) * x[:, n:] * weights[order, None].
+
+    x is contiguous, and the weights have any Float dtype.
+    """
+
+
+@dataclass(frozen=True)
+class WeightedSwiGLUBackward(Primitive):
+    """grad, contiguous; x, weights, order -> the gradients of x and of the weights."""
 
 
 # What the compiler makes of a decoding step's many small calls, to spare their launches.

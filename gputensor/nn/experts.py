@@ -4,11 +4,11 @@ import math
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
-from gputensor.nn import functional as F
 from gputensor.nn import init
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
 from gputensor.ops.checks import as_size
+from gputensor.ops.nn.experts import experts
 from gputensor.tensors import FloatTensor, IntTensor
 
 
@@ -52,14 +52,7 @@ class Experts(Module):
 
         `input` is (..., hidden_size), and the other two are (..., k).
         """
-        rows = input.reshape((-1, self.hidden_size))
-        inner, chosen = self.intermediate_size, expert_ids.shape[-1]
-        both = rows @ self.gate_up_proj.transpose(1, 2)
-        every = F.swiglu(both[..., :inner], both[..., inner:]) @ self.down_proj.transpose(1, 2)
-        ids = expert_ids.reshape((-1, chosen, 1)).broadcast_as((len(rows), chosen, rows.shape[1]))
-        outputs = every.transpose(0, 1).gather(ids, 1)
-        weights = expert_weights.reshape((-1, chosen, 1))
-        return (outputs.cast(weights.dtype) * weights).sum(1).cast(input.dtype).reshape(input.shape)
+        return experts(input, expert_ids, expert_weights, self.gate_up_proj, self.down_proj)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}"

@@ -16,6 +16,7 @@ from gputensor.nn.functional.activations import (
 from gputensor.nn.functional.channel_norms import batch_norm, group_norm
 from gputensor.nn.functional.convolution import conv1d, conv2d, conv_transpose2d
 from gputensor.nn.functional.embedding import embedding
+from gputensor.nn.functional.grouped import grouped_mm
 from gputensor.nn.functional.linear import linear, one_hot
 from gputensor.nn.functional.losses import (
     binary_cross_entropy,
@@ -58,6 +59,7 @@ __all__ = [
     "embedding",
     "gelu",
     "group_norm",
+    "grouped_mm",
     "huber_loss",
     "interpolate",
     "kl_div",

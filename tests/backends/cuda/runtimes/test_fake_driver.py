@@ -9,6 +9,7 @@ INNER_TESTS = [
     "tests/backends/cuda/runtimes/test_cupy_runtime.py",
     "tests/backends/cuda/runtimes/stand_in/check_runtime.py",
     "tests/backends/cuda/runtimes/stand_in/check_misuse.py",
+    "tests/backends/cuda/runtimes/stand_in/check_experts.py",
 ]
 
 DOUBLE = """
