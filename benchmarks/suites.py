@@ -7,6 +7,7 @@ import gputensor as gt
 from benchmarks import (
     cpu_models,
     gpu_models,
+    grouped_ops,
     growth,
     host_time,
     reference_step,
@@ -90,7 +91,7 @@ def tenfold(_device: str) -> dict[str, Case]:
 
 
 def gpu_ops(device: str) -> dict[str, Case]:
-    return single_ops.cases(device)
+    return single_ops.cases(device) | grouped_ops.cases(device)
 
 
 def gpu_training(device: str) -> dict[str, Case]:

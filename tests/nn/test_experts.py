@@ -129,6 +129,14 @@ def test_one_compiled_step_serves_any_routing(device):
     assert step.explain(*inputs).why_python is None
 
 
+def test_a_recomputed_layer_gives_the_same_bits(device):
+    layer = nn.Experts(3, 8, 8)
+    x, ids, weights = inputs = inputs_for(layer, routed((5,), 3, 2))
+    grads = gt.checkpoint(layer, x, ids, weights).backward(x.detach())
+    for leaf, wanted in zip((x, weights, *layer.parameters()), results(layer, *inputs)[1:]):
+        assert grads[leaf].to_bytes() == wanted.to_bytes()
+
+
 @pytest.mark.parametrize("bad", [3, -1, 2**32 + 1])
 def test_a_bad_id_is_named_and_trains_nothing(device, bad):
     layer = nn.Experts(3, 8, 8)
@@ -172,8 +180,8 @@ def dry_inputs(tokens, hidden, k):
 
 
 @LAYERS
-@pytest.mark.parametrize(("trained", "launches", "products"), [(True, 13, 3), (False, 9, 2)])
-def test_the_cost_of_training(count, hidden, inner, k, trained, launches, products):
+@pytest.mark.parametrize("trained", [True, False])
+def test_the_cost_of_backward(count, hidden, inner, k, trained):
     with gt.dry_run("h100") as report:
         layer = nn.Experts(count, hidden, inner, dtype=gt.bf16).requires_grad_(trained)
         inputs = dry_inputs(8192, hidden, k)
@@ -181,12 +189,13 @@ def test_the_cost_of_training(count, hidden, inner, k, trained, launches, produc
         before = report.peak_bytes
         out = layer(*inputs)
         report.reset()
-        held = report.peak_bytes - before - 2 * 8192 * hidden
-        assert held == pytest.approx(2 * 8192 * k * inner * (2 + trained), rel=0.01)
+        saved = report.peak_bytes - before - 2 * 8192 * hidden
         _ = out.backward(inputs[0].detach())
-    assert report.launches == launches - 5
+    # The gate and what it gates, and their product only if down_proj needs a gradient.
+    assert saved == pytest.approx(2 * 8192 * k * inner * (2 + trained), rel=0.01)
+    assert report.launches == (8 if trained else 4)
     assert ("ragged_inner_matmul" in report.kernels) == trained
-    assert report.flops == (products - 1) * 2 * 8192 * k * 3 * hidden * inner
+    assert report.flops == (1 + trained) * 2 * 8192 * k * 3 * hidden * inner
     assert 300e12 < report.flops / report.estimated_seconds < 800e12
 
 
