@@ -30,6 +30,7 @@ NEVER_CALLED = {
     *(gt.Tensor, gt.FloatTensor, gt.IntTensor, gt.BoolTensor, gt.DType),
     *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel, gt.models.Context),
     *(gt.models.Config, gt.train.Stopped),
+    *(gt.models.Tokenizer, gt.data.OrderedBatches),
     *(gt.symbolic.Tensor, gt.symbolic.Builder, gt.symbolic.Hook),
 }
 RETURNED = (

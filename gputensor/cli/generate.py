@@ -1,14 +1,13 @@
 """`gputensor generate`: continues a prompt, and prints the text as it comes."""
 
 import argparse
-import re
-import sys
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
 from gputensor.cli import flags
 from gputensor.core.device import usable_device
+from gputensor.data.corpus import started
 from gputensor.models import LanguageModel, load
 from gputensor.models.language_model import continuation
 from gputensor.models.tokenizer import load_tokenizer
@@ -16,15 +15,16 @@ from gputensor.ops.generator import Generator
 from gputensor.train.checkpoints import RunFolder
 from gputensor.train.recipe import UsageError
 
-# A byte-level model can write any byte, and a terminal would obey these.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A terminal would obey these, also behind `tee` or `ssh`. Most have a picture in Unicode.
+_PICTURES = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"}
+_PICTURES |= dict.fromkeys(range(0x7F, 0xA0), ord("\N{REPLACEMENT CHARACTER}"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Print a prompt and its continuation or, with --chat, the answer alone."
     add = parser.add_argument
     add("prompt", metavar="PROMPT")
-    add("--model", required=True, type=flags.name, metavar="NAME_OR_FOLDER", help="Llama or GPT-2")
+    add("--model", required=True, type=flags.name, metavar="NAME_OR_FOLDER", help="the model")
     add("--chat", action="store_true", help="put the prompt in the model's chat template")
     add("--max-new-tokens", type=flags.count, default=200, metavar="N", help="(default: 200)")
     add("--temperature", type=flags.not_negative, default=0.8, help="0 is greedy (default: 0.8)")
@@ -41,9 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     RunFolder(Path(arguments.model)).check_finished()
     tokenizer = load_tokenizer(arguments.model)
     if arguments.chat:
-        prompt = tokenizer.encode_chat([{"role": "user", "content": arguments.prompt}])
+        messages = [{"role": "user", "content": arguments.prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     else:
-        prompt = tokenizer.encode(arguments.prompt, add_special_tokens=True)
+        text = tokenizer.encode(arguments.prompt, add_special_tokens=False)
+        prompt = started(text, tokenizer.start_ids)
     if not prompt:
         if tokenizer.bos_id is None:
             raise UsageError("the prompt is empty, and this model has no token to start a text")
@@ -56,13 +58,15 @@ def run(arguments: argparse.Namespace) -> int:
             f"the prompt has {len(prompt)} tokens, which leaves none of the model's "
             f"{model.max_positions} positions for new ones; shorten it"
         )
+    # Training teaches the tokenizer's end, which a model's own files do not always name.
+    taught = tokenizer.chat_end_id if arguments.chat else tokenizer.eos_id
     ids = continuation(
         model,
         prompt,
         arguments.max_new_tokens,
         arguments.temperature,
         Generator(arguments.seed),
-        stop_ids=model.stop_ids,
+        stop_ids=model.stop_ids if taught is None else (*model.stop_ids, taught),
         compiled=not arguments.eager,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
@@ -74,7 +78,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 def show(pieces: Iterable[str]) -> None:
     for piece in pieces:
-        if sys.stdout.isatty():
-            piece = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", piece)
-        print(piece, end="", flush=True)
+        print(piece.translate(_PICTURES), end="", flush=True)
     print()

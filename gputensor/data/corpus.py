@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from tqdm import tqdm
 
 from gputensor.core.dtypes import Array
 from gputensor.core.errors import FormatError, KindError
+from gputensor.data.sources import Source
 from gputensor.ops.checks import as_count, describe
 
 Encode = Callable[[str], Sequence[int]]
 
-_BLOCK = 1 << 18  # characters
 _REACH = 256  # how many characters away text is taken to be able to change a token
 _CUTS_TRIED = 64
 _TOKENS_COMPARED = 4
@@ -45,18 +43,13 @@ def tokenize_files(
 
 
 @dataclass(frozen=True)
-class Corpus:
+class Provenance:
     """What a checkpoint records of its data. `digests` has the SHA-256 of each file's text."""
 
     files: list[str]
     digests: list[str]
     tokens: int
     token_bytes: int
-
-    def map(self, file: BinaryIO) -> Array:
-        if os.fstat(file.fileno()).st_size != self.tokens * self.token_bytes:
-            raise FormatError(f"{file.name} is damaged: it should hold {self.tokens} tokens")
-        return np.memmap(file, f"<u{self.token_bytes}", mode="r")
 
     def check_same_text(self, files: Sequence[Path]) -> None:
         """Refuse other text than the run began with. The files may have moved."""
@@ -65,43 +58,42 @@ class Corpus:
             given = ", ".join(map(str, files))
             raise FormatError(f"cannot resume with {given}: the run began with {began_with}")
         for file, name, digest in zip(files, self.files, self.digests):
-            text = _Text(file)
-            for _ in text:
-                pass
-            if text.digest != digest:
+            if Source(file).read_digest() != digest:
                 raise FormatError(
                     f"cannot resume with {file}: its text is not what {name} held when the run "
                     "began; name no files to go on with the tokens that the run has kept"
                 )
 
 
-class _Text:
-    """The blocks of a file, or of Python's own text. Reads once, so a pipe will do."""
+class Corpus(Provenance):
+    """A plain stream of tokens."""
 
-    def __init__(self, file: Path | None) -> None:
-        self._file, self._hash = file, hashlib.sha256()
+    def map(self, file: BinaryIO) -> Array:
+        if os.fstat(file.fileno()).st_size != self.tokens * self.token_bytes:
+            raise FormatError(f"{file.name} is damaged: it should hold {self.tokens} tokens")
+        return np.memmap(file, f"<u{self.token_bytes}", mode="r")
 
-    def __iter__(self) -> Iterator[str]:
-        blocks = file_text(self._file) if self._file else python_text()
-        with tqdm(desc=f"reading {self._file}", unit="B", unit_scale=True, delay=5) as bar:
-            for block in blocks:
-                self._hash.update(data := block.encode())
-                yield block
-                bar.update(len(data))
+
+class PythonText:
+    """Stands for a file when none is named."""
+
+    name, kind = "Python's own text", "text"
+
+    def blocks(self) -> Iterator[str]:
+        return python_text()
 
     @property
     def digest(self) -> str:
-        return self._hash.hexdigest()
+        return hashlib.sha256(next(python_text()).encode()).hexdigest()
 
 
 def check_readable(files: Sequence[Path]) -> None:
     """Find the quick faults before a model is fetched or hours go into the first file."""
     for file in files:
-        status = file.stat()
-        if stat.S_ISDIR(status.st_mode):
+        if file.is_dir():
             raise FormatError(f"{file} is a folder; name the text files in it, as in {file}/*.txt")
-        if stat.S_ISREG(status.st_mode):
-            next(file_text(file))
+        if file.is_file() or not file.exists():
+            next(Source(file).blocks())
 
 
 def scratch_folder() -> str | None:
@@ -122,20 +114,31 @@ def write_tokens(
     files: Sequence[Path], out: BinaryIO, encode: Encode, vocabulary: int, end_of_text: int | None
 ) -> Corpus:
     """Tokenize the files one after another, with `end_of_text` after each."""
-    dtype = np.dtype(np.min_scalar_type(vocabulary - 1)).newbyteorder("<")
-    texts = [_Text(file) for file in files] or [_Text(None)]
+    dtype = narrowest(vocabulary)
+    texts: Sequence[Source | PythonText] = [Source(file) for file in files] or [PythonText()]
     ending = [] if end_of_text is None else [end_of_text]
     for text in texts:
-        for piece in chain(tokenize(text, encode), [ending]):
-            tokens = np.array(piece, np.int64)
-            if len(wrong := tokens[(tokens < 0) | (tokens >= vocabulary)]):
-                raise FormatError(
-                    f"the tokenizer gave token {wrong.max()}, and the model has only {vocabulary}"
-                )
-            out.write(tokens.astype(dtype).tobytes())
+        for piece in chain(tokenize(text.blocks(), encode), [ending]):
+            out.write(in_vocabulary(piece, vocabulary).astype(dtype).tobytes())
     out.flush()
     digests = [text.digest for text in texts]
     return Corpus(list(map(str, files)), digests, out.tell() // dtype.itemsize, dtype.itemsize)
+
+
+def narrowest(values: int) -> np.dtype[np.unsignedinteger]:
+    return np.dtype(np.min_scalar_type(values - 1)).newbyteorder("<")
+
+
+def in_vocabulary(ids: Sequence[int] | Array, size: int, who: str = "the tokenizer") -> Array:
+    tokens = np.asarray(ids, np.int64)
+    if len(wrong := tokens[(tokens < 0) | (tokens >= size)]):
+        raise FormatError(f"{who} gave token {wrong.max()}, and the model has only {size}")
+    return tokens
+
+
+def started(ids: Sequence[int], start: Sequence[int]) -> list[int]:
+    """With the tokenizer's start, once: a text may have its own."""
+    return list(ids) if list(ids[: len(start)]) == list(start) else [*start, *ids]
 
 
 def python_text() -> Iterator[str]:
@@ -147,23 +150,6 @@ def python_text() -> Iterator[str]:
 
     paragraphs = (text.strip("\n") for topic in topics.values() for text in topic.split("\n\n"))
     yield "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
-
-
-def file_text(path: Path) -> Iterator[str]:
-    """A file in blocks, without its byte-order mark and with every line end as a line feed."""
-    blank = True
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while block := file.read(_BLOCK):
-                blank = blank and block.isspace()
-                yield block
-    except UnicodeDecodeError as error:
-        raise FormatError(
-            f"{path} is not UTF-8 text (it has the byte 0x{error.object[error.start]:02x} where "
-            "UTF-8 allows none); convert it with `iconv -f ITS_ENCODING -t UTF-8`"
-        ) from None
-    if blank:
-        raise FormatError(f"{path} is empty")
 
 
 def tokenize(blocks: Iterable[str], encode: Encode) -> Iterator[Sequence[int]]:

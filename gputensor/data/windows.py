@@ -21,6 +21,7 @@ from gputensor.tensors.creation import tensor
 _STRIPES = 16
 _MOST_HELD_OUT = 256  # windows
 _HELD_OUT_SHARE = 20  # one window in this many
+_LARGEST_BATCH = 1 << 28  # tokens
 
 
 class TokenWindows:
@@ -28,7 +29,7 @@ class TokenWindows:
 
     The tokens are cut into equal stripes and the end of each is held out, so that validation sees
     every part of the corpus. An epoch visits the rest once, shuffled, at an offset of its own.
-    `batch_size` is the whole batch, which the ranks share.
+    `batch_size` is the whole batch, which the ranks share. `hold_out=False` holds nothing out.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class TokenWindows:
         batch_size: int,
         *,
         seed: int = 0,
+        hold_out: bool = True,
         device: DeviceLike | None = None,
     ) -> None:
         op = "TokenWindows"
@@ -47,7 +49,7 @@ class TokenWindows:
             )
         self._tokens, self._seed = tokens, as_int(op, "seed", seed)
         self._context = as_count(op, "context", context, least=1)
-        self._batch = as_count(op, "batch_size", batch_size, least=1)
+        self._batch = as_batch_size(op, batch_size, self._context)
         self._device = usable_device(device)
         self._window = context + 1
         windows = len(tokens) // self._window
@@ -56,8 +58,8 @@ class TokenWindows:
                 f"the text is too short: it has {len(tokens)} tokens, and context {context} "
                 f"needs {2 * self._window}; give more text or a smaller context"
             )
-        held_out = min(max(windows // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
-        self._stripes = min(held_out, _STRIPES)
+        held_out = min(max(windows // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT) if hold_out else 0
+        self._stripes = min(held_out, _STRIPES) or 1
         self._stripe = len(tokens) // self._stripes
         self._held_out = held_out // self._stripes * self._stripes
         self._trained = self._stripe - held_out // self._stripes * self._window
@@ -68,15 +70,28 @@ class TokenWindows:
         return self._trained * self._stripes
 
     @property
+    def steps_per_epoch(self) -> float:
+        """The steps that visit each training window once. A batch may span two epochs."""
+        return self._windows_per_stripe * self._stripes / self._batch
+
+    @property
+    def _windows_per_stripe(self) -> int:
+        return max((self._trained - self._window) // self._context, 1)
+
+    @property
     def settings(self) -> dict[str, int]:
         """What decides the batches. A run resumes only with the same."""
         sizes = {"tokens": len(self._tokens), "context": self._context, "batch_size": self._batch}
-        return sizes | {"seed": self._seed}
+        return sizes | {"seed": self._seed} | ({} if self._held_out else {"held_out": 0})
 
     def batch(self, step: int) -> tuple[IntTensor, IntTensor]:
         """This rank's rows of a step's batch, each (rows, context). The first step is 1."""
         step = as_count("batch", "step", step, least=1)
         return shifted(self._training(step, own_rows()), self._device)
+
+    def target_counts(self, step: int) -> Array:
+        """The targets in each row of a step's whole batch, as a NumPy array."""
+        return np.full(self._batch, self._context)
 
     def validation(
         self, most: int = _MOST_HELD_OUT, batch_size: int | None = None
@@ -99,7 +114,7 @@ class TokenWindows:
 
     def _start_of(self, row: int) -> int:
         last_start = self._trained - self._window
-        per_stripe = max(last_start // self._context, 1)
+        per_stripe = self._windows_per_stripe
         per_epoch = per_stripe * self._stripes
         epoch, index = divmod(row, per_epoch)
         key = draw(self._seed, "epoch", epoch)
@@ -109,6 +124,16 @@ class TokenWindows:
 
     def _windows(self, starts: Iterable[int]) -> Array:
         return np.array([self._tokens[start : start + self._window] for start in starts], np.int64)
+
+
+def as_batch_size(op: str, batch_size: int, context: int) -> int:
+    batch_size = as_count(op, "batch_size", batch_size, least=1)
+    if batch_size * context > _LARGEST_BATCH:
+        raise ArgumentError(
+            f"a batch of {batch_size:,} rows of {context:,} tokens is too large: the most is "
+            f"{_LARGEST_BATCH:,} tokens"
+        )
+    return batch_size
 
 
 def own_rows() -> slice:

@@ -9,6 +9,7 @@ from gputensor.models.loading import from_scratch, load, register
 from gputensor.models.recomputation import TransformerBlock, blocks_of, recompute
 from gputensor.models.resnet import ResNet
 from gputensor.models.resnet_config import ResNetConfig
+from gputensor.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 __all__ = [
     "GPT2",
@@ -20,11 +21,13 @@ __all__ = [
     "LlamaConfig",
     "ResNet",
     "ResNetConfig",
+    "Tokenizer",
     "TransformerBlock",
     "attend",
     "blocks_of",
     "from_scratch",
     "load",
+    "load_tokenizer",
     "recompute",
     "register",
     "split_heads",

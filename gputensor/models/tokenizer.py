@@ -1,16 +1,14 @@
-"""Text to token ids and back, for the command line."""
+"""Text and conversations to token ids, and back."""
 
 import json
-import re
-import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, overload
 
-from gputensor.core.errors import FormatError
+from gputensor.core.errors import ArgumentError, FormatError, KindError
 from gputensor.io.transaction import replacing_files
 from gputensor.models import tokenizer_files
 from gputensor.models.config import token_ids
@@ -24,44 +22,137 @@ from gputensor.models.source import (
     read_json,
     read_text,
 )
+from gputensor.models.tokenizer_chat import MARK, ChatTemplate, Conversation, Messages, Span
+from gputensor.ops.checks import describe
 
-Messages: TypeAlias = Sequence[Mapping[str, str]]
-
-_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_TEMPLATE = "chat_template.jinja"
+_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE)
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# In transformers these shape the result. As a template's variables they would do nothing.
+_NOT_VARIABLES = (
+    *("chat_template", "continue_final_message", "max_length", "padding", "truncation"),
+    *("return_assistant_tokens_mask", "return_dict", "return_tensors"),
+)
 
 
 class Tokenizer(ABC):
-    """`eos_id` ends a text and `bos_id` starts one; either may be None."""
+    """Text to token ids and back. `load_tokenizer` gives a model's.
+
+    `eos_id` ends a text and `bos_id` starts one; either may be None. `start_ids` are what `encode`
+    puts before a text. `chat_template` is Jinja source or None, and may be assigned.
+    """
 
     vocab_size: int
     bos_id: int | None = None
     eos_id: int | None = None
+    start_ids: tuple[int, ...] = ()
     special_ids: frozenset[int] = frozenset()
+    chat_template: str | None = None
+
+    def __init__(self) -> None:
+        self._controls: dict[str, int] = {}
+        self._named_tokens: dict[str, str] = {}
+        self._templates: dict[str, str] = {}  # as the files have them, by name
+        self._compiled: dict[str, ChatTemplate] = {}
 
     @abstractmethod
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """With `add_special_tokens`, also what the model expects around a text, such as a start."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text, by default with what the model expects around it, such as a start."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of a list, array or tensor of ids."""
 
     @abstractmethod
+    def _encode_batch(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+        """Each text's ids, with none added, and the characters that each stands for."""
+
+    @abstractmethod
+    def _own_files(self) -> dict[str, bytes]: ...
+
     def files(self) -> dict[str, bytes]:
         """What `save` writes, by file name."""
+        if self.chat_template and self.chat_template != self._templates.get("default"):
+            return self._own_files() | {_TEMPLATE: self.chat_template.encode()}
+        return self._own_files()
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The prompt for the assistant's next turn. A message has a `role` and a `content`."""
-        raise FormatError("this model has no chat template; give it a plain prompt")
+    @overload
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        tokenize: Literal[True] = True,
+        **variables: Any,
+    ) -> list[int]: ...
+
+    @overload
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        tokenize: Literal[False],
+        **variables: Any,
+    ) -> str: ...
+
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> list[int] | str:
+        """The ids of a conversation, or with `tokenize=False` its text.
+
+        A message has a `role` and a `content`. `tools` are JSON schemas, and other keywords go to
+        the template. Text in a message that looks like a control token is encoded as text.
+        """
+        op = "apply_chat_template"
+        if not (isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)):
+            raise KindError(f"{op}: needs a list of messages, each a dict: {describe(messages)}")
+        if refused := [name for name in _NOT_VARIABLES if variables.get(name)]:
+            raise ArgumentError(f"{op}: has no {refused[0]}; it gives a list of ids, or the text")
+        template = self._template(bool(tools))
+        variables = template.as_text(variables | {"tools": tools})
+        text = template.render(template.messages(messages), add_generation_prompt, variables)
+        _utf8(text)
+        return self._encode_batch([text])[0][0] if tokenize else text.replace(MARK, "")
+
+    @property
+    def chat_end_id(self) -> int | None:
+        """The token that ends the assistant's turn: the chat template's, else `eos_id`."""
+        end = self._template(False).habits.last_end if self.chat_template else None
+        return self._controls[end] if end else self.eos_id
+
+    def _conversation(self, messages: Messages, variables: Mapping[str, Any]) -> Conversation:
+        return Conversation(self._template(bool(variables.get("tools"))), messages, variables)
+
+    def _template(self, with_tools: bool) -> ChatTemplate:
+        if not (source := self.chat_template):
+            raise FormatError(
+                "this model has no chat template; choose one that has, which is often named "
+                f"Instruct, or put a {_TEMPLATE} in its folder"
+            )
+        if with_tools and source == self._templates.get("default"):
+            source = self._templates.get("tool_use", source)
+        if source not in self._compiled:
+            self._compiled[source] = ChatTemplate(source, self._named_tokens, self._controls)
+        return self._compiled[source]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compiled": {}}  # Jinja's templates cannot be pickled
 
     def decode_stream(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `ids` add to the prompt, as they arrive, in whole characters."""
+        """The text that `ids` add to the prompt, as they arrive, in whole characters.
+
+        Special tokens are left out.
+        """
         # A token's text can depend on what precedes it, so the last piece is decoded with it.
         before, pending = list(prompt), []
         for id_ in ids:
@@ -74,7 +165,7 @@ class Tokenizer(ABC):
             yield piece
 
     def _added_text(self, before: list[int], ids: list[int]) -> str:
-        return self.decode(before + ids)[len(self.decode(before)) :]
+        return self.decode(before + ids, True)[len(self.decode(before, True)) :]
 
     def save(self, folder: Name) -> None:
         """Write the files that `load_tokenizer` and transformers read, replacing another's.
@@ -105,13 +196,19 @@ class ByteTokenizer(Tokenizer):
 
     vocab_size = 256
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(_utf8(text))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return bytes(ids).decode(errors="replace")
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        return bytes(_listed(ids)).decode(errors="replace")
 
-    def files(self) -> dict[str, bytes]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+        return [
+            (self.encode(text), [(n, n + 1) for n, c in enumerate(text) for _ in c.encode()])
+            for text in texts
+        ]
+
+    def _own_files(self) -> dict[str, bytes]:
         config = {"tokenizer_class": "PreTrainedTokenizerFast"}
         return {
             "tokenizer.json": json_text(_byte_level_definition()).encode(),
@@ -119,7 +216,14 @@ class ByteTokenizer(Tokenizer):
         }
 
 
+def _listed(ids: Iterable[int]) -> list[int]:
+    listed = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [listed] if isinstance(listed, int) else list(listed)
+
+
 def _utf8(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise KindError(f"encode: needs a string, not {describe(text)}")
     try:
         return text.encode()
     except UnicodeEncodeError as error:
@@ -146,6 +250,7 @@ class PretrainedTokenizer(Tokenizer):
     """A model's tokenizer.json, run by the `tokenizers` package."""
 
     def __init__(self, source: Source) -> None:
+        super().__init__()
         library = import_extra("tokenizers", f"the tokenizer of {source.name}")
         paths = {name: path for name in _FILES if (path := source.find(name))}
         self._files = {name: path.read_bytes() for name, path in paths.items()}
@@ -156,33 +261,68 @@ class PretrainedTokenizer(Tokenizer):
         # The file may hold the settings of whoever saved it, which would cut a corpus short.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._specials = {token.content: id_ for id_, token in added.items() if token.special}
-        self.special_ids = frozenset(self._specials.values())
 
-        config = read_json(paths.get("special_tokens_map.json"))
-        config |= read_json(paths.get("tokenizer_config.json"))
-        if template := paths.get("chat_template.jinja"):
+        config = read_json(paths.get("tokenizer_config.json"))
+        older = read_json(paths.get("special_tokens_map.json"))
+        # As in transformers, the older file counts unless the newer one lists the added tokens.
+        config = older | config if "added_tokens_decoder" in config else config | older
+        if template := paths.get(_TEMPLATE):
             config["chat_template"] = read_text(template)
         try:
-            self._configure(config, read_json(source.find("config.json")))
-        except (KeyError, TypeError):
+            self._configure(library, config, read_json(source.find("config.json")))
+        except (AttributeError, KeyError, TypeError, ValueError):
             raise FormatError(
                 f"the tokenizer_config.json of {source.name} has a malformed token or chat template"
             ) from None
 
-    def _configure(self, config: dict[str, Any], model_config: dict[str, Any]) -> None:
-        self._named_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (token := config.get(name))
+    def _configure(
+        self, library: Any, config: dict[str, Any], model_config: dict[str, Any]
+    ) -> None:
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+        named = {
+            name: token
+            for name, token in (config | (extra if isinstance(extra, dict) else {})).items()
+            if name.endswith("_token") and token and not isinstance(token, bool)
         }
+        self._named_tokens = {name: _content(token) for name, token in named.items()}
+        specials = [*named.values(), *(() if isinstance(extra, dict) else extra)]
+        self._add_tokens(library, config.get("added_tokens_decoder") or {}, specials)
+
+        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._controls = {token.content: id_ for id_, token in added.items() if token.special}
+        self.special_ids = frozenset(self._controls.values())
         self.bos_id = self._id_of("bos_token", model_config)
         self.eos_id = self._id_of("eos_token", model_config)
-        self._template = config.get("chat_template")
-        if isinstance(self._template, list):
-            self._template = {t["name"]: t["template"] for t in self._template}.get("default")
+        for name, id_ in (("bos_token", self.bos_id), ("eos_token", self.eos_id)):
+            if id_ in self.special_ids:
+                self._named_tokens.setdefault(name, added[id_].content)
+        sample = self._tokenizer.encode("a")
+        self.start_ids = tuple(sample.ids[: [*sample.special_tokens_mask, 0].index(0)])
+
+        templates = config.get("chat_template") or {}
+        if isinstance(templates, list):
+            templates = {t["name"]: t["template"] for t in templates}
+        self._templates = {"default": templates} if isinstance(templates, str) else templates
+        self.chat_template = self._templates.get("default")
+
+    def _add_tokens(self, library: Any, numbered: dict[str, Any], specials: list[Any]) -> None:
+        """Those that only tokenizer_config.json has, in the order that transformers has."""
+        tokens = {
+            token.content: {name: getattr(token, name) for name in _TOKEN_OPTIONS}
+            for token in self._tokenizer.get_added_tokens_decoder().values()
+        }
+        before = dict(tokens)
+        tokens |= {numbered[id_]["content"]: numbered[id_] for id_ in sorted(numbered, key=int)}
+        for token in specials:
+            new = token if isinstance(token, dict) else {}
+            tokens[_content(token)] = tokens.get(_content(token), new) | {"special": True}
+        changed = []
+        for content, token in tokens.items():
+            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
+            if options != before.get(content):
+                changed.append(library.AddedToken(content, **options))
+        self._tokenizer.add_tokens(changed)
 
     def _id_of(self, name: str, model_config: dict[str, Any]) -> int | None:
         """GPT-2's tokenizer files name no tokens; its config.json has their ids."""
@@ -191,84 +331,63 @@ class PretrainedTokenizer(Tokenizer):
             return id_
         return next(iter(token_ids(f"{name}_id", model_config.get(f"{name}_id"))), None)
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _utf8(text)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        text: str = self._tokenizer.decode(_listed(ids), skip_special_tokens=skip_special_tokens)
         return text
 
-    def files(self) -> dict[str, bytes]:
+    def _encode_batch(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        for n, text in enumerate(texts):
+            if MARK in text:
+                encodings[n] = self._unmarking.encode(text, add_special_tokens=False)
+        return [(encoding.ids, encoding.offsets) for encoding in encodings]
+
+    @cached_property
+    def _unmarking(self) -> Any:
+        """A copy that finds the control tokens first, and then removes the marks in the others."""
+        definition = json.loads(self._tokenizer.to_str())
+        unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
+        steps = [step for step in (unmark, definition["normalizer"]) if step]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return type(self._tokenizer).from_str(json.dumps(definition))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has another mark."""
+        return {name: v for name, v in super().__getstate__().items() if name != "_unmarking"}
+
+    def _own_files(self) -> dict[str, bytes]:
         return self._files
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        if not self._template:
-            return super().encode_chat(messages)
-        # Only the template may write special tokens. A message's look-alikes are broken up by a
-        # mark while it is rendered, and then encoded as the text that they are.
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        mark = uuid.uuid4().hex
-        marked = [
-            {**m, "content": special.sub(lambda s: s[0][0] + mark + s[0][1:], m["content"])}
-            for m in messages
-        ]
-        text = _render_chat(self._template, marked, self._named_tokens)
-        if mark not in text:
-            return self.encode(text)
-        ids: list[int] = []
-        self._tokenizer.encode_special_tokens = True
-        try:
-            for index, piece in enumerate(special.split(text)):
-                ids += (
-                    [self._specials[piece]] if index % 2 else self.encode(piece.replace(mark, ""))
-                )
-        finally:
-            self._tokenizer.encode_special_tokens = False
-        return ids
+
+def _content(token: Any) -> str:
+    content = token["content"] if isinstance(token, dict) else token
+    if not isinstance(content, str):
+        raise TypeError
+    return content
 
 
 def load_tokenizer(name_or_folder: Name) -> Tokenizer:
-    """The tokenizer that goes with a model. One that `ByteTokenizer` saved needs no extra."""
+    """The tokenizer of a model in a folder or on Hugging Face, from its tokenizer.json."""
     source = locate(name_or_folder)
     if not source.find("tokenizer.json") and is_from_timm(read_json(source.find("config.json"))):
         raise FormatError(f"{source.name} is an image model, and a language model is needed")
-    if read_json(source.get("tokenizer.json")) == _byte_level_definition():
+    if _is_plain_bytes(source):  # which needs no extra
         return ByteTokenizer()
     tokenizer = PretrainedTokenizer(source)
     source.check_unchanged()
     return tokenizer
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, this does not escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _render_chat(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-    """The conversation as the model expects it, up to where the assistant's answer starts."""
-    # A template comes with a model, and so runs in a sandbox.
-    sandbox = import_extra("jinja2.sandbox", "a chat template")
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+def _is_plain_bytes(source: Source) -> bool:
+    return (
+        read_json(source.get("tokenizer.json")) == _byte_level_definition()
+        and not source.find(_TEMPLATE)
+        and read_json(source.find("tokenizer_config.json")).keys() <= {"tokenizer_class"}
     )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    try:
-        text: str = environment.from_string(template).render(
-            messages=messages,
-            tools=None,
-            documents=None,
-            add_generation_prompt=True,
-            **special_tokens,
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise FormatError(f"the chat template failed: {' '.join(str(error).split())}") from None
-    return text

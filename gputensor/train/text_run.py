@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -235,7 +236,8 @@ def _digest_from_text(run: Run, files: Sequence[Path]) -> str | None:
     if all(file.is_file() for file in files):
         vocabulary = run.trainer.model.config.vocab_size
         with scratch_file() as file, suppress(FormatError):
-            again = write_tokens(files, file, tokenizer.encode, vocabulary, tokenizer.eos_id)
+            encode = partial(tokenizer.encode, add_special_tokens=False)  # as that release did
+            again = write_tokens(files, file, encode, vocabulary, tokenizer.eos_id)
             if again.digests == corpus.digests:
                 return digest_of(again.map(file))
     return None

@@ -4,8 +4,12 @@ import pytest
 import torch
 import transformers
 
+import gputensor as gt
+from gputensor.cli import generate as command
 from gputensor.models.source import json_text, read_json
 from tests.cli.commands import finish, refusal, start, succeed
+from tests.data.chats import tokenizer_in
+from tests.models import tiny
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +83,20 @@ def test_chat_prints_the_answer_alone():
 
 def test_a_prompt_may_start_with_a_dash(model):
     assert succeed("generate", "--model", model, "--max-new-tokens", 1, "--", "-hi")[:3] == "-hi"
+
+
+@pytest.mark.parametrize(
+    ("flags", "stop"), [(["hi"], 1), (["<s>hi"], 1), (["--chat", "hi"], 3)], ids=str
+)
+def test_a_prompt_starts_once_and_ends_at_what_training_teaches(tmp_path, monkeypatch, flags, stop):
+    tokenizer, calls = tokenizer_in(tmp_path, "trims"), []
+    config = gt.models.LlamaConfig(**tiny.LLAMA | {"vocab_size": 500, "eos_token_id": 9})
+    gt.models.Llama(config, device="cpu").save(tmp_path)
+
+    def continuation(model, prompt, *_, stop_ids, **__):
+        calls.append((prompt[0], prompt.count(0), stop_ids))
+        return tokenizer.encode("\x1b]0;x\x07\r", add_special_tokens=False)
+
+    monkeypatch.setattr(command, "continuation", continuation)
+    assert succeed("generate", "--model", tmp_path, *flags).endswith("␛]0;x␇␍\n")
+    assert calls == [(0, 1, (9, stop))]

@@ -63,7 +63,8 @@ def test_smollm2s_chat_prompt_is_that_of_transformers():
     theirs = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
         messages, add_generation_prompt=True
     )
-    assert load_tokenizer(SMOL).encode_chat(messages) == theirs["input_ids"]
+    ours = load_tokenizer(SMOL).apply_chat_template(messages, add_generation_prompt=True)
+    assert ours == theirs["input_ids"]
 
 
 def test_fine_tuning_distilgpt2_tracks_pytorch_and_transformers_loads_the_result(tmp_path):

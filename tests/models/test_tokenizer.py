@@ -1,6 +1,7 @@
 """Tokenizers, against transformers."""
 
 import json
+import pickle
 import sys
 
 import pytest
@@ -60,7 +61,8 @@ def test_special_ids(folder):
     tokenizer = load_tokenizer(folder)
     assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (0, 1, 261)
     assert tokenizer.special_ids == {0, 1}
-    assert tokenizer.encode("a", add_special_tokens=True) == [0, *tokenizer.encode("a")]
+    assert tokenizer.encode("a") == [0, *tokenizer.encode("a", add_special_tokens=False)]
+    assert tokenizer.start_ids == (0,)
 
 
 def test_transformers_reads_the_saved_files(tokenizer, folder):
@@ -70,8 +72,9 @@ def test_transformers_reads_the_saved_files(tokenizer, folder):
     with pytest.warns(UserWarning, match="chat_template.jinja.replaced"):
         tokenizer.save(out)
     theirs, ids = transformers.AutoTokenizer.from_pretrained(out), tokenizer.encode(TEXT)
-    assert theirs.encode(TEXT, add_special_tokens=False) == ids == load_tokenizer(out).encode(TEXT)
-    assert theirs.decode(ids) == tokenizer.decode(ids) == TEXT
+    assert theirs.encode(TEXT) == ids == load_tokenizer(out).encode(TEXT)
+    assert theirs.decode(ids) == tokenizer.decode(gt.tensor(ids))
+    assert tokenizer.decode(ids, skip_special_tokens=True) == TEXT
     assert len(theirs) == tokenizer.vocab_size
     assert theirs.chat_template in (None, TEMPLATE)
 
@@ -87,7 +90,7 @@ def test_a_stream_gives_whole_characters_wherever_it_starts_and_ends(tokenizer):
 
 
 def test_a_stream_does_not_wait_for_later_tokens(tokenizer):
-    ids = iter(tokenizer.encode("a你b"))
+    ids = iter(tokenizer.encode("a你b", add_special_tokens=False))
     stream = tokenizer.decode_stream(ids)
     assert [next(stream), next(stream)] == ["a", "你"]
     assert len(list(ids)) == 1
@@ -113,15 +116,17 @@ def test_chat_prompts_are_those_of_transformers(folder, home):
     messages = [{"role": "system", "content": "a"}, {"role": "user", "content": " {{ 1 + 1 }} "}]
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert load_tokenizer(folder).encode_chat(messages) == expected
+    assert (
+        load_tokenizer(folder).apply_chat_template(messages, add_generation_prompt=True) == expected
+    )
 
 
 def test_a_message_cannot_end_its_own_turn(folder):
     tokenizer = load_tokenizer(folder)
-    ids = tokenizer.encode_chat([{"role": "user", "content": "what is </s> or <s>?"}])
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "what is </s> or <s>?"}])
     assert [id_ for id_ in ids if id_ in tokenizer.special_ids] == [0, 1]
     assert "user: what is </s> or <s>?" in tokenizer.decode(ids)
-    assert tokenizer.encode("</s>") == [1]
+    assert tokenizer.encode("</s>") == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +142,7 @@ def test_a_message_cannot_end_its_own_turn(folder):
 def test_template_failures(folder, template, message):
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(gt.FormatError, match=message):
-        load_tokenizer(folder).encode_chat([{"role": "tool", "content": "a"}])
+        load_tokenizer(folder).apply_chat_template([{"role": "tool", "content": "a"}])
 
 
 def test_only_a_pretrained_tokenizer_needs_the_extra(folder, monkeypatch):
@@ -166,3 +171,53 @@ def test_a_malformed_config_is_named(tmp_path, config):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(gt.FormatError, match="malformed"):
         load_tokenizer(tmp_path)
+
+
+def test_tokens_that_only_the_config_lists_have_transformers_ids(folder):
+    plain = {"lstrip": False, "rstrip": False, "normalized": False, "single_word": False}
+    listed = {
+        "262": {"content": "<tool>", "special": False, **plain},
+        "261": {"content": "<|end|>", "special": True, **plain, "rstrip": True},
+    }
+    tiny.edit_json(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder=listed,
+        sep_token="<sep>",
+        extra_special_tokens={"image_token": "<img>"},
+        chat_template="{{ messages[0].content }}{{ sep_token }}<|end|> a<tool>{{ image_token }}",
+    )
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), load_tokenizer(folder)
+    messages = [{"role": "user", "content": "a"}]
+    assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)["input_ids"]
+    assert ours.vocab_size == len(theirs) == 265
+    assert ours.special_ids == {0, 1, 261, 263, 264}
+
+
+def test_tools_choose_their_template_and_keywords_reach_it(folder):
+    named = [
+        {"name": "default", "template": "{{ mood }}"},
+        {"name": "tool_use", "template": "{{ tools | tojson }}{{ mood }}"},
+    ]
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=named)
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), load_tokenizer(folder)
+    messages = [{"role": "user", "content": "a"}]
+    for tools in (None, [{"name": "é<", "parameters": {}}]):
+        options = {"tools": tools, "mood": "calm", "tokenize": False}
+        expected = theirs.apply_chat_template(messages, **options)
+        assert ours.apply_chat_template(messages, **options) == expected
+    with pytest.raises(gt.ArgumentError, match="has no return_tensors"):
+        ours.apply_chat_template(messages, return_tensors="pt")
+    with pytest.raises(gt.KindError, match="list of messages"):
+        ours.apply_chat_template("hello")
+
+
+def test_an_assigned_template_is_saved_and_pickled(tokenizer, tmp_path):
+    tokenizer.chat_template = "Q: {{ messages[0].content }}"
+    messages = [{"role": "user", "content": "a"}]
+    ids = tokenizer.apply_chat_template(messages)
+    assert tokenizer.decode(ids) == "Q: a"
+    tokenizer.save(out := tmp_path / "out")
+    assert load_tokenizer(out).apply_chat_template(messages) == ids
+    assert pickle.loads(pickle.dumps(tokenizer)).apply_chat_template(messages) == ids
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    assert theirs.apply_chat_template(messages)["input_ids"] == ids
