@@ -179,6 +179,7 @@ def preview(
     """
     paths, notes = find_files(files, exclude)
     sources, encoder = _opened("preview", paths, tokenizer, context, text_field, 0)
+    examples: Iterator[tuple[str, Example]]
     if _has_records(sources):
         examples = (example for source in sources for example in encoder.examples(source))
     else:

@@ -13,6 +13,7 @@ from gputensor.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 __all__ = [
     "GPT2",
+    "ByteTokenizer",
     "Config",
     "Context",
     "GPT2Config",

@@ -4,6 +4,7 @@ import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -127,8 +128,10 @@ class Tokenizer(ABC):
     @property
     def chat_end_id(self) -> int | None:
         """The token that ends the assistant's turn: the chat template's, else `eos_id`."""
-        end = self._template(False).habits.last_end if self.chat_template else None
-        return self._controls[end] if end else self.eos_id
+        with suppress(FormatError):  # there is no template, or it writes only prompts
+            if end := self._template(False).habits.last_end:
+                return self._controls[end]
+        return self.eos_id
 
     def _conversation(self, messages: Messages, variables: Mapping[str, Any]) -> Conversation:
         return Conversation(self._template(bool(variables.get("tools"))), messages, variables)

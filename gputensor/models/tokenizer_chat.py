@@ -210,7 +210,7 @@ class Conversation:
             ends = {habits.last_end, habits.next_control, self._template.named.get("eos_token")}
             if self._messages[turn].get("tool_calls"):  # which may have an end token of their own
                 called = self._before(turn + 1, False).rstrip()
-                ends.update(filter(called.endswith, control.findall(called)[-1:]))
+                ends.update(t for t in control.findall(called)[-1:] if called.endswith(t))
             for found in control.finditer(self.text, start):
                 if found[0] in ends:
                     return found.end()
