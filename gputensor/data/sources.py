@@ -121,6 +121,9 @@ class Source:
 
     def blocks(self) -> Iterator[str]:
         """The text, a block at a time."""
+        if self.kind in ("parquet", "tokens"):
+            what = "Parquet" if self.kind == "parquet" else "a shard of token ids"
+            self._refuse(f"{what}, not text", "read it with gt.data.prepare")
         blank = True
         for _, block in self._text(io.TextIOWrapper.read):
             blank = blank and block.isspace()

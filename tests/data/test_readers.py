@@ -149,6 +149,9 @@ def test_token_shards(prepared, name, contents):
     assert batches.batch(9)[0].tolist() == expected.batch(9)[0].tolist()
     with pytest.raises(gt.FormatError, match=r"gave token \d+, and the model has only 256"):
         prepared(name, contents)
+    if name != "-":
+        with pytest.raises(gt.FormatError, match="a shard of token ids, not text"):
+            gt.data.tokenize_files([name], BYTES.encode, 256)
 
 
 @pytest.mark.parametrize(
