@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -19,6 +19,7 @@ from gputensor.core.grad_mode import mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
 from gputensor.core.interrupts import uninterrupted
 from gputensor.core.primitives import Map, Primitive
+from gputensor.core.program import Program
 from gputensor.core.storage import Storage, storage_serials
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import tracing
@@ -143,7 +144,7 @@ class _Run:
             return
         if _updates.writing and outputs[0]._storage._serial < self.first_own_serial:
             return
-        what = primitive.program.steps if isinstance(primitive, Map) else primitive
+        what = _steps_of(primitive.program) if isinstance(primitive, Map) else primitive
         step = self._numbered((what, repr(scalars), *map(self._read, inputs)))
         for place, output in enumerate(outputs):
             storage = output._storage
@@ -173,6 +174,12 @@ class _Run:
         if cached and cached.version == storage._version:  # the first run filled a cache
             return cached.number
         return self._numbered(("older", serial))
+
+
+@lru_cache(maxsize=4096)
+def _steps_of(program: Program) -> str:
+    """Hashing the steps themselves is slow, and runs code that gt.compile cannot guard."""
+    return repr(program.steps)
 
 
 class _Contents(NamedTuple):

@@ -65,11 +65,13 @@ def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 # An option's annotation carries its test, and the words for what passes it.
 Count: TypeAlias = Annotated[int, is_count, "a positive int"]
 Depth: TypeAlias = Annotated[int, is_depth, "a positive int up to 4096"]
+Size: TypeAlias = Annotated[int, lambda n: type(n) is int and n >= 0, "an int, 0 or more"]
 OptionalCount: TypeAlias = Annotated[int | None, _optional(is_count), "a positive int or None"]
 Positive: TypeAlias = Annotated[float, is_positive, "a positive number"]
 OptionalPositive: TypeAlias = Annotated[
     float | None, _optional(is_positive), "a positive number or None"
 ]
+NotNegative: TypeAlias = Annotated[float, lambda x: is_number(x) and x >= 0, "0 or more"]
 Rate: TypeAlias = Annotated[float, lambda p: is_number(p) and 0 <= p <= 1, "from 0 to 1"]
 Flag: TypeAlias = Annotated[bool, lambda value: type(value) is bool, "true or false"]
 TokenId: TypeAlias = Annotated[int | None, _optional(lambda id_: type(id_) is int), "an int"]

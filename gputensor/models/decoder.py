@@ -2,7 +2,7 @@
 gated feed-forward layer. A family overrides the parts in which it differs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -36,7 +36,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 class DecoderConfig(Config):
     """The options that every `Decoder` has."""
 
-    _fixed = (
+    _fixed: ClassVar[tuple[tuple[str, tuple[Any, ...]], ...]] = (
         ("hidden_act", ("silu", "swish")),
         ("partial_rotary_factor", (1, None)),
         ("rope_interleaved", (False,)),
@@ -98,9 +98,9 @@ class DecoderConfig(Config):
     def _rotary_dim(self) -> int:
         return int(self._head_dim * self.partial_rotary_factor)
 
-    def _window(self, layer: int) -> int | None:
-        """How many keys a query of this layer sees, its own among them. None means all."""
-        return None
+    def _attention_options(self, layer: int) -> dict[str, Any]:
+        """The `window`, `scale` and `softcap` that this layer gives to `attend`, if any."""
+        return {}
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json that transformers reads."""
@@ -114,14 +114,27 @@ class DecoderConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerTypesConfig(DecoderConfig):
-    """Some layers have a sliding window: those that `layer_types` names, or else `_slides`."""
+class WindowConfig(DecoderConfig):
+    """A query sees `sliding_window` keys, its own among them; all of them if that is None."""
 
     sliding_window: OptionalCount = 4096
-    layer_types: Sequence[str] | None = None
     attention_dropout: Rate = 0.0
 
     use_sliding_window = True  # a field in some families
+
+    def _is_sliding(self, layer: int) -> bool:
+        return True
+
+    def _attention_options(self, layer: int) -> dict[str, Any]:
+        has_window = self.use_sliding_window and self._is_sliding(layer)
+        return {"window": self.sliding_window} if has_window else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerTypesConfig(WindowConfig):
+    """Only some layers have the window: those that `layer_types` names, or else `_slides`."""
+
+    layer_types: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,20 +155,20 @@ class LayerTypesConfig(DecoderConfig):
     def _slides(self, layer: int) -> bool:
         raise NotImplementedError
 
-    def _window(self, layer: int) -> int | None:
-        slides = self.layer_types[layer] == SLIDING if self.layer_types else self._slides(layer)
-        return self.sliding_window if slides and self.use_sliding_window else None
+    def _is_sliding(self, layer: int) -> bool:
+        return self.layer_types[layer] == SLIDING if self.layer_types else self._slides(layer)
 
 
 class Attention(nn.Module):
-    # The settings of `attend` that few families have. One attribute is quicker to guard than three.
-    options: Mapping[str, Any] = {}
+    window: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
 
     def __init__(self, config: Any, layer: int) -> None:
         self.layer, self.head_dim = layer, config._head_dim
         self.dropout_p = config.attention_dropout
-        if window := config._window(layer):
-            self.options = {"window": window}
+        for name, value in config._attention_options(layer).items():
+            setattr(self, name, value)
         heads = config.num_attention_heads, config._key_value_heads
         self.build(config, *(count * self.head_dim for count in heads))
 
@@ -173,10 +186,16 @@ class Attention(nn.Module):
 
     def forward(self, x: FloatTensor, rotation: Rotation | None, context: Context) -> FloatTensor:
         dropout_p = self.dropout_p if self.training else 0.0
-        query, key, value = self.heads(x, rotation)
-        return self.o_proj(
-            attend(query, key, value, context, self.layer, dropout_p, **self.options)
+        attended = attend(
+            *self.heads(x, rotation),
+            context,
+            self.layer,
+            dropout_p,
+            self.scale,
+            window=self.window,
+            softcap=self.softcap,
         )
+        return self.o_proj(attended)
 
 
 class NormedAttention(Attention):
@@ -209,7 +228,7 @@ class FeedForward(nn.Module):
 
 class Block(TransformerBlock):
     attention_class: ClassVar[type[Attention]] = Attention
-    mlp_class: ClassVar[Callable[[Any], nn.Module]] = FeedForward
+    mlp_class: ClassVar[type[Any]] = FeedForward
     norm_class: ClassVar[type[nn.RMSNorm]] = nn.RMSNorm
 
     def __init__(self, config: DecoderConfig, layer: int) -> None:
@@ -219,7 +238,7 @@ class Block(TransformerBlock):
         self.mlp = self.make_mlp(config, layer)
 
     def make_mlp(self, config: Any, layer: int) -> Any:
-        return type(self).mlp_class(config)
+        return self.mlp_class(config)
 
     def forward(self, x: FloatTensor, rotation: Rotation | None, context: Context) -> Any:
         x = x + self.self_attn(self.input_layernorm(x), rotation, context)
@@ -232,13 +251,13 @@ D = TypeVar("D", bound=DecoderConfig)
 class Decoder(LanguageModel[D]):
     derived_keys = r".*rotary_emb\.inv_freq"
 
-    _block_class: ClassVar[Callable[[Any, int], TransformerBlock]] = Block
+    _block_class: ClassVar[type[Any]] = Block
     _norm_class: ClassVar[type[nn.RMSNorm]] = nn.RMSNorm
 
     def build(self, config: D) -> None:
         self.max_positions = rotary.reach(config.rope_scaling, config.max_position_embeddings)
         self._switch_position = rotary.switch_position(config.rope_scaling)
-        width, block = config.hidden_size, type(self)._block_class
+        width, block = config.hidden_size, self._block_class
         self.embed_tokens = nn.Embedding(config.vocab_size, width, config.pad_token_id)
         self.layers = nn.ModuleList(block(config, n) for n in range(config.num_hidden_layers))
         self.norm = self._norm_class(width, config.rms_norm_eps)

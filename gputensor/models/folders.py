@@ -99,8 +99,7 @@ def _has_settings_of(layer: nn.Module, built: nn.Module) -> bool:
     return type(layer) is type(built) and all(
         getattr(layer, name, None) == value
         for name, value in vars(built).items()
-        if isinstance(value, int | float | tuple | dict)
-        and name not in (*_ONLY_FOR_TRAINING, "_roles")
+        if isinstance(value, int | float | tuple) and name not in _ONLY_FOR_TRAINING
     )
 
 

@@ -56,5 +56,5 @@ def _document_starts(begins: BoolTensor) -> IntTensor:
     marks = begins.cast(i32)
     documents = marks.cumsum(-1)
     own_index = marks * arange(length, dtype=i32, device=begins.device)
-    starts = zeros((rows, length + 1), dtype=i32, device=begins.device)
+    starts: IntTensor = zeros((rows, length + 1), dtype=i32, device=begins.device)
     return starts.scatter_add(documents, own_index, -1).gather(documents, -1)

@@ -39,6 +39,7 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 _HEAD = "lm_head.weight"
 _IGNORED = -100
+_LOGIT_SETTINGS = ("head_input_scale", "logit_softcap")
 # A wrapped output layer holds a few copies of its logits, so its chunks are smaller than usual.
 _WHOLE_LOGITS_BYTES, _CHUNK_BYTES = 512 * 2**20, 256 * 2**20
 _DEFAULT_RESETS = (nn.Linear.reset_parameters, nn.Embedding.reset_parameters)
@@ -54,7 +55,7 @@ class LanguageModel(nn.Module, Generic[C]):
     config: C
     max_positions: int
     lm_head: nn.Linear | None = None  # None where the embedding is also the output layer
-    logit_scale: float = 1.0  # multiplies the output layer's input
+    head_input_scale: float = 1.0  # multiplies the hidden states, for the output layer only
     logit_softcap: float | None = None  # logits become cap * tanh(logits / cap)
     _origin: Origin | None = None
     _switch_position: int | None = None  # see `rotary.switch_position`
@@ -235,7 +236,9 @@ class LanguageModel(nn.Module, Generic[C]):
         return hidden if ids.rank == 2 else hidden.squeeze(0)
 
     def _logits(self, hidden: FloatTensor) -> FloatTensor:
-        return self._capped_head(hidden if self.logit_scale == 1 else hidden * self.logit_scale)
+        return self._capped_head(
+            hidden if self.head_input_scale == 1 else hidden * self.head_input_scale
+        )
 
     def _capped_head(self, hidden: FloatTensor) -> FloatTensor:
         if self.lm_head is None:
@@ -247,8 +250,8 @@ class LanguageModel(nn.Module, Generic[C]):
     def _cross_entropy(
         self, hidden: FloatTensor, targets: IntTensor, reduction: Reduction
     ) -> FloatTensor:
-        if self.logit_scale != 1:
-            hidden = hidden * self.logit_scale
+        if self.head_input_scale != 1:
+            hidden = hidden * self.head_input_scale
         if self.lm_head is None:
             weight, bias = self.get_input_embeddings().weight, None
         elif type(self.lm_head) is nn.Linear:
@@ -281,7 +284,7 @@ class LanguageModel(nn.Module, Generic[C]):
         return losses.sum_all() if reduction == "sum" else losses
 
     def _check_ids(self, op: str, ids: IntTensor, packed: bool = False) -> None:
-        check_tensor(op, ids, Kind.INT, "ids")
+        _check_ints(op, ids, "ids")
         if ids.rank not in (1, 2) or 0 in ids.shape:
             raise ShapeError(
                 f"{op}: ids must have shape (batch, length) or (length,) and at least one token, "
@@ -402,11 +405,17 @@ class LanguageModel(nn.Module, Generic[C]):
         }
         configs = {"config.json": config, "generation_config.json": generation}
         changed = folders.changed_layers(self, plain)
+        changed += [n for n in _LOGIT_SETTINGS if getattr(self, n) != getattr(plain, n)]
         folders.write(folder, stored, configs, self.config, changed, level=3, origin=self._origin)
 
 
+def _check_ints(op: str, value: object, what: str) -> None:
+    if not isinstance(value, IntTensor):  # or each compiled call would guard all of the enum Kind
+        check_tensor(op, value, Kind.INT, what)
+
+
 def _check_targets(op: str, ids: IntTensor, targets: IntTensor) -> None:
-    check_tensor(op, targets, Kind.INT, "targets")
+    _check_ints(op, targets, "targets")
     if targets.shape != ids.shape:
         raise ShapeError(f"{op}: targets need the ids' shape {ids.shape}, not {targets.shape}")
 

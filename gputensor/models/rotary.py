@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gputensor.core.dtypes import AnyDType, f64, i32
 from gputensor.models.attention import Context
 from gputensor.models.config import is_number, is_positive, require, require_supported
@@ -147,7 +149,8 @@ def _in_long_document(positions: IntTensor, limit: float, context: Context) -> B
     if starts is None:
         return beyond.any(-1).unsqueeze(1)
     counts = (beyond if context.mask is None else beyond & context.mask).cast(i32)
-    return counts.zeros_like().scatter_add(starts, counts, -1).gather(starts, -1) > 0
+    totals: IntTensor = counts.zeros_like().scatter_add(starts, counts, -1)
+    return totals.gather(starts, -1) > 0
 
 
 def rotation(
@@ -186,7 +189,7 @@ def rotation(
         meta=positions.is_meta,
     )
     if kind == "longrope":
-        both = [scaling["long_factor"], scaling["short_factor"]]
+        both = np.array([scaling["long_factor"], scaling["short_factor"]], compute._numpy)
         long, short = frequencies / tensor(both, dtype=frequencies.dtype, device=device)
         is_long = _in_long_document(positions, scaling[ORIGINAL], context)
         frequencies = is_long[:, None, :, None].pick(long, short)

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import gputensor as gt
-from gputensor.models import language_model
+from gputensor.models import language_model, rotary
+from gputensor.models.inputs import positions_and_context
+from tests.compile_check import check_compiles, collecting_launches
 from tests.models import tiny
 from tests.models.tiny import IDS, assert_close
 
@@ -45,7 +47,7 @@ def test_padding_is_hidden(saved, tmp_path, family, positions, kind):
 @pytest.mark.parametrize("head", ["plain", "wrapped", "wrapped and large"])
 def test_log_probs_and_reductions(saved, tmp_path, monkeypatch, head):
     reference, model = saved("llama-untied-biased"), gt.models.load(tmp_path)
-    model.logit_scale, model.logit_softcap = 0.5, 1.5
+    model.head_input_scale, model.logit_softcap = 0.5, 1.5
     if head != "plain":
         model.lm_head = gt.nn.Sequential(model.lm_head)
     if "large" in head:
@@ -117,3 +119,16 @@ def test_the_row_of_a_pad_id_that_also_ends_text_trains(saved, tmp_path, file):
     assert not gradient().any()
     tiny.edit_json(tmp_path / file, eos_token_id=[4, 5])
     assert gradient().all()
+
+
+def test_documents_long_contexts_and_soft_caps_compile():
+    long = {"rope_type": "longrope", "short_factor": [1] * 32, "long_factor": [2] * 32}
+    ids, x = gt.zeros((2, 256), dtype=gt.i64), gt.zeros((2, 256, 64), dtype=gt.bf16)
+    weight = gt.zeros((512, 64), dtype=gt.bf16)
+    with collecting_launches("h100") as launches:
+        positions, context = positions_and_context("test", ids, ids, ids, 256)
+        for scaling in long, {"rope_type": "yarn", "factor": 4}:
+            scaling = rotary.checked_scaling(scaling, 256, 64)
+            rotary.rotation(positions, 64, 1e4, scaling, gt.bf16, context)
+        gt.nn.functional.linear_cross_entropy(x.requires_grad_(), weight, ids, softcap=30.0)
+    assert all(found.spill_bytes == 0 for _, found in check_compiles(launches, "h100"))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gputensor as gt
-from gputensor.nn.functional.transformer import scaled_dot_product_attention as attention
 from gputensor.ops.op import decomposed
 from tests.backends.cuda.planners.harness import place, random_array
 from tests.ops.nn.attention_reference import check_attention, leaf, qkv

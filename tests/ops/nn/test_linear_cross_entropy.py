@@ -254,3 +254,44 @@ def test_an_odd_vocabulary_keeps_wide_loads(gpu, dtype):
         assert (found.widest_load, found.widest_store, found.spill_bytes) == (16, 16, 0)
         if found.kernel.startswith("matmul"):
             assert found.matrix_instruction and found.loads_asynchronously
+
+
+def theirs_capped(x, weight, target, bias, *, softcap, **options):
+    return T.cross_entropy(
+        softcap * (T.linear(x, weight, bias) / softcap).tanh(), target, **options
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_soft_cap(device, small_chunks, reduction):
+    options = {"softcap": 0.7, "reduction": reduction}
+    compare(linear_cross_entropy, theirs_capped, *layer(device), **options)
+    with decomposed():
+        compare(linear_cross_entropy, theirs_capped, *layer(device), **options)
+
+
+def test_a_soft_cap_has_second_derivatives_and_must_be_positive():
+    x, weight, target, _ = layer(gt.Device("cpu"), (3,), 5, 4, f64)
+
+    def gradient(x):
+        return gt.grad(lambda x: linear_cross_entropy(x, weight, target, softcap=0.7))(x)
+
+    assert gt.gradcheck(gradient, x)
+    for cap in 0, -1.0, float("inf"), float("nan"):
+        with pytest.raises(gt.ArgumentError, match="softcap"):
+            linear_cross_entropy(x, weight, target, softcap=cap)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_frozen_weight_costs_no_gradient_and_a_cap_no_whole_logits(reduction, softcap):
+    rows, width, classes = 8192, 2304, 256000
+    with dry_run("h100") as report:
+        x = gt.zeros((rows, width), dtype=bf16, requires_grad=True)
+        weight, target = gt.zeros((classes, width), dtype=bf16), gt.zeros(rows, dtype=i64)
+        report.reset()
+        loss = linear_cross_entropy(x, weight, target, reduction=reduction, softcap=softcap)
+        loss.sum_all().backward()
+        matmul_flops = 2 * rows * width * classes
+        assert round(report.flops / matmul_flops) == (2 if reduction == "mean" else 3)
+        assert report.peak_bytes - 2 * weight.numel() < 2 * rows * classes / 3

@@ -1,0 +1,1 @@
+"""The families beside Llama and GPT-2. Importing one registers it."""
