@@ -90,6 +90,12 @@ def projections() -> None:
     gt.compile(lambda x: x.rms_norm(gain, 1e-6) @ weight.T)(x)
 
 
+def nf4() -> None:
+    for width, bias, dtype in (4096, False, gt.bf16), (64, True, gt.f16), (37, True, gt.f64):
+        layer = gt.nn.NF4Linear(gt.nn.Linear(width, width, bias, dtype=dtype))
+        layer(gt.zeros((1, width), dtype=dtype)), layer.dequantize()
+
+
 def specialized_matmul() -> None:
     """As if a measured table chose the warp-specialized kernel, which is never the default."""
     x = gt.zeros((8192, 4096), dtype=gt.bf16)
@@ -119,6 +125,7 @@ PATHS: dict[str, Callable[[], None]] = {
     "specialized-matmul": specialized_matmul,
     "projections": projections,
     "experts": experts,
+    "nf4": nf4,
     "indexing": indexing,
     "decoding": decoding,
     "training": training,

@@ -355,6 +355,49 @@ class CrossEntropyWithGradient(ClassLoss):
     """grad of each loss, x, labels -> losses and the gradient of x, which may be x itself."""
 
 
+# Weights in 4 bits: QLoRA's NormalFloat.
+#
+# A weight's elements, in row-major order, form blocks of `NF4_BLOCK`, the last one padded with
+# zeros. An element is levels[code] * its block's scale, multiplied in f32. All three parts are
+# contiguous i32, so that no cast of a model's Floats can round them:
+#
+# - codes (blocks, 8): element j of a word's eight is in its bits from 4j up
+# - scales (blocks,): the bits of an f32, which is the block's largest magnitude
+# - levels (16,): the bits of `NF4_LEVELS` as f32, for kernels to look up
+
+NF4_BLOCK, NF4_PER_WORD = 64, 8
+NF4_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+@dataclass(frozen=True)
+class QuantizeNF4(Primitive):
+    """weight, contiguous; levels -> codes, scales. Every backend has it.
+
+    A code is that of the level nearest to element * (1 / scale), and of two the lower.
+    """
+
+
+@dataclass(frozen=True)
+class DequantizeNF4(Primitive):
+    """codes, scales, levels -> the weight. Every backend has it.
+
+    The compiler never merges two of these, or a whole model would be held in 16 bits.
+    """
+
+
+@dataclass(frozen=True)
+class MatvecNF4(Primitive):
+    """x (rows, k), contiguous; codes, scales, levels, perhaps a bias -> x @ weight.T + bias.
+
+    k is a multiple of the block, and the weight is rounded to x's dtype, which is not f64.
+    """
+
+
 # A convolution and its two gradients. Each one's derivatives are the other two.
 #
 # All three come from one sum over n, k, c, p, q, r and s, in which k and c are of one group:

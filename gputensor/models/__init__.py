@@ -1,5 +1,6 @@
 """Models that load from, and save to, the layouts of Hugging Face's transformers and timm."""
 
+from gputensor.models.adapters import load_adapter, save_adapter
 from gputensor.models.attention import Context, attend, split_heads
 from gputensor.models.config import Config
 from gputensor.models.families.gemma2 import Gemma2, Gemma2Config
@@ -65,7 +66,9 @@ __all__ = [
     "from_scratch",
     "load",
     "load_tokenizer",
+    "load_adapter",
     "recompute",
     "register",
+    "save_adapter",
     "split_heads",
 ]

@@ -40,6 +40,7 @@ from gputensor.nn.losses import (
     SmoothL1Loss,
 )
 from gputensor.nn.module import Module
+from gputensor.nn.nf4 import NF4Linear, quantize_nf4
 from gputensor.nn.parameter import Parameter, meta_parameters
 from gputensor.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -87,6 +88,7 @@ __all__ = [
     "ModuleDict",
     "ModuleList",
     "NLLLoss",
+    "NF4Linear",
     "Parameter",
     "ParameterList",
     "RMSNorm",
@@ -106,4 +108,5 @@ __all__ = [
     "lora_state_dict",
     "merge_lora",
     "meta_parameters",
+    "quantize_nf4",
 ]

@@ -1,20 +1,41 @@
 """Low-rank adaptation: trains a small update to frozen Linear layers."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gputensor.core.dtypes import f64
-from gputensor.core.errors import ArgumentError, KindError, MetaTensorError
+from gputensor.core.dtypes import Kind, bf16, f16, f64
+from gputensor.core.errors import ArgumentError, FormatError, KindError, MetaTensorError
 from gputensor.nn import init
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
-from gputensor.ops.checks import as_count, as_scalar
-from gputensor.ops.pointwise.elementwise import upcast
+from gputensor.nn.nf4 import NF4Linear
+from gputensor.nn.parameter import meta_parameters, restore
+from gputensor.nn.targets import (
+    HEAD,
+    chosen_layers,
+    is_named,
+    layer_at,
+    refuse_tied,
+    replace_layer,
+    tied_layers,
+)
+from gputensor.ops.checks import as_count, as_scalar, check_tensor, describe
+from gputensor.ops.generator import Generator
+from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, upcast
+from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.tensors import FloatTensor, Tensor
+from gputensor.tensors.creation import tensor
+from gputensor.tensors.sampling import rand
 
 M = TypeVar("M", bound=Module)
+
+ADAPTABLE = Linear, NF4Linear
+_MERGED_AT_ONCE = 2**22  # elements, each of which takes several temporaries in f32
+# The gap between neighbouring values: above 1, and at its smallest.
+_GAPS = {bf16: (2.0**-7, 2.0**-133), f16: (2.0**-10, 2.0**-24)}
 
 
 class LoRALinear(Module):
@@ -24,22 +45,29 @@ class LoRALinear(Module):
     """
 
     def __init__(
-        self, base_layer: Linear, rank: int = 8, alpha: float | None = None, dropout: float = 0.0
+        self,
+        base_layer: Linear | NF4Linear,
+        rank: int = 8,
+        alpha: float | None = None,
+        dropout: float = 0.0,
     ) -> None:
         self.rank = as_count("LoRA", "rank", rank, 1)
         self.alpha = rank if alpha is None else as_scalar("LoRA: alpha", f64, alpha)
-        device, dtype = base_layer.weight.device, base_layer.weight.dtype
+        if not math.isfinite(self.alpha):
+            raise ArgumentError(f"LoRA: alpha must be finite, not {alpha}")
+        like = base_layer if isinstance(base_layer, NF4Linear) else base_layer.weight
         self.base_layer = base_layer
         self.dropout = Dropout(dropout)
-        self.lora_A = Linear(base_layer.in_features, rank, False, device, dtype)
-        self.lora_B = Linear(rank, base_layer.out_features, False, device, dtype)
+        self.lora_A = Linear(base_layer.in_features, rank, False, like.device, like.dtype)
+        self.lora_B = Linear(rank, base_layer.out_features, False, like.device, like.dtype)
         init.zeros_(self.lora_B.weight)
         self.train(base_layer.training)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
         # Scaling the narrow middle costs the least.
-        middle = self.lora_A(self.dropout(input)) * (self.alpha / self.rank)
-        return self.base_layer(input) + self.lora_B(middle)
+        update = self.lora_B(self.lora_A(self.dropout(input)) * (self.alpha / self.rank))
+        # The large product comes last, so that its epilogue adds, and can take an activation too.
+        return self.base_layer(input) + update
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}"
@@ -53,100 +81,179 @@ def add_lora(
     alpha: float | None = None,
     dropout: float = 0.0,
 ) -> M:
-    """Wrap Linear layers in `LoRALinear`, in place, and freeze all but the adapters.
+    """Wrap Linear and NF4Linear layers in `LoRALinear`, in place, and freeze all but the adapters.
 
-    A target is a layer's dotted name or the end of it, such as "q_proj". None means every Linear
-    whose weight is not tied. `alpha` defaults to `rank`.
+    A target is a layer's dotted name or the end of it, such as "q_proj". None means all but
+    `lm_head` and those whose weight is tied. `alpha` defaults to `rank`.
     """
-    if any(isinstance(module, LoRALinear) for module in model.modules()):
-        raise KindError("add_lora: the model already has adapters; call merge_lora first")
-    layers = {name: layer for name, layer in model._walk() if name and isinstance(layer, Linear)}
-    tied = _tied(model, layers)
-    chosen = [name for name in layers if name not in tied]
-    if targets is not None:
-        chosen = _matching(layers, [targets] if isinstance(targets, str) else list(targets))
-        _refuse_tied("add_lora", [name for name in chosen if name in tied])
-    if not chosen:
-        raise ArgumentError(f"add_lora: found no Linear layer to adapt in {type(model).__name__}")
-    wrappers = {name: LoRALinear(layers[name], rank, alpha, dropout) for name in chosen}
+    refuse_adapted("add_lora", model)
+    names = chosen_layers("add_lora", model, ADAPTABLE, targets)
+    layers: dict[str, Any] = {name: layer_at(model, name) for name in names}
+    wrappers = {name: LoRALinear(layer, rank, alpha, dropout) for name, layer in layers.items()}
     model.requires_grad_(False)
     for name, wrapper in wrappers.items():
-        _replace(model, name, wrapper)
+        replace_layer(model, name, wrapper)
     return model
 
 
 def merge_lora(model: M) -> M:
-    """Add each adapter's update to its layer's weight, and put the plain layer back, in place.
+    """Add each adapter's update to its layer's weight, and put a plain Linear back, in place.
 
-    The sum is rounded once. The parameters stay frozen until `requires_grad_()`.
+    A sum in bf16 or f16 is rounded stochastically, with a fixed seed, so that small updates
+    survive. The parameters stay frozen until `requires_grad_()`.
     """
-    wrappers = _wrappers("merge_lora", model)
+    wrappers = adapted_layers("merge_lora", model)
     if "" in wrappers:
         raise KindError("merge_lora: needs the module that holds the LoRALinear, to replace it")
     layers = {name: wrapper.base_layer for name, wrapper in wrappers.items()}
-    _refuse_tied("merge_lora", _tied(model, layers))
+    refuse_tied("merge_lora", tied_layers(model, layers))
     for name, wrapper in wrappers.items():
-        if any(parameter.is_meta for parameter in wrapper.parameters()):
+        if any(tensor.is_meta for tensor in wrapper.state_dict().values()):
             raise MetaTensorError(f"merge_lora: {name} has meta weights; load them first")
     for name, wrapper in wrappers.items():
-        weight, a, b = (
-            layer.weight.detach() for layer in (wrapper.base_layer, wrapper.lora_A, wrapper.lora_B)
-        )
-        update = upcast(b) @ upcast(a) * (wrapper.alpha / wrapper.rank)
-        weight.copy_((upcast(weight) + update).cast(weight.dtype))
-        _replace(model, name, wrapper.base_layer)
+        layer, weight = wrapper.base_layer, _merged_weight(wrapper)
+        if isinstance(layer, NF4Linear):
+            layer = _plain_layer(layer, weight)
+        else:
+            layer.weight.detach().copy_(weight)
+        replace_layer(model, name, layer)
     return model
 
 
+def merged_state(model: Module) -> dict[str, Tensor]:
+    """The state dict of the plain model that computes the same: no adapters and no 4-bit layers.
+
+    The weights that this makes go to the host, so the device holds one more layer at most.
+    """
+    state = model.state_dict()
+    for name, layer in model._walk():
+        if isinstance(layer, LoRALinear | NF4Linear) and not is_named(name, "base_layer"):
+            base = layer.base_layer if isinstance(layer, LoRALinear) else layer
+            for own in layer.state_dict():
+                del state[f"{name}.{own}"]
+            weight = _merged_weight(layer) if isinstance(layer, LoRALinear) else layer.dequantize()
+            state[f"{name}.weight"] = weight.cpu()
+            del weight
+            if base.bias is not None:
+                state[f"{name}.bias"] = base.bias.detach()
+    return state
+
+
+def plain_form(layer: Module) -> Module:
+    """The layer that `merged_state` describes in this one's place, for its type and settings."""
+    layer = layer.base_layer if isinstance(layer, LoRALinear) else layer
+    return _plain_layer(layer, None) if isinstance(layer, NF4Linear) else layer
+
+
+def _plain_layer(layer: NF4Linear, weight: FloatTensor | None) -> Linear:
+    with meta_parameters():
+        plain = Linear(layer.in_features, layer.out_features, False, layer.device, layer.dtype)
+    if weight is not None:
+        plain.weight = restore(weight, False)
+    plain.bias = layer.bias
+    return plain.train(layer.training)
+
+
+def _merged_weight(wrapper: LoRALinear) -> FloatTensor:
+    base, generator = wrapper.base_layer, Generator(0)
+    weight = base.dequantize() if isinstance(base, NF4Linear) else base.weight.detach().copy()
+    a, b = (upcast(layer.weight.detach()) for layer in (wrapper.lora_A, wrapper.lora_B))
+    step = max(_MERGED_AT_ONCE // max(base.in_features, 1), 1)
+    for start in range(0, base.out_features, step):
+        rows = weight[start : start + step]
+        exact = upcast(rows) + b[start : start + step] @ a * (wrapper.alpha / wrapper.rank)
+        rows.copy_(_rounded(exact, rows, generator) if rows.dtype in _GAPS else exact)
+    return weight
+
+
+def _rounded(exact: FloatTensor, like: FloatTensor, generator: Generator) -> FloatTensor:
+    """One of the two neighbouring halves, each with the chance that makes the mean exact.
+
+    A weight is a half already, so the nearest is that weight again for any update under half a
+    gap, which most of a short tune's are. That would undo the tune, and not just add noise.
+    """
+    near = exact.cast_float(like.dtype)
+    far = apply(_other_neighbour, exact, near, *_GAPS[like.dtype], dtype=like.dtype)
+    draws = rand(exact.shape, dtype=exact.dtype, device=exact.device, generator=generator)
+    return apply(_by_chance, exact, near, far, draws, dtype=like.dtype)
+
+
+def _other_neighbour(exact: Expr, near: Expr, gap_above_one: Expr, least_gap: Expr) -> Expr:
+    # From 5/8 to 5/4 of the gap on either side of any value, so it rounds to one gap.
+    step = functions.maximum(functions.abs_(near) * gap_above_one * 0.625, least_gap)
+    return pick(exact < near, near - step, near + step)
+
+
+def _by_chance(exact: Expr, near: Expr, far: Expr, draw: Expr) -> Expr:
+    return pick(draw * functions.abs_(far - near) < functions.abs_(exact - near), far, near)
+
+
 def lora_state_dict(model: Module) -> dict[str, Tensor]:
-    """The adapters' part of `state_dict`. It does not hold `alpha`."""
-    return {name: weight.detach() for name, weight in _adapters("lora_state_dict", model).items()}
+    """The adapters' part of `state_dict`, and a copy of each one's alpha as `NAME.alpha`."""
+    wrappers = adapted_layers("lora_state_dict", model)
+    state = {name: weight.detach() for name, weight in adapter_weights(wrappers).items()}
+    for name, wrapper in wrappers.items():
+        state[_key(name, "alpha")] = tensor(float(wrapper.alpha), dtype=f64, device="cpu")
+    return state
 
 
 def load_lora_state_dict(model: Module, state_dict: Mapping[str, Tensor]) -> None:
-    """Fill every adapter, with the checks of `load_state_dict`. Call `add_lora` first."""
+    """Fill every adapter, with the checks of `load_state_dict`. Call `add_lora` first.
+
+    A saved alpha replaces the one that `add_lora` was given.
+    """
     op = "load_lora_state_dict"
-    load_into(op, _adapters(op, model), state_dict, strict=True, unsaved={})
+    wrappers = adapted_layers(op, model)
+    if not isinstance(state_dict, Mapping):
+        raise KindError(f"{op}: needs a dict of tensors, not {describe(state_dict)}")
+    state = dict(state_dict)
+    keys = {name: key for name in wrappers if (key := _key(name, "alpha")) in state}
+    alphas = {name: _as_alpha(op, key, state.pop(key)) for name, key in keys.items()}
+    heads = {} if alphas else _heads_adapted_in(state, model, next(iter(wrappers.values())))
+    load_into(op, adapter_weights(wrappers | heads), state, strict=True, unsaved={})
+    for name, alpha in alphas.items():
+        wrappers[name].alpha = alpha
+    for name, head in heads.items():
+        replace_layer(model, name, head)
 
 
-def _wrappers(op: str, model: Module) -> dict[str, LoRALinear]:
+def _as_alpha(op: str, key: str, value: Tensor) -> float:
+    check_tensor(op, value, what=key)
+    if value.shape or value.dtype.kind is Kind.BOOL or not math.isfinite(value.item()):
+        raise FormatError(f"{op}: {key} must be one finite number, not {describe(value)}")
+    return float(value.item())
+
+
+def _heads_adapted_in(
+    state: Mapping[str, Tensor], model: Module, like: LoRALinear
+) -> dict[str, LoRALinear]:
+    """The first release's files have no alpha, and its default targets included the head."""
+    return {
+        name: LoRALinear(layer, like.rank, like.alpha, like.dropout.p)
+        for name, layer in model._walk()
+        if is_named(name, HEAD) and isinstance(layer, Linear) and f"{name}.lora_A.weight" in state
+    }
+
+
+def refuse_adapted(op: str, model: Module) -> None:
+    if any(isinstance(module, LoRALinear) for module in model.modules()):
+        raise KindError(f"{op}: the model already has adapters; call merge_lora first")
+
+
+def adapted_layers(op: str, model: Module) -> dict[str, LoRALinear]:
     found = {name: module for name, module in model._walk() if isinstance(module, LoRALinear)}
     if not found:
         raise KindError(f"{op}: the model has no adapters; call add_lora first")
     return found
 
 
-def _adapters(op: str, model: Module) -> dict[str, Tensor]:
+def adapter_weights(wrappers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
     return {
-        f"{name}.{part}.weight".lstrip("."): getattr(wrapper, part).weight
-        for name, wrapper in _wrappers(op, model).items()
+        _key(name, f"{part}.weight"): getattr(wrapper, part).weight
+        for name, wrapper in wrappers.items()
         for part in ("lora_A", "lora_B")
     }
 
 
-def _matching(layers: Mapping[str, Linear], targets: list[str]) -> list[str]:
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise ArgumentError(
-                f"add_lora: no Linear layer is named {target!r}; there are: {endings}"
-            )
-    return [name for name in layers if any(f".{name}".endswith(f".{end}") for end in targets)]
-
-
-def _tied(model: Module, layers: Mapping[str, Linear]) -> list[str]:
-    uses = Counter(parameter for _, parameter in model._tensors("parameter"))
-    return [name for name, layer in layers.items() if uses[layer.weight] > 1]
-
-
-def _refuse_tied(op: str, names: list[str]) -> None:
-    if names:
-        raise KindError(
-            f"{op}: the weight of {names[0]} is tied, so merging would change its other uses too; "
-            "leave that layer out, or give it nn.Parameter(weight.copy())"
-        )
-
-
-def _replace(model: Module, name: str, module: Module) -> None:
-    parent, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(parent), attribute, module)
+def _key(layer: str, name: str) -> str:
+    return f"{layer}.{name}".lstrip(".")

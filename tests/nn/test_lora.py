@@ -5,6 +5,7 @@ import pytest
 
 import gputensor as gt
 from gputensor import nn
+from gputensor.nn import lora
 
 
 def network():
@@ -15,8 +16,17 @@ def network():
     return model
 
 
+def adapters(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def with_a_head():
+    gt.manual_seed(0)
+    return nn.Sequential({"up": nn.Linear(4, 6), "lm_head": nn.Linear(6, 5)})
+
+
 def trained(model):
-    for weight in nn.lora_state_dict(model).values():
+    for weight in adapters(model):
         nn.init.normal_(weight)
     return model
 
@@ -29,14 +39,14 @@ def test_adapters_start_as_no_change_and_alone_get_gradients():
     grads = out.sum().backward()
     names = [name for name, parameter in model.named_parameters() if parameter in grads]
     assert names == ["block.up.lora_A.weight", "block.up.lora_B.weight"]
-    assert names == list(nn.lora_state_dict(model))
+    assert [*names, "block.up.alpha"] == list(nn.lora_state_dict(model))
 
 
 def test_the_formula_and_the_merge(device):
     model = nn.Sequential(nn.Linear(4, 6))
     layer = model[0]
     trained(nn.add_lora(model, rank=2, alpha=6))
-    a, b = (weight.numpy().astype("f8") for weight in nn.lora_state_dict(model).values())
+    a, b = (weight.numpy().astype("f8") for weight in adapters(model))
     x = gt.randn((3, 4))
     expected = x.numpy() @ (layer.weight.numpy() + 3 * b @ a).T + layer.bias.numpy()
     np.testing.assert_allclose(model(x).numpy(), expected, atol=1e-4)
@@ -44,18 +54,91 @@ def test_the_formula_and_the_merge(device):
     np.testing.assert_allclose(model(x).numpy(), expected, atol=1e-4)
 
 
-def test_a_bf16_merge_rounds_once():
-    model = trained(nn.add_lora(network().to(gt.bf16), "block.up", rank=3, alpha=1))
-    a, b = (weight.numpy().astype("f8") for weight in nn.lora_state_dict(model).values())
-    exact = model.block.up.base_layer.weight.numpy().astype("f8") + b @ a / 3
-    merged = nn.merge_lora(model).block.up.weight
-    assert merged.tolist() == gt.tensor(exact, dtype=gt.bf16).tolist()
+def exact_update(layer):
+    a, b = (part.weight.numpy().astype("f8") for part in (layer.lora_A, layer.lora_B))
+    return b @ a * layer.alpha / layer.rank
+
+
+@pytest.mark.parametrize("dtype", [gt.bf16, gt.f16])
+@pytest.mark.parametrize("size", [1, 1e-3, 1e-6])
+def test_a_merge_of_halves_takes_a_neighbour_of_the_exact_sum(device, dtype, size):
+    model = nn.Sequential(nn.Linear(32, 16, dtype=dtype))
+    powers = 2.0 ** np.arange(-30, 2)
+    model[0].weight.detach()[:3] = gt.tensor(np.stack([powers, -powers, 0 * powers]), dtype=dtype)
+    trained(nn.add_lora(model, rank=3, alpha=size))
+    exact = model[0].base_layer.weight.numpy().astype("f8") + exact_update(model[0])
+    merged = nn.merge_lora(model)[0].weight.numpy()
+    every = np.arange(0x7C00, dtype="u2").view(merged.dtype).astype("f8")
+    every = np.concatenate([-every[:0:-1], every])
+    slack = 1e-6 * size  # the sum is made in f32
+    below = every[np.searchsorted(every, exact - slack, "right") - 1]
+    above = every[np.searchsorted(every, exact + slack)]
+    assert ((below <= merged.astype("f8")) & (merged.astype("f8") <= above)).all()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_bf16_merge_keeps_an_update_that_is_under_half_a_gap(quantized, monkeypatch):
+    monkeypatch.setattr(lora, "_MERGED_AT_ONCE", 512 * 100)
+    gt.manual_seed(0)
+    model = nn.Sequential(nn.Linear(512, 512, False, dtype=gt.bf16))
+    nn.init.uniform_(model[0].weight, 1, 2)
+    before = (nn.quantize_nf4(model)[0].dequantize() if quantized else model[0].weight).numpy()
+    update = exact_update(trained(nn.add_lora(model, rank=4, alpha=8e-4))[0])
+    assert np.abs(update).max() < 2**-8
+    saved = lora.merged_state(model)["0.weight"]
+    assert nn.merge_lora(model)[0].weight.to_bytes() == saved.to_bytes()
+    kept = saved.numpy().astype("f8") - before.astype("f8")
+    assert np.sum(kept * update) / np.sum(update**2) == pytest.approx(1, abs=0.03)
+
+
+def test_a_merge_of_no_update_changes_no_bit():
+    model = network().to(gt.bf16)
+    before = model.block.up.weight.to_bytes()
+    assert nn.merge_lora(nn.add_lora(model)).block.up.weight.to_bytes() == before
+
+
+def test_merging_for_a_save_holds_one_layer_more_on_the_device(kernel_device):
+    peaks = []
+    for count in 1, 3:
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(count)))
+        nn.add_lora(nn.quantize_nf4(model), rank=1)
+        kernel_device._memory.peak = held = gt.memory_stats().allocated_bytes
+        state = lora.merged_state(model)
+        peaks.append(gt.memory_stats().peak_bytes - held)
+        assert state.keys() == {f"{n}.{part}" for n in range(count) for part in ("weight", "bias")}
+        del state
+    assert peaks[0] == peaks[1] > 0
+
+
+def test_alpha_travels_in_the_file(tmp_path):
+    model, ids = trained(nn.add_lora(network(), rank=2, alpha=32)), gt.tensor([1, 2])
+    gt.save(tmp_path / "a.safetensors", nn.lora_state_dict(model))
+    other, state = nn.add_lora(network(), rank=2), gt.load(tmp_path / "a.safetensors")
+    run = gt.compile(other)
+    assert [run(ids).tolist() for _ in range(3)][-1] != model(ids).tolist()
+    nn.load_lora_state_dict(other, state)
+    np.testing.assert_allclose(run(ids).numpy(), model(ids).numpy(), rtol=1e-5)
+    with pytest.raises(gt.FormatError, match=r"up\.alpha must be one finite number"):
+        nn.load_lora_state_dict(other, state | {"block.up.alpha": gt.tensor(float("nan"))})
+
+
+def test_the_head_is_adapted_only_by_name():
+    assert type(nn.add_lora(with_a_head()).lm_head) is nn.Linear
+    assert type(nn.add_lora(with_a_head(), "lm_head").lm_head) is nn.LoRALinear
+
+
+def test_the_first_releases_files_load_though_they_have_a_head_and_no_alpha():
+    model, x = trained(nn.add_lora(with_a_head(), ["up", "lm_head"], alpha=3)), gt.randn((2, 4))
+    released = {name: x for name, x in model.state_dict().items() if "lora_" in name}
+    other = nn.add_lora(with_a_head(), alpha=3)
+    nn.load_lora_state_dict(other, released)
+    assert other(x).tolist() == model(x).tolist()
 
 
 def test_an_adapter_is_saved_and_loaded_alone():
     model, ids = trained(nn.add_lora(network(), rank=2)), gt.tensor([1, 2])
     state = copy.deepcopy(nn.lora_state_dict(model))
-    assert len(state) == 4 and type(model.head) is nn.Linear
+    assert len(state) == 6 and type(model.head) is nn.Linear
     other = nn.add_lora(network(), rank=2)
     nn.load_lora_state_dict(other, state)
     assert other(ids).tolist() == model(ids).tolist()

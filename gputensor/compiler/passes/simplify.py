@@ -9,7 +9,7 @@ from gputensor.compiler.passes.chains import as_call, as_fusible, trimmed
 from gputensor.compiler.segments import is_collective
 from gputensor.core.calls import BufferView, Call
 from gputensor.core.layout import Layout, may_overlap, span
-from gputensor.core.primitives import MapEach
+from gputensor.core.primitives import DequantizeNF4, MapEach
 
 
 def are_independent(call: Call, others: Iterable[Call]) -> bool:
@@ -102,7 +102,8 @@ def without_repeated_work(
         if number in fresh_starts:
             earlier.clear()
         inputs = tuple(r._replace(buffer=renamed.get(r.buffer, r.buffer)) for r in call.inputs)
-        if all(ref.buffer in replaceable for ref in call.outputs) and not is_collective(call):
+        must_repeat = is_collective(call) or isinstance(call.primitive, DequantizeNF4)
+        if all(ref.buffer in replaceable for ref in call.outputs) and not must_repeat:
             read = tuple((ref, versions[ref.buffer]) for ref in inputs)
             forms = tuple((ref.dtype, ref.layout) for ref in call.outputs)
             key = call.primitive, read, repr(call.scalars), forms
