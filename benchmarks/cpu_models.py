@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as torch_functional
-import transformers
 
 import gputensor as gt
 from benchmarks.timing import Workload
@@ -55,6 +54,8 @@ def smollm2_decoding(*, new_tokens: int = 32, name: str = SMOLLM2) -> Workload:
 
 def _peer_of(model: Any) -> Any:
     """transformers' Llama with a copy of the weights."""
+    import transformers  # here, so that the other suites run without it
+
     peer = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(model.config.to_dict()))
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
 import gputensor as gt
 from benchmarks import reference_step, torch_gpt2
@@ -26,7 +25,7 @@ SMOLLM2 = LlamaConfig(
     num_key_value_heads=3,
     tie_word_embeddings=True,
 )
-_TINY_LLAMA = LlamaConfig(
+TINY_LLAMA = LlamaConfig(
     vocab_size=32,
     hidden_size=16,
     intermediate_size=16,
@@ -78,11 +77,11 @@ def reference_training(device: str, mode: str | None, dropout: float = 0.0) -> t
     # The two draw other dropout masks, which move a token's loss by less than the logits' spread.
     spread = model.config.initializer_range * math.sqrt(model.config.n_embd)
     noise = 5 * spread / math.sqrt(batch[0].numel()) if dropout else 0
-    _check_falls_alike(our_losses, their_losses, noise)
+    check_falls_alike(our_losses, their_losses, noise)
     return Workload(ours, theirs), f"{backend} attention (one layer: {times}{failed})"
 
 
-def _check_falls_alike(ours: list[float], theirs: list[float], noise: float) -> None:
+def check_falls_alike(ours: list[float], theirs: list[float], noise: float = 0) -> None:
     """How far the loss falls shows the gradients and the updates."""
     starts_alike = math.isclose(ours[0], theirs[0], rel_tol=5e-3, abs_tol=noise)
     falls = (losses[0] - losses[-1] for losses in (ours, theirs))
@@ -92,7 +91,9 @@ def _check_falls_alike(ours: list[float], theirs: list[float], noise: float) -> 
 
 def decoding(device: str) -> Workload:
     """Greedy `generate` at batch 1. In bf16 the choices may part, so logits are compared."""
-    config, count = (_TINY_LLAMA, 4) if device == "emulated" else (SMOLLM2, NEW_TOKENS)
+    import transformers  # here, so that the other cases run without it
+
+    config, count = (TINY_LLAMA, 4) if device == "emulated" else (SMOLLM2, NEW_TOKENS)
     model = Llama(config, dtype=gt.bf16, device=device).eval()
     prompt = gt.randint(0, config.vocab_size, (1, 8), device=device)
     their_prompt = to_torch(prompt, device)

@@ -16,7 +16,7 @@ from gputensor.backends.cuda.driver import find_driver
 from gputensor.io.atomic import write_text
 from gputensor.markup.units import size_text, time_text
 
-_PACKAGES = ("numpy", "torch", "transformers", "triton", "cupy-cuda12x", "cupy-cuda13x")
+_PACKAGES = ("numpy", "torch", "transformers", "peft", "triton", "cupy-cuda12x", "cupy-cuda13x")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Result:
 
     name: str
     ours: float
-    peer: float
+    peer: float | None  # None where it could not run, and `peer_name` says why
     peer_name: str = "PyTorch"
     limit: float | None = None
     unit: str = "s"
@@ -42,12 +42,12 @@ class Result:
     part_of: Mean | None = None
 
     @property
-    def ratio(self) -> float:
-        return self.ours / self.peer
+    def ratio(self) -> float | None:
+        return None if self.peer is None else self.ours / self.peer
 
     @property
     def met(self) -> bool | None:
-        return None if self.limit is None else self.ratio <= self.limit
+        return None if self.limit is None or self.ratio is None else self.ratio <= self.limit
 
 
 # Builds some work, checks it, and gives its figures.
@@ -97,7 +97,7 @@ class Report:
         axes = figure.subplots()
         colours = {True: "tab:green", False: "tab:red", None: "tab:gray"}
         for place, (_, each) in enumerate(rows):
-            axes.barh(place, each.ratio - 1, left=1, color=colours[each.met])
+            axes.barh(place, (each.ratio or 1) - 1, left=1, color=colours[each.met])
             if each.limit:
                 axes.plot(each.limit, place, "k|", markersize=12)
         labels = [f"{suite}: {each.name} / {each.peer_name}" for suite, each in rows]
@@ -129,8 +129,8 @@ def table_row(result: Result) -> str:
     cells = [
         result.name,
         shown(result.ours),
-        f"{shown(result.peer)}, {result.peer_name}",
-        f"{result.ratio:.2f}",
+        result.peer_name if result.peer is None else f"{shown(result.peer)}, {result.peer_name}",
+        "" if result.ratio is None else f"{result.ratio:.2f}",
         f"{result.limit:.3g}" if result.limit else "",
         "; ".join(filter(None, [verdict, result.note])),
     ]

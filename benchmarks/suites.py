@@ -6,6 +6,7 @@ from functools import partial
 import gputensor as gt
 from benchmarks import (
     cpu_models,
+    gpu_lora,
     gpu_models,
     grouped_ops,
     growth,
@@ -120,6 +121,7 @@ def gpu_training(device: str) -> dict[str, Case]:
     return {
         **{name: partial(reference, name, *step) for name, step in steps.items()},
         **{name: partial(_whole, name, device, *model) for name, model in others.items()},
+        gpu_lora.NAME: partial(gpu_lora.results, device),
     }
 
 

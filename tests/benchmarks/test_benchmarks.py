@@ -32,7 +32,7 @@ def run_benchmarks(folder, *arguments):
     return json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.parametrize(("suite", "count"), [("gpu-ops", 40), ("gpu-models", 6)])
+@pytest.mark.parametrize(("suite", "count"), [("gpu-ops", 40), ("gpu-models", 8)])
 def test_the_gpus_cases_agree_with_pytorch_on_the_emulator_and_give_no_times(
     tmp_path, suite, count
 ):
@@ -109,7 +109,7 @@ def test_the_peer_takes_its_fastest_attention_that_works_and_names_it(monkeypatc
 @pytest.mark.parametrize("ours", [[11.2, 10.8], [11.0, 10.7], [11.0, float("nan")]])
 def test_a_step_whose_loss_starts_or_falls_otherwise_is_not_timed(ours):
     with pytest.raises(ArithmeticError, match="our losses are"):
-        gpu_models._check_falls_alike(ours, [11.0, 10.6], noise=0.02)
+        gpu_models.check_falls_alike(ours, [11.0, 10.6], noise=0.02)
 
 
 @pytest.mark.parametrize(

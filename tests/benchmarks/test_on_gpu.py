@@ -180,7 +180,7 @@ def test_stages_overlap_as_far_as_the_gpus_memory_allows(tmp_path):
     assert [names for names in together if "b" in names] == ["b"]
 
 
-def test_the_three_commands_run_every_stage_and_model_once():
+def test_the_commands_run_every_stage_and_model_once():
     jobs = on_gpu.stages(Path(), smoke=False)
     assert sorted(on_gpu.expanded(["all"])) == sorted(job.name for job in jobs)
     assert set(on_gpu.expanded(["doctor", "tests", "sanitizer", "ops", "models", "tune"])) < {
