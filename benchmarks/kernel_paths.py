@@ -93,7 +93,8 @@ def projections() -> None:
 def nf4() -> None:
     for width, bias, dtype in (4096, False, gt.bf16), (64, True, gt.f16), (37, True, gt.f64):
         layer = gt.nn.NF4Linear(gt.nn.Linear(width, width, bias, dtype=dtype))
-        layer(gt.zeros((1, width), dtype=dtype)), layer.dequantize()
+        x = gt.zeros((1, width), dtype=dtype)
+        layer(x), gt.nn.LoRALinear(layer)(x), layer.dequantize()
 
 
 def specialized_matmul() -> None:

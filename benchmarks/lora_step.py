@@ -11,6 +11,7 @@ from functools import partial
 import gputensor as gt
 from gputensor import nn
 from gputensor.models import Llama, LlamaConfig
+from gputensor.tensors.dry_runs import DryRunReport
 
 TOKENS, RANK, ALPHA = 8192, 16, 32
 
@@ -43,7 +44,7 @@ def step_of(model: Llama, lr: float) -> Callable[[gt.IntTensor, gt.IntTensor], g
     return step
 
 
-def counted(gpu: str, nf4: bool, layers: int = LLAMA_8B.num_hidden_layers) -> gt.DryRunReport:
+def counted(gpu: str, nf4: bool, layers: int = LLAMA_8B.num_hidden_layers) -> DryRunReport:
     """Of a warm step."""
     with gt.dry_run(gpu) as report:
         with nn.meta_parameters():

@@ -392,9 +392,10 @@ class DequantizeNF4(Primitive):
 
 @dataclass(frozen=True)
 class MatvecNF4(Primitive):
-    """x (rows, k), contiguous; codes, scales, levels, perhaps a bias -> x @ weight.T + bias.
+    """x (rows, k), contiguous; codes, scales, levels, *addends -> x @ weight.T + the addends.
 
-    k is a multiple of the block, and the weight is rounded to x's dtype, which is not f64.
+    k is a multiple of the block, and the weight is rounded to x's dtype, which is not f64. The
+    addends have the result's shape and dtype.
     """
 
 

@@ -10,7 +10,7 @@ from gputensor.nn import init
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
-from gputensor.nn.nf4 import NF4Linear
+from gputensor.nn.nf4 import NF4Linear, as_rows
 from gputensor.nn.parameter import meta_parameters, restore
 from gputensor.nn.targets import (
     HEAD,
@@ -23,6 +23,7 @@ from gputensor.nn.targets import (
 )
 from gputensor.ops.checks import as_count, as_scalar, check_tensor, describe
 from gputensor.ops.generator import Generator
+from gputensor.ops.nn.linear_plus import linear_plus
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, pick
@@ -41,7 +42,8 @@ _GAPS = {bf16: (2.0**-7, 2.0**-133), f16: (2.0**-10, 2.0**-24)}
 class LoRALinear(Module):
     """base_layer(x) + lora_B(lora_A(dropout(x))) · alpha / rank. `lora_B` starts at zero.
 
-    It has no `weight`, so code that reads a layer's weight cannot miss the update unnoticed.
+    The update is added before the layer's product is rounded. It has no `weight`, so code that
+    reads a layer's weight cannot miss the update unnoticed.
     """
 
     def __init__(
@@ -64,10 +66,16 @@ class LoRALinear(Module):
         self.train(base_layer.training)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
+        base, rows = self.base_layer, as_rows("LoRALinear", input)
+        shape = *input.shape[:-1], base.out_features
         # Scaling the narrow middle costs the least.
-        update = self.lora_B(self.lora_A(self.dropout(input)) * (self.alpha / self.rank))
-        # The large product comes last, so that its epilogue adds, and can take an activation too.
-        return self.base_layer(input) + update
+        update = self.lora_B(self.lora_A(self.dropout(rows)) * (self.alpha / self.rank))
+        if type(base).forward not in (Linear.forward, NF4Linear.forward):
+            return base(input) + update.reshape(shape)
+        addends = (update,) if base.bias is None else (base.bias, update)
+        if isinstance(base, NF4Linear):
+            return base._product_plus(rows, *addends).reshape(shape)
+        return linear_plus(rows, base.weight, *addends).reshape(shape)
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}"

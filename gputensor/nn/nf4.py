@@ -81,17 +81,20 @@ class NF4Linear(Module):
         return weight
 
     def forward(self, input: FloatTensor) -> FloatTensor:
-        check_tensor("NF4Linear", input, Kind.FLOAT)
-        check_same_dtype("NF4Linear", input, self._like)
-        check_same_device("NF4Linear", input, self.codes)
-        if input.shape[-1:] != (self.in_features,):
+        bias = () if self.bias is None else (self.bias,)
+        out = self._product_plus(as_rows("NF4Linear", input), *bias)
+        return out.reshape((*input.shape[:-1], self.out_features))
+
+    def _product_plus(self, rows: FloatTensor, *addends: FloatTensor) -> FloatTensor:
+        check_same_dtype("NF4Linear", rows, self._like)
+        check_same_device("NF4Linear", rows, self.codes)
+        if rows.shape[1] != self.in_features:
             raise ShapeError(
-                f"NF4Linear: needs an input of shape (..., {self.in_features}), not {input.shape}"
+                f"NF4Linear: needs an input of shape (..., {self.in_features}), not "
+                f"(..., {rows.shape[1]})"
             )
-        leading, bias = input.shape[:-1], () if self.bias is None else (self.bias,)
-        rows = input.reshape((prod(leading), self.in_features))
-        out: FloatTensor = bind(LinearNF4(self._shape, False), rows, *self._parts(), *bias)
-        return out.reshape((*leading, self.out_features))
+        out: FloatTensor = bind(LinearNF4(self._shape, False), rows, *self._parts(), *addends)
+        return out
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -107,6 +110,13 @@ class NF4Linear(Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
+
+
+def as_rows(op: str, input: FloatTensor) -> FloatTensor:
+    check_tensor(op, input, Kind.FLOAT)
+    if not input.shape:
+        raise ShapeError(f"{op}: needs an input of shape (..., in), not ()")
+    return input.reshape((prod(input.shape[:-1]), input.shape[-1]))
 
 
 def quantize_nf4(model: M, targets: str | Iterable[str] | None = None) -> M:

@@ -69,7 +69,7 @@ def dequantize_nf4(
 def matvec_nf4(
     x: tl.tensor,
     weight: tl.tuple,
-    bias: tl.tensor,
+    addends: tl.tuple,
     out: tl.tensor,
     rows: tl.tensor,
     n: tl.tensor,
@@ -98,6 +98,7 @@ def matvec_nf4(
             part = tl.sum(weights * widen(values), 1)
             sums += tl.where(tl.arange(0, BLOCK_N)[None, :] == turn, part[:, None], 0.0)
     total = tl.sum(sums, 0)
-    if bias is not None:
-        total += widen(tl.load(bias + column, column < n, other=0))
+    for number in tl.static_range(len(addends)):
+        addend, down, across = addends[number]
+        total += widen(tl.load(addend + row * down + column * across, column < n, other=0))
     tl.store(out + row * n + column, total, column < n)

@@ -91,6 +91,41 @@ def test_a_bf16_merge_keeps_an_update_that_is_under_half_a_gap(quantized, monkey
     assert np.sum(kept * update) / np.sum(update**2) == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.parametrize(("quantized", "rows"), [(False, 64), (True, 64), (True, 4)])
+def test_a_bf16_layer_keeps_an_update_that_is_under_half_a_gap(device, quantized, rows):
+    gt.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256, dtype=gt.bf16))
+    nn.init.uniform_(model[0].bias, 8, 12)
+    layer = (nn.quantize_nf4(model) if quantized else model)[0]
+    x = gt.randn((rows, 64), dtype=gt.bf16)
+    update = x.numpy().astype("f8") @ exact_update(trained(nn.add_lora(model, alpha=2e-3))[0]).T
+    assert np.abs(update).max() < 2**-4
+    kept = model(x).numpy().astype("f8") - layer(x).numpy().astype("f8")
+    assert np.sum(kept * update) / np.sum(update**2) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2, 3), (0, 3)])
+def test_gradients_of_every_part(device, shape):
+    gt.manual_seed(0)
+    layer = trained(nn.LoRALinear(nn.Linear(3, 4, dtype=gt.f64), rank=2, alpha=3))
+    x = gt.randn(shape, dtype=gt.f64, requires_grad=True)
+    weight, bias, a, b = layer.parameters()
+    grad = gt.randn((*shape[:-1], 4), dtype=gt.f64)
+    ours, plain = layer(x).backward(grad), (x @ (weight + 1.5 * b @ a).T + bias).backward(grad)
+    for each in x, weight, bias, a, b:
+        np.testing.assert_allclose(ours[each].numpy(), plain[each].numpy())
+
+
+def test_a_subclass_keeps_its_own_forward():
+    class Doubled(nn.Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    layer, x = trained(nn.LoRALinear(Doubled(3, 4), rank=2)), gt.randn((2, 5, 3))
+    expected = layer.base_layer(x).numpy() + x.numpy() @ exact_update(layer).T
+    np.testing.assert_allclose(layer(x).numpy(), expected, atol=1e-4)
+
+
 def test_a_merge_of_no_update_changes_no_bit():
     model = network().to(gt.bf16)
     before = model.block.up.weight.to_bytes()

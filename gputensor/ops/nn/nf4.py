@@ -12,8 +12,8 @@ from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.indexing.views import transpose
 from gputensor.ops.matmul import product
-from gputensor.ops.nn.linear import linear
-from gputensor.ops.op import Op, has_kernel
+from gputensor.ops.nn.linear_plus import linear_plus, spread, sum_spec
+from gputensor.ops.op import Op, Operands, has_kernel
 from gputensor.ops.pointwise.elementwise import contiguous
 
 # Each row decodes the weight anew. With more, expanding it once is less work.
@@ -58,11 +58,14 @@ class Matvec(Op):
     def primitive(self, *_: TensorImpl) -> Primitive:
         return prims.MatvecNF4()
 
+    def operands(self, out: TensorImpl, *inputs: TensorImpl) -> Operands:
+        return (*inputs[:4], *spread(inputs[4:], out)), (out,), ()
+
 
 class LinearNF4(Op):
-    """x @ weight.T + bias of a checked matrix, or going `backward` x @ weight.
+    """x @ weight.T + the addends, of a checked matrix, or going `backward` x @ weight.
 
-    The inputs are x, the weight's three parts, and perhaps the bias. The expanded weight lasts for
+    The inputs are x, the weight's three parts, and any addends. The expanded weight lasts for
     one product: only its parts are saved.
     """
 
@@ -70,18 +73,18 @@ class LinearNF4(Op):
     shape: Shape
     backward: bool
 
-    def infer(self, x: TensorImpl, *_: TensorImpl) -> TensorSpec:
-        return spec_of((x.shape[0], self.shape[self.backward]), x.dtype)
+    def infer(self, x: TensorImpl, *others: TensorImpl) -> TensorSpec:
+        return sum_spec(x, self.shape[self.backward], others[3:])
 
     def forward(self, x: TensorImpl, *others: TensorImpl) -> Any:
-        parts, bias = others[:3], others[3:]
+        parts, addends = others[:3], others[3:]
         (rows, width), direct = x.shape, not self.backward and x.dtype is not f64
         is_small = rows <= _MOST_DIRECT_ROWS and width % NF4_BLOCK == 0
         if direct and is_small and has_kernel(prims.MatvecNF4(), x):
-            return bind(Matvec(self.shape[0]), contiguous(x), *parts, *bias)
+            return bind(Matvec(self.shape[0]), contiguous(x), *parts, *addends)
         weight = bind(Dequantize(self.shape, x.dtype), *parts)
-        if bias:
-            return linear(x, weight, *bias)
+        if addends:
+            return linear_plus(x, weight, *addends)
         return product(x, weight if self.backward else transpose(weight))
 
     def save(self, out: TensorImpl, x: TensorImpl, *others: TensorImpl) -> Sequence[Any]:
@@ -89,4 +92,5 @@ class LinearNF4(Op):
 
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], *parts: TensorImpl) -> Sequence[Any]:
         turned = LinearNF4(self.shape, not self.backward)
-        return bind(turned, grad, *parts) if needed[0] else None, None, None, None, grad
+        grad_x = bind(turned, grad, *parts) if needed[0] else None
+        return grad_x, None, None, None, *(grad for _ in needed[4:])

@@ -55,7 +55,7 @@ def plan_dequantize(plan: Plan, _: prims.DequantizeNF4, *operands: Operand) -> N
 
 @plans(prims.MatvecNF4)
 def plan_matvec_nf4(plan: Plan, _: prims.MatvecNF4, x: Operand, *operands: Operand) -> None:
-    codes, scales, levels, *bias, out = operands
+    codes, scales, levels, *addends, out = operands
     (rows, k), n = x.shape, out.shape[1]
     programs = rows * ceil_div(n, _COLUMNS)
     plan.launch(
@@ -66,12 +66,12 @@ def plan_matvec_nf4(plan: Plan, _: prims.MatvecNF4, x: Operand, *operands: Opera
         clocks=_FOR_EACH_WEIGHT.clocks(ceil_div(programs, plan.gpu.multiprocessors) * _COLUMNS * k),
         x=reads(x),
         weight=(reads(codes), reads(scales), reads(levels)),
-        bias=reads(bias[0]) if bias else None,
+        addends=tuple((reads(addend), *addend.strides) for addend in addends),
         out=writes(out),
         rows=rows,
         n=n,
         words=Int(k // NF4_PER_WORD, NF4_BLOCK // NF4_PER_WORD),
         BLOCK_N=_COLUMNS,
         WORDS=_STEP_WORDS,
-        INDEX=tile_index_type(_COLUMNS * k, x, codes, out),
+        INDEX=tile_index_type(_COLUMNS * k, x, *operands),
     )
