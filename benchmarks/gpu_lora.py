@@ -24,7 +24,7 @@ def results(device: str) -> Iterator[Result]:
     """Both sides recompute every block, and start from the same weights and adapters."""
     tiny = device == "emulated"
     config, tokens = (TINY_LLAMA, 8) if tiny else (lora_step.LLAMA_8B, lora_step.TOKENS)
-    lr = 1e-2 if tiny else 1e-4  # the loss must fall steadily, by far more than bf16's rounding
+    lr = 1e-2 if tiny else 1e-3  # the loss must fall steadily, by far more than bf16's rounding
     memory = gt.Device(device)._memory
     memory.peak = memory.held()
     with gt.Device(device):
@@ -39,7 +39,8 @@ def results(device: str) -> Iterator[Result]:
 
     ours, *theirs = ([step().item() for _ in range(_CHECKED_STEPS)] for step in steps)
     if theirs:
-        check_falls_alike(ours, theirs[0])
+        # peft adds the update to a rounded product, which loses some of it while it is small.
+        check_falls_alike(ours, theirs[0], share=0.3)
     elif not ours[-1] < ours[0]:
         raise ArithmeticError(f"our losses are {ours}, which do not fall")
     seconds, *their_seconds = median_seconds(steps, device, repeats=1 if tiny else 5, seconds=0)

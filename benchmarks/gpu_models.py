@@ -81,11 +81,13 @@ def reference_training(device: str, mode: str | None, dropout: float = 0.0) -> t
     return Workload(ours, theirs), f"{backend} attention (one layer: {times}{failed})"
 
 
-def check_falls_alike(ours: list[float], theirs: list[float], noise: float = 0) -> None:
+def check_falls_alike(
+    ours: list[float], theirs: list[float], noise: float = 0, share: float = 0.1
+) -> None:
     """How far the loss falls shows the gradients and the updates."""
     starts_alike = math.isclose(ours[0], theirs[0], rel_tol=5e-3, abs_tol=noise)
     falls = (losses[0] - losses[-1] for losses in (ours, theirs))
-    if not (starts_alike and math.isclose(*falls, rel_tol=0.1, abs_tol=noise)):
+    if not (starts_alike and math.isclose(*falls, rel_tol=share, abs_tol=noise)):
         raise ArithmeticError(f"our losses are {ours}, and PyTorch's {theirs}")
 
 

@@ -11,8 +11,10 @@ from gputensor.core.layout import ceil_div
 from gputensor.core.primitives import NF4_BLOCK, NF4_PER_WORD
 from gputensor.triton_kernels import nf4 as kernels
 
-_BLOCKS, _WORDS = 32, 512  # that a program quantizes, and that one expands
-_COLUMNS, _STEP_WORDS = 4, 128
+_BLOCKS = 32  # that a program quantizes
+# That a program expands. With more than one for each thread, they pass through shared memory.
+_WORDS = 128
+_COLUMNS = 4
 _FOR_EACH_WEIGHT = Instructions(11)  # in `matvec_nf4`, which they limit more than its bytes do
 
 
@@ -72,6 +74,6 @@ def plan_matvec_nf4(plan: Plan, _: prims.MatvecNF4, x: Operand, *operands: Opera
         n=n,
         words=Int(k // NF4_PER_WORD, NF4_BLOCK // NF4_PER_WORD),
         BLOCK_N=_COLUMNS,
-        WORDS=_STEP_WORDS,
+        WORDS=_WORDS,
         INDEX=tile_index_type(_COLUMNS * k, x, *operands),
     )

@@ -13,5 +13,5 @@ def test_the_kernels_are_lean_and_their_largest_stream_is_wide(gpu):
     audits = {found.kernel: found for _, found in check_compiles(own, gpu)}
     assert all(found.spill_bytes == 0 and found.registers <= 64 for found in audits.values())
     assert audits["quantize_nf4"].widest_load == audits["dequantize_nf4"].widest_store == 16
-    # More would be a change of layout in its loop.
-    assert audits["matvec_nf4"].shared_memory <= 64
+    # More would be a change of layout for each word.
+    assert audits["matvec_nf4"].shared_memory <= 64 and not audits["dequantize_nf4"].shared_memory
