@@ -7,12 +7,14 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import gputensor as gt
 from gputensor import nn
 from gputensor.models import load_adapter, save_adapter
 from gputensor.models.adapters import Adapter
 from gputensor.models.source import locate
+from tests.models import test_built_in_families as families
 from tests.models import tiny
 from tests.models.tiny import IDS, assert_close
 
@@ -186,3 +188,19 @@ def test_an_adapter_names_its_base_and_the_layers_that_were_in_4_bits(saved, tmp
     tiny.edit_json(tmp_path / "adapter" / CONFIG, revision="v2")
     with pytest.raises(gt.FormatError, match="revision 'v2'"):
         _ = Adapter(locate(tmp_path / "adapter")).base
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_every_familys_adapter_goes_both_ways(tmp_path, name):
+    base = families.randomized(transformers.AutoConfig.for_model(**families.options_of(name)))
+    base.save_pretrained(tmp_path)
+    model = trained(nn.add_lora(gt.models.load(tmp_path), rank=2, alpha=5))
+    save_adapter(model, tmp_path / "ours")
+    theirs, expected = (
+        peft.PeftModel.from_pretrained(base, tmp_path / "ours"),
+        model(gt.tensor(IDS)),
+    )
+    assert_close(expected, tiny.logits_of(theirs))
+    theirs.save_pretrained(tmp_path / "theirs")
+    again = load_adapter(gt.models.load(tmp_path), tmp_path / "theirs")
+    assert again(gt.tensor(IDS)).tolist() == expected.tolist()
