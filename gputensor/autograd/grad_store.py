@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
 from math import prod
@@ -142,10 +142,11 @@ class GradStore(Generic[Floats]):
             return out
         return global_norm([grad for _, grad in self._entries.values()])
 
-    def clip_grad_norm(self, max_norm: float) -> Floats:
+    def clip_grad_norm(self, max_norm: float, *, inplace: bool = False) -> Floats:
         """Scale all gradients so that their global norm is at most `max_norm`.
 
-        Gives the norm from before, without waiting for the GPU.
+        Gives the norm from before, without waiting for the GPU. With `inplace` the gradients are
+        overwritten, so they take no more memory.
         """
         max_norm = checks.as_scalar("clip_grad_norm", f64, max_norm)
         if not max_norm > 0:
@@ -153,7 +154,7 @@ class GradStore(Generic[Floats]):
         check_averaged("clip_grad_norm", self._entries, self._averaged)
         if not (tensors := list(self)):
             return self.global_norm()
-        grads, norm = clipped([self[tensor] for tensor in tensors], max_norm)
+        grads, norm = clipped([self[tensor] for tensor in tensors], max_norm, inplace)
         self._put_all(tensors, grads)
         return norm
 
@@ -211,6 +212,61 @@ def _adding(half: AnyDType) -> Formula:
     return add_gradient
 
 
+def _graph_behind(output: TensorImpl) -> tuple[list[Node], dict[Node, TensorImpl]]:
+    """Its nodes in order, and the leaves among them."""
+    nodes = engine.sorted_nodes(engine.root_of(output))
+    if not nodes:
+        raise AutogradError(
+            "backward: this tensor does not require grad; make a leaf with requires_grad=True, "
+            "and compute from it outside gt.no_grad()"
+        )
+    leaves = {
+        node: node._leaf for node in nodes if node._leaf is not None and engine.is_live_leaf(node)
+    }
+    return nodes, leaves
+
+
+def _unscaled(grad: Expr, scale: Expr) -> Expr:
+    return grad * (1 / scale)
+
+
+def _add_unscaled(total: Expr, grad: Expr, scale: Expr) -> Expr:
+    return total + _unscaled(grad, scale)
+
+
+def add_gradients(
+    loss: TensorImpl,
+    sums: Mapping[int, TensorImpl],
+    begun: Container[int],
+    scale: TensorImpl | None,
+) -> set[int]:
+    """Add each leaf's gradient in place to the sum under its id, and give the ids that got one.
+
+    A sum that has not `begun` is overwritten. A gradient is freed as soon as it has been added.
+    With a `scale`, the pass runs on that multiple of the loss, and the gradients are divided by it.
+    """
+    nodes, leaves = _graph_behind(loss)
+    engine.check_not_moved("backward", leaves.values(), {node.id for node in leaves})
+    seed = engine.seed_for(loss, None if scale is None else cast(scale, loss.dtype))
+    first, later = (functions.copy, add) if scale is None else (_unscaled, _add_unscaled)
+    shared = () if scale is None else (scale,)
+    added = set()
+
+    def receive(node: Node, grad: TensorImpl) -> None:
+        total = sums[node.id]
+        if node.id in begun:
+            store_results("backward", later, (total,), total, grad, *shared)
+        else:
+            store_results("backward", first, (total,), grad, *shared)
+        added.add(node.id)
+
+    wanted = {node for node in leaves if node.id in sums}
+    engine.propagate(
+        nodes, seed, wanted, receive, retain_graph=False, create_graph=False, widen=scale is None
+    )
+    return added
+
+
 def backward(
     output: TensorImpl,
     grad: TensorImpl | None,
@@ -221,16 +277,8 @@ def backward(
     """Add the gradients of the leaves behind `output` to the store."""
     if not isinstance(store, GradStore):
         raise KindError(f"backward_into: needs a gt.GradStore, not {checks.describe(store)}")
-    nodes = engine.sorted_nodes(engine.root_of(output))
-    if not nodes:
-        raise AutogradError(
-            "backward: this tensor does not require grad; make a leaf with requires_grad=True, "
-            "and compute from it outside gt.no_grad()"
-        )
+    nodes, leaves = _graph_behind(output)
     store._check_whole("backward_into")
-    leaves = {
-        node: node._leaf for node in nodes if node._leaf is not None and engine.is_live_leaf(node)
-    }
     trained = {*store._entries, *(node.id for node in leaves)}
     engine.check_not_moved("backward", leaves.values(), trained)
     engine.check_not_moved("backward", store, trained, reached=False)

@@ -26,6 +26,8 @@ def _number(kind: type[N], wanted: str, accepts: Callable[[N], bool]) -> Callabl
 
 
 count = _number(int, "a whole number above 0", lambda n: 0 < n < 2**63)
+batch = _number(int, "a whole number from 1 to 1048576", lambda n: 1 <= n <= 2**20)
+parts = _number(int, "a whole number from 1 to 4096", lambda n: 1 <= n <= 2**12)
 width = _number(int, "a whole number from 2 to 65536", lambda n: 2 <= n <= 2**16)
 layers = _number(int, "a whole number from 1 to 1024", lambda n: 1 <= n <= 2**10)
 gpus = _number(int, "a whole number from 1 to 4096", lambda n: 1 <= n <= 2**12)

@@ -176,11 +176,14 @@ def _verdict(plan: Forecast) -> str:
     if plan.fits:
         return f"It fits in {room}."
     lasting = plan.weight_bytes + plan.optimizer_bytes
+    sums = 4 * plan.trained_parameters  # of the gradients, in f32
     may_shard = plan.gpus > 1 and not plan.shard_optimizer
     if may_shard and 2 * plan.optimizer_bytes > plan.capacity_bytes:
         fix = "--shard-optimizer"
-    elif lasting + _HEADROOM_BYTES < plan.capacity_bytes:
+    elif lasting + sums + _HEADROOM_BYTES < plan.capacity_bytes:
         fix = "--accumulate" if plan.accumulate * plan.gpus < plan.batch else "a smaller --context"
+    elif lasting + sums // 2 + _HEADROOM_BYTES < plan.capacity_bytes and plan.dtype == "bf16":
+        fix = "a smaller --batch without --accumulate,"  # whose gradients stay halves
     else:
         lora_may_help = plan.model and plan.trained_parameters == plan.parameters
         fix = "--lora" if lora_may_help else "a smaller model"

@@ -8,7 +8,7 @@ from typing import Any
 
 from gputensor.cli import flags
 from gputensor.core.device import Device
-from gputensor.train.recipe import Settings, UsageError
+from gputensor.train.recipe import OPTIMIZERS, Settings, UsageError, check_sizes
 
 _SMALL_MODEL = {"width": 64, "layers": 2, "steps": 600, "batch": 16, "context": 64, "lr": 5e-3}
 _FINE_TUNING = {"steps": 200, "batch": 8, "context": 256, "lr": 5e-5}
@@ -16,7 +16,7 @@ _LORA = {"lr": 3e-4, "lora_rank": 8}
 _FROM_SCRATCH = {"steps": 1000, "lr": 6e-4}
 
 # These change how the steps are carried out, and not what they mean.
-_FREE_ON_RESUME = ("accumulate", "save_every")
+_FREE_ON_RESUME = ("accumulate", "save_every", "eval_every")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the steps; defaults are without / with --model").add_argument
     add("--steps", type=flags.count, metavar="N", help="optimizer steps (default: 600 / 200)")
-    add("--batch", type=flags.count, metavar="N", help="all sequences of a step (default: 16 / 8)")
-    add("--accumulate", type=flags.count, metavar="N", help="run a batch in N parts to save memory")
+    add("--batch", type=flags.batch, metavar="N", help="all sequences of a step (default: 16 / 8)")
+    add("--accumulate", type=flags.parts, metavar="N", help="run a batch in N parts to save memory")
     add("--context", type=flags.count, metavar="N", help="tokens a sequence (default: 64 / 256)")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, help="muon takes the hidden matrices, "
+        "and leaves the rest to AdamW (default: adamw)")  # fmt: skip
     add("--lr", type=flags.positive, help="peak learning rate (default: 5e-3 / 5e-5; LoRA 3e-4)")
     add("--seed", type=flags.seed, metavar="N", help="of weights, order and dropout (default: 0)")
     add("--save-every", type=flags.count, metavar="N", help="steps a checkpoint (default: 500)")
+    add("--eval-every", type=flags.count, metavar="N", help="also validate every N steps")
 
 
 def for_new_run(arguments: argparse.Namespace, device: Device) -> Settings:
@@ -53,7 +56,8 @@ def for_new_run(arguments: argparse.Namespace, device: Device) -> Settings:
     else:
         defaults = dict(_SMALL_MODEL)
         defaults["lr"] /= math.sqrt(max(given.get("width", 0) / defaults["width"], 1))
-    return Settings(**defaults | given)
+    check_sizes(chosen := Settings(**defaults | given))
+    return chosen
 
 
 def for_resumed_run(arguments: argparse.Namespace, stored: Settings) -> Settings:
@@ -67,7 +71,8 @@ def for_resumed_run(arguments: argparse.Namespace, stored: Settings) -> Settings
                 f"cannot resume with {_flag(name)}{'' if value is True else f' {value}'}: the run "
                 f"began {began}; leave the flag out, or start a new run with another --out"
             )
-    return replace(stored, **free)
+    check_sizes(chosen := replace(stored, **free))
+    return chosen
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -17,12 +17,11 @@ from gputensor.data.corpus import check_readable
 from gputensor.distributed.startup import join, launched_ranks
 from gputensor.models.language_model import continuation
 from gputensor.ops.generator import Generator
-from gputensor.train import text_run
-from gputensor.train.checkpoints import RunFolder, opened, unnamed_folder
+from gputensor.train import Run, Stopped, text_run
+from gputensor.train.checkpoints import RunFolder, unnamed_folder
 from gputensor.train.recipe import UsageError, count_parameters
 from gputensor.train.reporting import FLAGS
-from gputensor.train.text_run import Execution, Run
-from gputensor.train.trainer import Stopped, StopRequest
+from gputensor.train.text_run import Execution, TextRun
 
 _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
 
@@ -45,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: a new gputensor-run-N)")  # fmt: skip
     add("--no-save", action="store_true", help="keep neither checkpoints nor the model")
     add("--resume", action="store_true", help="go on with the run in --out, if there is one")
-    add("--log", type=flags.path, metavar="FILE", help="write each step's loss as JSON Lines")
+    add("--log", type=flags.path, metavar="FILE", help="write each step's figures as JSON Lines")
+    add("--tensorboard", type=flags.path, metavar="DIR", help="write them for TensorBoard")
     settings.add_arguments(parser)
 
 
@@ -65,46 +65,46 @@ def run(arguments: argparse.Namespace) -> int:
         if not folder and not arguments.no_save:
             made = held.enter_context(unnamed_folder()) if leads else None
             folder = ranks.share("train", made)[0]
-        log, newest = held.enter_context(opened(folder, arguments.resume, arguments.log, FLAGS))
+        run = held.enter_context(
+            Run(
+                folder,
+                resume=arguments.resume,
+                log=arguments.log,
+                tensorboard=arguments.tensorboard,
+                save_initial_state=False,  # the settings make it again
+                names=FLAGS,
+            )
+        )
         how = Execution(device, arguments.shard_optimizer, compiled=not arguments.eager)
-        ready = _prepared(arguments, how, folder, newest)
-        if leads:
-            log.start_after(ready.step)
-        if ready.windows is None:
-            if leads:
-                _introduce(ready, ranks.size)
-                _conclude(log.last_validation_loss(), folder, ready.save_model())
-            ranks.share("the end of training", None)
-            return 0
-        with StopRequest() as stop:
+        ready = _prepared(arguments, how, run)
+        with run.stop:
             ranks.share("the first step", None)  # from here on, every rank can take a signal
             if leads:
                 _introduce(ready, ranks.size)
             try:
-                ready.train(log, stop)
+                ready.train()
             except Stopped as stopped:
-                raise Stopped(f"{stopped}; {_way_on(arguments, folder)}", stopped.signal) from None
-            if leads and folder:
-                ready.save_model()
-            ranks.share("the end of training", None)
+                stopped.args = (f"{stopped}; {_way_on(arguments, folder)}",)
+                raise
+            saved = bool(leads and folder and ready.save_model())
+            ranks.share("the model", None)
         if leads:
-            _conclude(log.last_validation_loss(), folder, saved=True)
-            _show_sample(ready, how.compiled)
+            _conclude(run.log.last_validation_loss(), folder, saved)
+            if ready.windows:
+                _show_sample(ready, how.compiled)
     return 0
 
 
-def _prepared(
-    arguments: argparse.Namespace, how: Execution, folder: RunFolder | None, newest: Path | None
-) -> Run:
-    if not (folder and newest):
+def _prepared(arguments: argparse.Namespace, how: Execution, run: Run) -> TextRun:
+    if not run.checkpoint:
         chosen = settings.for_new_run(arguments, how.device)
-        ready = text_run.new_run(chosen, bool(arguments.context), arguments.files, how, folder)
+        ready = text_run.new_run(chosen, bool(arguments.context), arguments.files, how, run)
         if arguments.resume and known_ranks().rank == 0:
             print(f"{arguments.out} held no run to resume, so this is a new one")
         return ready
-    manifest = text_run.read_manifest(newest)
+    manifest = text_run.read_manifest(run)
     chosen = settings.for_resumed_run(arguments, manifest.settings)
-    ready = text_run.resumed_run(newest, manifest, chosen, arguments.files, how, folder)
+    ready = text_run.resumed_run(manifest, chosen, arguments.files, how, run)
     if not ready.tokens_checked:
         print(
             "gputensor: warning: this older checkpoint's tokens.bin can be checked only "
@@ -168,8 +168,8 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
             raise UsageError(f"--log {log} is a name that --out needs; choose another")
 
 
-def _introduce(ready: Run, ranks: int) -> None:
-    model, chosen = ready.trainer.model, ready.settings
+def _introduce(ready: TextRun, ranks: int) -> None:
+    model, chosen = ready.model, ready.settings
     total, trained = count_parameters(model)
     adapters = f", {trained:,} of them in LoRA adapters" if chosen.lora else ""
     name = chosen.model or "a byte-level Llama"
@@ -182,10 +182,10 @@ def _introduce(ready: Run, ranks: int) -> None:
         print(f"Data: {ready.corpus.tokens:,} tokens of {text}; {epochs:.3g} epochs")
     if ready.step:
         print(f"Resuming after step {ready.step} of {chosen.steps}")
-    if not ready.folder:
+    if not (folder := ready.run.folder):
         print("Nothing will be saved")
-    elif not ready.folder.named:
-        print(f"Checkpoints and the model go to {ready.folder.path}; --out DIR chooses the folder")
+    elif not folder.named:
+        print(f"Checkpoints and the model go to {folder.path}; --out DIR chooses the folder")
     sys.stdout.flush()
 
 
@@ -193,7 +193,7 @@ def _way_on(arguments: argparse.Namespace, folder: RunFolder | None) -> str:
     if not folder:
         return "nothing was saved, because of --no-save"
     command = ["gputensor", "train", "--resume", "--out", str(folder.path)]
-    for flag in ("log", "device"):
+    for flag in ("log", "tensorboard", "device"):
         value: Path | str | None = getattr(arguments, flag)
         command += [f"--{flag}", str(value)] if value else []
     command += ["--eager"] if arguments.eager else []
@@ -204,7 +204,7 @@ def _way_on(arguments: argparse.Namespace, folder: RunFolder | None) -> str:
     return f"saved; go on with: {shlex.join(command)}"
 
 
-def _show_sample(ready: Run, compiled: bool) -> None:
+def _show_sample(ready: TextRun, compiled: bool) -> None:
     """Continue some held-out text. A short run gets a short sample."""
     chosen = ready.settings
     assert ready.windows
@@ -213,7 +213,7 @@ def _show_sample(ready: Run, compiled: bool) -> None:
     ].tolist()
     count = min(chosen.steps // 3 + 1, _SAMPLE_MOST)
     ids = continuation(
-        ready.trainer.model,
+        ready.model,
         prompt,
         count,
         0.8,

@@ -1,6 +1,8 @@
 """Small SVG charts, which need no script."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from itertools import cycle
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -14,6 +16,9 @@ from gputensor.markup.units import distinct_texts, number_text
 BLUE, ORANGE, MAGENTA = "#3b8fd9", "#e8832a", "#e0309a"
 _LINE_COLOURS = (BLUE, ORANGE, "#2ea06b", "#a071d6", "#c9a227")
 _SHADES = 12
+_MOST_INTERVALS = 6  # between an axis's ticks, within the data
+_MOST_DOTS = 40  # a line with more points is drawn without them
+_GRID = "rgba(128,128,128,.25)"
 
 Values = NDArray[Any]
 
@@ -59,35 +64,55 @@ def line_chart(series: Mapping[str, tuple[Values, Values]]) -> Element:
     xs, ys = (np.concatenate(axis) for axis in zip(*series.values()))
     ys = ys[np.isfinite(ys)]
     first, last = int(xs.min()), int(xs.max())
-    low, high = (float(ys.min()), float(ys.max())) if ys.size else (0.0, 1.0)
-    shares = np.linspace(0, 1, 5).tolist() if high > low else [0.0]
-    ticks = distinct_texts([low * (1 - share) + high * share for share in shares])
-    left = max(68, 12 + 7 * max(map(len, ticks)))
+    least, most = (float(ys.min()), float(ys.max())) if ys.size else (0.0, 1.0)
+    ticks = [tick for tick in map(float, _round_ticks(least, most)) if math.isfinite(tick)]
+    low, high = min(least, ticks[0]), max(most, ticks[-1])
+    texts = distinct_texts(ticks)
+    left = max(68, 12 + 7 * max(map(len, texts)))
 
-    parts = [
-        _label(number_text(first), left, top + height + 16, "start"),
-        _label(number_text(last), left + width, top + height + 16, "end"),
-    ]
-    for share, tick in zip(shares, ticks):
-        level = top + height * (1 - share)
-        parts.append(tag("path", d=f"M{left} {level}h{width}", stroke="rgba(128,128,128,.25)"))
-        parts.append(_label(tick, left - 6, level + 4, "end"))
+    def column_of(x: Any) -> Any:
+        return left + np.rint((x - first) / (last - first or 1) * width).astype(int)
+
+    def level_of(y: Any) -> Any:
+        # In halves, as the range of a run that diverges can overflow.
+        return top + height * (1 - (y / 2 - low / 2) / (high / 2 - low / 2 or 1))
+
+    parts = []
+    for tick, text in zip(ticks, texts):
+        level = round(level_of(tick), 1)
+        parts.append(tag("path", d=f"M{left} {level}h{width}", stroke=_GRID))
+        parts.append(_label(text, left - 8, level + 4, "end"))
+    for step in (int(x) for x in _round_ticks(first, last) if x == int(x) and first <= x <= last):
+        text = number_text(step if abs(step) < 10**8 else float(step))
+        parts.append(tag("path", d=f"M{column_of(step)} {top + height}v4", stroke=_GRID))
+        parts.append(_label(text, column_of(step), top + height + 18, "middle"))
     legend = []
     for (name, (x, y)), colour in zip(series.items(), cycle(_LINE_COLOURS)):
-        columns = left + np.rint((x - first) / (last - first or 1) * width).astype(int)
-        finite = np.isfinite(y)
-        # In halves, as the range of a run that diverges can overflow.
-        levels = top + height * (1 - (y[finite] / 2 - low / 2) / (high / 2 - low / 2 or 1))
-        points = "L".join(_outline(columns[finite], levels))
+        columns, finite = column_of(x), np.isfinite(y)
+        levels = level_of(y[finite])
         line = {"fill": "none", "stroke_linejoin": "round", "stroke_linecap": "round"}
-        if points:
+        if points := "L".join(_outline(columns[finite], levels)):
             parts.append(tag("path", d=f"M{points}h0", stroke=colour, stroke_width=2, **line))
+        if len(levels) <= _MOST_DOTS:
+            radius = 5 if len(levels) == 1 else 3
+            for column, level in zip(columns[finite], levels):
+                parts.append(tag("circle", cx=column, cy=f"{level:.1f}", r=radius, fill=colour))
         if marks := "".join(f"M{column} 0v8" for column in np.unique(columns[~finite])):
             parts.append(tag("path", d=marks, stroke=MAGENTA, stroke_width=2))
         dot, text = tag("span", "● ", style=f"color:{colour}"), f"{name} {number_text(y[-1])}"
         legend.append(tag("span", dot, text, style="margin-right:16px"))
-    chart = _picture("line chart", left + width + 4, top + height + 20, *parts)
+    chart = _picture("line chart", left + width + 32, top + height + 22, *parts)
     return tag("div", tag("div", *legend), chart)
+
+
+def _round_ticks(low: float, high: float) -> list[Decimal]:
+    """Multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
+    start, end = Decimal(str(low)), Decimal(str(high))
+    span = end - start or (0 if isinstance(low, int) else abs(start)) or Decimal(1)
+    least = span / _MOST_INTERVALS
+    steps = (Decimal(digit).scaleb(least.adjusted()) for digit in (1, 2, 5, 10))
+    step = next(step for step in steps if step >= least)
+    return [n * step for n in range(math.floor(start / step), math.ceil(end / step) + 1)]
 
 
 def _outline(columns: Values, levels: Values) -> Iterator[str]:

@@ -172,10 +172,15 @@ def global_norm(tensors: Sequence[R]) -> R:
     return _norm(tensors, None)[0]
 
 
-def clipped(tensors: Sequence[R], max_norm: float) -> tuple[list[R], R]:
+def clipped(tensors: Sequence[R], max_norm: float, inplace: bool = False) -> tuple[list[R], R]:
     """The tensors with a norm of at most `max_norm`, and their norm from before."""
     norm, factor = _norm(tensors, max_norm)
     dtypes = [x._dtype for x in tensors]
+    if inplace and not tracked(*tensors) and not norm.is_meta:
+        for working in dict.fromkeys(dtype._compute for dtype in dtypes):
+            rows = [(x,) for x in tensors if x._dtype._compute is working]
+            store_each(_clip, rows, factor, working=working, updated=1)
+        return list(tensors), norm
     return apply_each(_clip, [(x,) for x in tensors], factor, dtypes=dtypes), norm
 
 

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ from gputensor.io.transaction import finish_replacing, replacing_files
 from gputensor.models.source import json_text, read_json
 from gputensor.optim import Optimizer
 from gputensor.tensors import Tensor
-from gputensor.train.reporting import FLAGS, LossLog, OptionNames, TrainingError
+from gputensor.train.reporting import FLAGS, OptionNames, TrainingError
 
 FORMAT_VERSION = 1
 
@@ -177,24 +177,6 @@ class RunFolder:
                 f"{self.path} is not empty (it has {min(found).relative_to(self.path)}){nothing}; "
                 f"choose another {self._names.out}"
             )
-
-
-@contextmanager
-def opened(
-    folder: RunFolder | None, resume: bool, log_path: Path | None, names: OptionNames
-) -> Iterator[tuple[LossLog, Path | None]]:
-    """Rank 0 claims the folder and the log. Every rank gets the newest checkpoint, if any."""
-    ranks, log, newest = known_ranks(), LossLog(None, None, names), None
-    with ExitStack() as held:
-        if ranks.rank == 0:
-            if folder:
-                held.enter_context(folder.claim(resume))
-                newest = folder.newest_checkpoint()
-            log = held.enter_context(LossLog(log_path, folder.history if folder else None, names))
-        newest = ranks.share("train", newest)[0]
-        if folder and newest:
-            folder.check_visible(newest)
-        yield log, newest
 
 
 @contextmanager

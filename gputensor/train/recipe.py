@@ -1,13 +1,16 @@
 """What `gputensor train` trains, and how: its settings, its model and its optimizer."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from gputensor import distributed, nn, optim
 from gputensor.core.device import Device
-from gputensor.core.dtypes import f16
+from gputensor.core.dtypes import as_dtype, f16
 from gputensor.core.errors import Error
+from gputensor.core.layout import ceil_div
 from gputensor.core.ranks import known_ranks
+from gputensor.markup.units import size_text
 from gputensor.models import LanguageModel, Llama, LlamaConfig, from_scratch, load
 from gputensor.models.tokenizer import ByteTokenizer
 from gputensor.ops.generator import manual_seed
@@ -15,6 +18,12 @@ from gputensor.tensors import FloatTensor, IntTensor
 from gputensor.train.trainer import Trainer
 
 TextTrainer: TypeAlias = Trainer[LanguageModel[Any]]
+
+OPTIMIZERS = ("adamw", "muon")
+# Beyond any real run. A step's ids are all held at once, and a part's activations too.
+_MOST_STEP_TOKENS, _MOST_PART_TOKENS = 2**27, 2**24
+# Backward keeps at least this many vectors of the model's width for a token in a layer.
+_SAVED_PER_LAYER = 8
 
 
 class UsageError(Error):
@@ -39,6 +48,8 @@ class Settings:
     lr: float
     seed: int = 0
     save_every: int = 500
+    eval_every: int | None = None
+    optimizer: str = "adamw"
 
     # These have no flag.
     warmup_share: float = 0.05
@@ -54,6 +65,52 @@ class Settings:
                 f"--accumulate {self.accumulate} must divide --batch {self.batch}, which is the "
                 "whole batch of a step"
             )
+        if self.optimizer not in OPTIMIZERS:
+            raise UsageError(f"--optimizer must be adamw or muon, not {self.optimizer!r}")
+
+    @property
+    def part_tokens(self) -> int:
+        """The most that a rank runs at once."""
+        return ceil_div(self.batch, self.accumulate * known_ranks().size) * self.context
+
+
+def check_sizes(settings: Settings) -> None:
+    """Refuse a step that no machine could take, or the ranks could not share."""
+    sizes = f"--batch {settings.batch} and --context {settings.context}"
+    if (tokens := settings.batch * settings.context) > _MOST_STEP_TOKENS:
+        raise UsageError(
+            f"{sizes} make {tokens:,} tokens a step, and the most is {_MOST_STEP_TOKENS:,}"
+        )
+    if settings.part_tokens > _MOST_PART_TOKENS:
+        raise UsageError(
+            f"{sizes} make {settings.part_tokens:,} tokens at once, and the most is "
+            f"{_MOST_PART_TOKENS:,}; use smaller ones, or a larger --accumulate"
+        )
+    if settings.batch < (ranks := known_ranks().size):
+        raise UsageError(
+            f"--batch {settings.batch} is the whole batch of a step, so it leaves some of "
+            f"{ranks} ranks nothing to do; use a larger one, or fewer ranks"
+        )
+
+
+def check_host_memory(settings: Settings, config: Any, device: Device) -> None:
+    """A full GPU raises an error, but a full host swaps or is killed. These are lower bounds."""
+    if device.type == "cuda" or not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    sizes, element = config.to_dict(), as_dtype(settings.dtype).size_in_bytes
+    width = sizes.get("hidden_size") or sizes.get("n_embd", 0)
+    layers = sizes.get("num_hidden_layers") or sizes.get("n_layer", 0)
+    # The small model has 13 squares in a layer, each with a gradient and a moment.
+    model = 0 if settings.model else 13 * width**2 * layers * 3 * element
+    activations = settings.part_tokens * _SAVED_PER_LAYER * (layers + 1) * width * element
+    if model + activations > memory:
+        fix = "--width or --layers" if model > activations else "--batch or --context"
+        raise UsageError(
+            f"a step needs over {size_text(model + activations)} of memory, and this machine has "
+            f"{size_text(memory)}; use a smaller {fix}"
+            + ("" if model > activations else ", or a larger --accumulate")
+        )
 
 
 def within_positions(chosen: Settings, positions: int, asked: bool) -> Settings:
@@ -70,7 +127,8 @@ def new_model(settings: Settings, device: Device) -> LanguageModel[Any]:
     manual_seed(settings.seed)
     model: LanguageModel[Any]
     if settings.model is None:
-        model = Llama(_small_config(settings), settings.dtype, device)
+        check_host_memory(settings, config := _small_config(settings), device)
+        model = Llama(config, settings.dtype, device)
     else:
         model = (from_scratch if settings.from_scratch else load)(
             settings.model, settings.dtype, device, expect=LanguageModel
@@ -103,44 +161,57 @@ def _small_config(settings: Settings) -> LlamaConfig:
 def new_trainer(
     model: LanguageModel[Any], settings: Settings, shard: bool = False, compiled: bool = False
 ) -> TextTrainer:
-    """AdamW with a warm-up, a cosine decay and clipping, on the next token's cross-entropy."""
+    """A warm-up, a cosine decay and clipping, on the next token's cross-entropy."""
     ranks = known_ranks()
-    if settings.batch < ranks.size:
-        raise UsageError(
-            f"--batch {settings.batch} is the whole batch of a step, so it leaves some of "
-            f"{ranks.size} ranks nothing to do; use a larger one, or fewer ranks"
-        )
     if ranks.size > 1:
         distributed.replicate(model)
-    # Saved state is matched by position, so the order must not depend on a model's code.
-    named = dict(model.named_parameters())
-    trained = [named[name] for name in sorted(named) if named[name].requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.rank > 1]},
-        {"params": [p for p in trained if p.rank <= 1], "weight_decay": 0.0},
+    optimizers = _optimizers(model, settings, shard)
+    warmup, final = int(settings.steps * settings.warmup_share), settings.final_lr_share
+    schedules = [
+        optim.CosineSchedule(each, settings.steps, warmup_steps=warmup, final_factor=final)
+        for each in optimizers
     ]
-    optimizer = optim.AdamW(
-        groups, settings.lr, settings.betas, weight_decay=settings.weight_decay, shard=shard
-    )
-    schedule = optim.CosineSchedule(
-        optimizer,
-        settings.steps,
-        warmup_steps=int(settings.steps * settings.warmup_share),
-        final_factor=settings.final_lr_share,
-    )
     # A rank's loss is a mean over fewer tokens, so each token's gradient is that much larger.
     scale = 2.0**16 / ranks.size
     return Trainer(
         model.train(),
         _next_token_loss,
-        optimizer,
-        schedule,
+        optimizers,
+        schedules,
         scaler=optim.LossScaler(scale, device=model.device) if model.dtype is f16 else None,
         accumulate=settings.accumulate,
         max_grad_norm=settings.max_grad_norm,
         seed=settings.seed,
         compiled=compiled,
     )
+
+
+def _optimizers(
+    model: LanguageModel[Any], settings: Settings, shard: bool
+) -> list[optim.Optimizer]:
+    # Saved state is matched by position, so the order must not depend on a model's code.
+    named = dict(model.named_parameters())
+    trained = [named[name] for name in sorted(named) if named[name].requires_grad]
+    hidden = []
+    if settings.optimizer == "muon":
+        ends = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is model.lm_head]
+        outer = {id(p) for module in ends for p in module.parameters()}
+        hidden = [p for p in trained if p.rank == 2 and id(p) not in outer]
+    taken = set(map(id, hidden))
+    rest = [p for p in trained if id(p) not in taken]
+
+    lr, decay = settings.lr, settings.weight_decay
+    optimizers: list[optim.Optimizer] = []
+    if rest:
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in rest if p.rank > 1]},
+            {"params": [p for p in rest if p.rank <= 1], "weight_decay": 0.0},
+        ]
+        optimizers.append(optim.AdamW(groups, lr, settings.betas, weight_decay=decay, shard=shard))
+    if hidden:  # its updates are scaled to the size of AdamW's, so one rate suits both
+        muon = optim.Muon(hidden, lr, decay, adjust_lr_fn="match_rms_adamw", shard=shard)
+        optimizers.append(muon)
+    return optimizers
 
 
 def _next_token_loss(model: LanguageModel[Any], batch: tuple[IntTensor, IntTensor]) -> FloatTensor:

@@ -1,4 +1,4 @@
-"""What a run tells its user: the log of losses, the progress bar and the errors."""
+"""What a run tells its user: the log, the progress bar and the errors."""
 
 import json
 import math
@@ -6,15 +6,17 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from tqdm import tqdm
 
 from gputensor.core.errors import Error
 from gputensor.core.ranks import known_ranks
 from gputensor.io.locks import claim
+from gputensor.train.tensorboard import EventFile
 
 
 class TrainingError(Error, RuntimeError):
@@ -30,12 +32,13 @@ class OptionNames(NamedTuple):
 
     out: str
     log: str
+    tensorboard: str
     resume: str
     accumulate: str
 
 
-ARGUMENTS = OptionNames("`out`", "`log`", "resume=True", "`accumulate`")
-FLAGS = OptionNames("--out", "--log", "--resume", "--accumulate")
+ARGUMENTS = OptionNames("`out`", "`log`", "`tensorboard`", "resume=True", "`accumulate`")
+FLAGS = OptionNames("--out", "--log", "--tensorboard", "--resume", "--accumulate")
 
 
 class LossLog:
@@ -43,9 +46,13 @@ class LossLog:
 
     So that file is always a prefix of the history. That is how a resumed run knows it for
     its own, wherever it has been moved, and why a missing one can be written again in full.
+    TensorBoard's folder, `board`, gets the whole history again too.
     """
 
-    def __init__(self, path: Path | None, history: Path | None, names: OptionNames) -> None:
+    def __init__(
+        self, path: Path | None, history: Path | None, board: Path | None, names: OptionNames
+    ) -> None:
+        self._board = EventFile(board) if board else None
         self._path, self._history_path, self._names = path, history, names
         self.lines = bytearray(history.read_bytes() if history and history.exists() else b"")
         self._copy: BinaryIO | None = None
@@ -65,13 +72,17 @@ class LossLog:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._open.close()
+        with self._open:
+            if self._board:
+                self._board.close()
+
+    def check_has(self, steps: int) -> None:
+        if self.lines.count(b"\n") < steps:
+            raise TrainingError(f"{self._history_path} is damaged: it lacks some of {steps} steps")
 
     def start_after(self, step: int) -> None:
         """Drop the lines of later steps, which a killed run wrote and this one will write again."""
         kept = b"".join(self.lines.splitlines(keepends=True)[:step])
-        if kept.count(b"\n") != step:
-            raise TrainingError(f"{self._history_path} is damaged: it lacks some of {step} steps")
         self.lines = bytearray(kept)
         if self._copy and self._path:
             if self._path.is_file():
@@ -81,12 +92,19 @@ class LossLog:
         if self._history_path:
             self._history = self._open.enter_context(self._history_path.open("ab"))
             self._history.truncate(len(kept))
+        if self._board:
+            self._board.start()
+            for line in kept.splitlines():
+                self._board.write(self._parsed(line))
+            self._board.flush()
 
-    def write(self, step: int, **losses: float) -> None:
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.
-        values = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
-        line = json.dumps({"step": step, **values}).encode() + b"\n"
+        record = {"step": step} | {k: v if math.isfinite(v) else None for k, v in figures.items()}
+        line = json.dumps(record).encode() + b"\n"
         self.lines += line
+        if self._board:
+            self._board.write(record)
         for file in filter(None, (self._history, self._copy)):
             try:
                 file.write(line)
@@ -98,11 +116,21 @@ class LossLog:
                     file.close()
                 self._copy, self.reader_left = None, True  # the run has yet to save
 
+    def flush(self) -> None:
+        if self._board:
+            self._board.flush()
+
     def last_validation_loss(self) -> float:
-        try:
-            return float(json.loads(self.lines.splitlines()[-1])["val_loss"])
-        except (ValueError, KeyError, TypeError):
-            raise TrainingError(f"{self._history_path} is damaged: it has no val_loss") from None
+        loss = self._parsed(self.lines.splitlines()[-1]).get("val_loss")
+        if not isinstance(loss, float):
+            raise TrainingError(f"{self._history_path} is damaged: it has no val_loss")
+        return loss
+
+    def _parsed(self, line: bytes | bytearray) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(record := json.loads(line), dict) and "step" in record:
+                return record
+        raise TrainingError(f"{self._history_path} is damaged: a line is not a step's")
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk ahead of its steps' lines."""
@@ -120,8 +148,9 @@ class LossLog:
 class Progress:
     """The bar's terminal may close, or its `tee` end. That must not keep the run from saving."""
 
-    def __init__(self, done: int, steps: int, unit: str, per_example: int, shown: bool) -> None:
-        self._unit, self._per_example, self._since = unit, per_example, time.perf_counter()
+    def __init__(self, done: int, steps: int, tokens_per_example: int | None, shown: bool) -> None:
+        self._unit = "tokens" if tokens_per_example else "examples"
+        self._per_example, self._since = tokens_per_example or 1, time.perf_counter()
         seconds = 0.1 if sys.stderr.isatty() else 10  # a file keeps every redrawing
         quiet = known_ranks().rank > 0 or not shown
         self._bar = tqdm(
@@ -140,12 +169,14 @@ class Progress:
         with suppress(OSError):
             self._bar.close()
 
-    def advance(self, losses: list[float], examples: int) -> None:
-        """Count steps that the device has finished."""
-        now = time.perf_counter()
-        speed = examples * self._per_example / (now - self._since)
-        self._since = now
+    def restart_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def advance(self, losses: list[float], examples: int) -> dict[str, float]:
+        """Count steps that the device has finished. Gives their speed, under the log's key."""
+        speed = examples * self._per_example / (time.perf_counter() - self._since)
         summary = f"loss {sum(losses) / len(losses):.3f}, {speed:,.0f} {self._unit}/s"
         self._bar.set_postfix_str(summary, refresh=False)
         with suppress(OSError):
             self._bar.update(len(losses))
+        return {f"{self._unit}_per_second": float(f"{speed:.6g}")}

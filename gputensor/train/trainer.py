@@ -1,43 +1,35 @@
-"""The training loop: one step, then the run around it, then how a signal stops it."""
+"""The training loop: steps, validation, the log and checkpoints."""
 
 import json
 import math
 import os
 import signal
-import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from signal import Signals
-from types import FrameType
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from gputensor import distributed
-from gputensor.autograd.trees import flatten, unflatten
-from gputensor.compiler import compile
-from gputensor.core.dtypes import Kind, f32
-from gputensor.core.errors import ArgumentError, KindError, OutOfMemoryError, ShapeError
+from gputensor.core.device_control import memory_stats
+from gputensor.core.errors import ArgumentError, KindError, OutOfMemoryError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.ranks import known_ranks
 from gputensor.data.loader import DataLoader, draw
 from gputensor.nn.module import Module, in_eval_mode
-from gputensor.ops.checks import as_count, as_int, check_tensor, describe
+from gputensor.ops.checks import as_count, as_int, describe
 from gputensor.ops.generator import manual_seed
 from gputensor.optim import LossScaler, Optimizer, Schedule
 from gputensor.optim.checks import as_setting
-from gputensor.tensors import FloatTensor, GradStore, Tensor
-from gputensor.train import checkpoints
-from gputensor.train.checkpoints import RunFolder, Stateful
-from gputensor.train.reporting import (
-    ARGUMENTS,
-    Diverged,
-    LossLog,
-    OptionNames,
-    Progress,
-    TrainingError,
-)
+from gputensor.tensors import FloatTensor, Tensor
+from gputensor.tensors.function_forms import stack
+from gputensor.train.checkpoints import Stateful
+from gputensor.train.reporting import Diverged, Progress, TrainingError
+from gputensor.train.run import Run
+from gputensor.train.step import STATISTICS, Step, StepResult, count_examples
+from gputensor.train.stopping import Stopped
 
 M = TypeVar("M", bound=Module)
 
@@ -48,10 +40,6 @@ _MOST_UNREAD = 20
 # A run can be killed without warning, so it also saves by the clock: this often, unless that would
 # take more than this share of its time.
 _SAVE_SECONDS, _SAVING_SHARE = 300.0, 0.1
-# A wrapper such as `timeout` passes on the Ctrl-C that its child has just had from the terminal.
-_ECHO_SECONDS = 1.0
-# A closed terminal, and the warnings that schedulers send ahead of a time limit.
-_ALSO_ENDING = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Batches(Protocol):
@@ -68,6 +56,9 @@ class Trainer(Generic[M]):
     runs it in `accumulate` parts, averages the gradients over the ranks, clips them to
     `max_grad_norm`, and steps each optimizer and schedule. f16 needs a `scaler`. A model in eval
     mode is put in training mode, and on several ranks it is replicated if it has not been.
+
+    With `normalize_by`, `loss_fn` gives a sum, and `normalize_by(batch)` a mask of its terms, or
+    their weights. The loss is then the mean over all terms, however parts and ranks divide them.
     """
 
     def __init__(
@@ -77,6 +68,7 @@ class Trainer(Generic[M]):
         optimizer: Optimizer | Sequence[Optimizer],
         schedule: Schedule | Sequence[Schedule] = (),
         *,
+        normalize_by: Callable[[Any], Tensor] | None = None,
         scaler: LossScaler | None = None,
         accumulate: int = 1,
         max_grad_norm: float | None = None,
@@ -88,10 +80,12 @@ class Trainer(Generic[M]):
             raise KindError(f"{op}: model must be an nn.Module, not {describe(model)}")
         if not callable(loss_fn):
             raise KindError(f"{op}: loss_fn must be a function, not {describe(loss_fn)}")
-        self.model, self._loss_fn, self._scaler = model, loss_fn, scaler
+        if not (normalize_by is None or callable(normalize_by)):
+            raise KindError(f"{op}: normalize_by must be a function, not {describe(normalize_by)}")
+        self.model, self._summed = model, normalize_by is not None
         self._optimizers: list[Optimizer] = _one_or_more("optimizer", optimizer, Optimizer)
         self._schedules: list[Schedule] = _one_or_more("schedule", schedule, Schedule)
-        self._accumulate = as_count(op, "accumulate", accumulate, least=1)
+        accumulate = as_count(op, "accumulate", accumulate, least=1)
         self._seed, self._max_grad_norm = as_int(op, "seed", seed), max_grad_norm
         if max_grad_norm is not None:
             self._max_grad_norm = as_setting(op, "max_grad_norm", max_grad_norm)
@@ -110,8 +104,7 @@ class Trainer(Generic[M]):
                 "checkpoint holds; put several modules in an nn.ModuleDict"
             )
         ranks = known_ranks()
-        self._alone = ranks.size == 1
-        if not self._alone and not trained <= ranks.numbers.keys():
+        if ranks.size > 1 and not trained <= ranks.numbers.keys():
             if not trained.isdisjoint(ranks.separate):
                 raise TrainingError(f"{op}: the ranks train one model, so none can keep_separate")
             distributed.replicate(model)
@@ -124,8 +117,18 @@ class Trainer(Generic[M]):
         self._parts |= {f"schedule{n or ''}": each for n, each in enumerate(self._schedules)}
         if scaler:
             self._parts["scaler"] = scaler
-        self._run_update = compile(self._update) if compiled else self._update
-        self._examples = 0  # in the last step, on all ranks
+        self._step = Step(
+            model,
+            loss_fn,
+            normalize_by,
+            self._optimizers,
+            self._schedules,
+            scaler,
+            accumulate,
+            self._max_grad_norm,
+            compiled,
+        )
+        self._latest: StepResult | None = None
 
     def take_step(self, step: int, data: Data) -> FloatTensor:
         """Queue the update from the batch of `step`, and give its loss. It waits for no device.
@@ -135,64 +138,23 @@ class Trainer(Generic[M]):
         if not self.model.training:
             self.model.train()
         manual_seed(draw(self._seed, "step", step))
-        batch = data.batch(step) if hasattr(data, "batch") else data(step)
-        counts = known_ranks().share(f"the batch of step {step}", _count_examples(batch))
-        if not all(counts):
-            raise ArgumentError(f"step {step} has no examples for rank {counts.index(0)}")
-        self._examples = sum(counts)
-        return self._run_update(batch, self._examples)
-
-    def _update(self, batch: Any, all_examples: int) -> FloatTensor:
-        loss, grads = self.gradients(batch)
-        if not self._alone:
-            examples = _count_examples(batch)
-            distributed.average_gradients(grads, weight=examples)
-            loss = distributed.all_reduce(loss * (examples / all_examples))
-        if self._max_grad_norm is not None:
-            grads.clip_grad_norm(self._max_grad_norm)
-        if self._scaler:
-            self._scaler.step(self._optimizers, grads)
-        else:
-            for optimizer in self._optimizers:
-                optimizer.step(grads)
-        for schedule in self._schedules:
-            schedule.step()
-        return loss
-
-    def gradients(self, batch: Any) -> tuple[FloatTensor, GradStore]:
-        """This rank's mean loss of a batch, and its gradients, one part of the batch at a time."""
-        in_parts = self._accumulate > 1
-        grads = GradStore(f32 if in_parts or self._scaler else None)
-        losses = []
-        for part in _split(batch, self._accumulate) if in_parts else [batch]:
-            loss = self._loss(part)
-            if in_parts:  # which may be unequal
-                loss = loss / (_count_examples(batch) / _count_examples(part))
-            if self._scaler:
-                self._scaler.backward(loss, grads)
-            else:
-                loss.backward_into(grads)
-            losses.append(loss.detach())
-        return sum(losses[1:], losses[0]), grads
-
-    def _loss(self, batch: Any) -> FloatTensor:
-        loss = self._loss_fn(self.model, batch)
-        check_tensor("Trainer", loss, Kind.FLOAT, "the result of loss_fn")
-        if loss.shape:
-            raise ShapeError(f"Trainer: loss_fn gave shape {loss.shape}; return the mean")
-        return loss
+        self._latest = self._step(step, data.batch(step) if hasattr(data, "batch") else data(step))
+        return self._latest.loss
 
     @no_grad()
     def evaluate(self, batches: Iterable[Any]) -> float:
-        """The mean loss, in eval mode, over the examples in every rank's batches."""
+        """The mean loss, in eval mode, over the examples or targets in every rank's batches."""
         if isinstance(batches, DataLoader):  # always its first epoch, so that runs compare
             batches = map(batches.batch, range(1, len(batches) + 1))
-        losses = [(in_eval_mode(partial(self._loss, b)), _count_examples(b)) for b in batches]
-        own = sum(loss.item() * count for loss, count in losses), sum(n for _, n in losses)
+        count_of = self._step.count if self._summed else count_examples
+        losses = [(in_eval_mode(partial(self._step.loss, b)), count_of(b)) for b in batches]
+        total = sum(loss.item() * (1 if self._summed else n) for loss, n in losses)
+        own = total, sum(float(n) for _, n in losses)
         totals, counts = zip(*known_ranks().share("validation", own))
         if not sum(counts):
             raise ArgumentError(
-                "evaluate: there are no examples; an iterator can be read only once"
+                f"evaluate: there are no examples{' with a target' if self._summed else ''}; an "
+                "iterator can be read only once"
             )
         return float(sum(totals) / sum(counts))
 
@@ -203,17 +165,20 @@ class Trainer(Generic[M]):
         *,
         validation: Iterable[Any] | None = None,
         eval_every: int | None = None,
-        out: str | os.PathLike[str] | None = None,
+        out: str | os.PathLike[str] | Run | None = None,
         resume: bool = False,
         save_every: int = 500,
         log: str | os.PathLike[str] | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+        tokens_per_example: int | None = None,
         progress: bool = True,
     ) -> list[dict[str, float]]:
-        """Take steps 1 to `steps`. Gives the log: each `step`, its `loss` and any `val_loss`.
+        """Take steps 1 to `steps`. Gives the log: each step's loss, rate, speed and so on.
 
         `data` is a loader of `gt.data`, or a function from the step to this rank's batch.
         `validation` is evaluated every `eval_every` steps and after the last. Checkpoints go to the
-        folder `out`, and with `resume` the run goes on from the newest. `log` gets JSON Lines.
+        folder `out`, and with `resume` the run goes on from the newest. `log` gets JSON Lines, and
+        the folder `tensorboard` the same figures. An open `Run` as `out` stands for all four.
         Ctrl-C or SIGTERM finishes the step, saves, and raises `Stopped`.
         """
         steps = as_count("fit", "steps", steps, least=1)
@@ -227,139 +192,140 @@ class Trainer(Generic[M]):
             eval_every = as_count("fit", "eval_every", eval_every, least=1)
             if validation is None:
                 raise TrainingError("fit: eval_every needs `validation`")
+        if tokens_per_example is not None:
+            tokens_per_example = as_count("fit", "tokens_per_example", tokens_per_example, least=1)
+        if isinstance(out, Run) and (resume or log or tensorboard):
+            raise TrainingError("fit: give resume, log and tensorboard to the Run that is `out`")
         if validation is not None and hasattr(validation, "__next__"):
             validation = list(validation)  # it is read more than once
         if validation is not None:  # a fault in it must not wait for the end of the run
-            self.evaluate(islice(validation, 1))
-        if resume and out is None:
-            raise TrainingError("fit: resume needs `out`, the folder for checkpoints")
-        folder = None if out is None else RunFolder(Path(out).expanduser(), names=ARGUMENTS)
-        log_path = None if log is None else Path(log).expanduser()
-        if folder and log_path and folder.writes(log_path):
-            raise TrainingError(f"fit: the log {log_path} is a name that `out` needs")
-        facts: dict[str, Any] = {"seed": self._seed, "max_grad_norm": self._max_grad_norm}
-        facts["schedules"] = [each._settings for each in self._schedules]
-        facts["optimizers"] = [
-            [group._fixed() | {"lr": lr} for group, lr in zip(each.param_groups, each._first_lrs)]
-            for each in self._optimizers
-        ]
-        script = facts | {"state": sorted(self._parts), "data": getattr(data, "settings", None)}
+            counted = (b for b in validation if not self._summed or self._step.count(b).item())
+            self.evaluate(islice(counted, 1))
 
-        def save(step: int) -> None:
-            assert folder
-            folder.save(step, self._parts, {"script": script}, {})
-
-        with checkpoints.opened(folder, resume, log_path, ARGUMENTS) as (losses, newest):
-            done = self._restore(newest, script, steps) if newest else 0
-            if folder and not newest:
-                save(0)
-            if known_ranks().rank == 0:
-                losses.start_after(done)
-            with StopRequest() as stop:
-                self._loop(
-                    data,
-                    range(done + 1, steps + 1),
-                    losses,
-                    stop,
-                    Progress(done, steps, "examples", 1, progress),
-                    validation=validation,
-                    eval_every=eval_every or steps,
-                    save=save if folder else None,
-                    save_every=save_every,
-                )
-                own = losses.lines, stop.signal
+        with ExitStack() as held:
+            if not isinstance(run := out, Run):
+                run = held.enter_context(Run(run, resume=resume, log=log, tensorboard=tensorboard))
+            settings = self._settings(data)
+            if run.checkpoint:
+                self._restore(run, settings, steps)
+            else:
+                run.save(0, self._parts if run.saves_initial_state else {}, settings)
+            run.start_log()
+            with run.stop:
+                with Progress(run.step, steps, tokens_per_example, progress) as bar:
+                    save = partial(run.save, parts=self._parts, settings=settings)
+                    self._loop(run, data, steps, validation, eval_every, save, save_every, bar)
+                own = run.log.lines, run.stop.signal
                 lines, signals = zip(*known_ranks().share("the end of training", own))
-        if late := next(filter(None, (*signals, stop.signal)), None):
-            raise Stopped(f"stopped by {late.name} after step {steps}, the last", late)
+        if late := next(filter(None, (*signals, run.stop.signal)), None):
+            raise Stopped(f"stopped by {late.name} after step {steps}, the last", late, steps)
         return [json.loads(line) for line in lines[0].splitlines()]
 
-    def _restore(self, checkpoint: Path, script: dict[str, Any], steps: int) -> int:
-        """Load a checkpoint that `fit` wrote with these settings, and give its step."""
-        facts = checkpoints.read_facts(checkpoint)
-        step: int = facts["step"]
-        if not isinstance(before := facts.get("script"), dict):
-            raise TrainingError(f"{checkpoint} is not a script's; try `gputensor train --resume`")
-        for name, value in json.loads(json.dumps(script)).items():
-            if before.get(name) != value:
-                raise TrainingError(
-                    f"cannot resume with {name} {value}: the run began with {before.get(name)}"
-                )
-        if step > steps:
-            raise TrainingError(f"cannot resume for {steps} steps: the run has taken {step}")
-        checkpoints.check_digests(checkpoint)
-        for name, part in self._parts.items():
-            part.load_state_dict(checkpoints.read_state(checkpoint, name))
-        return step
+    def _settings(self, data: Data) -> dict[str, Any]:
+        """What must be the same when the run is resumed."""
+        names = {parameter._id: name for name, parameter in self.model.named_parameters()}
+        listed = [names[p._id] for each in self._optimizers for p in each._parameters()]
+        return {
+            "seed": self._seed,
+            "max_grad_norm": self._max_grad_norm,
+            "schedules": [each._settings for each in self._schedules],
+            "optimizers": [
+                [group._fixed() | {"lr": lr} for group, lr in zip(o.param_groups, o._first_lrs)]
+                for o in self._optimizers
+            ],
+            "parameter_order": f"{zlib.crc32(json.dumps(listed).encode()):08x}",
+            "state": sorted(self._parts),
+            "data": getattr(data, "settings", None),
+        }
+
+    def _restore(self, run: Run, settings: dict[str, Any], steps: int) -> None:
+        run.check_settings(settings)
+        if run.step > steps:
+            raise TrainingError(f"cannot resume for {steps} steps: the run has taken {run.step}")
+        if run.step or run.saves_initial_state:
+            for name, part in self._parts.items():
+                run.restore(name, part)
 
     def _loop(
         self,
+        run: Run,
         data: Data,
-        steps: range,
-        log: LossLog,
-        stop: "StopRequest",
-        progress: Progress,
-        *,
+        steps: int,
         validation: Iterable[Any] | None,
-        eval_every: int,
-        save: Callable[[int], None] | None,
+        eval_every: int | None,
+        save: Callable[[int], None],
         save_every: int,
-        names: OptionNames = ARGUMENTS,
+        bar: Progress,
     ) -> None:
-        """The loop of `fit` and of the command."""
-        ranks = known_ranks()
-        unread: list[FloatTensor] = []
-        examples, read_at = 0, time.monotonic()
+        ranks, stop = known_ranks(), run.stop
+        unread: list[StepResult] = []
+        read_at = time.monotonic()
         save_at = read_at + _SAVE_SECONDS
-        with progress:
-            for step in steps:
-                try:
-                    unread.append(self.take_step(step, data))
-                except MemoryError as error:
-                    raise OutOfMemoryError(
-                        f"step {step} ran out of memory ({error}); a larger {names.accumulate} "
-                        "needs less"
-                    ) from None
-                examples += self._examples
+        for step in range(run.step + 1, steps + 1):
+            try:
+                self.take_step(step, data)
+            except MemoryError as error:
+                raise OutOfMemoryError(
+                    f"step {step} ran out of memory ({error}); a larger {run.names.accumulate} "
+                    "needs less"
+                ) from None
+            assert self._latest
+            unread.append(self._latest)
 
-                # Each rank has a clock of its own, and a signal may reach only one.
-                due = len(unread) == _MOST_UNREAD or time.monotonic() - read_at > _READ_SECONDS
-                own = stop.signal, due, time.monotonic() >= save_at
-                signals, dues, lates = zip(*ranks.share(f"step {step}", own))
-                stop.adopt(next(filter(None, signals), None))
-                last = step == steps[-1]
-                stopping = any(signals) or last
-                saving = save and (stopping or any(lates) or step % save_every == 0)
-                held_out = validation if last or step % eval_every == 0 else None
+            # Each rank has a clock of its own, and a signal may reach only one.
+            due = len(unread) == _MOST_UNREAD or time.monotonic() - read_at > _READ_SECONDS
+            own = stop.signal, due, time.monotonic() >= save_at
+            signals, dues, lates = zip(*ranks.share(f"step {step}", own))
+            stop.adopt(next(filter(None, signals), None))
+            last = step == steps
+            stopping = any(signals) or last
+            saving = run.folder and (stopping or any(lates) or step % save_every == 0)
+            held_out = validation if last or step % (eval_every or steps) == 0 else None
 
-                if stopping or saving or any(dues) or held_out is not None:
-                    losses = [loss.item() for loss in unread]
-                    progress.advance(losses, examples)
-                    unread, examples, read_at = [], 0, time.monotonic()
-                    for number, loss in enumerate(losses, step - len(losses) + 1):
-                        self._record(log, number, loss, held_out if number == step else None)
-                    if log.reader_left:
-                        stop.adopt(signal.SIGPIPE)
+            if not (stopping or saving or any(dues) or held_out is not None):
+                continue
+            self._record(run, step, unread, held_out, bar)
+            unread.clear()
+            if run.log.reader_left:
+                stop.adopt(signal.SIGPIPE)
 
-                if save and saving:
-                    began = time.monotonic()
-                    self._check_weights(step)
-                    log.sync()
-                    save(step)
-                    ended = time.monotonic()
-                    save_at = ended + max(_SAVE_SECONDS, (ended - began) / _SAVING_SHARE)
+            if saving:
+                began = time.monotonic()
+                self._check_weights(step)
+                save(step)
+                ended = time.monotonic()
+                save_at = ended + max(_SAVE_SECONDS, (ended - began) / _SAVING_SHARE)
 
-                if stop.signal and stopping and not last:
-                    ranks.share("the stop", None)  # however long rank 0 takes to save
-                    raise Stopped(f"stopped by {stop.signal.name} after step {step}", stop.signal)
+            if stop.signal and stopping and not last:
+                ranks.share("the stop", None)  # however long rank 0 takes to save
+                raise Stopped(f"stopped by {stop.signal.name} after step {step}", stop.signal, step)
+            read_at = time.monotonic()
+            bar.restart_clock()  # validation and saving are no part of the speed
 
-    def _record(self, log: LossLog, step: int, loss: float, held_out: Iterable[Any] | None) -> None:
-        losses = {"loss": loss}
-        if held_out is not None and math.isfinite(loss):
-            losses["val_loss"] = self.evaluate(held_out)
-        log.write(step, **losses)
-        for name, value in losses.items():
-            if not math.isfinite(value):
-                raise Diverged(f"training diverged: {name} is {value} at step {step}")
+    def _record(
+        self,
+        run: Run,
+        last: int,
+        unread: list[StepResult],
+        held_out: Iterable[Any] | None,
+        bar: Progress,
+    ) -> None:
+        """Wait for the steps up to `last`, and log them."""
+        table = stack([result.statistics for result in unread])
+        lines = [dict(zip(STATISTICS, row)) for row in table.tolist()]
+        examples = sum(result.examples for result in unread)
+        measured = bar.advance([line["loss"] for line in lines], examples)
+        measured["peak_memory_bytes"] = memory_stats(table.device).peak_bytes
+        try:
+            for step, line in enumerate(lines, last - len(lines) + 1):
+                if step == last and held_out is not None and math.isfinite(line["loss"]):
+                    line["val_loss"] = self.evaluate(held_out)
+                run.log.write(step, line | measured)
+                for name in ("loss", "val_loss"):  # a scaler expects norms that are not finite
+                    if not math.isfinite(value := line.get(name, 0)):
+                        raise Diverged(f"training diverged: {name} is {value} at step {step}")
+        finally:
+            run.log.flush()
 
     def _check_weights(self, step: int) -> None:
         """A loss comes from before its step's update, so it does not vouch for the weights."""
@@ -374,75 +340,3 @@ def _one_or_more(name: str, given: Any, kind: type) -> list[Any]:
         if not isinstance(each, kind):
             raise KindError(f"Trainer: {name} must be from gt.optim, not {describe(each)}")
     return listed
-
-
-def _count_examples(batch: Any) -> int:
-    leaves: list[Any] = []
-    flatten(batch, leaves)
-    for leaf in leaves:
-        if isinstance(leaf, Tensor) and leaf.rank:
-            return len(leaf)
-    raise KindError(f"Trainer: a batch needs a tensor with examples along dim 0: {describe(batch)}")
-
-
-def _split(batch: Any, parts: int) -> list[Any]:
-    """Each tensor in parts along dim 0. Names, numbers and rank-0 tensors go to every part."""
-    leaves: list[Any] = []
-    structure, examples = flatten(batch, leaves), _count_examples(batch)
-    chunks = {}
-    for n, leaf in enumerate(leaves):
-        if getattr(leaf, "shape", None):
-            if not isinstance(leaf, Tensor) or len(leaf) != examples:
-                raise ShapeError(
-                    f"Trainer: accumulate needs tensors that each have the batch's {examples} "
-                    f"examples along dim 0, not {describe(leaf)}"
-                )
-            chunks[n] = leaf.chunk(parts, 0)
-    return [
-        unflatten(structure, iter((dict(enumerate(leaves)) | dict(zip(chunks, part))).values()))
-        for part in zip(*chunks.values())
-    ]
-
-
-class Stopped(KeyboardInterrupt):
-    """A `signal` ended the run early. If the run has a folder, its last step has been saved.
-
-    Like Ctrl-C itself, it passes through `except Exception`.
-    """
-
-    def __init__(self, message: str, signal: Signals) -> None:
-        super().__init__(message)
-        self.signal = signal
-
-
-class StopRequest:
-    """Inside `with`, the first signal is only noted in `signal`. A second Ctrl-C interrupts."""
-
-    def __init__(self) -> None:
-        self.signal: Signals | None = None
-        self._noted_at = 0.0
-
-    def __enter__(self) -> Self:
-        others = (getattr(signal, name) for name in _ALSO_ENDING if hasattr(signal, name))
-        # Under nohup, a closed terminal must not stop the run.
-        ending = [number for number in others if signal.getsignal(number) is signal.SIG_DFL]
-        numbers = [signal.SIGINT, signal.SIGTERM, *ending]
-        if threading.current_thread() is not threading.main_thread():  # which alone gets signals
-            numbers = []
-        self._handlers = {number: signal.signal(number, self._note) for number in numbers}
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-
-    def adopt(self, number: Signals | None) -> None:
-        """Take a signal that another rank has had for this one's own."""
-        if number and self.signal is None:
-            self._note(number, None)
-
-    def _note(self, number: int, _frame: FrameType | None) -> None:
-        if self.signal is None:
-            self.signal, self._noted_at = Signals(number), time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._noted_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt

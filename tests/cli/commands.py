@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from gputensor.train import Trainer
 
 CHECKOUT = Path(__file__).parents[2]
 TINY = ("--width", 16, "--layers", 1, "--context", 8, "--batch", 4)
+_MEASURED = re.compile(rb', "\w+_per_second": [^,]+, "peak_memory_bytes": \d+')
 
 
 class Result(NamedTuple):
@@ -36,15 +38,18 @@ def succeed(*arguments):
     return result.out
 
 
-def stop_after(step, *arguments):
-    """Leave an unfinished run, as Ctrl-C in this step does."""
-
+def signal_in_step(step):
     def take_step(self, number, windows, plain=Trainer.take_step):
         if number == step:
             signal.raise_signal(signal.SIGINT)
         return plain(self, number, windows)
 
-    with mock.patch.object(Trainer, "take_step", take_step):
+    return mock.patch.object(Trainer, "take_step", take_step)
+
+
+def stop_after(step, *arguments):
+    """Leave an unfinished run, as Ctrl-C in this step does."""
+    with signal_in_step(step):
         assert call(*arguments).status == 130
 
 
@@ -88,5 +93,10 @@ def losses_in(path):
 
 
 def contents(folder):
+    """Each file's bytes, without the figures of a log that differ from run to run."""
     files = (file for file in Path(folder).rglob("*") if file.is_file())
-    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+    return {str(file.relative_to(folder)): _MEASURED.sub(b"", file.read_bytes()) for file in files}
+
+
+def repeatable(log):
+    return [json.loads(_MEASURED.sub(b"", json.dumps(line).encode())) for line in log]

@@ -57,6 +57,19 @@ def test_accumulation_and_lora_save_what_they_should(plan, config_only):
     assert lora["optimizer_bytes"] < whole["optimizer_bytes"] / 10
 
 
+@pytest.mark.parametrize("eager", [[], ["--eager"]])
+@pytest.mark.parametrize("flags", ["", "--dtype f16", "--gpus 8", "--gpus 8 --shard-optimizer"])
+def test_accumulated_sums_are_the_only_copy_of_the_gradients(
+    plan, tmp_path, monkeypatch, eager, flags
+):
+    monkeypatch.setattr("gputensor.ops.tensor_lists.BUCKET_ELEMENTS", 2**16)
+    config = GPT2Config(vocab_size=256, n_positions=16, n_embd=512, n_layer=4, n_head=8)
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    found = plan("--model", tmp_path, "--batch", 16, "--accumulate", 2, *flags.split(), *eager)
+    sums = 4 * found["parameters"]
+    assert sums < found["gradient_and_activation_bytes"] < 1.45 * sums  # bf16 ones would add half
+
+
 def test_a_run_that_does_not_fit_is_told_what_to_try(capsys):
     assert main(["plan", "--gpu", "t4", "--batch", "8192", "--context", "1024", "--eager"]) == 0
     text = capsys.readouterr().out

@@ -14,6 +14,7 @@ from tests.cli.commands import (
     finish,
     losses_in,
     refusal,
+    signal_in_step,
     start,
     stop_after,
     succeed,
@@ -77,7 +78,10 @@ def test_a_killed_run_resumes_to_the_same_bits(text, gpt2, function, nth, newest
 
 @pytest.mark.parametrize(
     ("number", "flags"),
-    [(signal.SIGTERM, ["--lora"]), (signal.SIGINT, ["--dtype", "f16", "--accumulate", 2])],
+    [
+        (signal.SIGTERM, ["--lora"]),
+        (signal.SIGINT, ["--dtype", "f16", "--accumulate", 2, "--optimizer", "muon"]),
+    ],
 )
 def test_a_signal_finishes_the_step_saves_and_says_how_to_resume(
     text, gpt2, tmp_path_factory, number, flags
@@ -207,7 +211,7 @@ def test_a_run_with_no_step_yet_refuses_a_model_whose_tokenizer_has_changed(
 ):
     base = shutil.copytree(gpt2, "base")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "gradients", lambda *_: bytes(2**62))
+        patch.setattr(Trainer, "take_step", lambda *_: bytes(2**62))
         assert call(*train(text, "--model", base)).status == 1
     tiny.edit_json(Path("base/tokenizer.json"), post_processor=None)
     assert "has another tokenizer" in refusal("train", "--resume", "--out", "run")
@@ -221,7 +225,7 @@ def test_resuming_a_finished_run_changes_nothing(text, finished):
 def test_a_moved_run_writes_a_lost_log_again(text, finished):
     Path("run").rename("moved")
     succeed("train", shutil.copy(text, "moved.txt"), "--resume", "--out", "moved", "--log", "new")
-    assert Path("new").read_bytes() == finished["log"]
+    assert Path("new").read_bytes() == Path("log").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -287,6 +291,12 @@ def test_resuming_a_finished_run_keeps_edits_to_its_model_and_restores_a_lost_on
         assert "gputensor train --resume --out run" in refusal(*command, "--model", "run")
     succeed("train", "--resume", "--out", "run")
     assert contents(".") == finished
+
+
+def test_a_signal_in_the_last_step_still_leaves_the_model(text):
+    command = "train", text, *TINY, "--steps", 2, "--out", "run"
+    with signal_in_step(2):
+        assert "Saved the model in run" in succeed(*command)
 
 
 def test_resuming_nothing_says_so(text):

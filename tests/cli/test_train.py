@@ -1,4 +1,5 @@
 import math
+import os
 
 import numpy as np
 import pytest
@@ -12,7 +13,18 @@ from gputensor.models import load
 from gputensor.models.tokenizer import ByteTokenizer
 from gputensor.train import Trainer
 from gputensor.train.recipe import Settings, new_model, new_trainer
-from tests.cli.commands import TINY, call, finish, losses_in, read_log, start, stop_after, succeed
+from tests.cli.commands import (
+    TINY,
+    call,
+    contents,
+    finish,
+    losses_in,
+    read_log,
+    refusal,
+    start,
+    stop_after,
+    succeed,
+)
 
 BASE_INSTALL = """
 import os, sys
@@ -26,7 +38,8 @@ def test_the_default_run_learns_with_the_base_install():
     status, out, err = finish(start("train", "--log", "log", "--out", "run", before=BASE_INSTALL))
     assert status == 0, err
     *early, last = read_log("log")
-    assert [list(line) for line in early] == [["step", "loss"]] * 599
+    keys = ["step", "loss", "lr", "grad_norm", "tokens_per_second", "peak_memory_bytes"]
+    assert [list(line) for line in early] == [keys] * 599
     assert [line["step"] for line in (*early, last)] == list(range(1, 601))
     assert early[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
     assert 1 < last["val_loss"] < 2
@@ -68,7 +81,7 @@ def test_steps_match_pytorch():
         loss = torch.nn.functional.cross_entropy(theirs(ids).logits.mT, targets)
         optimizer.zero_grad()
         loss.backward()
-        _, grads = ours.gradients(batch(windows)(step))
+        grads = ours.model.loss(*batch(windows)(step)).backward()
         for mine, reference in pairs:
             np.testing.assert_allclose(grads[mine].numpy(), reference.grad, rtol=1e-3, atol=1e-5)
         assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0) > 1
@@ -97,7 +110,7 @@ def test_accumulated_gradients_are_those_of_the_mean():
     for parts in (1, 4):
         settings = Settings(width=16, layers=1, steps=1, batch=4, context=8, lr=1, accumulate=parts)
         each = new_trainer(new_model(settings, gt.Device("cpu")), settings)
-        norms.append(each.gradients((ids, ids.flip(1)))[1].global_norm().item())
+        norms.append(each.fit(lambda _: (ids, ids.flip(1)), 1)[0]["grad_norm"])
     assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
@@ -112,6 +125,69 @@ def test_a_step_launches_the_same_work_and_reads_nothing_back(dtype, monkeypatch
         with observing(lambda primitive, *_, seen=seen: seen.append(primitive)):
             each.take_step(number, batch(np.full((2, 9), number)))
     assert steps[1] == steps[2] != []
+
+
+def test_muon_takes_the_hidden_matrices_and_matches_pytorch():
+    settings = Settings(width=32, layers=1, steps=2, batch=4, context=8, lr=1e-2, optimizer="muon")
+    ours = new_trainer(new_model(settings, gt.Device("cpu")), settings)
+    ours.model.save("model")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("model")
+    named = dict(theirs.model.named_parameters())
+    before = {name: p.detach().clone() for name, p in named.items()}
+    hidden = [p for name, p in named.items() if "_proj" in name]
+    norms = {"params": [p for p in named.values() if p.ndim == 1], "weight_decay": 0.0}
+    groups = [{"params": [named["embed_tokens.weight"]]}, norms]
+    windows = np.random.default_rng(0).integers(0, 256, (16, 9))
+    ids, targets = torch.tensor(windows[:, :-1]), torch.tensor(windows[:, 1:])
+    torch.nn.functional.cross_entropy(theirs(ids).logits.mT, targets).backward()
+    torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+    torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), weight_decay=0.1).step()
+    torch.optim.Muon(hidden, 1e-2, 0.1, adjust_lr_fn="match_rms_adamw").step()
+    ours.take_step(1, batch(windows))
+    for name, mine in ours.model.named_parameters():
+        wanted = named[name].detach()
+        error = np.linalg.norm(mine.numpy() - wanted.numpy())
+        assert error < 0.1 * (wanted - before[name]).norm(), name  # Muon works in bf16
+
+
+def test_muon_trains_adapters_which_leave_adamw_nothing(text, gpt2):
+    flags = "--lora", "--optimizer", "muon", "--steps", 2, "--log", "log", "--eager"
+    succeed("train", text, "--model", gpt2, *flags)
+    assert read_log("log")[0]["lr"] == 3e-4
+
+
+def test_eval_every_validates_at_those_steps_and_changes_no_loss(text):
+    command = "train", text, *TINY, "--steps", 5, "--eager", "--log"
+    succeed(*command, "plain")
+    stop_after(3, *command, "often", "--eval-every", 2, "--out", "run")
+    succeed("train", "--resume", "--out", "run", "--eager", "--log", "often")
+    assert [line["step"] for line in read_log("often") if "val_loss" in line] == [2, 4, 5]
+    assert losses_in("often") == losses_in("plain")
+
+
+@pytest.mark.parametrize("command", ["train", "plan"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batch 1000000000", "--batch: needs a whole number from 1 to 1048576"),
+        ("--batch 1000000 --accumulate 1000000", "--accumulate: needs a whole number from 1 to"),
+        ("--context 1000000000", "16,000,000,000 tokens a step"),
+        ("--batch 1000000", "64,000,000 tokens at once"),
+        ("--optimizer sgd", "adamw"),
+    ],
+)
+def test_a_vast_step_is_refused_before_any_work(command, flags, message):
+    assert message in refusal(command, *flags.split())
+    assert not contents(".")
+
+
+def test_a_step_beyond_the_hosts_memory_is_refused(gpt2, monkeypatch):
+    sizes, sysconf = {"SC_PHYS_PAGES": 2**10, "SC_PAGE_SIZE": 2**12}, os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: sizes.get(name) or sysconf(name))
+    command = "train", "--steps", 1
+    assert "has 4.2 MB; use a smaller --batch" in refusal(*command, "--batch", 16)
+    assert "smaller --batch" in refusal(*command, "--model", gpt2, "--batch", 512)
+    assert "smaller --width" in refusal(*command, "--width", 256, "--batch", 1)
 
 
 def test_the_seed_decides_the_run(text):
@@ -173,6 +249,6 @@ def test_running_out_of_memory_names_the_flag_that_helps(text, monkeypatch):
     def exhaust(*_):
         raise gt.OutOfMemoryError("no room for 9 GiB")
 
-    monkeypatch.setattr(Trainer, "gradients", exhaust)
+    monkeypatch.setattr(Trainer, "take_step", exhaust)
     status, _, err = call("train", text, *TINY)
     assert status == 1 and err.endswith("(no room for 9 GiB); a larger --accumulate needs less\n")

@@ -355,10 +355,10 @@ def test_a_scripts_trainer_replays(python_runs):
     optimizer = gt.optim.AdamW(model.parameters())
     trainer = gt.train.Trainer(model, lambda m, b: m(b["x"]).mean(), optimizer, accumulate=2)
     trainer.fit(gt.data.DataLoader([{"x": gt.ones(2)}] * 12, 4, shuffle=True), 8)
-    assert len(python_runs) == 2
+    assert len(python_runs) == 6  # two each for the first part, the second and the update
 
 
 def test_the_train_command_replays(python_runs, tmp_path):
     flags = ["--steps", "8", "--batch", "4", "--accumulate", "2", "--context", "16"]
     assert main(["train", *flags, "--out", str(tmp_path)]) == 0
-    assert len(python_runs) <= 4  # two for the step, and two for the sample
+    assert len(python_runs) <= 8  # six for the step, and two for the sample

@@ -190,6 +190,23 @@ def test_a_long_curve_stays_small_and_keeps_its_spike():
     assert " 10.0" in curve._repr_html_()  # the top of the chart
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "steps", "ticks"),
+    [
+        (1.613, 5.537, 600, "1 2 3 4 5 6 100 200 300 400 500 600"),
+        (0.0043, 0.0291, 3, "0 0.005 0.01 0.015 0.02 0.025 0.03 1 2 3"),
+        (-0.31, 0.29, 25_000, "-0.4 -0.3 -0.2 -0.1 0 0.1 0.2 0.3 5,000 10,000"),
+        (5.537, 5.537, 1, "5 6 1"),
+    ],
+)
+def test_a_curves_ticks_are_round_and_a_lone_point_is_a_dot(low, high, steps, ticks):
+    curve = gt.LossCurve()
+    curve.add(high)
+    curve.add(low, step=steps)
+    curve.add(low, "validation")
+    assert ticks in Page(curve) and curve._repr_html_().count('r="5"') == 1
+
+
 def test_a_curve_refuses_what_it_cannot_draw():
     curve = gt.LossCurve()
     with pytest.raises(gt.ShapeError, match="use mean"):

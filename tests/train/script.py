@@ -8,6 +8,7 @@ import numpy as np
 import gputensor as gt
 from gputensor import nn
 from gputensor.nn import functional as F
+from tests.cli.commands import repeatable
 
 POINTS = np.random.default_rng(0).normal(size=(35, 4)).astype(np.float32)
 EXAMPLES = [{"x": point, "y": int(point.sum() > 0)} for point in POINTS]
@@ -46,6 +47,33 @@ def train(stop_at=None, shard=False, **options):
     return trainer.fit(Loader(stop_at), STEPS, validation=validation, eval_every=4, **options)
 
 
+# Rows have 0 to 4 targets. Step 2 has none, and in step 3 the odd rows, of rank 1, have none.
+TOKENS = np.random.default_rng(1).normal(size=(4, 6, 4, 4)).astype(np.float32)
+TARGETS = np.where(np.random.default_rng(2).random((4, 6, 4)) < 0.6, TOKENS.sum(-1) > 0, -100)
+TARGETS[0, :3] = TARGETS[1] = TARGETS[2, 1::2] = -100
+
+
+def masked_batch(step):
+    own = slice(gt.distributed.rank, None, gt.distributed.world_size)
+    return gt.tensor(TOKENS[step - 1, own]), gt.tensor(TARGETS[step - 1, own])
+
+
+def summed_loss(model, batch):
+    logits = model(batch[0].cast(model[0].weight.dtype))
+    return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten(), reduction="sum")
+
+
+def is_target(batch):
+    return batch[1] != -100
+
+
+def train_masked(dtype=gt.f32, out=None, **options):
+    model = classifier().to(dtype)
+    optimizer = gt.optim.SGD(model.parameters(), lr=0.5)
+    trainer = gt.train.Trainer(model, summed_loss, optimizer, normalize_by=is_target, **options)
+    return trainer.fit(masked_batch, 4, validation=map(masked_batch, (2, 1, 3)), out=out)
+
+
 if __name__ == "__main__":
     gt.distributed.init()
     whole = train(out="whole")
@@ -55,7 +83,9 @@ if __name__ == "__main__":
         sys.exit("it did not stop")
     except gt.train.Stopped as stopped:
         assert "after step 5" in str(stopped)
-    assert train(out="cut", resume=True) == whole
+    assert repeatable(train(out="cut", resume=True, tensorboard="board")) == repeatable(whole)
+    for accumulate in (1, 2):
+        train_masked(accumulate=accumulate, out=f"masked{accumulate}")
     try:
         Loader(batch_size=17).batch(1)
         sys.exit("a rank would get nothing")
