@@ -239,7 +239,7 @@ def add_gradients(
     sums: Mapping[int, TensorImpl],
     begun: Container[int],
     scale: TensorImpl | None,
-) -> set[int]:
+) -> list[int]:
     """Add each leaf's gradient in place to the sum under its id, and give the ids that got one.
 
     A sum that has not `begun` is overwritten. A gradient is freed as soon as it has been added.
@@ -250,7 +250,7 @@ def add_gradients(
     seed = engine.seed_for(loss, None if scale is None else cast(scale, loss.dtype))
     first, later = (functions.copy, add) if scale is None else (_unscaled, _add_unscaled)
     shared = () if scale is None else (scale,)
-    added = set()
+    added = []
 
     def receive(node: Node, grad: TensorImpl) -> None:
         total = sums[node.id]
@@ -258,7 +258,7 @@ def add_gradients(
             store_results("backward", later, (total,), total, grad, *shared)
         else:
             store_results("backward", first, (total,), grad, *shared)
-        added.add(node.id)
+        added.append(node.id)
 
     wanted = {node for node in leaves if node.id in sums}
     engine.propagate(

@@ -75,7 +75,7 @@ class Step:
         for key, parameter in self._trained.items():
             if parameter.requires_grad and key not in self._sums:
                 self._sums[key] = filled(parameter, 0.0, dtype=parameter.dtype._compute)
-        total, reached = None, 0
+        total, reached = None, ()
         for part in _split(batch, self._accumulate):  # which may be unequal
             by = own / count_examples(part) if divisor is None else divisor
             loss, reached = self._run("part", part, by, reached)
@@ -134,21 +134,18 @@ class Step:
         return self._update(loss.detach(), grads, *weights)
 
     def _add_part(
-        self, part: Any, by: FloatTensor | float, reached: int
-    ) -> tuple[FloatTensor, int]:
-        """`reached` has a bit for each sum that this step has written. The others hold nothing."""
-        loss, keys = self._divided_loss(part, by), self._reached_keys(reached)
-        keys += add_gradients(loss, self._sums, keys, self._scaler.scale if self._scaler else None)
-        return loss.detach(), sum(1 << n for n, key in enumerate(self._sums) if key in keys)
-
-    def _reached_keys(self, reached: int) -> list[int]:
-        return [key for n, key in enumerate(self._sums) if reached >> n & 1]
+        self, part: Any, by: FloatTensor | float, reached: tuple[int, ...]
+    ) -> tuple[FloatTensor, tuple[int, ...]]:
+        """`reached` has the keys of the sums that this step has written. The others are stale."""
+        loss, scale = self._divided_loss(part, by), self._scaler.scale if self._scaler else None
+        added = add_gradients(loss, self._sums, set(reached), scale)
+        return loss.detach(), tuple(dict.fromkeys((*reached, *added)))
 
     def _update_from_sums(
-        self, loss: FloatTensor, reached: int, weights: tuple[int, int]
+        self, loss: FloatTensor, reached: tuple[int, ...], weights: tuple[int, int]
     ) -> tuple[FloatTensor, FloatTensor]:
         grads = GradStore("f32")
-        for key in self._reached_keys(reached):
+        for key in reached:
             grads[self._trained[key]] = self._sums[key]
         return self._update(loss, grads, *weights)
 
