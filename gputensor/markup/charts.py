@@ -108,7 +108,8 @@ def line_chart(series: Mapping[str, tuple[Values, Values]]) -> Element:
 def _round_ticks(low: float, high: float) -> list[Decimal]:
     """Multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
     start, end = Decimal(str(low)), Decimal(str(high))
-    span = end - start or (0 if isinstance(low, int) else abs(start)) or Decimal(1)
+    alone = Decimal(1) if isinstance(low, int) or not low else abs(start)
+    span = end - start or alone
     least = span / _MOST_INTERVALS
     steps = (Decimal(digit).scaleb(least.adjusted()) for digit in (1, 2, 5, 10))
     step = next(step for step in steps if step >= least)

@@ -35,8 +35,9 @@ class Run:
         log: str | os.PathLike[str] | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
         save_initial_state: bool = True,
-        names: OptionNames = ARGUMENTS,
+        names: OptionNames | None = None,
     ) -> None:
+        names = names or ARGUMENTS  # how errors spell the options
         if not (out is None or isinstance(out, RunFolder)):
             out = RunFolder(Path(out).expanduser(), names=names)
         self.folder, self.names, self._resume = out, names, resume

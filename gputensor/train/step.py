@@ -100,7 +100,8 @@ class Step:
                 "Trainer: normalize_by must give a tensor, such as targets != -100, not "
                 f"{describe(terms)}"
             )
-        return terms.detach().to(f64).sum()
+        count: FloatTensor = terms.detach().to(f64).sum()
+        return count
 
     def _divisor(self, batch: Any) -> FloatTensor:
         """The ranks' mean count. It is known before any backward pass, so a target's gradient has
@@ -120,7 +121,7 @@ class Step:
     def _divided_loss(self, batch: Any, by: FloatTensor | float | None) -> FloatTensor:
         loss = self.loss(batch)
         if isinstance(by, FloatTensor):  # a count may be beyond f16
-            return loss.cast(loss.dtype._compute) / by.cast(loss.dtype._compute)
+            loss, by = loss.cast(loss.dtype._compute), by.cast(loss.dtype._compute)
         return loss if by is None else loss / by
 
     def _whole(
