@@ -294,15 +294,15 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(tmp_path, variant,
 def test_pythia_with_its_real_weights():
     name, text = "EleutherAI/pythia-70m", "The capital of France is Paris, and that of Italy is"
     ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
-    # Its scores are so large that f32's rounding shows, so the comparison is in f64.
+    # In f32, rounding moves some of its gradients by percents, in transformers too.
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     model = gt.models.load(name, gt.f64)
     logits = reference(torch.tensor([ids])).logits[0]
-    np.testing.assert_allclose(model(gt.tensor(ids)).numpy(), logits.detach(), rtol=0, atol=1e-2)
+    np.testing.assert_allclose(model(gt.tensor(ids)).numpy(), logits.detach(), rtol=0, atol=1e-4)
     torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:])).backward()
     grads = model.loss(gt.tensor(ids[:-1]), gt.tensor(ids[1:])).backward()
     ours = dict(model.named_parameters())
     for key, theirs in reference.named_parameters():
-        assert_close(grads[ours[key.removeprefix("gpt_neox.")]], theirs.grad.numpy(), 1e-2)
+        assert_close(grads[ours[key.removeprefix("gpt_neox.")]], theirs.grad.numpy(), 1e-3)
     expected = reference.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
     assert gt.models.load(name, gt.f32).generate([ids], 8) == expected.tolist()
