@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ from gputensor.models import tokenizer_files
 from gputensor.models.config import CHANGED_LAYERS, require
 from gputensor.models.source import ADAPTER_CONFIG, Source, json_text, read_json
 from gputensor.models.tokenizer_files import TOKENIZER_FILES, Origin
+from gputensor.nn.lora import merged_state as merged_state
+from gputensor.nn.lora import plain_form
 from gputensor.ops.checks import first_few
 from gputensor.tensors import Tensor
 
@@ -87,8 +88,8 @@ def _changed_layers(module: nn.Module, plain: nn.Module, prefix: str) -> Iterato
     layers, usual = dict(module._children()), dict(plain._children())
     for name in usual | layers:
         layer, built = layers.get(name), usual.get(name)
-        if isinstance(layer, nn.LoRALinear):
-            layer = layer.base_layer
+        if layer is not None:
+            layer = plain_form(layer)
         if layer is None or built is None or not _has_settings_of(layer, built):
             yield prefix + name
         else:
@@ -128,18 +129,6 @@ def open_weights(source: Source) -> Reader:
         source.check_unchanged()
         opened.pop_all()
     return reader
-
-
-def merged_state(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict that `merge_lora` would leave. The device holds one more layer at most."""
-    state = model.state_dict()
-    for path, layer in model.named_modules():
-        if isinstance(layer, nn.LoRALinear):
-            for name in layer.state_dict():
-                del state[f"{path}.{name}"]
-            merged = nn.merge_lora(nn.Sequential(deepcopy(layer)))[0]
-            state |= {f"{path}.{name}": t.cpu() for name, t in merged.state_dict().items()}
-    return state
 
 
 def check_replaceable(folder: Path) -> None:

@@ -477,3 +477,11 @@ def test_private_weights_stay_private_under_other_names(tmp_path, monkeypatch):
     monkeypatch.setattr(folders.files, "SHARD_BYTES", 30_000)
     byte_llama().save(tmp_path)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("model*")} == {0o600}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("adapted", [None, "q_proj"])
+def test_4_bit_layers_are_saved_as_plain_ones(tmp_path, adapted):
+    model = gt.nn.quantize_nf4(Llama(LlamaConfig(**tiny.LLAMA, attention_bias=True)))
+    (gt.nn.add_lora(model, adapted) if adapted else model).save(tmp_path)
+    assert_close(gt.models.load(tmp_path)(gt.tensor(IDS)), model(gt.tensor(IDS)).numpy())
