@@ -277,18 +277,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class AttentionForm:
-    """Which of the optional inputs (mask, offset, ticket) there are, and how to compute."""
+    """Which of the optional inputs (mask, offset, ticket, starts) there are, and how to compute."""
 
     masked: bool
     offset_on_device: bool
     drops: bool
     causal: bool
     allow_tf32: bool
+    documents: bool = False
+    capped: bool = False
+    window: int | None = None
 
     def optional(self, operands: Sequence[T]) -> tuple[list[T | None], Sequence[T]]:
-        """Split the three optional inputs, each perhaps None, off the front of some operands."""
+        """Split the four optional inputs, each perhaps None, off the front of some operands."""
         rest = iter(operands)
-        present = self.masked, self.offset_on_device, self.drops
+        present = self.masked, self.offset_on_device, self.drops, self.documents
         return [next(rest) if given else None for given in present], tuple(rest)
 
 
@@ -302,6 +305,10 @@ class Attention(Primitive):
       seen, or is added to the scaled scores. A query that sees no key gives 0.
     - If causal, query i sees keys up to i + offset, and keys that no query sees are not read. A
       rank-0 Int offset of any value replaces the scalar one, which is from -queries to keys.
+    - If causal, it may also see no key before i + offset - window + 1, and none before its entry in
+      the Int starts (batch, queries), which may hold any values.
+    - If capped, there is a fifth scalar, the slope. Each product p of a query and a key becomes
+      tanh(p * slope) before it is scaled.
     - Weights are dropped as by `Dropout` on (batch, heads, queries, keys rounded up to 16).
     - statistics (2, batch, heads, queries), in the dtype of computation, is whatever the backend
       needs to compute the weights again.

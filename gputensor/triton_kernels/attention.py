@@ -1,7 +1,7 @@
 """Flash attention: a program holds a block of queries, and walks over the keys that they see.
 
-The scores never leave the registers. Key blocks above the causal diagonal are skipped. Tensors and
-sizes are as in `attention_tiles`.
+The scores never leave the registers. Tensors, sizes and the blocks that are skipped are
+as in `attention_tiles`.
 
 A key's weight is exp(score - peak), and softmax is the same whatever the peak. It is usually the
 row's greatest score so far, and the sums are rescaled when that rises. But bf16 has the range of
@@ -18,8 +18,10 @@ import triton.language as tl
 
 from gputensor.triton_kernels.attention_tiles import (
     any_of,
+    capped,
     causal_limits,
     chained,
+    first_keys,
     kept_words,
     key_range,
     load_tile,
@@ -27,7 +29,6 @@ from gputensor.triton_kernels.attention_tiles import (
     log2_scale,
     masked_scores,
     multiply_add,
-    padded_range,
     read_dropout,
     row_numbers,
     row_products,
@@ -35,6 +36,7 @@ from gputensor.triton_kernels.attention_tiles import (
     select,
     split_program,
     store_tile,
+    without_padding,
 )
 from gputensor.triton_kernels.common import quick_exp2
 from gputensor.triton_kernels.dropout import spread_flags
@@ -47,6 +49,9 @@ def attention(
     v: tl.tuple,
     mask: tl.tuple,
     offset: tl.tensor,
+    window: tl.tensor,
+    starts: tl.tuple,
+    slope: tl.tensor,
     dropout: tl.tuple,
     out: tl.tuple,
     peaks: tl.tensor,
@@ -70,17 +75,18 @@ def attention(
 
     shift, seen = causal_limits(offset, sizes, FORM)
     edge, stop = key_range(first, shift, seen, FORM)
-    start = 0
+    firsts, earliest_first, latest_first = first_keys(offset, window, starts, place, sizes, FORM)
+    start = earliest_first // FORM.keys * FORM.keys
     if splits is not None:
-        share = tl.cdiv(stop, splits * FORM.keys) * FORM.keys
-        start = out_batch // batches * share
+        share = tl.cdiv(tl.maximum(stop - start, 0), splits * FORM.keys) * FORM.keys
+        start += out_batch // batches * share
         stop = tl.minimum(start + share, stop)
 
     q_tile = load_tile(q, place, column, FORM.queries, FORM.key_width)
-    first_padded, last_padded = padded_range(mask, batch, stop, FORM)
-    limits = shift, seen, edge, first_padded, last_padded
+    start, stop, first_padded, last_padded = without_padding(mask, batch, start, stop, FORM)
+    limits = shift, seen, edge, first_padded, last_padded, firsts, latest_first
     walk = q_tile, place, head // group, column, start, stop, limits
-    sums, peak, total = _walk(q, k, v, mask, dropout, sizes, scale, walk, ZERO_PEAK_FIRST, FORM)
+    sums, peak, total = _walk(q, k, v, mask, dropout, sizes, slope, scale, walk, ZERO_PEAK_FIRST, FORM)
     results = out, peaks, log_totals, out_place, column
     wanted = tl.arange(0, FORM.queries) < queries - first
     if ZERO_PEAK_FIRST:
@@ -91,7 +97,7 @@ def attention(
         # The other rows keep what they have, so that no row's bits depend on its neighbours.
         wanted &= ~in_range
         if any_of(wanted):
-            sums, peak, total = _walk(q, k, v, mask, dropout, sizes, scale, walk, False, FORM)
+            sums, peak, total = _walk(q, k, v, mask, dropout, sizes, slope, scale, walk, False, FORM)
             _store(results, sums, peak, total, wanted, dropout, sizes, False, FORM)
     else:
         _store(results, sums, peak, total, wanted, dropout, sizes, splits is not None, FORM)
@@ -130,6 +136,7 @@ def _walk(
     mask: tl.tuple,
     dropout: tl.tuple,
     sizes: tl.tuple,
+    slope: tl.tensor,
     scale: tl.tensor,
     walk: tl.tuple,
     ZERO_PEAK: tl.constexpr,
@@ -143,11 +150,12 @@ def _walk(
     if dropout is not None:
         dropout = read_dropout(dropout)
     if start < stop:
-        for first_key in range(start, stop, FORM.keys):
+        for walked in range(0, stop - start, FORM.keys):
+            first_key = start + walked
             key_place = place[0], key_head, first_key, limits[1]
             k_tile = load_tile(k, key_place, column, FORM.keys, FORM.key_width)
             v_tile = load_tile(v, key_place, column, FORM.keys, FORM.value_width)
-            products = row_products(q_tile, k_tile, q, place, k, key_place, FORM)
+            products = capped(row_products(q_tile, k_tile, q, place, k, key_place, FORM), slope)
             scores = masked_scores(products, mask, place, first_key, limits, scale, FORM)
             scores = chained(scores, products)
             if ZERO_PEAK:

@@ -6,6 +6,11 @@ first row, number of rows). `sizes` is (batches, heads, heads in a group, querie
 Each kernel walks in one loop, so that its loads' pipeline fills only once. Work that few tiles need
 is in branches of that loop, which all threads take or skip together. Each loop stands under an
 `if`: where one may be empty, ptxas sometimes makes every product in it wait for the last.
+Each counts from 0: Triton does not pipeline a loop whose start comes out of another loop.
+
+A walk runs from the first tile that holds a visible key to the last. Its ends are found on the
+device, from the causal offset, the `window`, the padding, and the documents' `starts`, which are
+(pointer, batch stride, query stride). With a `slope`, the products go through a soft cap.
 """
 
 from dataclasses import dataclass
@@ -13,7 +18,9 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+from gputensor.triton_kernels import quick_math
 from gputensor.triton_kernels.common import LOG2_E
 from gputensor.triton_kernels.dropout import kept_bits, spread_flags
 
@@ -28,7 +35,7 @@ class Form:
     walks over all the slices for each product of rows. If `packed`, the queries of a "head" are
     really the heads of a group, at one position, so that they share each tile of keys and values.
     A mask `by_key` is the same for all queries. One that is Bool too is `padding`, and must be the
-    same for all heads.
+    same for all heads. Queries are `bounded` if a window or a document hides earlier keys.
     """
 
     queries: int
@@ -37,6 +44,7 @@ class Form:
     value_width: int
     sliced: bool
     causal: bool
+    bounded: bool
     grouped: bool
     packed: bool
     additive: bool
@@ -146,18 +154,69 @@ def key_range(first: tl.tensor, shift: tl.tensor, seen: tl.tensor, FORM: tl.cons
 
 
 @triton.jit
-def padded_range(mask: tl.tuple, batch: tl.tensor, stop: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The first and last keys before `stop` that are padding. If none is, the first is greater."""
-    if FORM.padding:
-        lowest, highest = tl.full((SCANNED,), stop, FORM.index), tl.full((SCANNED,), -1, FORM.index)
-        for first_key in range(0, stop, SCANNED):
-            key = first_key + tl.arange(0, SCANNED)
-            hidden = tl.load(mask[0] + (batch * mask[1] + key * mask[4]), key < stop, 1) == 0
-            lowest = tl.where(hidden, tl.minimum(lowest, key), lowest)
-            highest = tl.where(hidden, key, highest)
-        return tl.min(lowest, 0), tl.max(highest, 0)
+def window_shift(
+    offset: tl.tensor, window: tl.tensor, sizes: tl.tuple, FORM: tl.constexpr
+) -> tl.tensor:
+    """The first key of a query's window, less the query's number."""
+    queries, keys = sizes[3].to(FORM.index), sizes[4].to(FORM.index)
+    if offset.dtype.is_ptr():
+        given = tl.load(offset).to(tl.int64)
     else:
-        return stop, -1
+        given = offset
+    shift = tl.maximum(given, -queries) - window + 1
+    return tl.minimum(tl.maximum(shift, -queries), keys).to(FORM.index)
+
+
+@triton.jit
+def first_keys(
+    offset: tl.tensor,
+    window: tl.tensor,
+    starts: tl.tuple,
+    place: tl.tuple,
+    sizes: tl.tuple,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The first key that each query of a block sees, then the least and the greatest of those."""
+    if FORM.bounded:
+        batch, _head, first, queries = place
+        last = 0 if FORM.packed else queries - 1  # which stands in for the rows past the end
+        query = tl.minimum(first + tl.arange(0, FORM.queries), last)
+        if window is not None:
+            shift = window_shift(offset, window, sizes, FORM)
+            firsts = tl.maximum(query + shift, 0)
+            least = tl.maximum(tl.minimum(first, last) + shift, 0)
+            greatest = tl.minimum(first + FORM.queries - 1, last) + shift
+        if starts is not None:
+            given = tl.load(starts[0] + (batch * starts[1] + query * starts[2])).to(tl.int64)
+            own = tl.minimum(tl.maximum(given, 0), sizes[4]).to(FORM.index)
+            firsts = own if window is None else tl.maximum(own, firsts)
+            least, greatest = tl.min(firsts, 0), tl.max(firsts, 0)
+        return firsts, least, greatest
+    else:
+        return 0, 0, 0
+
+
+@triton.jit
+def without_padding(
+    mask: tl.tuple, batch: tl.tensor, start: tl.tensor, stop: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """A walk's ends, less the blocks of padding there, then its first and last padded keys."""
+    if FORM.padding:
+        first_seen = tl.full((SCANNED,), stop, FORM.index)
+        last_seen = tl.full((SCANNED,), -1, FORM.index)
+        first_padded, last_padded = first_seen, last_seen
+        for first_key in range(start, stop, SCANNED):
+            key = first_key + tl.arange(0, SCANNED)
+            flags = tl.load(mask[0] + (batch * mask[1] + key * mask[4]), key < stop, 0)
+            seen, padded = flags != 0, (flags == 0) & (key < stop)
+            first_seen = tl.where(seen, tl.minimum(first_seen, key), first_seen)
+            first_padded = tl.where(padded, tl.minimum(first_padded, key), first_padded)
+            last_seen = tl.where(seen, key, last_seen)
+            last_padded = tl.where(padded, key, last_padded)
+        start, stop = tl.min(first_seen, 0) // FORM.keys * FORM.keys, tl.max(last_seen, 0) + 1
+        return start, stop, tl.min(first_padded, 0), tl.max(last_padded, 0)
+    else:
+        return start, stop, stop, -1
 
 
 @triton.jit
@@ -193,6 +252,16 @@ def row_products(
 
 
 @triton.jit
+def capped(products: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    if slope is None:
+        return products
+    elif products.dtype == tl.float32:
+        return quick_math.tanh(products * slope)
+    else:
+        return libdevice.tanh(products * slope)
+
+
+@triton.jit
 def masked_scores(
     products: tl.tensor,
     mask: tl.tuple,
@@ -203,7 +272,7 @@ def masked_scores(
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """A (queries, keys) block with -inf where a key is hidden."""
-    shift, seen, edge, first_padded, last_padded = limits
+    shift, seen, edge, first_padded, last_padded, firsts, latest_first = limits
     scores = products
     if mask is not None:
         if not FORM.padding or (first_padded < first_key + FORM.keys and first_key <= last_padded):
@@ -218,6 +287,9 @@ def masked_scores(
         if FORM.causal:
             last = tl.minimum(place[2] + shift + tl.arange(0, FORM.queries)[:, None], last)
         scores = tl.where(columns_up_to(last - first_key, FORM.keys), scores, -float("inf"))
+    if FORM.bounded and first_key < latest_first:
+        hidden = columns_up_to(firsts[:, None] - 1 - first_key, FORM.keys)
+        scores = tl.where(hidden, -float("inf"), scores)
     return scores
 
 

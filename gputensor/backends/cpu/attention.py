@@ -31,20 +31,42 @@ class _Block(NamedTuple):
 class _AttentionArrays:
     def __init__(self, form: AttentionForm, operands: tuple[Any, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, self.rng_offset), self.rest = form.optional(operands[3:-4])
-        self.scale, scalar_offset, self.threshold, self.gain = operands[-4:]
+        scalars = 4 + form.capped
+        (mask, offset, self.rng_offset, starts), self.rest = form.optional(operands[3:-scalars])
+        self.scale, scalar_offset, self.threshold, self.gain = operands[-scalars:][:4]
+        self.slope = operands[-1] if form.capped else None
+        self.query_scale = self.scale if self.slope is None else self.slope
         self.key_heads, self.keys = k.shape[1:3]
         self.offset = scalar_offset if offset is None else int(offset)
+        self.firsts = self._first_keys(q, form.window, starts)
         if not form.causal or self.offset > self.keys:
             self.offset = self.keys
-        seen = self._seen_by(q.shape[2])
+        self.used = self._seen_in(slice(None), slice(0, q.shape[2]))
         self.q = self.grouped(q)
-        self.k, self.v = (self.grouped(widen(x[:, :, :seen])) for x in (k, v))
+        self.k, self.v = (self.grouped(widen(x[:, :, self.used])) for x in (k, v))
         self.mask = None if mask is None else self.grouped(mask)
 
     def grouped(self, x: Array) -> Array:
         """A view with the heads split by key head."""
         return x.reshape(len(x), self.key_heads, x.shape[1] // self.key_heads, *x.shape[2:])
+
+    def _first_keys(self, q: Array, window: int | None, starts: Array | None) -> Array | None:
+        """(batch, queries): the first key that each query sees, unless that is always key 0."""
+        if window is None and starts is None:
+            return None
+        batches, _, queries, _ = q.shape
+        firsts = np.zeros((batches, queries), np.int64)
+        if window is not None:
+            firsts += np.arange(queries) + max(min(self.offset - window + 1, self.keys), -queries)
+        if starts is not None:
+            np.maximum(firsts, starts, out=firsts)
+        return firsts.clip(0, self.keys)
+
+    def _seen_in(self, batches: slice, queries: slice) -> slice:
+        """The keys that these queries see between them."""
+        stop = self._seen_by(queries.stop)
+        start = 0 if self.firsts is None else self.firsts[batches, queries].min(initial=stop)
+        return slice(int(start), stop)
 
     def _seen_by(self, queries: int) -> int:
         """How many keys the first queries see between them."""
@@ -58,30 +80,46 @@ class _AttentionArrays:
         every = slice(None)
         return [
             [
-                _Block((*heads, every, some), (*heads, every, slice(self._seen_by(some.stop))))
+                _Block((*heads, every, some), (*heads, every, self._seen_in(heads[0], some)))
                 for some in cut(queries, rows)
             ]
             for heads in product(cut(batches, max(room // key_heads, 1)), cut(key_heads, room))
         ]
 
+    def keys_and_values(self, block: _Block) -> tuple[Array, Array]:
+        *heads, seen = block.keys
+        index = *heads, slice(*(max(end - self.used.start, 0) for end in (seen.start, seen.stop)))
+        return self.k[index], self.v[index]
+
     def scaled_queries(self, block: _Block) -> Array:
-        scaled: Array = widen(self.q[block.queries]) * self.scale
+        scaled: Array = widen(self.q[block.queries]) * self.query_scale
         return scaled
 
-    def scores(self, block: _Block, queries: Array) -> Array:
-        scores = _row_products(queries, self.k[block.keys])
+    def products(self, queries: Array, keys: Array) -> Array:
+        products = _row_products(queries, keys)
+        return products if self.slope is None else np.tanh(products, out=products)
+
+    def scores(self, block: _Block, products: Array) -> Array:
+        """In the place of the products."""
+        scores, seen = products, block.keys[-1]
+        if self.slope is not None:
+            scores *= self.scale
         if self.mask is not None:
-            mask = self.mask[(*block.queries, block.keys[-1])]
+            mask = self.mask[(*block.queries, seen)]
             if mask.dtype == np.bool_:
                 np.copyto(scores, -np.inf, where=~mask)
             else:
                 scores += widen(mask)
         first = block.queries[-1].start
-        edge = self._seen_by(first + 1)
-        diagonal = scores[..., edge:]
+        edge = max(self._seen_by(first + 1), seen.start)
+        diagonal = scores[..., edge - seen.start :]
         if diagonal.size:
             limits = _limits(*diagonal.shape[-2:], first + self.offset - edge, scores.dtype)
             np.fmin(diagonal, limits, out=diagonal)
+        if self.firsts is not None:
+            firsts = self.firsts[block.queries[0], None, None, block.queries[-1], None]
+            early = np.arange(seen.start, min(firsts.max(), seen.stop))
+            np.copyto(scores[..., : len(early)], -np.inf, where=early < firsts)
         return scores
 
     def kept(self, block: _Block, weights: Array) -> Array:
@@ -91,7 +129,7 @@ class _AttentionArrays:
         batch, head, _, query = block.queries
         padded = rounded_up(self.keys, WORDS_PER_BLOCK)
         first = (batch.start * key_heads + head.start) * group * queries + query.start
-        *heads, rows, keys = weights.shape
+        *heads, rows, _ = weights.shape
         # Whole heads follow each other in the stream. Parts of heads have gaps between them.
         runs, length = (1, prod(heads) * rows) if rows == queries else (prod(heads), rows)
         parts = [
@@ -101,7 +139,7 @@ class _AttentionArrays:
             for run in range(runs)
         ]
         kept = np.empty_like(weights, np.bool_)
-        kept[...] = np.concatenate(parts).reshape(*heads, rows, padded)[..., :keys]
+        kept[...] = np.concatenate(parts).reshape(*heads, rows, padded)[..., block.keys[-1]]
         return kept
 
 
@@ -132,7 +170,8 @@ def attention(primitive: Attention, *operands: Any) -> None:
     out, peaks, totals = map(problem.grouped, (out, *statistics[..., None]))
 
     def attend(block: _Block) -> None:
-        weights = problem.scores(block, problem.scaled_queries(block))
+        keys, values = problem.keys_and_values(block)
+        weights = problem.scores(block, problem.products(problem.scaled_queries(block), keys))
         # The least finite peak gives a query that sees no key weights of 0.
         peak = weights.max(-1, keepdims=True, initial=np.finfo(weights.dtype).min)
         weights -= peak
@@ -141,7 +180,7 @@ def attention(primitive: Attention, *operands: Any) -> None:
         peaks[block.queries], totals[block.queries] = peak, total
         if problem.rng_offset is not None:
             weights *= problem.kept(block, weights)
-        sums = weights @ problem.v[block.keys]
+        sums = weights @ values
         sums *= problem.gain / total
         out[block.queries] = sums
 
@@ -162,18 +201,23 @@ def attention_backward(primitive: AttentionBackward, *operands: Any) -> None:
         grad, total = widen(all_grads[block.queries]), totals[block.queries]
         along = np.einsum("...i,...i->...", grad, widen(out[block.queries]))[..., None] / total
         grad = grad * (problem.gain / total)
-        weights = problem.scores(block, queries)
+        keys, values = problem.keys_and_values(block)
+        products = problem.products(queries, keys)
+        through_cap = None if problem.slope is None else (1 - products * products) * problem.scale
+        weights = problem.scores(block, products)
         weights -= peaks[block.queries]
         np.exp(weights, out=weights)
-        scores_grad = _row_products(grad, problem.v[block.keys])
+        scores_grad = _row_products(grad, values)
         if problem.rng_offset is not None:
             kept = problem.kept(block, weights)
             scores_grad *= kept
         scores_grad -= along
         scores_grad *= weights
+        if through_cap is not None:
+            scores_grad *= through_cap
         if problem.rng_offset is not None:
             weights *= kept
-        q_grad[block.queries] = scores_grad @ problem.k[block.keys] * problem.scale
+        q_grad[block.queries] = scores_grad @ keys * problem.query_scale
         k_sum[..., seen, :] += _group_sum(scores_grad.mT @ queries)
         v_sum[..., seen, :] += _group_sum(weights.mT @ grad)
 

@@ -66,8 +66,11 @@ def _multiply_adds(call: Call) -> int:
             (*heads, queries, width), (*_, keys, value_width) = inputs[0], inputs[2]
             scores = queries * keys
             if form.causal and not form.offset_on_device:
-                first = 1 + int(call.scalars[1])
-                scores = int(np.clip(np.arange(first, first + queries), 0, keys).sum())
+                ends = np.arange(queries) + 1 + int(call.scalars[1])
+                starts = 0 if form.window is None else (ends - form.window).clip(0, keys)
+                scores = int((ends.clip(0, keys) - starts).sum())
+            elif form.window is not None:
+                scores = queries * min(form.window, keys)
             of_keys, of_values = (1, 1) if isinstance(call.primitive, prims.Attention) else (3, 2)
             return prod(heads) * scores * (of_keys * width + of_values * value_width)
     return 0

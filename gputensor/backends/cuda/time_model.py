@@ -140,14 +140,20 @@ def seconds(launch: Launch, gpu: Gpu, bytes_moved: int) -> float:
 def _attention_flops(kernel: Any, named: dict[str, Any], scalars: Sequence[Scalar]) -> int:
     batches, heads, _, queries, keys = (size.value for size in named["sizes"])
     form, offset = named["FORM"].value, named["offset"]
-    scores = queries * keys
-    # An offset that is on the device may hide nothing. Otherwise whole tiles are skipped.
-    if form.causal and isinstance(offset, CallScalar):
-        scores = 0
-        for first in range(0, queries, form.queries):
-            end = min(first + form.queries, queries)
-            seen = max((1 if form.packed else end) + int(scalars[offset.index]), 0)
-            scores += (end - first) * min(rounded_up(seen, form.keys), keys)
+    window, scores = named["window"].value, 0
+    # Whole tiles are skipped. Documents, padding and an offset on the device may hide nothing.
+    for first in range(0, queries, form.queries):
+        rows = min(form.queries, queries - first)
+        position, positions = (0, 1) if form.packed else (first, rows)
+        start, stop = 0, keys
+        if form.causal and isinstance(offset, CallScalar):
+            position += int(scalars[offset.index])
+            stop = rounded_up(position + positions, form.keys)
+            if window is not None:
+                start = max(position - window + 1, 0) // form.keys * form.keys
+        elif window is not None:  # it may start at the last key of a tile
+            stop = rounded_up(form.keys - 1 + window + positions - 1, form.keys)
+        scores += rows * max(min(stop, keys) - start, 0)
     widths = (named[name][0].operand.shape[3] for name in ("q", "v"))
     per_score = sum(count * width for count, width in zip(_ATTENTION_PRODUCTS[kernel], widths))
     return int(2 * batches * heads * scores * per_score)

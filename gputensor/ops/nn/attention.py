@@ -27,12 +27,13 @@ from gputensor.ops.reductions import reduce
 
 _OP = "scaled_dot_product_attention"
 _WIDEST_WINDOW = 2**62  # so that adding a position to it cannot overflow
+_LEAST_CAP, _GREATEST_CAP = 1e-20, 1e20  # so that f32 holds a score over the cap
 
 
 class AttentionProblem(NamedTuple):
     """Checked arguments. `offset` is None unless it is causal, and `ticket` unless it drops.
 
-    `starts` has the dims of the scores, with 1 for the heads and the keys.
+    With a soft cap, a score is `tanh(product * slope) * scale`, so the cap is in `scale`.
     """
 
     query: TensorImpl
@@ -42,10 +43,10 @@ class AttentionProblem(NamedTuple):
     offset: TensorImpl | int | None
     ticket: TensorImpl | None
     starts: TensorImpl | None
-    window: int | None
-    softcap: float | None
+    slope: float | None
     scale: float
     rate: Rate
+    window: int | None
 
     @property
     def scores_shape(self) -> Shape:
@@ -74,27 +75,32 @@ def attention(
     window = None if window is None else _as_window(window, causal)
     if isinstance(offset, int):
         offset, window = _within_the_keys(offset, window, query.shape[2], key.shape[2])
-    starts = None if document_starts is None else _as_starts(query, document_starts, causal)
-    softcap = None if softcap is None else _as_softcap(softcap)
+    if document_starts is not None:
+        _check_starts(query, document_starts, causal)
     rate, generator = as_rate(_OP, "dropout_p", dropout_p), as_generator(_OP, generator)
     scale = (query.shape[3] or 1) ** -0.5 if scale is None else checks.as_scalar(_OP, f64, scale)
     if not math.isfinite(scale):
         raise ArgumentError(f"{_OP}: scale must be finite, not {scale}")
     if scale <= 0:  # the kernels find a row's greatest score before they scale it
         query, scale = apply(mul, query, -1.0 if scale else 0.0), -scale or 1.0
+    slope = None
+    if softcap is not None:
+        cap = _as_softcap(softcap)
+        slope, scale = scale / cap, cap
     ticket = draw_ticket(generator, query) if rate.threshold else None
     if isinstance(offset, TensorImpl) and tracked(*tensors_in((query, key, value, mask))):
         offset = copy(offset)  # a cache moves its position on in place
-    op = Attention(matmul_for(query.dtype).allow_tf32)
-    return bind(op, query, key, value, mask, offset, ticket, starts, window, softcap, scale, *rate)
+    op = Attention(matmul_for(query.dtype).allow_tf32, window)
+    return bind(op, query, key, value, mask, offset, ticket, document_starts, slope, scale, *rate)
 
 
 class Attention(Op):
-    """Its inputs are the fields of a checked `AttentionProblem`, with the rate as two numbers."""
+    """Its inputs are the fields of an `AttentionProblem` up to the rate, which is two numbers."""
 
     name = _OP
     has_residuals = True
     allow_tf32: bool
+    window: int | None
 
     def infer(
         self, query: TensorImpl, key: TensorImpl, value: TensorImpl, *_: Any
@@ -102,22 +108,21 @@ class Attention(Op):
         statistics = spec_of((2, *query.shape[:3]), query.dtype._compute)
         return _heads_inside((*query.shape[:3], value.shape[3]), query.dtype), statistics
 
-    def primitive(self, *inputs: Any) -> Primitive | None:
-        if any(each is not None for each in inputs[6:9]):
-            return None
-        return prims.Attention(_form(_problem(inputs), self.allow_tf32))
+    def primitive(self, *inputs: Any) -> Primitive:
+        return prims.Attention(_form(_problem(inputs, self.window), self.allow_tf32))
 
     def operands(self, out: Sequence[TensorImpl], *inputs: Any) -> Operands:
-        return _tensors(_problem(inputs)), out, _scalars(_problem(inputs))
+        problem = _problem(inputs, self.window)
+        return _tensors(problem), out, _scalars(problem)
 
     def decompose(self, *inputs: Any) -> TensorImpl:
-        return _attend(_problem(inputs))
+        return _attend(_problem(inputs, self.window))
 
     def save(self, out: Sequence[TensorImpl], *inputs: Any) -> Sequence[Any]:
         return *out, *inputs
 
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], *saved: Any) -> Any:
-        return bind(AttentionBackward(self.allow_tf32, needed[3]), grad, *saved)
+        return bind(AttentionBackward(self.allow_tf32, self.window, needed[3]), grad, *saved)
 
 
 class AttentionBackward(Op):
@@ -125,27 +130,26 @@ class AttentionBackward(Op):
 
     name = _OP
     allow_tf32: bool
+    window: int | None
     wants_mask: bool  # which the kernel does not give
 
     def infer(self, grad: TensorImpl, *saved: Any) -> tuple[TensorSpec, ...]:
         return tuple(_heads_inside(x.shape, x.dtype) for x in saved[2:5])
 
     def primitive(self, grad: TensorImpl, *saved: Any) -> Primitive | None:
-        if any(each is not None for each in saved[8:11]):
-            return None
-        form = _form(_problem(saved[2:]), self.allow_tf32)
+        form = _form(_problem(saved[2:], self.window), self.allow_tf32)
         return None if self.wants_mask else prims.AttentionBackward(form)
 
     def operands(self, out: Sequence[TensorImpl], grad: TensorImpl, *saved: Any) -> Operands:
-        problem = _problem(saved[2:])
+        problem = _problem(saved[2:], self.window)
         return (*_tensors(problem), *saved[:2], grad), out, _scalars(problem)
 
     def decompose(self, grad: TensorImpl, *saved: Any) -> Sequence[TensorImpl]:
-        return _gradients(_problem(saved[2:]), grad)
+        return _gradients(_problem(saved[2:], self.window), grad)
 
 
-def _problem(inputs: Sequence[Any]) -> AttentionProblem:
-    return AttentionProblem._make((*inputs[:-2], Rate(*inputs[-2:])))
+def _problem(inputs: Sequence[Any], window: int | None) -> AttentionProblem:
+    return AttentionProblem._make((*inputs[:-2], Rate(*inputs[-2:]), window))
 
 
 def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
@@ -155,14 +159,19 @@ def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
         drops=problem.ticket is not None,
         causal=problem.offset is not None,
         allow_tf32=allow_tf32,
+        documents=problem.starts is not None,
+        capped=problem.slope is not None,
+        window=problem.window,
     )
 
 
 def _tensors(problem: AttentionProblem) -> list[TensorImpl]:
-    mask = problem.mask
+    mask, starts = problem.mask, problem.starts
     if mask is not None:
         mask = alias(mask, layouts.broadcast(mask._layout, problem.scores_shape))
-    return tensors_in((*problem[:3], mask, problem.offset, problem.ticket))
+    if starts is not None:
+        starts = alias(starts, layouts.broadcast(starts._layout, problem.scores_shape[::2]))
+    return tensors_in((*problem[:3], mask, problem.offset, problem.ticket, starts))
 
 
 def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
@@ -171,6 +180,7 @@ def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
         problem.scale,
         0 if offset is None or isinstance(offset, TensorImpl) else offset,
         *problem.rate,
+        *([] if problem.slope is None else [problem.slope]),
     )
 
 
@@ -269,7 +279,7 @@ def _within_the_keys(
     return near, max(window - (offset - near), 0)
 
 
-def _as_starts(query: TensorImpl, starts: TensorImpl, causal: bool) -> TensorImpl:
+def _check_starts(query: TensorImpl, starts: TensorImpl, causal: bool) -> None:
     checks.check_tensor(_OP, starts, Kind.INT, "document_starts")
     checks.check_same_device(_OP, query, starts)
     batch, _, queries, _ = query.shape
@@ -282,14 +292,14 @@ def _as_starts(query: TensorImpl, starts: TensorImpl, causal: bool) -> TensorImp
         raise ArgumentError(
             f"{_OP}: document_starts hides only earlier documents; pass is_causal=True too"
         )
-    return reshape(starts, (starts.shape[0], 1, queries, 1))
 
 
 def _as_softcap(softcap: object) -> float:
     cap = checks.as_scalar(_OP, f64, softcap)
-    if not 0 < cap < math.inf:
+    if not _LEAST_CAP <= cap <= _GREATEST_CAP:
         raise ArgumentError(
-            f"{_OP}: softcap must be positive and finite, or None for no cap, not {cap}"
+            f"{_OP}: softcap must be from {_LEAST_CAP} to {_GREATEST_CAP}, or None for no cap, "
+            f"not {cap}"
         )
     return cap
 
@@ -297,7 +307,7 @@ def _as_softcap(softcap: object) -> float:
 def _attend(problem: AttentionProblem) -> TensorImpl:
     """From plain primitives, which hold all the scores."""
     query, key, value = _upcast_operands(problem)
-    weights = _drop(problem, _weights(problem, _scores(problem, query, key)))
+    weights = _drop(problem, _weights(problem, _products(problem, query, key)))
     out: TensorImpl = cast(_by_head(problem, product(weights, value)), problem.query.dtype)
     return out
 
@@ -305,14 +315,14 @@ def _attend(problem: AttentionProblem) -> TensorImpl:
 def _gradients(problem: AttentionProblem, grad: TensorImpl) -> list[TensorImpl]:
     """Those of the query, the key, the value and the scores, which is an additive mask's."""
     query, key, value = _upcast_operands(problem)
-    scores = _scores(problem, query, key)
-    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, scores)
+    products = _products(problem, query, key)
+    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, products)
     weights_grad = _drop(problem, product(grad, transpose(value)))
     along = reduce("sum", apply(mul, weights, weights_grad), -1, keepdim=True)
     scores_grad = apply(_scores_gradient, weights, weights_grad, along)
     scaled = apply(mul, scores_grad, problem.scale)
-    if problem.softcap is not None:
-        scaled = apply(_through_cap, scaled, _by_group(problem, scores), problem.softcap)
+    if problem.slope is not None:
+        scaled = apply(_through_cap, scaled, products, problem.slope)
     return [
         _by_head(problem, product(scaled, key)),
         product(transpose(scaled), query),
@@ -341,14 +351,13 @@ def _upcast_operands(problem: AttentionProblem) -> tuple[TensorImpl, TensorImpl,
     return _by_group(problem, query), key, value
 
 
-def _scores(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
-    scores: TensorImpl = apply(
-        mul, _by_head(problem, product(query, transpose(key))), problem.scale
-    )
-    return scores if problem.softcap is None else apply(_capped, scores, problem.softcap)
+def _products(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
+    products: TensorImpl = product(query, transpose(key))
+    return products if problem.slope is None else apply(_capped, products, problem.slope)
 
 
-def _weights(problem: AttentionProblem, scores: TensorImpl) -> TensorImpl:
+def _weights(problem: AttentionProblem, products: TensorImpl) -> TensorImpl:
+    scores = apply(mul, _by_head(problem, products), problem.scale)
     queries, keys = scores.shape[2:]
     if problem.mask is not None and problem.mask.dtype is bool_:
         scores = apply(pick, problem.mask, scores, -math.inf)
@@ -361,7 +370,8 @@ def _weights(problem: AttentionProblem, scores: TensorImpl) -> TensorImpl:
             near = apply(_is_in_window, *places, problem.offset, problem.window)
             scores = apply(pick, near, scores, -math.inf)
         if problem.starts is not None:
-            scores = apply(pick, apply(_is_from, places[0], problem.starts), scores, -math.inf)
+            starts = reshape(problem.starts, (problem.starts.shape[0], 1, queries, 1))
+            scores = apply(pick, apply(_is_from, places[0], starts), scores, -math.inf)
     if keys:
         powers = apply(_power, scores, reduce("max", detach(scores), -1, keepdim=True))
         scores = apply(_share, powers, reduce("sum", powers, -1, keepdim=True))
@@ -388,12 +398,12 @@ def _is_from(key: Expr, start: Expr) -> Expr:
     return key >= start
 
 
-def _capped(score: Expr, cap: Expr) -> Expr:
-    return cap * functions.tanh(score / cap)
+def _capped(product: Expr, slope: Expr) -> Expr:
+    return functions.tanh(product * slope)
 
 
-def _through_cap(grad: Expr, capped: Expr, cap: Expr) -> Expr:
-    return grad * (1 - (capped / cap) * (capped / cap))
+def _through_cap(grad: Expr, capped: Expr, slope: Expr) -> Expr:
+    return grad * slope * (1 - capped * capped)
 
 
 def _power(score: Expr, peak: Expr) -> Expr:

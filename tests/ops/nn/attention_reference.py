@@ -19,6 +19,12 @@ def leaf(shape, dtype, device, layout="contiguous", seed=0):
     return place(random_array(shape, dtype, seed), device, layout).requires_grad_()
 
 
+def changed(x, change):
+    values = fetch(x).astype(np.float64)
+    change(values)
+    return place(values.astype(x.dtype._numpy), x.device).requires_grad_()
+
+
 def to_torch(x):
     if x.dtype is gt.bool:
         return torch.tensor(fetch(x))

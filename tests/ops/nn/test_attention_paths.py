@@ -10,15 +10,9 @@ from gputensor.backends.cuda.planners.attention import candidates
 from gputensor.nn.functional.transformer import scaled_dot_product_attention as attention
 from tests.backends.cuda.planners.harness import argument, emulated_gpu, fetch, place, random_array
 from tests.compile_check import collecting_launches
-from tests.ops.nn.attention_reference import check_attention, qkv, to_torch
+from tests.ops.nn.attention_reference import changed, check_attention, qkv, to_torch
 
 HALVES = pytest.mark.parametrize("dtype", [gt.bf16, gt.f16], ids=str)
-
-
-def changed(x, change):
-    values = fetch(x).astype(np.float64)
-    change(values)
-    return place(values.astype(x.dtype._numpy), x.device).requires_grad_()
 
 
 def with_levels(device, dtype, levels, keys=70):

@@ -218,14 +218,19 @@ class _AttentionOperands:
 
     def __init__(self, plan: Plan, form: AttentionForm, operands: tuple[Operand, ...]) -> None:
         q, k, v = operands[:3]
-        (mask, offset, rng_offset), (out, self.statistics, *gradients) = form.optional(operands[3:])
+        (mask, offset, rng_offset, starts), rest = form.optional(operands[3:])
+        out, self.statistics, *gradients = rest
         packed = not gradients and q.shape[2] == 1 and q.shape[1] > k.shape[1]
         if packed:
             q, out = _packed(q, k.shape[1]), _packed(out, k.shape[1])
             mask = mask and _packed(mask, k.shape[1])
         (batches, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
         self.plan, self.compute, self.out, self.gradients = plan, q.dtype._compute, out, gradients
-        self._walked_bytes = keys * (k.shape[3] + v.shape[3]) * k.dtype.size_in_bytes
+        self._window = form.window
+        self.keys_in_sight = keys  # of all queries together, at most
+        if form.window is not None:
+            self.keys_in_sight = min(form.window + (0 if packed else queries - 1), keys)
+        self._walked_bytes = self.keys_in_sight * (k.shape[3] + v.shape[3]) * k.dtype.size_in_bytes
 
         self.decoding = not gradients and queries <= FEW_QUERIES
         additive = mask is not None and mask.dtype is not bool_
@@ -241,8 +246,13 @@ class _AttentionOperands:
         self._kind = f"{q.dtype} {q.shape[3]}+{v.shape[3]} causal={form.causal} burdened={burdened}"
         if not burdened:
             self._kind += (" padding" if by_key else " mask") * form.masked + " drops" * form.drops
+        self._kind += " documents" * form.documents + " capped" * form.capped
+        if form.window is not None:
+            self._kind += f" window={size_class(form.window)}"
         self._typical_offset = keys - (1 if packed else queries)
         plan.typical_scalars = {0: q.shape[3] ** -0.5, 1: self._typical_offset}
+        if form.capped:
+            plan.typical_scalars[4] = 1.0
         self.slices = ceil_div(width, widest)
         key_width, self.value_width = (
             widest if self.slices > 1 else max(next_power_of_2(x.shape[3]), _NARROWEST_TILE)
@@ -257,6 +267,7 @@ class _AttentionOperands:
             "value_width": self.value_width,
             "sliced": self.slices > 1,
             "causal": form.causal,
+            "bounded": form.documents or form.window is not None,
             "packed": packed,
             "grouped": heads > key_heads,
             "additive": additive,
@@ -272,13 +283,22 @@ class _AttentionOperands:
         }
         self.inputs: dict[str, Any] = {
             "q": self.heads(reads(q)),
-            "k": self.heads(reads(k)),
-            "v": self.heads(reads(v)),
+            "k": self.heads(self._in_sight(k)),
+            "v": self.heads(self._in_sight(v)),
             "mask": mask and _tensor(reads(mask)),
             "offset": reads(offset) if offset else CallScalar(1, i64),
+            "window": form.window,
+            "slope": CallScalar(4, self.compute) if form.capped else None,
             "dropout": rng_offset
             and (reads(rng_offset), CallScalar(2, i32), CallScalar(3, self.compute)),
         }
+        self.starts = starts and (reads(starts), *_strides(starts))
+
+    def _in_sight(self, x: Operand) -> Pointer:
+        batches, heads, keys, width = x.shape
+        if self.keys_in_sight == keys:
+            return reads(x)
+        return replace(reads(x), touched=batches * heads * self.keys_in_sight * width)
 
     def heads(self, pointer: Pointer) -> tuple[Argument, ...]:
         """A width that fills its tiles is a constant, which leaves their columns unmasked."""
@@ -307,13 +327,16 @@ class _AttentionOperands:
     ) -> None:
         """`heads` counts those of all batches and splits. `more` is as in `step_clocks`."""
         gpu, form = self.plan.gpu, self.form(config)
-        walks = clocks.walks(kernel, form, self.dimensions["sizes"], self._typical_offset)
+        sizes = self.dimensions["sizes"]
+        walks = clocks.walks(kernel, form, sizes, self._typical_offset, self._window)
         programs = heads * len(walks) * self.slices
         if not programs:
             return
         steps = [ceil_div(walk, arguments.get("splits") or 1) for walk in walks]
         if self.inputs["mask"] and not form.padding:
             more += clocks.MASK
+        if self.inputs["slope"]:
+            more += clocks.SOFT_CAP
         each_step = clocks.step_clocks(gpu, kernel, form, config.warps, self.slices, more)
         cached_bytes = (2 if gpu.arch in (75, 86) else 16) * MB  # about a third of L2
         rounds = ceil_div(heads * self._walked_bytes, cached_bytes)
@@ -336,7 +359,7 @@ class _AttentionOperands:
 def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None:
     problem = _AttentionOperands(plan, primitive.form, operands)
     out = problem.out
-    (batches, heads, queries, width), keys = out.shape, operands[1].shape[2]
+    (batches, heads, queries, width), keys = out.shape, problem.keys_in_sight
     peaks, log_totals = map(writes, _parts(problem.statistics))
     results: dict[str, Any] = {
         "out": problem.heads(writes(out)),
@@ -351,7 +374,7 @@ def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None
     zero_peak = out.dtype is bf16 and not problem.decoding and splits <= 1 and problem.slices == 1
     zero_peak &= not 100 <= plan.gpu.arch < 120  # Triton fails on its check in tensor memory
     more = clocks.RISING_PEAK * (not zero_peak) + clocks.DRAWN_FLAG * primitive.form.drops
-    walk = partial(problem.launch, forward.attention, config=config, more=more)
+    walk = partial(problem.launch, forward.attention, config=config, more=more, starts=problem.starts)
     if splits <= 1:
         walk(batches * heads, splits=None, ZERO_PEAK_FIRST=zero_peak, **results)
         return
@@ -399,14 +422,21 @@ def plan_attention_backward(plan: Plan, primitive: AttentionBackward, *operands:
     runs = rounded_up(keys, query_config.keys) // WORDS_PER_BLOCK
     room = _MOST_FLAGS * queries * q_grad.shape[3] * q_grad.dtype.size_in_bytes
     flags = None
-    if primitive.form.drops and runs * length * u16.size_in_bytes <= room:
+    # The second kernel loads the flags of whole blocks, of which the first may skip a part.
+    is_bounded = problem.form(query_config).bounded
+    if primitive.form.drops and not is_bounded and runs * length * u16.size_in_bytes <= room:
         flags = problem.scratch((batches, heads, runs, length), u16)
+    bounds = []
+    if primitive.form.documents:
+        index = i32 if problem.form(query_config).index.is_int32() else i64
+        bounds = [problem.scratch((batches, length // run), index) for run in (1, 16, 16)]
     drawing = clocks.DRAWN_FLAG * primitive.form.drops
 
     def shared(access: Callable[[Operand], Pointer]) -> dict[str, Any]:
         return {
             "grad": problem.heads(reads(grad)),
             "by_query": (*map(access, by_query), Int(length, _NARROWEST_TILE)),
+            "bounds": tuple(map(access, bounds)) or None,
             "flags": flags and (access(flags), runs),
         }
 
@@ -415,6 +445,7 @@ def plan_attention_backward(plan: Plan, primitive: AttentionBackward, *operands:
         batches * heads,
         query_config,
         drawing,
+        starts=problem.starts,
         out=problem.heads(reads(out)),
         peaks=peaks,
         log_totals=log_totals,

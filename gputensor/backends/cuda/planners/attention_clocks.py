@@ -34,21 +34,34 @@ _SCORES = {
     attention_key_gradients: _Score(2, 2, 7.3),
 }
 # More instructions for each score, in the kernels that do these things.
-RISING_PEAK, MASK, DRAWN_FLAG, LOADED_FLAG = 2.7, 3.7, 15.5, 2.9
+RISING_PEAK, MASK, DRAWN_FLAG, LOADED_FLAG, SOFT_CAP = 2.7, 3.7, 15.5, 2.9, 13
 _STEP, _STEP_PER_COLUMN = 60, 0.25  # a thread's instructions for addresses, loads and barriers
 _PROGRAM_CLOCKS = 1700
 _PLAIN_RATE = 30  # multiply-adds a clock without tensor cores, as in a matmul of small blocks
 
 
-def walks(kernel: Any, form: Form, sizes: Shape, offset: int) -> list[int]:
-    """The steps that each of a head's programs takes."""
+def walks(kernel: Any, form: Form, sizes: Shape, offset: int, window: int | None) -> list[int]:
+    """The steps that each of a head's programs takes, if no document or padding shortens them."""
     _, _, group, queries, keys = sizes
     shift = offset if form.causal and not form.packed else keys
+    back = -queries if window is None else offset - window + 1
     if kernel is attention_key_gradients:
-        blind = (max(first - shift, 0) // form.queries for first in range(0, keys, form.keys))
-        return [group * max(ceil_div(queries, form.queries) - blocks, 0) for blocks in blind]
-    ends = (min(first + form.queries, queries) for first in range(0, queries, form.queries))
-    return [ceil_div(min(max(end + shift, 0), keys), form.keys) for end in ends]
+        return [
+            group * _blocks(first - shift, min(first + form.keys - back, queries), form.queries)
+            for first in range(0, keys, form.keys)
+        ]
+    return [
+        _blocks(
+            back if form.packed else first + back,
+            min(min(first + form.queries, queries) + shift, keys),
+            form.keys,
+        )
+        for first in range(0, queries, form.queries)
+    ]
+
+
+def _blocks(start: int, stop: int, size: int) -> int:
+    return max(ceil_div(stop, size) - max(start, 0) // size, 0)
 
 
 def step_clocks(gpu: Gpu, kernel: Any, form: Form, warps: int, slices: int, more: float) -> float:
