@@ -78,6 +78,15 @@ _ATTENTION_LOOPS = {
     r"masked-attention: attention": (Budget(12.6, 25, 2, 1.9), Budget(15.3, 28.5, 2, 1.9)),
     r"masked-attention: attention_query_gradient": (Budget(13.4, 28.5, 3, 1.9),),
     r"masked-attention: attention_key_gradients": (Budget(15.7, 35, 2, 1.9),),
+    r"padded-attention: attention": (Budget(9.2, 19.7, 3), Budget(11.9, 22, 3)),
+    r"padded-attention: attention_query_gradient": (Budget(9.7, 20.5, 4),),
+    r"padded-attention: attention_key_gradients": (Budget(12.7, 27.8, 3),),
+    r"packed-attention: attention": (Budget(8.4, 17.5, 3), Budget(10.8, 19.7, 3)),
+    r"packed-attention: attention_query_gradient": (Budget(11.6, 23.7, 4),),
+    r"packed-attention: attention_key_gradients": (Budget(20, 42.5, 4),),
+    r"capped-attention: attention": (Budget(21.8, 36, 3), Budget(24.2, 37.7, 3)),
+    r"capped-attention: attention_query_gradient": (Budget(28.2, 51.7, 4),),
+    r"capped-attention: attention_key_gradients": (Budget(36.6, 63.7, 4),),
     r"large-ops: attention": (Budget(8.3, 20, 2), Budget(10.8, 21, 2)),  # heads of 128
     r"large-ops: attention_query_gradient": (Budget(11.4, 23.5, 3),),
     r"large-ops: attention_key_gradients": (Budget(19.4, 41.5, 3),),
@@ -85,7 +94,11 @@ _ATTENTION_LOOPS = {
     r"attention_query_gradient": (Budget(9.6, 21, 3),),
     r"attention_key_gradients": (Budget(11.9, 26, 3),),
 }
-_ATTENTION_EDGES = Budget(3.8, 8.6, 0)
+_ATTENTION_EDGES = {
+    r"padded-attention: \w+": Budget(6.1, 15.2),
+    r"(packed|capped)-attention: \w+": Budget(6.4, 15, 0),
+    r"\w+": Budget(3.8, 8.6, 0),
+}
 
 # For each turn.
 _PRODUCT_LOOPS = {
@@ -101,6 +114,7 @@ _PRODUCT_LOOPS = {
 
 # For each element. Two-way conflicts are those of f32 results on their way to the TMA.
 _EPILOGUES = {
+    r"padded-attention: attention_key_gradients": Budget(8.9, 14.3),
     r"attention\w*": Budget(7.1, 11.5),
     r"matmul_persistent add_bias": Budget(7.3, 14.2),
     r"matmul_persistent (add_bias\+)?add": Budget(10, 21),
@@ -177,7 +191,7 @@ def over_budget(use: str, regions: Sequence[CodeRegion]) -> Iterator[str]:
     if scores := _entry(_ATTENTION_LOOPS, use):
         budgets = {
             "scores": scores,
-            "edges": [_ATTENTION_EDGES],
+            "edges": [_entry(_ATTENTION_EDGES, use)],
             "epilogue": [_entry(_EPILOGUES, use)],
         }
     elif products := _entry(_PRODUCT_LOOPS, use):

@@ -60,6 +60,17 @@ def training() -> None:
     grads.clip_grad_norm(1.0)
 
 
+def windowed_attention() -> None:
+    """With Gemma 2's heads, in training and in decoding a padded batch."""
+    x = gt.zeros((2, 2, 1024, 256), dtype=gt.bf16, requires_grad=True)
+    cache, seen = x.detach()[:, :1], gt.zeros((2, 1, 1, 1024), dtype=gt.bool)
+    _ = F.scaled_dot_product_attention(x, x, x, is_causal=True, window=600, softcap=50).backward()
+    query, filled = x.detach()[:, :, :1], gt.zeros((), dtype=gt.i64)
+    F.scaled_dot_product_attention(
+        query, cache, cache, seen, is_causal=True, query_offset=filled, window=600, softcap=50
+    )
+
+
 def pooling_and_channel_norms() -> None:
     images = leaf(4, 8, 64, 64)
     for x in (images, images.permute(0, 3, 1, 2)):
@@ -130,4 +141,5 @@ PATHS: dict[str, Callable[[], None]] = {
     "indexing": indexing,
     "decoding": decoding,
     "training": training,
+    "windowed-attention": windowed_attention,
 }

@@ -98,6 +98,22 @@ def _experts(tokens: int) -> Work:
     return lambda: layer(x, ids, weights).backward(x.detach())
 
 
+def _padded_attention() -> Work:
+    heads = gt.zeros((16, 12, 1024, 64), dtype=gt.bf16, requires_grad=True)
+    mask, grad = gt.zeros((16, 1, 1, 1024), dtype=gt.bool), heads.detach()
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    return lambda: attend(heads, heads, heads, mask).backward(grad)
+
+
+def _packed_attention(window: int | None = None, softcap: float | None = None) -> Work:
+    """At the shape of Llama 3.1 8B."""
+    q, kv = (gt.zeros((1, n, 8192, 128), dtype=gt.bf16, requires_grad=True) for n in (32, 8))
+    starts, grad = gt.zeros((1, 8192), dtype=gt.i64), q.detach()
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    attend = partial(attend, window=window, softcap=softcap, document_starts=starts)
+    return lambda: attend(q, kv, kv).backward(grad)
+
+
 WORKLOADS: dict[str, Callable[[], Work]] = {
     "gpt2-compiled": partial(_gpt2, compiled=True),
     "gpt2-dropout": partial(_gpt2, compiled=True, dropout=0.1),
@@ -108,6 +124,9 @@ WORKLOADS: dict[str, Callable[[], Work]] = {
     "large-ops": _large_ops,
     "f32-linear": _f32_linear,
     "masked-attention": _masked_attention,
+    "padded-attention": _padded_attention,
+    "packed-attention": _packed_attention,
+    "capped-attention": partial(_packed_attention, window=4096, softcap=50.0),
     "experts-training": partial(_experts, 8192),
     "experts-decoding": partial(_experts, 1),
     "specialized-matmul": lambda: specialized_matmul,

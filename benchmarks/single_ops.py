@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as torch_functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import gputensor as gt
 from benchmarks import torch_gpt2
+from benchmarks.packed_attention import DOCUMENTS, TOKENS, equal_documents
 from benchmarks.results import Case, Mean, Result
 from benchmarks.timing import Workload, check_close, op_seconds, to_torch
 from gputensor.nn import functional as F
@@ -147,6 +149,11 @@ def _attention_cases(device: str) -> dict[str, Case]:
         shape = (1, 2, 32, head) if device == "emulated" else (16, 768 // head, 1024, head)
         name = f"causal attention{' with backward' * backward}, {shape}"
         found[name] = partial(_attention, name, shape, backward, device)
+    shape = (1, 4, 64, 16) if device == "emulated" else (1, 32, TOKENS, 128)
+    # On a CPU, flex attention has no backward pass.
+    for backward in (False, True) if device == "cuda" else (False,):
+        name = f"attention in {DOCUMENTS} packed documents{' with backward' * backward}, {shape}"
+        found[name] = partial(_packed_attention, name, shape, backward, device)
     return found
 
 
@@ -158,6 +165,28 @@ def _attention(name: str, shape: Shape, backward: bool, device: str) -> Iterator
         mine, theirs = op_seconds(_checked(op, device), device)
         limit = 1.0 if backend == "flash" else None
         yield Result(name, mine, theirs, f"PyTorch's {backend} backend", limit)
+
+
+def _packed_attention(name: str, shape: Shape, backward: bool, device: str) -> Iterator[Result]:
+    """With four heads to a key head, as in Llama 3.1. Flex's block mask is made beforehand."""
+    batch, heads, tokens, width = shape
+    starts = equal_documents(tokens, DOCUMENTS, device)
+    firsts = torch.tensor(starts.tolist()[0], device="cuda" if device == "cuda" else "cpu")
+
+    def is_seen(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (key >= firsts[query])
+
+    blocks = create_block_mask(is_seen, None, None, tokens, tokens, firsts.device)
+    flex = torch.compile(flex_attention, dynamic=False) if device == "cuda" else flex_attention
+    ours = partial(F.scaled_dot_product_attention, is_causal=True, document_starts=starts)
+    op = Op(
+        [shape, *[(batch, heads // 4, tokens, width)] * 2],
+        partial(ours, enable_gqa=True),
+        partial(flex, block_mask=blocks, enable_gqa=True),
+        backward,
+    )
+    mine, theirs = op_seconds(_checked(op, device), device)
+    yield Result(name, mine, theirs, "PyTorch's flex attention", 1.0)
 
 
 def _host_time(device: str) -> Iterator[Result]:

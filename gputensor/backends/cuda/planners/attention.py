@@ -106,7 +106,11 @@ _HOPPER_HALF = {
             AttentionConfig(32, 64, 4, 3),
         ],
     ),
-    256: _WIDEST_HALF,
+    256: _only(
+        AttentionConfig(128, 32, 8, 3),
+        AttentionConfig(128, 32, 8, 2),
+        AttentionConfig(32, 32, 8, 2),
+    ),
 }
 _AMPERE_HALF = {
     64: Candidates(
@@ -145,6 +149,7 @@ _HOPPER_MASKED = {
         [AttentionConfig(128, 64, 8, 2), AttentionConfig(128, 32, 8, 3)],
         [AttentionConfig(32, 128, 8, 3), AttentionConfig(64, 128, 8, 2)],
     ),
+    256: _WIDEST_HALF,
 }
 _AMPERE_MASKED = {
     64: _only(
@@ -155,6 +160,7 @@ _AMPERE_MASKED = {
     128: _only(
         AttentionConfig(128, 32, 8, 2), AttentionConfig(64, 32, 8, 2), AttentionConfig(32, 64, 8, 2)
     ),
+    256: _WIDEST_HALF,
 }
 # Narrow loads pass through registers.
 _BURDENED_HALF = {
@@ -184,7 +190,7 @@ _SMALL = {
 
 
 def candidates(
-    gpu: Gpu, dtype: AnyDType, width: int, burdened: bool, masked: bool
+    gpu: Gpu, dtype: AnyDType, width: int, burdened: bool, masked: bool, capped: bool = False
 ) -> tuple[int, Candidates]:
     """The widest tile, and the blocks, for heads of this width. Dropout counts as `masked`."""
     hopper = 90 <= gpu.arch < 120  # sm_120 has the matrix instructions and shared memory of sm_86
@@ -192,9 +198,9 @@ def candidates(
         table = _SMALL
     elif dtype.size_in_bytes == 4:
         table = _SINGLE
-    elif burdened or (masked and width > max(_HOPPER_MASKED)):
+    elif burdened:
         table = _BURDENED_HALF
-    elif masked:
+    elif masked or (capped and not hopper):  # there a cap's tanh would spill
         table = _HOPPER_MASKED if hopper else _AMPERE_MASKED
     else:
         table = _HOPPER_HALF if hopper else _AMPERE_HALF
@@ -242,7 +248,7 @@ class _AttentionOperands:
             mask = _in_words(mask)
         width = max(q.shape[3], v.shape[3])
         masked = form.masked or form.drops
-        widest, self._candidates = candidates(plan.gpu, q.dtype, width, burdened, masked)
+        widest, self._candidates = candidates(plan.gpu, q.dtype, width, burdened, masked, form.capped)
         self._kind = f"{q.dtype} {q.shape[3]}+{v.shape[3]} causal={form.causal} burdened={burdened}"
         if not burdened:
             self._kind += (" padding" if by_key else " mask") * form.masked + " drops" * form.drops
