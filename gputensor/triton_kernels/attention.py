@@ -86,7 +86,9 @@ def attention(
     start, stop, first_padded, last_padded = without_padding(mask, batch, start, stop, FORM)
     limits = shift, seen, edge, first_padded, last_padded, firsts, latest_first
     walk = q_tile, place, head // group, column, start, stop, limits
-    sums, peak, total = _walk(q, k, v, mask, dropout, sizes, slope, scale, walk, ZERO_PEAK_FIRST, FORM)
+    sums, peak, total = _walk(
+        q, k, v, mask, dropout, sizes, slope, scale, walk, ZERO_PEAK_FIRST, FORM
+    )
     results = out, peaks, log_totals, out_place, column
     wanted = tl.arange(0, FORM.queries) < queries - first
     if ZERO_PEAK_FIRST:
@@ -97,7 +99,9 @@ def attention(
         # The other rows keep what they have, so that no row's bits depend on its neighbours.
         wanted &= ~in_range
         if any_of(wanted):
-            sums, peak, total = _walk(q, k, v, mask, dropout, sizes, slope, scale, walk, False, FORM)
+            sums, peak, total = _walk(
+                q, k, v, mask, dropout, sizes, slope, scale, walk, False, FORM
+            )
             _store(results, sums, peak, total, wanted, dropout, sizes, False, FORM)
     else:
         _store(results, sums, peak, total, wanted, dropout, sizes, splits is not None, FORM)

@@ -52,9 +52,7 @@ def test_decoding_visits_only_the_window(window):
     def decode():
         q, k, v = (gt.zeros((1, 1, rows, 64), dtype=gt.bf16) for rows in (1, 8192, 8192))
         position = gt.tensor(64 * 100 - 1)
-        return lambda: attention(
-            q, k, v, is_causal=True, query_offset=position, window=window
-        )
+        return lambda: attention(q, k, v, is_causal=True, query_offset=position, window=window)
 
     with gt.Device("emulated"), counting_dots() as counts:
         decode()()

@@ -5,9 +5,17 @@ import pytest
 import torch
 
 import gputensor as gt
+from gputensor.nn.functional.transformer import scaled_dot_product_attention as attention
 from gputensor.ops.op import decomposed
 from tests.backends.cuda.planners.harness import place, random_array, shrunk
-from tests.ops.nn.attention_reference import assert_near, changed, check_attention, leaf, qkv, to_torch
+from tests.ops.nn.attention_reference import (
+    assert_near,
+    changed,
+    check_attention,
+    leaf,
+    qkv,
+    to_torch,
+)
 
 CPU = gt.Device("cpu")
 

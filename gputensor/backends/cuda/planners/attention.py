@@ -248,7 +248,9 @@ class _AttentionOperands:
             mask = _in_words(mask)
         width = max(q.shape[3], v.shape[3])
         masked = form.masked or form.drops
-        widest, self._candidates = candidates(plan.gpu, q.dtype, width, burdened, masked, form.capped)
+        widest, self._candidates = candidates(
+            plan.gpu, q.dtype, width, burdened, masked, form.capped
+        )
         self._kind = f"{q.dtype} {q.shape[3]}+{v.shape[3]} causal={form.causal} burdened={burdened}"
         if not burdened:
             self._kind += (" padding" if by_key else " mask") * form.masked + " drops" * form.drops
@@ -380,7 +382,9 @@ def plan_attention(plan: Plan, primitive: Attention, *operands: Operand) -> None
     zero_peak = out.dtype is bf16 and not problem.decoding and splits <= 1 and problem.slices == 1
     zero_peak &= not 100 <= plan.gpu.arch < 120  # Triton fails on its check in tensor memory
     more = clocks.RISING_PEAK * (not zero_peak) + clocks.DRAWN_FLAG * primitive.form.drops
-    walk = partial(problem.launch, forward.attention, config=config, more=more, starts=problem.starts)
+    walk = partial(
+        problem.launch, forward.attention, config=config, more=more, starts=problem.starts
+    )
     if splits <= 1:
         walk(batches * heads, splits=None, ZERO_PEAK_FIRST=zero_peak, **results)
         return
