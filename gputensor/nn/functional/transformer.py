@@ -19,10 +19,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     query_offset: int | IntTensor = 0,
+    generator: Generator | None = None,
     window: int | None = None,
     softcap: float | None = None,
     document_starts: IntTensor | None = None,
-    generator: Generator | None = None,
 ) -> FloatTensor:
     """`dropout(softmax(query @ key.T * scale + mask)) @ value`, in memory linear in the length.
 
@@ -42,11 +42,11 @@ def scaled_dot_product_attention(
         query_offset: the number of keys before the first query's own, as an int or a rank-0 tensor
             on the device. Keys and values from `queries + query_offset` on are never read, so they
             may be the unfilled part of a cache.
+        generator: the source of dropout's mask, in place of the default stream.
         window: a query sees only its own key and the `window - 1` before it. Needs `is_causal`.
         softcap: each scaled score s becomes `softcap * tanh(s / softcap)`, before any mask.
         document_starts: (batch or 1, queries), the index of the first key that each query sees,
             which keeps packed documents apart. Any values are valid. Needs `is_causal`.
-        generator: the source of dropout's mask, in place of the default stream.
 
     Returns:
         (batch, heads, queries, value_dim), laid out so that `transpose(1, 2)` is contiguous.
