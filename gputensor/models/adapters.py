@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +15,19 @@ from gputensor.io import files
 from gputensor.io.transaction import finish_replacing, replacing_files
 from gputensor.models.config import require
 from gputensor.models.language_model import LanguageModel
-from gputensor.models.source import ADAPTER_CONFIG, Name, Source, json_text, locate, read_json
+from gputensor.models.source import (
+    ADAPTER_CONFIG,
+    Name,
+    Source,
+    UnavailableError,
+    json_text,
+    locate,
+    read_json,
+)
 from gputensor.nn import lora
 from gputensor.nn.loading import load_into
 from gputensor.nn.lora import LoRALinear
-from gputensor.nn.nf4 import NF4Linear
+from gputensor.nn.nf4 import NF4Experts, NF4Linear
 from gputensor.nn.targets import HEAD, is_named, refuse_tied, replace_layer, tied_layers
 from gputensor.ops.checks import describe
 from gputensor.tensors import Tensor
@@ -53,8 +63,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 def save_adapter(model: LanguageModel[Any], folder: Name, base: Name | None = None) -> None:
     """Write the model's LoRA adapters as peft does. An older adapter is replaced, all or nothing.
 
-    `base` is the name or folder of the model that they adapt. Other parameters that are being
-    trained are saved whole, as peft's `modules_to_save`.
+    `base` is the name or folder of the model that they adapt, and a folder is recorded by its
+    absolute path. Other parameters that are being trained are saved whole, as peft's
+    `modules_to_save`.
     """
     _check_model("save_adapter", model)
     folder, wrappers = Path(folder).expanduser(), lora.adapted_layers("save_adapter", model)
@@ -70,8 +81,10 @@ def save_adapter(model: LanguageModel[Any], folder: Name, base: Name | None = No
         _PREFIX + _stored_name(model, name): _as_stored(model, name, tensor.detach())
         for name, tensor in (adapters | whole).items()
     }
+    if base and os.path.isdir(path := os.path.expanduser(base)):
+        base = os.path.abspath(path)
     config = _config(model, wrappers, whole) | {"base_model_name_or_path": base and str(base)}
-    layers = (name for name, layer in model._walk() if isinstance(layer, NF4Linear))
+    layers = (name for name, layer in model._walk() if isinstance(layer, NF4Linear | NF4Experts))
     quantized = [name.removesuffix(".base_layer") for name in layers]
     metadata = {"format": "pt"} | ({_NF4_KEY: json.dumps(quantized)} if quantized else {})
     with replacing_files(folder, ADAPTER_CONFIG, lambda: [_PICKLED]) as new:
@@ -86,6 +99,34 @@ def load_adapter(model: L, name_or_folder: Name) -> L:
     computed differently is refused by name, and then the model is as it was.
     """
     return Adapter(locate(name_or_folder)).add_to(model)
+
+
+def is_adapter(source: Source) -> bool:
+    return not source.find("config.json") and bool(source.find(ADAPTER_CONFIG))
+
+
+@contextmanager
+def base_of(adapter: Source) -> Iterator[Source]:
+    """The model that an adapter is for. A failure to read it says why it was needed."""
+    config = read_json(adapter.get(ADAPTER_CONFIG))
+    base, revision = map(config.get, ("base_model_name_or_path", "revision"))
+    failure = f"cannot load {adapter.name}"
+    advice = "load the base model, and give it to load_adapter"
+    if not (base and isinstance(base, str)):
+        raise FormatError(f"{failure}: it names no base_model_name_or_path; {advice}")
+    if revision not in (None, "main"):
+        raise FormatError(f"{failure}: it is for the revision {revision!r} of {base}; {advice}")
+    try:
+        if is_adapter(source := locate(base)):
+            raise FormatError("that is an adapter too")
+        yield source
+    except (UnavailableError, FormatError) as error:
+        is_lost = not (os.path.isabs(base) or os.path.isdir(base))
+        where = f" (no such folder is in {os.getcwd()})" if is_lost else ""
+        raise type(error)(
+            f"{failure}: it is an adapter for {base!r}{where}: {error}. Correct "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG}, or {advice}"
+        ) from None
 
 
 class Adapter:
@@ -104,20 +145,6 @@ class Adapter:
             source.check_unchanged()
             tensors, self._metadata = reader.read_all("cpu"), reader.metadata
         self._tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
-
-    @property
-    def base(self) -> str:
-        """The name or folder of the model that it adapts."""
-        base, revision = map(self._config.get, ("base_model_name_or_path", "revision"))
-        if not (base and isinstance(base, str)):
-            reason = "it names no base_model_name_or_path"
-        elif revision not in (None, "main"):
-            reason = f"it is for the revision {revision!r} of {base}"
-        else:
-            return base
-        raise FormatError(
-            f"{self._failure}: {reason}; load the base model, and give it to load_adapter"
-        )
 
     @property
     def nf4_layers(self) -> list[str]:

@@ -18,7 +18,6 @@ from gputensor.models import tokenizer_files
 from gputensor.models.config import CHANGED_LAYERS, require
 from gputensor.models.source import ADAPTER_CONFIG, Source, json_text, read_json
 from gputensor.models.tokenizer_files import TOKENIZER_FILES, Origin
-from gputensor.nn.lora import merged_state as merged_state
 from gputensor.nn.lora import plain_form
 from gputensor.ops.checks import first_few
 from gputensor.tensors import Tensor

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
 
@@ -21,9 +22,12 @@ from gputensor.models.attention import Context
 from gputensor.models.config import Config, token_ids
 from gputensor.models.generation import Generation, Sampler, StopIds
 from gputensor.models.inputs import positions_and_context
+from gputensor.models.recomputation import TransformerBlock
 from gputensor.models.source import Name, Source
 from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
+from gputensor.nn.lora import merged_state
+from gputensor.nn.nf4 import nf4_weights, quantize_layers
 from gputensor.nn.parameter import building, meta_parameters, rebind
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.generator import Generator
@@ -124,10 +128,12 @@ class LanguageModel(nn.Module, Generic[C]):
         if embedding.padding_idx in (config.bos_token_id, *ends, *self.stop_ids):
             embedding.padding_idx = None
 
-    def _initialize(self, module: nn.Module, name: str) -> None:
+    def _initialize(
+        self, module: nn.Module, name: str, after_block: Callable[[str], None] | None = None
+    ) -> None:
         """Each module fills its own parameters. Linear layers and embeddings follow the config."""
         for child_name, child in module.named_children():
-            self._initialize(child, f"{name}.{child_name}".lstrip("."))
+            self._initialize(child, f"{name}.{child_name}".lstrip("."), after_block)
         fresh = {n: p for n, p in module.named_parameters(recurse=False) if p.is_meta}
         versions = {n: p.copy_(0)._storage._version for n, p in fresh.items()}  # type: ignore[arg-type]
         reset = getattr(type(module), "reset_parameters", None)
@@ -145,6 +151,8 @@ class LanguageModel(nn.Module, Generic[C]):
                     f"{type(self).__name__}: {f'{name}.{own}'.lstrip('.')} got no values; fill it "
                     f"in {type(module).__name__}.reset_parameters(), as with nn.init.normal_"
                 )
+        if after_block and isinstance(module, TransformerBlock):
+            after_block(name)
 
     @property
     def device(self) -> Device:
@@ -382,7 +390,7 @@ class LanguageModel(nn.Module, Generic[C]):
         # A subclass inherits the `config_class` of the family that its folder will load as.
         family = next(cls for cls in type(self).__mro__ if "config_class" in vars(cls))
         folders.check_computes_as(family, self, folder)
-        merged = folders.merged_state(self)
+        merged = merged_state(self)
         state = {
             key: part
             for name, tensor in merged.items()
@@ -452,7 +460,24 @@ def _keys_by_name(model: LanguageModel[Any], reader: Reader) -> dict[str, str]:
 
 
 @no_grad()
-def fill_from_files(model: LanguageModel[Any], source: Source, dtype: DTypeLike | None) -> None:
+def fill_afresh(model: LanguageModel[Any], nf4_layers: Sequence[str]) -> None:
+    """Give a meta model fresh weights. A block may redraw its layers', so it is quantized whole."""
+    left = dict.fromkeys(nf4_layers)
+
+    def quantize_block(block: str) -> None:
+        inside = [name for name in left if name.startswith(f"{block}.")]
+        quantize_layers(model, inside)
+        for name in inside:
+            del left[name]
+
+    model._initialize(model, "", quantize_block)
+    quantize_layers(model, left)
+
+
+@no_grad()
+def fill_from_files(
+    model: LanguageModel[Any], source: Source, dtype: DTypeLike | None, nf4_layers: Sequence[str]
+) -> None:
     """Give a meta model its weights, one at a time, after checking every name and shape."""
     parameters = dict(model.named_parameters())
     embedding = next(
@@ -472,8 +497,11 @@ def fill_from_files(model: LanguageModel[Any], source: Source, dtype: DTypeLike 
         shapes = {name: reader.specs[key].shape for name, key in keys.items()}
         folders.check_fit(_stored_shapes(model, keys), shapes, failure)
         model.to(dtype=reader.specs[keys[embedding]].dtype if dtype is None else dtype)
+        quantize_layers(model, nf4_layers)
+        quantized = nf4_weights(model)
         for name, parameter in parameters.items():
-            rebind(parameter, _read_parameter(model, name, parameter, reader, keys))
+            fill = quantized[name].load_weight if name in quantized else partial(rebind, parameter)
+            fill(_read_parameter(model, name, parameter, reader, keys))
 
 
 def _read_parameter(

@@ -1,24 +1,28 @@
 """Models from a folder or from the Hugging Face hub."""
 
-from typing import Any, TypeAlias, TypeVar, overload
+from contextlib import nullcontext
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import FormatError, KindError
+from gputensor.core.errors import ArgumentError, FormatError, KindError
+from gputensor.models.adapters import Adapter, base_of, is_adapter
 from gputensor.models.config import CHANGED_LAYERS, Config, require_supported, token_ids
 from gputensor.models.folders import is_from_timm, warn_of_changed_layers
 from gputensor.models.gpt2 import GPT2
-from gputensor.models.language_model import LanguageModel, fill_from_files
+from gputensor.models.language_model import LanguageModel, fill_afresh, fill_from_files
 from gputensor.models.llama import Llama
 from gputensor.models.resnet import ResNet
 from gputensor.models.resnet_config import ResNetConfig
 from gputensor.models.source import Name, Source, locate, read_json
 from gputensor.models.tokenizer_files import origin_of
 from gputensor.nn.module import Module
-from gputensor.nn.parameter import meta_parameters
+from gputensor.nn.nf4 import layers_to_quantize, quantize_layers
+from gputensor.nn.parameter import building, meta_parameters
 from gputensor.ops.checks import describe
 
 Model: TypeAlias = LanguageModel[Any] | ResNet
+Quantization: TypeAlias = Literal["nf4"] | None
 M = TypeVar("M", bound=Module)
 Family = TypeVar("Family", bound=type[LanguageModel[Any]])
 
@@ -61,7 +65,11 @@ register(GPT2)
 
 @overload
 def load(
-    name_or_folder: Name, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    quantize: Quantization = None,
 ) -> LanguageModel[Any]: ...
 @overload
 def load(
@@ -69,6 +77,7 @@ def load(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     *,
+    quantize: Quantization = None,
     expect: type[M],
 ) -> M: ...
 def load(
@@ -76,31 +85,47 @@ def load(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     *,
+    quantize: Quantization = None,
     expect: type[Module] | None = None,
 ) -> Module:
     """A trained model in eval mode, from a folder or else by its name on Hugging Face.
 
     It keeps the checkpoint's dtype unless one is given. Only a download needs the `hub` extra.
+    `quantize="nf4"` gives what `nn.quantize_nf4` would, and never holds the unquantized model.
+    An adapter of peft's gives its base model with that adapter, in 4 bits if it was trained so.
+
     A model that is not of the class `expect` is refused before its weights are read. Type checkers
     give the result that class, and without it take the result for a `LanguageModel`.
     """
+    expect = _needed_class("load", quantize, expect)
     device, source = usable_device(device), locate(name_or_folder)
-    with meta_parameters():
-        model = _build(source, dtype, device, expect or Module)
-    config = source.get("config.json")
-    changed = read_json(config).get(CHANGED_LAYERS)
-    if isinstance(model, ResNet):
-        model._fill(source, dtype)
-    else:
-        model._origin = origin_of(config)
-        fill_from_files(model, source, dtype)
+    adapter = Adapter(source) if is_adapter(source) else None
+    targets = adapter.nf4_layers if adapter else []
+    with base_of(source) if adapter else nullcontext(source) as source:
+        with meta_parameters():
+            model = _build(source, dtype, device, expect)
+        config = source.get("config.json")
+        changed = read_json(config).get(CHANGED_LAYERS)
+        if isinstance(model, ResNet):
+            _check_expected(ResNet, LanguageModel if adapter else expect)
+            model._fill(source, dtype)
+        else:
+            model._origin = origin_of(config)
+            layers = layers_to_quantize(model, targets or None) if quantize or targets else []
+            fill_from_files(model, source, dtype, layers)
+    if adapter and isinstance(model, LanguageModel):
+        adapter.add_to(model)
     warn_of_changed_layers(changed if isinstance(changed, list) else [], source.name, level=3)
     return model.eval()
 
 
 @overload
 def from_scratch(
-    name_or_folder: Name, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    name_or_folder: Name,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    *,
+    quantize: Quantization = None,
 ) -> LanguageModel[Any]: ...
 @overload
 def from_scratch(
@@ -108,6 +133,7 @@ def from_scratch(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     *,
+    quantize: Quantization = None,
     expect: type[M],
 ) -> M: ...
 def from_scratch(
@@ -115,20 +141,38 @@ def from_scratch(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     *,
+    quantize: Quantization = None,
     expect: type[Module] | None = None,
 ) -> Module:
     """That model's architecture with fresh weights, f32 by default, in training mode.
 
-    Only its configs are read or downloaded. `expect` is as in `load`.
+    Only its configs are read or downloaded, and for an adapter those of its base model.
+    `quantize` and `expect` are as in `load`.
     """
-    return _build(locate(name_or_folder), dtype, device, expect or Module)
+    expect, source = _needed_class("from_scratch", quantize, expect), locate(name_or_folder)
+    with (
+        base_of(source) if is_adapter(source) else nullcontext(source) as source,
+        meta_parameters() if quantize else nullcontext(),
+    ):
+        model = _build(source, dtype, device, expect)
+    if quantize and isinstance(model, LanguageModel):
+        (quantize_layers if building.meta else fill_afresh)(model, layers_to_quantize(model))
+    return model
+
+
+def _needed_class(op: str, quantize: object, expect: type[Module] | None) -> type[Module]:
+    if not isinstance(expect, type | None):
+        raise KindError(f"expect must be a class, such as gt.models.ResNet, not {describe(expect)}")
+    if quantize not in (None, "nf4"):
+        raise ArgumentError(f"{op}: quantize must be 'nf4' or None, not {quantize!r}")
+    if quantize and expect and issubclass(expect, ResNet):
+        raise ArgumentError(f"{op}: only language models are quantized")
+    return LanguageModel if quantize and expect in (None, Module) else expect or Module
 
 
 def _build(
     source: Source, dtype: DTypeLike | None, device: DeviceLike | None, expect: type[Module]
 ) -> Model:
-    if not isinstance(expect, type):
-        raise KindError(f"expect must be a class, such as gt.models.ResNet, not {describe(expect)}")
     options = read_json(source.get("config.json"))
     try:
         if is_from_timm(options):

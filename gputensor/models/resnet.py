@@ -15,6 +15,7 @@ from gputensor.core.layout import Shape
 from gputensor.models import folders
 from gputensor.models.resnet_config import Design, ResNetConfig
 from gputensor.models.source import Name, Source
+from gputensor.nn.lora import merged_state
 from gputensor.ops.checks import as_size, check_tensor, describe, dtype_of_kind
 from gputensor.ops.indexing.views import channels_to_end, channels_to_front
 from gputensor.tensors import FloatTensor
@@ -189,7 +190,7 @@ class ResNet(nn.Module):
         folder, config = Path(folder).expanduser(), self.config
         folders.check_replaceable(folder)
         folders.check_computes_as(ResNet, self, folder)
-        state = folders.merged_state(self)
+        state = merged_state(self)
         classes = len(state.get("fc.weight", ()))
         if classes != config.num_classes:  # `fc` was assigned
             config = config._with_new_classes(classes)

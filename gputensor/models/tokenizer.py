@@ -12,6 +12,7 @@ from typing import Any, Literal, overload
 from gputensor.core.errors import ArgumentError, FormatError, KindError
 from gputensor.io.transaction import replacing_files
 from gputensor.models import tokenizer_files
+from gputensor.models.adapters import base_of, is_adapter
 from gputensor.models.config import token_ids
 from gputensor.models.folders import is_from_timm
 from gputensor.models.source import (
@@ -377,8 +378,18 @@ def _content(token: Any) -> str:
 
 
 def load_tokenizer(name_or_folder: Name) -> Tokenizer:
-    """The tokenizer of a model in a folder or on Hugging Face, from its tokenizer.json."""
+    """The tokenizer of a model in a folder or on Hugging Face, from its tokenizer.json.
+
+    An adapter that has none of its own has its base model's.
+    """
     source = locate(name_or_folder)
+    if not source.find("tokenizer.json") and is_adapter(source):
+        with base_of(source) as base:
+            return _tokenizer_in(base)
+    return _tokenizer_in(source)
+
+
+def _tokenizer_in(source: Source) -> Tokenizer:
     if not source.find("tokenizer.json") and is_from_timm(read_json(source.find("config.json"))):
         raise FormatError(f"{source.name} is an image model, and a language model is needed")
     if _is_plain_bytes(source):  # which needs no extra

@@ -40,7 +40,7 @@ from gputensor.nn.losses import (
     SmoothL1Loss,
 )
 from gputensor.nn.module import Module
-from gputensor.nn.nf4 import NF4Linear, quantize_nf4
+from gputensor.nn.nf4 import NF4Experts, NF4Linear, quantize_nf4
 from gputensor.nn.parameter import Parameter, meta_parameters
 from gputensor.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -87,6 +87,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "NF4Experts",
     "NF4Linear",
     "NLLLoss",
     "Parameter",

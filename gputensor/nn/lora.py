@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from gputensor.core.dtypes import Kind, bf16, f16, f64
 from gputensor.core.errors import ArgumentError, FormatError, KindError, MetaTensorError
 from gputensor.nn import init
+from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
-from gputensor.nn.nf4 import NF4Linear, as_rows
+from gputensor.nn.nf4 import NF4Experts, NF4Linear, NF4Weight, as_rows
 from gputensor.nn.parameter import meta_parameters, restore
 from gputensor.nn.targets import (
     HEAD,
@@ -135,14 +136,14 @@ def merged_state(model: Module) -> dict[str, Tensor]:
     """
     state = model.state_dict()
     for name, layer in model._walk():
-        if isinstance(layer, LoRALinear | NF4Linear) and not is_named(name, "base_layer"):
+        if isinstance(layer, LoRALinear | NF4Weight) and not is_named(name, "base_layer"):
             base = layer.base_layer if isinstance(layer, LoRALinear) else layer
             for own in layer.state_dict():
                 del state[f"{name}.{own}"]
             weight = _merged_weight(layer) if isinstance(layer, LoRALinear) else layer.dequantize()
-            state[f"{name}.weight"] = weight.cpu()
+            state[f"{name}.weight" if isinstance(base, ADAPTABLE) else name] = weight.cpu()
             del weight
-            if base.bias is not None:
+            if isinstance(base, ADAPTABLE) and base.bias is not None:
                 state[f"{name}.bias"] = base.bias.detach()
     return state
 
@@ -150,6 +151,9 @@ def merged_state(model: Module) -> dict[str, Tensor]:
 def plain_form(layer: Module) -> Module:
     """The layer that `merged_state` describes in this one's place, for its type and settings."""
     layer = layer.base_layer if isinstance(layer, LoRALinear) else layer
+    if isinstance(layer, NF4Experts):
+        with meta_parameters():
+            return Experts(layer.num_experts, layer.hidden_size, layer.intermediate_size, "cpu")
     return _plain_layer(layer, None) if isinstance(layer, NF4Linear) else layer
 
 

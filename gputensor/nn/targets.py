@@ -7,6 +7,7 @@ from gputensor.core.errors import ArgumentError, KindError
 from gputensor.nn.module import Module
 
 HEAD = "lm_head"
+_WEIGHTS = "weight", "codes", "gate_up_proj", "down_proj"  # of Linear, NF4Linear and Experts
 
 
 def is_named(name: str, target: str) -> bool:
@@ -39,9 +40,11 @@ def chosen_layers(
 
 def tied_layers(model: Module, layers: Mapping[str, Module]) -> list[str]:
     uses = Counter(tensor for _, tensor in model._tensors("parameter", "buffer"))
-    # A 4-bit layer has codes in its weight's place.
-    weights = {n: getattr(x, "weight", getattr(x, "codes", None)) for n, x in layers.items()}
-    return [name for name, weight in weights.items() if uses[weight] > 1]
+    return [
+        name
+        for name, layer in layers.items()
+        if any(uses[getattr(layer, weight, None)] > 1 for weight in _WEIGHTS)
+    ]
 
 
 def refuse_tied(op: str, names: list[str]) -> None:

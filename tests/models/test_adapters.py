@@ -12,8 +12,6 @@ import transformers
 import gputensor as gt
 from gputensor import nn
 from gputensor.models import load_adapter, save_adapter
-from gputensor.models.adapters import Adapter
-from gputensor.models.source import locate
 from tests.models import test_built_in_families as families
 from tests.models import tiny
 from tests.models.tiny import IDS, assert_close
@@ -182,12 +180,11 @@ def test_an_adapter_names_its_base_and_the_layers_that_were_in_4_bits(saved, tmp
     saved("llama")
     model = nn.quantize_nf4(gt.models.load(tmp_path, gt.bf16), ["q_proj", "up_proj"])
     save_adapter(trained(nn.add_lora(model, "q_proj")), tmp_path / "adapter", tmp_path)
-    adapter = Adapter(locate(tmp_path / "adapter"))
-    again = nn.quantize_nf4(gt.models.load(adapter.base, gt.bf16), adapter.nf4_layers)
-    assert adapter.add_to(again)(gt.tensor(IDS)).tolist() == model(gt.tensor(IDS)).tolist()
+    again = gt.models.load(tmp_path / "adapter", gt.bf16)
+    assert again(gt.tensor(IDS)).tolist() == model(gt.tensor(IDS)).tolist()
     tiny.edit_json(tmp_path / "adapter" / CONFIG, revision="v2")
     with pytest.raises(gt.FormatError, match="revision 'v2'"):
-        _ = Adapter(locate(tmp_path / "adapter")).base
+        gt.models.load(tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

@@ -8,7 +8,7 @@ import pytest
 import gputensor as gt
 from gputensor import nn
 from gputensor.core.primitives import NF4_LEVELS
-from gputensor.nn.nf4 import weight_loaders
+from gputensor.nn.nf4 import nf4_weights
 
 TOLERANCES = {gt.f64: 1e-6, gt.f32: 1e-5, gt.f16: 2e-3, gt.bf16: 1e-2}
 
@@ -130,7 +130,8 @@ def test_a_meta_model_is_filled_one_weight_at_a_time(device):
     with nn.meta_parameters():
         model = nn.quantize_nf4(network())
     assert model(x).is_meta
-    loaders = weight_loaders(model)
+    loaders = {name: parameter.detach().copy_ for name, parameter in model.named_parameters()}
+    loaders |= {name: weight.load_weight for name, weight in nf4_weights(model).items()}
     assert loaders.keys() == plain.state_dict().keys()
     for name, weight in plain.state_dict().items():
         loaders[name](weight.T.copy().T)

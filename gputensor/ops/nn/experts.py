@@ -15,13 +15,14 @@ from gputensor.core import primitives as prims
 from gputensor.core.dtypes import Kind, i64
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import TensorSpec, spec_of
-from gputensor.core.primitives import Primitive
+from gputensor.core.primitives import Primitive, Routing
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, check_same_device, check_same_dtype, check_tensor
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.joining import cat
 from gputensor.ops.indexing.take_put import Axis, put, take
+from gputensor.ops.nn.nf4 import Packed, RaggedNF4
 from gputensor.ops.nn.ragged_matmul import ragged_product
 from gputensor.ops.op import Op
 from gputensor.ops.pointwise import functions
@@ -32,27 +33,39 @@ from gputensor.ops.reductions import sum_to
 _OP = "Experts"
 _CHOICES = Axis(_OP, 0, unique=True)
 
+Stack = TensorImpl | Packed
 
-def experts(x: R, ids: TensorImpl, weights: TensorImpl, gate_up: TensorImpl, down: TensorImpl) -> R:
+
+def experts(x: R, ids: TensorImpl, weights: TensorImpl, gate_up: Stack, down: Stack) -> R:
     _check(x, ids, weights, gate_up, down)
     (*leading, k), (count, hidden, _) = ids.shape, down.shape
     tokens = views.reshape(x, (prod(leading), hidden))
     order, ends = bind(SortByExpert(count), views.flatten(ids))
-    both = ragged_product(_OP, tokens, views.transpose(gate_up), ends, order, "gather", k)
+    both = _product(tokens, gate_up, ends, order, "gather", k)
     active: R = bind(WeightedSwiGLU(), both, views.flatten(weights), order)
-    out = ragged_product(_OP, active, views.transpose(down), ends, order, "scatter", k)
+    out = _product(active, down, ends, order, "scatter", k)
     return views.reshape(out, x.shape)
 
 
+def _product(
+    x: R, stack: Stack, ends: TensorImpl, order: TensorImpl, routing: Routing, k: int
+) -> R:
+    if not isinstance(stack, Packed):
+        return ragged_product(_OP, x, views.transpose(stack), ends, order, routing, k)
+    out: R = bind(RaggedNF4(_OP, stack.shape, False, routing, k), x, ends, order, *stack.parts)
+    return out
+
+
 def _check(
-    x: TensorImpl, ids: TensorImpl, weights: TensorImpl, gate_up: TensorImpl, down: TensorImpl
+    x: TensorImpl, ids: TensorImpl, weights: TensorImpl, gate_up: Stack, down: Stack
 ) -> None:
     check_tensor(_OP, x, Kind.FLOAT)
     check_tensor(_OP, ids, Kind.INT, "expert_ids")
     check_tensor(_OP, weights, Kind.FLOAT, "expert_weights")
-    for parameter in gate_up, down:
+    parameters = [stack.like if isinstance(stack, Packed) else stack for stack in (gate_up, down)]
+    for parameter in parameters:
         check_same_dtype(_OP, x, parameter)
-    for other in ids, weights, gate_up, down:
+    for other in ids, weights, *parameters:
         check_same_device(_OP, x, other)
     if len(down.shape) != 3 or gate_up.shape != (down.shape[0], 2 * down.shape[2], down.shape[1]):
         raise ShapeError(

@@ -19,7 +19,7 @@ from gputensor.ops.op import Op
 from gputensor.ops.pointwise.elementwise import apply, filled
 from gputensor.ops.pointwise.expression import Expr
 
-_TRANSPOSED: dict[Routing, Routing] = {"none": "none", "gather": "scatter", "scatter": "gather"}
+TRANSPOSED: dict[Routing, Routing] = {"none": "none", "gather": "scatter", "scatter": "gather"}
 
 # So few rows are added by an elementwise program, which can fuse with the residual's add.
 _MOST_TERMS = 8
@@ -80,7 +80,7 @@ class RaggedProduct(Op):
         if needed[1]:
             grad_b = self._weight_gradient(grad, a, is_transposed, ends, order)
         if needed[0]:
-            back, share = _TRANSPOSED[self.work.routing], self.work.share
+            back, share = TRANSPOSED[self.work.routing], self.work.share
             grad_a = ragged_product(self.name, grad, views.transpose(b), ends, order, back, share)
         return grad_a, grad_b, None, None
 
