@@ -46,6 +46,10 @@ class Budget(NamedTuple):
 _TARGETS = {
     r"f32-linear: matmul": Target(8),
     r"resnet18: matmul div": Target(8, store=8),  # so small that tiles of 16 rows are the quickest
+    r"experts-decoding: ragged_matmul": Target(8, store=8, tensor_cores=True),  # tiles of 16 rows
+    r"ragged_\w*matmul": Target(8, tensor_cores=True),
+    r"weighted_swiglu\w*": Target(32),
+    r"sort_by_expert": Target(16, load=8, store=8),  # each id goes to a place of its own
     r"attention\w*|convolve|correlate|matmul\w*": Target(8, tensor_cores=True),
     r"(layer|rms)_norm_backward|add_runs": Target(16),
     r"layer_norm|rms_norm|softmax(_backward)?|cross_entropy_long_rows": Target(32),
@@ -73,6 +77,15 @@ _ATTENTION_LOOPS = {
     r"masked-attention: attention": (Budget(12.6, 25, 2, 1.9), Budget(15.3, 28.5, 2, 1.9)),
     r"masked-attention: attention_query_gradient": (Budget(13.4, 28.5, 3, 1.9),),
     r"masked-attention: attention_key_gradients": (Budget(15.7, 35, 2, 1.9),),
+    r"padded-attention: attention": (Budget(9.2, 19.7, 3), Budget(11.9, 22, 3)),
+    r"padded-attention: attention_query_gradient": (Budget(9.7, 20.5, 4),),
+    r"padded-attention: attention_key_gradients": (Budget(12.7, 27.8, 3),),
+    r"packed-attention: attention": (Budget(8.4, 17.5, 3), Budget(10.8, 19.7, 3)),
+    r"packed-attention: attention_query_gradient": (Budget(11.6, 23.7, 4),),
+    r"packed-attention: attention_key_gradients": (Budget(20, 42.5, 4),),
+    r"capped-attention: attention": (Budget(21.8, 36, 3), Budget(24.2, 37.7, 3)),
+    r"capped-attention: attention_query_gradient": (Budget(28.2, 51.7, 4),),
+    r"capped-attention: attention_key_gradients": (Budget(36.6, 63.7, 4),),
     r"large-ops: attention": (Budget(8.3, 20, 2), Budget(10.8, 21, 2)),  # heads of 128
     r"large-ops: attention_query_gradient": (Budget(11.4, 23.5, 3),),
     r"large-ops: attention_key_gradients": (Budget(19.4, 41.5, 3),),
@@ -80,7 +93,11 @@ _ATTENTION_LOOPS = {
     r"attention_query_gradient": (Budget(9.6, 21, 3),),
     r"attention_key_gradients": (Budget(11.9, 26, 3),),
 }
-_ATTENTION_EDGES = Budget(3.8, 8.6, 0)
+_ATTENTION_EDGES = {
+    r"padded-attention: \w+": Budget(6.1, 15.2),
+    r"(packed|capped)-attention: \w+": Budget(6.4, 15, 0),
+    r"\w+": Budget(3.8, 8.6, 0),
+}
 
 # For each turn.
 _PRODUCT_LOOPS = {
@@ -89,12 +106,14 @@ _PRODUCT_LOOPS = {
     r"matmul_persistent": Budget(255, 780, 9),
     r"matmul_grouped": Budget(108, 310, 7),
     r"matmul_specialized": Budget(68, 230, 7),
+    r"ragged_\w*matmul": Budget(180, 510),
     r"convolve": Budget(325, 890),
     r"correlate": Budget(505, 1170),
 }
 
 # For each element. Two-way conflicts are those of f32 results on their way to the TMA.
 _EPILOGUES = {
+    r"padded-attention: attention_key_gradients": Budget(8.9, 14.3),
     r"attention\w*": Budget(7.1, 11.5),
     r"matmul_persistent add_bias": Budget(7.3, 14.2),
     r"matmul_persistent (add_bias\+)?add": Budget(10, 21),
@@ -107,11 +126,15 @@ _EPILOGUES = {
     r"matmul_specialized": Budget(0.9, 2.2, 4),
     r"resnet18: matmul div": Budget(25, 44),
     r"matmul": Budget(3.8, 7),
+    r"ragged_\w*matmul": Budget(3.5, 6.4),
     r"convolve|correlate": Budget(5, 8.6),
 }
 
 # For each byte. An H100 can issue about 10 instructions for each byte that its memory moves.
 _STREAMS = {
+    r"sort_by_expert": Budget(8.6, 17.5, 10),  # the worst is the loop that names a bad id
+    r"weighted_swiglu\w*": Budget(4.7, 11),
+    r"experts-training: gather_rows": Budget(3.8, 9.4),  # it divides, to find a choice's token
     r"softmax_wide": Budget(13.8, 29.5, 1, 1.9),
     r"arg_reduce|cross_entropy": Budget(8.4, 20.7, 3),
     r"gelu(_backward)?_kernel|layer_norm_backward": Budget(7.3, 14.7),
@@ -167,7 +190,7 @@ def over_budget(use: str, regions: Sequence[CodeRegion]) -> Iterator[str]:
     if scores := _entry(_ATTENTION_LOOPS, use):
         budgets = {
             "scores": scores,
-            "edges": [_ATTENTION_EDGES],
+            "edges": [_entry(_ATTENTION_EDGES, use)],
             "epilogue": [_entry(_EPILOGUES, use)],
         }
     elif products := _entry(_PRODUCT_LOOPS, use):

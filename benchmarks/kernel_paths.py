@@ -60,6 +60,17 @@ def training() -> None:
     grads.clip_grad_norm(1.0)
 
 
+def windowed_attention() -> None:
+    """With Gemma 2's heads, in training and in decoding a padded batch."""
+    x = gt.zeros((2, 2, 1024, 256), dtype=gt.bf16, requires_grad=True)
+    cache, seen = x.detach()[:, :1], gt.zeros((2, 1, 1, 1024), dtype=gt.bool)
+    _ = F.scaled_dot_product_attention(x, x, x, is_causal=True, window=600, softcap=50).backward()
+    query, filled = x.detach()[:, :, :1], gt.zeros((), dtype=gt.i64)
+    F.scaled_dot_product_attention(
+        query, cache, cache, seen, is_causal=True, query_offset=filled, window=600, softcap=50
+    )
+
+
 def pooling_and_channel_norms() -> None:
     images = leaf(4, 8, 64, 64)
     for x in (images, images.permute(0, 3, 1, 2)):
@@ -90,12 +101,27 @@ def projections() -> None:
     gt.compile(lambda x: x.rms_norm(gain, 1e-6) @ weight.T)(x)
 
 
+def nf4() -> None:
+    for width, bias, dtype in (4096, False, gt.bf16), (64, True, gt.f16), (37, True, gt.f64):
+        layer = gt.nn.NF4Linear(gt.nn.Linear(width, width, bias, dtype=dtype))
+        x = gt.zeros((1, width), dtype=dtype)
+        layer(x), gt.nn.LoRALinear(layer)(x), layer.dequantize()
+
+
 def specialized_matmul() -> None:
     """As if a measured table chose the warp-specialized kernel, which is never the default."""
     x = gt.zeros((8192, 4096), dtype=gt.bf16)
     with mock.patch("gputensor.backends.cuda.plan.measured_choices") as table:
         table.return_value.get.return_value = repr(Choice(HOPPER_SPECIALIZED, 1))
         x @ x.T
+
+
+def experts() -> None:
+    x, weights = (gt.zeros((3, n), dtype=gt.bf16, requires_grad=True) for n in (64, 2))
+    layer = gt.nn.Experts(4, 64, 64, dtype=gt.bf16)
+    _ = layer(x, gt.zeros((3, 2), dtype=gt.i64), weights).backward(x.detach())
+    odd = leaf(7, 9)
+    _ = F.grouped_mm(odd, odd.detach().T, offs=gt.zeros(3, dtype=gt.i32)).sum().backward()
 
 
 PATHS: dict[str, Callable[[], None]] = {
@@ -110,7 +136,10 @@ PATHS: dict[str, Callable[[], None]] = {
     "weight-gradients": weight_gradients,
     "specialized-matmul": specialized_matmul,
     "projections": projections,
+    "experts": experts,
+    "nf4": nf4,
     "indexing": indexing,
     "decoding": decoding,
     "training": training,
+    "windowed-attention": windowed_attention,
 }

@@ -6,7 +6,9 @@ from functools import partial
 import gputensor as gt
 from benchmarks import (
     cpu_models,
+    gpu_lora,
     gpu_models,
+    grouped_ops,
     growth,
     host_time,
     reference_step,
@@ -90,7 +92,7 @@ def tenfold(_device: str) -> dict[str, Case]:
 
 
 def gpu_ops(device: str) -> dict[str, Case]:
-    return single_ops.cases(device)
+    return single_ops.cases(device) | grouped_ops.cases(device)
 
 
 def gpu_training(device: str) -> dict[str, Case]:
@@ -119,6 +121,7 @@ def gpu_training(device: str) -> dict[str, Case]:
     return {
         **{name: partial(reference, name, *step) for name, step in steps.items()},
         **{name: partial(_whole, name, device, *model) for name, model in others.items()},
+        gpu_lora.NAME: partial(gpu_lora.results, device),
     }
 
 

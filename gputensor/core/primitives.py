@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 from gputensor.core.dtypes import AnyDType, Array
+from gputensor.core.errors import IndexRangeError
 from gputensor.core.program import Apply, Function, LoweredExpr, Step
 
 
@@ -261,18 +262,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class AttentionForm:
-    """Which of the optional inputs (mask, offset, rng_key) there are, and how to compute."""
+    """Which optional inputs (mask, offset, rng_key, starts) there are, and how to compute."""
 
     masked: bool
     offset_on_device: bool
     drops: bool
     causal: bool
     allow_tf32: bool
+    documents: bool = False
+    capped: bool = False
+    window: int | None = None
 
     def optional(self, operands: Sequence[T]) -> tuple[list[T | None], Sequence[T]]:
-        """Split the three optional inputs, each perhaps None, off the front of some operands."""
+        """Split the four optional inputs, each perhaps None, off the front of some operands."""
         rest = iter(operands)
-        present = self.masked, self.offset_on_device, self.drops
+        present = self.masked, self.offset_on_device, self.drops, self.documents
         return [next(rest) if given else None for given in present], tuple(rest)
 
 
@@ -285,6 +289,10 @@ class Attention(Primitive):
       seen, or is added to the scaled scores. A query that sees no key gives 0.
     - If causal, query i sees keys up to i + offset, and keys that no query sees are not read. A
       rank-0 Int offset of any value replaces the scalar one, which is from -queries to keys.
+    - If causal, it may also see no key before i + offset - window + 1, and none before its entry in
+      the Int starts (batch, queries), which may hold any values.
+    - If capped, there is a fifth scalar, the slope. Each product p of a query and a key becomes
+      tanh(p * slope) before it is scaled.
     - Weights are dropped as by `Dropout` on (batch, heads, queries, keys rounded up to 16).
     - statistics (2, batch, heads, queries), in the dtype of computation, is whatever the backend
       needs to compute the weights again.
@@ -331,6 +339,47 @@ class CrossEntropyBackward(ClassLoss):
 
 class CrossEntropyWithGradient(ClassLoss):
     """grad of each loss, x, labels -> losses and the gradient of x, which may be x itself."""
+
+
+# Weights in 4 bits: QLoRA's NormalFloat.
+#
+# A weight's elements, in row-major order, form blocks of `NF4_BLOCK`, the last one padded with
+# zeros. An element is levels[code] * its block's scale, multiplied in f32. All three parts are
+# contiguous i32, so that no cast of a model's Floats can round them:
+#
+# - codes (blocks, 8): element j of a word's eight is in its bits from 4j up
+# - scales (blocks,): the bits of an f32, which is the block's largest magnitude
+# - levels (16,): the bits of `NF4_LEVELS` as f32, for kernels to look up
+
+NF4_BLOCK, NF4_PER_WORD = 64, 8
+NF4_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+class QuantizeNF4(Primitive):
+    """weight, contiguous; levels -> codes, scales. Every backend has it.
+
+    A code is that of the level nearest to element * (1 / scale), and of two the lower.
+    """
+
+
+class DequantizeNF4(Primitive):
+    """codes, scales, levels -> the weight. Every backend has it.
+
+    The compiler never merges two of these, or a whole model would be held in 16 bits.
+    """
+
+
+class MatvecNF4(Primitive):
+    """x (rows, k), contiguous; codes, scales, levels, *addends -> x @ weight.T + the addends.
+
+    k is a multiple of the block, and the weight is rounded to x's dtype, which is not f64. The
+    addends have the result's shape and dtype.
+    """
 
 
 # A convolution and its two gradients. Each one's derivatives are the other two.
@@ -487,6 +536,72 @@ class MatmulGroup(Primitive):
 
     member: Member
     count: int
+
+
+# Products over groups whose sizes are data, and the rest of a mixture of experts.
+#
+# `ends` (groups,) has any Int dtype, and group g runs from ends[g - 1], or 0, up to ends[g]. An end
+# that is below the one before it, or outside the dim that it cuts, is `bad_end(op, ...)`. An
+# `order` always comes from `SortByExpert`. All tensors have elements, and every backend has the
+# first three primitives.
+
+
+def bad_end(op: str, end: int, size: int) -> IndexRangeError:
+    return IndexRangeError(
+        f"{op}: offset {end} cannot end a group; offsets must be from 0 to {size}, and never fall"
+    )
+
+
+def bad_expert(op: str, expert: int, count: int) -> IndexRangeError:
+    return IndexRangeError(f"{op}: expert id {expert} is out of range for {count} experts")
+
+
+class SortByExpert(Primitive):
+    """ids (n,), any Int -> order (n,) and ends (experts,), both i64.
+
+    `order` is the stable argsort of the ids, and `ends` cuts it into each expert's part. An id that
+    is negative or too large is `bad_expert(op, ...)`, and counts as 0.
+    """
+
+    op: str
+
+
+Routing = Literal["none", "gather", "scatter"]
+
+
+class RaggedMatmul(Primitive):
+    """a (m, k), b (groups, k, n), ends, order if routed -> out (m, n), all Floats of one dtype.
+
+    Each group of rows is multiplied by its own matrix, and rows past the last group give zeros.
+    With "gather", a has m / share rows, and row r is read from order[r] // share. With "scatter",
+    row r is written to order[r].
+    """
+
+    op: str
+    matmul: Matmul
+    routing: Routing = "none"
+    share: int = 1
+
+
+class RaggedInnerMatmul(Primitive):
+    """a (m, k), b (k, n), ends -> out (groups, m, n): a product over each group's part of k.
+
+    This is the weight gradient of `RaggedMatmul`. An empty group gives zeros.
+    """
+
+    op: str
+    matmul: Matmul
+
+
+class WeightedSwiGLU(Primitive):
+    """x (m, 2n), weights (m,), order -> silu(x[:, :n]) * x[:, n:] * weights[order, None].
+
+    x is contiguous, and the weights have any Float dtype.
+    """
+
+
+class WeightedSwiGLUBackward(Primitive):
+    """grad, contiguous; x, weights, order -> the gradients of x and of the weights."""
 
 
 # What the compiler makes of a decoding step's many small calls, to spare their launches.

@@ -19,6 +19,7 @@ from gputensor.nn.activations import (
 from gputensor.nn.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm
 from gputensor.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from gputensor.nn.convolutions import Conv1d, Conv2d, ConvTranspose2d
+from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
 from gputensor.nn.lora import (
     LoRALinear,
@@ -39,6 +40,7 @@ from gputensor.nn.losses import (
     SmoothL1Loss,
 )
 from gputensor.nn.module import Module
+from gputensor.nn.nf4 import NF4Experts, NF4Linear, quantize_nf4
 from gputensor.nn.parameter import Parameter, meta_parameters
 from gputensor.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -67,6 +69,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "Experts",
     "Flatten",
     "GroupNorm",
     "HuberLoss",
@@ -84,6 +87,8 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "NF4Experts",
+    "NF4Linear",
     "NLLLoss",
     "Parameter",
     "ParameterList",
@@ -104,4 +109,5 @@ __all__ = [
     "lora_state_dict",
     "merge_lora",
     "meta_parameters",
+    "quantize_nf4",
 ]

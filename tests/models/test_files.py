@@ -105,7 +105,7 @@ def test_older_spellings(saved, tmp_path, variant, older):
 @pytest.mark.parametrize(
     ("family", "options", "named"),
     [
-        ("llama", {"model_type": "mistral"}, "model_type='mistral'"),
+        ("llama", {"model_type": "mamba"}, "model_type='mamba'"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -113,7 +113,7 @@ def test_older_spellings(saved, tmp_path, variant, older):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type='yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": -2}}, "factor"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_parameters": {"mrope_section": [2, 2]}}, "mrope_section"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -477,3 +477,11 @@ def test_private_weights_stay_private_under_other_names(tmp_path, monkeypatch):
     monkeypatch.setattr(folders.files, "SHARD_BYTES", 30_000)
     byte_llama().save(tmp_path)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("model*")} == {0o600}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("adapted", [None, "q_proj"])
+def test_4_bit_layers_are_saved_as_plain_ones(tmp_path, adapted):
+    model = gt.nn.quantize_nf4(Llama(LlamaConfig(**tiny.LLAMA, attention_bias=True)))
+    (gt.nn.add_lora(model, adapted) if adapted else model).save(tmp_path)
+    assert_close(gt.models.load(tmp_path)(gt.tensor(IDS)), model(gt.tensor(IDS)).numpy())

@@ -26,10 +26,15 @@ from gputensor.ops.pointwise.expression import Expr, add, eq, mul, pick
 from gputensor.ops.reductions import reduce
 
 _OP = "scaled_dot_product_attention"
+_WIDEST_WINDOW = 2**62  # so that adding a position to it cannot overflow
+_LEAST_CAP, _GREATEST_CAP = 1e-20, 1e20  # so that f32 holds a score over the cap
 
 
 class AttentionProblem(NamedTuple):
-    """Checked arguments. `offset` is None unless it is causal, and `rng_key` unless it drops."""
+    """Checked arguments. `offset` is None unless it is causal, and `rng_key` unless it drops.
+
+    With a soft cap, a score is `tanh(product * slope) * scale`, so the cap is in `scale`.
+    """
 
     query: TensorImpl
     key: TensorImpl
@@ -37,8 +42,11 @@ class AttentionProblem(NamedTuple):
     mask: TensorImpl | None
     offset: TensorImpl | int | None
     rng_key: TensorImpl | None
+    starts: TensorImpl | None
+    slope: float | None
     scale: float
     rate: Rate
+    window: int | None
 
     @property
     def scores_shape(self) -> Shape:
@@ -55,31 +63,44 @@ def attention(
     scale: float | None,
     grouped: bool,
     query_offset: TensorImpl | int,
+    window: int | None,
+    softcap: float | None,
+    document_starts: TensorImpl | None,
     generator: Generator | None,
 ) -> Any:
     _check_operands(query, key, value, grouped)
     if mask is not None:
         _check_mask(query, key, mask)
-    offset = _as_offset(query, key, query_offset, causal)
+    offset = _as_offset(query, query_offset, causal)
+    window = None if window is None else _as_window(window, causal)
+    if isinstance(offset, int):
+        offset, window = _within_the_keys(offset, window, query.shape[2], key.shape[2])
+    if document_starts is not None:
+        _check_starts(query, document_starts, causal)
     rate, generator = as_rate(_OP, "dropout_p", dropout_p), as_generator(_OP, generator)
     scale = (query.shape[3] or 1) ** -0.5 if scale is None else checks.as_scalar(_OP, f64, scale)
     if not math.isfinite(scale):
         raise ArgumentError(f"{_OP}: scale must be finite, not {scale}")
     if scale <= 0:  # the kernels find a row's greatest score before they scale it
         query, scale = apply(mul, query, -1.0 if scale else 0.0), -scale or 1.0
+    slope = None
+    if softcap is not None:
+        cap = _as_softcap(softcap)
+        slope, scale = scale / cap, cap
     rng_key = draw_rng_key(generator, query) if rate.threshold else None
     if isinstance(offset, TensorImpl) and tracked(*tensors_in((query, key, value, mask))):
         offset = copy(offset)  # a cache moves its position on in place
-    op = Attention(matmul_for(query.dtype).allow_tf32)
-    return bind(op, query, key, value, mask, offset, rng_key, scale, *rate)
+    op = Attention(matmul_for(query.dtype).allow_tf32, window)
+    return bind(op, query, key, value, mask, offset, rng_key, document_starts, slope, scale, *rate)
 
 
 class Attention(Op):
-    """Its inputs are the fields of a checked `AttentionProblem`, with the rate as two numbers."""
+    """Its inputs are the fields of an `AttentionProblem` up to the rate, which is two numbers."""
 
     name = _OP
     has_residuals = True
     allow_tf32: bool
+    window: int | None
 
     def infer(
         self, query: TensorImpl, key: TensorImpl, value: TensorImpl, *_: Any
@@ -88,19 +109,20 @@ class Attention(Op):
         return _heads_inside((*query.shape[:3], value.shape[3]), query.dtype), statistics
 
     def primitive(self, *inputs: Any) -> Primitive:
-        return prims.Attention(_form(_problem(inputs), self.allow_tf32))
+        return prims.Attention(_form(_problem(inputs, self.window), self.allow_tf32))
 
     def operands(self, out: Sequence[TensorImpl], *inputs: Any) -> Operands:
-        return _tensors(_problem(inputs)), out, _scalars(_problem(inputs))
+        problem = _problem(inputs, self.window)
+        return _tensors(problem), out, _scalars(problem)
 
     def decompose(self, *inputs: Any) -> TensorImpl:
-        return _attend(_problem(inputs))
+        return _attend(_problem(inputs, self.window))
 
     def save(self, out: Sequence[TensorImpl], *inputs: Any) -> Sequence[Any]:
         return *out, *inputs
 
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], *saved: Any) -> Any:
-        return bind(AttentionBackward(self.allow_tf32, needed[3]), grad, *saved)
+        return bind(AttentionBackward(self.allow_tf32, self.window, needed[3]), grad, *saved)
 
 
 class AttentionBackward(Op):
@@ -108,25 +130,26 @@ class AttentionBackward(Op):
 
     name = _OP
     allow_tf32: bool
+    window: int | None
     wants_mask: bool  # which the kernel does not give
 
     def infer(self, grad: TensorImpl, *saved: Any) -> tuple[TensorSpec, ...]:
         return tuple(_heads_inside(x.shape, x.dtype) for x in saved[2:5])
 
     def primitive(self, grad: TensorImpl, *saved: Any) -> Primitive | None:
-        form = _form(_problem(saved[2:]), self.allow_tf32)
+        form = _form(_problem(saved[2:], self.window), self.allow_tf32)
         return None if self.wants_mask else prims.AttentionBackward(form)
 
     def operands(self, out: Sequence[TensorImpl], grad: TensorImpl, *saved: Any) -> Operands:
-        problem = _problem(saved[2:])
+        problem = _problem(saved[2:], self.window)
         return (*_tensors(problem), *saved[:2], grad), out, _scalars(problem)
 
     def decompose(self, grad: TensorImpl, *saved: Any) -> Sequence[TensorImpl]:
-        return _gradients(_problem(saved[2:]), grad)
+        return _gradients(_problem(saved[2:], self.window), grad)
 
 
-def _problem(inputs: Sequence[Any]) -> AttentionProblem:
-    return AttentionProblem._make((*inputs[:-2], Rate(*inputs[-2:])))
+def _problem(inputs: Sequence[Any], window: int | None) -> AttentionProblem:
+    return AttentionProblem._make((*inputs[:-2], Rate(*inputs[-2:]), window))
 
 
 def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
@@ -136,14 +159,19 @@ def _form(problem: AttentionProblem, allow_tf32: bool) -> AttentionForm:
         drops=problem.rng_key is not None,
         causal=problem.offset is not None,
         allow_tf32=allow_tf32,
+        documents=problem.starts is not None,
+        capped=problem.slope is not None,
+        window=problem.window,
     )
 
 
 def _tensors(problem: AttentionProblem) -> list[TensorImpl]:
-    mask = problem.mask
+    mask, starts = problem.mask, problem.starts
     if mask is not None:
         mask = alias(mask, layouts.broadcast(mask._layout, problem.scores_shape))
-    return tensors_in((*problem[:3], mask, problem.offset, problem.rng_key))
+    if starts is not None:
+        starts = alias(starts, layouts.broadcast(starts._layout, problem.scores_shape[::2]))
+    return tensors_in((*problem[:3], mask, problem.offset, problem.rng_key, starts))
 
 
 def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
@@ -152,6 +180,7 @@ def _scalars(problem: AttentionProblem) -> tuple[Scalar, ...]:
         problem.scale,
         0 if offset is None or isinstance(offset, TensorImpl) else offset,
         *problem.rate,
+        *([] if problem.slope is None else [problem.slope]),
     )
 
 
@@ -211,9 +240,7 @@ def _check_mask(query: TensorImpl, key: TensorImpl, mask: TensorImpl) -> None:
         )
 
 
-def _as_offset(
-    query: TensorImpl, key: TensorImpl, offset: object, causal: bool
-) -> TensorImpl | int | None:
+def _as_offset(query: TensorImpl, offset: object, causal: bool) -> TensorImpl | int | None:
     if isinstance(offset, TensorImpl):
         checks.check_tensor(_OP, offset, Kind.INT, "query_offset")
         checks.check_same_device(_OP, query, offset)
@@ -225,9 +252,7 @@ def _as_offset(
     else:
         offset = checks.as_int(_OP, "query_offset", offset)
     if causal:
-        if isinstance(offset, TensorImpl):
-            return offset
-        return max(-query.shape[2], min(offset, key.shape[2]))
+        return offset
     if isinstance(offset, TensorImpl) or offset:
         raise ArgumentError(
             f"{_OP}: query_offset moves the causal diagonal; pass is_causal=True too"
@@ -235,10 +260,54 @@ def _as_offset(
     return None
 
 
+def _as_window(window: object, causal: bool) -> int:
+    size = checks.as_int(_OP, "window", window)
+    if size < 1:
+        raise ArgumentError(f"{_OP}: window must be at least 1, or None for no limit, not {size}")
+    if not causal:
+        raise ArgumentError(f"{_OP}: window looks back from each query; pass is_causal=True too")
+    return min(size, _WIDEST_WINDOW)
+
+
+def _within_the_keys(
+    offset: int, window: int | None, queries: int, keys: int
+) -> tuple[int, int | None]:
+    """An offset from -queries to keys, and a window, that show each query the same keys."""
+    near = max(-queries, min(offset, keys))
+    if window is None or window >= queries + offset:
+        return near, None
+    return near, max(window - (offset - near), 0)
+
+
+def _check_starts(query: TensorImpl, starts: TensorImpl, causal: bool) -> None:
+    checks.check_tensor(_OP, starts, Kind.INT, "document_starts")
+    checks.check_same_device(_OP, query, starts)
+    batch, _, queries, _ = query.shape
+    if starts.shape not in ((batch, queries), (1, queries)):
+        raise ShapeError(
+            f"{_OP}: document_starts has shape {starts.shape}, and must be (batch or 1, queries), "
+            f"which is {(batch, queries)}: for each query, the index of the first key that it sees"
+        )
+    if not causal:
+        raise ArgumentError(
+            f"{_OP}: document_starts hides only earlier documents; pass is_causal=True too"
+        )
+
+
+def _as_softcap(softcap: object) -> float:
+    cap = checks.as_scalar(_OP, f64, softcap)
+    if not _LEAST_CAP <= cap <= _GREATEST_CAP:
+        raise ArgumentError(
+            f"{_OP}: softcap must be from {_LEAST_CAP} to {_GREATEST_CAP}, or None for no cap, "
+            f"not {cap}"
+        )
+    return cap
+
+
 def _attend(problem: AttentionProblem) -> TensorImpl:
     """From plain primitives, which hold all the scores."""
     query, key, value = _upcast_operands(problem)
-    weights = _drop(problem, _weights(problem, query, key))
+    weights = _drop(problem, _weights(problem, _products(problem, query, key)))
     out: TensorImpl = cast(_by_head(problem, product(weights, value)), problem.query.dtype)
     return out
 
@@ -246,11 +315,14 @@ def _attend(problem: AttentionProblem) -> TensorImpl:
 def _gradients(problem: AttentionProblem, grad: TensorImpl) -> list[TensorImpl]:
     """Those of the query, the key, the value and the scores, which is an additive mask's."""
     query, key, value = _upcast_operands(problem)
-    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, query, key)
+    products = _products(problem, query, key)
+    grad, weights = _by_group(problem, upcast(grad)), _weights(problem, products)
     weights_grad = _drop(problem, product(grad, transpose(value)))
     along = reduce("sum", apply(mul, weights, weights_grad), -1, keepdim=True)
     scores_grad = apply(_scores_gradient, weights, weights_grad, along)
     scaled = apply(mul, scores_grad, problem.scale)
+    if problem.slope is not None:
+        scaled = apply(_through_cap, scaled, products, problem.slope)
     return [
         _by_head(problem, product(scaled, key)),
         product(transpose(scaled), query),
@@ -279,16 +351,27 @@ def _upcast_operands(problem: AttentionProblem) -> tuple[TensorImpl, TensorImpl,
     return _by_group(problem, query), key, value
 
 
-def _weights(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
-    scores = apply(mul, _by_head(problem, product(query, transpose(key))), problem.scale)
+def _products(problem: AttentionProblem, query: TensorImpl, key: TensorImpl) -> TensorImpl:
+    products: TensorImpl = product(query, transpose(key))
+    return products if problem.slope is None else apply(_capped, products, problem.slope)
+
+
+def _weights(problem: AttentionProblem, products: TensorImpl) -> TensorImpl:
+    scores = apply(mul, _by_head(problem, products), problem.scale)
     queries, keys = scores.shape[2:]
     if problem.mask is not None and problem.mask.dtype is bool_:
         scores = apply(pick, problem.mask, scores, -math.inf)
     elif problem.mask is not None:
         scores = apply(add, scores, problem.mask)
     if problem.offset is not None:
-        places = positions((keys,), key), positions((queries, 1), key)
+        places = positions((keys,), scores), positions((queries, 1), scores)
         scores = apply(pick, apply(_is_seen, *places, problem.offset), scores, -math.inf)
+        if problem.window is not None:
+            near = apply(_is_in_window, *places, problem.offset, problem.window)
+            scores = apply(pick, near, scores, -math.inf)
+        if problem.starts is not None:
+            starts = reshape(problem.starts, (problem.starts.shape[0], 1, queries, 1))
+            scores = apply(pick, apply(_is_from, places[0], starts), scores, -math.inf)
     if keys:
         powers = apply(_power, scores, reduce("max", detach(scores), -1, keepdim=True))
         scores = apply(_share, powers, reduce("sum", powers, -1, keepdim=True))
@@ -305,6 +388,22 @@ def _drop(problem: AttentionProblem, weights: TensorImpl) -> TensorImpl:
 
 def _is_seen(key: Expr, query: Expr, offset: Expr) -> Expr:
     return key - query <= offset
+
+
+def _is_in_window(key: Expr, query: Expr, offset: Expr, window: Expr) -> Expr:
+    return key - query + window > offset
+
+
+def _is_from(key: Expr, start: Expr) -> Expr:
+    return key >= start
+
+
+def _capped(product: Expr, slope: Expr) -> Expr:
+    return functions.tanh(product * slope)
+
+
+def _through_cap(grad: Expr, capped: Expr, slope: Expr) -> Expr:
+    return grad * slope * (1 - capped * capped)
 
 
 def _power(score: Expr, peak: Expr) -> Expr:
