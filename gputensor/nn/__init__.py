@@ -24,6 +24,7 @@ from gputensor.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm
 from gputensor.nn.lora import (
     LoRALinear,
     add_lora,
+    disable_adapter,
     load_lora_state_dict,
     lora_state_dict,
     merge_lora,
@@ -103,6 +104,7 @@ __all__ = [
     "Tanh",
     "Upsample",
     "add_lora",
+    "disable_adapter",
     "functional",
     "init",
     "load_lora_state_dict",

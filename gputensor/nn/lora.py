@@ -47,6 +47,8 @@ class LoRALinear(Module):
     reads a layer's weight cannot miss the update unnoticed.
     """
 
+    _disabled = False
+
     def __init__(
         self,
         base_layer: Linear | NF4Linear,
@@ -67,6 +69,8 @@ class LoRALinear(Module):
         self.train(base_layer.training)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
+        if self._disabled:
+            return self.base_layer(input)
         base, rows = self.base_layer, as_rows("LoRALinear", input)
         shape = *input.shape[:-1], base.out_features
         # Scaling the narrow middle costs the least.
@@ -103,6 +107,34 @@ def add_lora(
     for name, wrapper in wrappers.items():
         replace_layer(model, name, wrapper)
     return model
+
+
+class disable_adapter:
+    """Inside this `with` block the model computes as its base, such as for a reference policy.
+
+    It copies no weights, and works under `gt.compile`. Saving and merging still use the adapters.
+    """
+
+    def __init__(self, model: Module) -> None:
+        wrappers = adapted_layers("disable_adapter", model)
+        adapters = adapter_weights(wrappers)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and name not in adapters:
+                raise KindError(
+                    f"disable_adapter: {name} is trained too, so the model without its adapters is "
+                    "not the base model; load a second copy of the base"
+                )
+        self._layers = list(wrappers.values())
+        self._before: list[list[bool]] = []
+
+    def __enter__(self) -> None:
+        self._before.append([layer._disabled for layer in self._layers])
+        for layer in self._layers:
+            layer._disabled = True
+
+    def __exit__(self, *error: object) -> None:
+        for layer, disabled in zip(self._layers, self._before.pop()):
+            layer._disabled = disabled
 
 
 def merge_lora(model: M) -> M:

@@ -216,3 +216,43 @@ def test_an_alpha_that_is_no_number_leaves_the_model_as_it_was():
     with pytest.raises(gt.KindError, match="alpha"):
         nn.add_lora(model, alpha="16")
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_disable_adapter_gives_the_base_until_its_block_ends():
+    model, ids = network(), gt.tensor([0, 3])
+    base = model(ids).tolist()
+    tuned = trained(nn.add_lora(model))(ids).tolist()
+    with pytest.raises(ZeroDivisionError), nn.disable_adapter(model):
+        with nn.disable_adapter(model):
+            assert model(ids).tolist() == base
+        assert model(ids).tolist() == base
+        raise ZeroDivisionError
+    assert model(ids).tolist() == tuned != base
+
+
+def test_disable_adapter_around_and_inside_a_compiled_function():
+    model, ids = network(), gt.tensor([0, 3])
+    base = model(ids).detach().numpy()
+    tuned = trained(nn.add_lora(model))(ids).detach().numpy()
+
+    @gt.compile
+    def both(ids):
+        with nn.disable_adapter(model):
+            reference = model(ids)
+        return gt.stack([reference, model(ids)]).detach()
+
+    for _ in range(4):
+        np.testing.assert_allclose(both(ids).numpy(), [base, tuned], atol=1e-4)
+    assert both.explain(ids).why_python is None
+    with nn.disable_adapter(model):
+        np.testing.assert_allclose(both(ids).numpy(), [base, base], atol=1e-4)
+    np.testing.assert_allclose(both(ids).numpy(), [base, tuned], atol=1e-4)
+
+
+def test_disable_adapter_refuses_a_model_whose_base_it_cannot_give():
+    with pytest.raises(gt.KindError, match="no adapters"):
+        nn.disable_adapter(network())
+    model = nn.add_lora(network())
+    model.embed.requires_grad_()
+    with pytest.raises(gt.KindError, match=r"embed\.weight is trained too"):
+        nn.disable_adapter(model)
