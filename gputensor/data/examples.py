@@ -1,11 +1,9 @@
 """Records as examples: the ids that the model sees, and which of them it learns to predict."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -45,6 +43,10 @@ class Tokenizer(Protocol):
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
     def _encode_batch(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]: ...
+
+    def _runs(
+        self, text: str, spans: list[Span], ids: list[int], offsets: list[Span]
+    ) -> list[Span]: ...
 
     def _conversation(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
@@ -202,14 +204,7 @@ class Encoder:
     ) -> Example | None:
         context, special = self._context, self._tokenizer.special_ids
         spans = rendered.targets(offsets[context][0] if len(ids) > context else len(rendered.text))
-        runs = []
-        for start, end in spans:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            # A header's control token may have swallowed the spaces that the answer starts with.
-            if first < len(ids) and ids[first] in special and offsets[first][0] < start:
-                first += 1
-            last = len(ids) if end == len(rendered.text) else bisect_left(offsets, (end,))
-            runs.append((first, last))
+        runs = self._tokenizer._runs(rendered.text, spans, ids, offsets)
         if is_chat:
             for first, last in runs:  # a template may put a line end after its end token
                 self.end_ids.update([i for i in ids[first:last][-2:] if i in special][-1:])

@@ -3,9 +3,11 @@
 import json
 import warnings
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -34,7 +36,7 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In transformers these shape the result. As a template's variables they would do nothing.
 _NOT_VARIABLES = (
     *("chat_template", "continue_final_message", "max_length", "padding", "truncation"),
-    *("return_assistant_tokens_mask", "return_dict", "return_tensors"),
+    *("return_dict", "return_tensors"),
 )
 
 
@@ -87,6 +89,7 @@ class Tokenizer(ABC):
         *,
         add_generation_prompt: bool = False,
         tokenize: Literal[True] = True,
+        return_assistant_tokens_mask: Literal[False] = False,
         **variables: Any,
     ) -> list[int]: ...
 
@@ -101,6 +104,16 @@ class Tokenizer(ABC):
         **variables: Any,
     ) -> str: ...
 
+    @overload
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        return_assistant_tokens_mask: Literal[True],
+        **variables: Any,
+    ) -> dict[str, list[int]]: ...
+
     def apply_chat_template(
         self,
         messages: Messages,
@@ -108,23 +121,60 @@ class Tokenizer(ABC):
         *,
         add_generation_prompt: bool = False,
         tokenize: bool = True,
+        return_assistant_tokens_mask: bool = False,
         **variables: Any,
-    ) -> list[int] | str:
+    ) -> list[int] | str | dict[str, list[int]]:
         """The ids of a conversation, or with `tokenize=False` its text.
 
         A message has a `role` and a `content`. `tools` are JSON schemas, and other keywords go to
         the template. Text in a message that looks like a control token is encoded as text.
+
+        With `return_assistant_tokens_mask`, it gives a dict of the `input_ids` that training would
+        see, and `assistant_masks`, which is 1 for each token that it would learn.
         """
         op = "apply_chat_template"
         if not (isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)):
             raise KindError(f"{op}: needs a list of messages, each a dict: {describe(messages)}")
         if refused := [name for name in _NOT_VARIABLES if variables.get(name)]:
             raise ArgumentError(f"{op}: has no {refused[0]}; it gives a list of ids, or the text")
+        if return_assistant_tokens_mask:
+            if add_generation_prompt or not tokenize:
+                raise ArgumentError(
+                    f"{op}: return_assistant_tokens_mask is for the ids of a finished chat, so it "
+                    "takes neither add_generation_prompt nor tokenize=False"
+                )
+            return self._with_mask(messages, variables | {"tools": tools})
         template = self._template(bool(tools))
         variables = template.as_text(variables | {"tools": tools})
         text = template.render(template.messages(messages), add_generation_prompt, variables)
         _utf8(text)
         return self._encode_batch([text])[0][0] if tokenize else text.replace(MARK, "")
+
+    def _with_mask(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, list[int]]:
+        if not all("role" in message for message in messages):
+            raise FormatError("apply_chat_template: each message needs a role")
+        chat = self._conversation(messages, variables)
+        for note in chat.notes:
+            warnings.warn(f"apply_chat_template: some chats {note}", stacklevel=3)
+        _utf8(chat.text)
+        [(ids, offsets)] = self._encode_batch([chat.text])
+        mask = [0] * len(ids)
+        for first, last in self._runs(chat.text, chat.targets(len(chat.text)), ids, offsets):
+            mask[first:last] = [1] * len(mask[first:last])
+        return {"input_ids": ids, "assistant_masks": mask}
+
+    def _runs(
+        self, text: str, spans: list[Span], ids: list[int], offsets: list[Span]
+    ) -> list[Span]:
+        """The tokens that each span of characters covers."""
+        runs = []
+        for start, end in spans:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            # A header's control token may have swallowed the spaces that the answer starts with.
+            if first < len(ids) and ids[first] in self.special_ids and offsets[first][0] < start:
+                first += 1
+            runs.append((first, len(ids) if end == len(text) else bisect_left(offsets, (end,))))
+        return runs
 
     @property
     def chat_end_id(self) -> int | None:
