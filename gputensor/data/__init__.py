@@ -5,6 +5,7 @@ from gputensor.data.examples import Example
 from gputensor.data.loader import DataLoader, default_collate
 from gputensor.data.packing import OrderedBatches, PackedBatches
 from gputensor.data.prepared import Prepared, Summary, prepare, preview
+from gputensor.data.prompts import read_prompts
 from gputensor.data.windows import TokenWindows
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "default_collate",
     "prepare",
     "preview",
+    "read_prompts",
     "tokenize_files",
 ]
