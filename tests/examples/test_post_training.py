@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -83,7 +84,8 @@ def assert_same_loss_and_gradients(ours, loss, policy, expected):
     weights = dict(ours.named_parameters())
     for name, grad in theirs.items():
         own = weights[name.removeprefix("base_model.model.model.").replace(".default", "")]
-        assert (size := grad.abs().max().item()) > 1e-4
+        size = grad.abs().max().item()
+        assert size > 1e-4
         np.testing.assert_allclose(grads[own].numpy(), grad, atol=2e-4 * size)
 
 
@@ -191,3 +193,17 @@ def test_grpo_raises_the_reward(tokenizer, run, tmp_path, capsys):
 )
 def test_reward(completion, answer, expected):
     assert grpo.reward(completion, answer) == expected
+
+
+@pytest.mark.parametrize("example", [dpo, grpo], ids=["dpo", "grpo"])
+def test_ctrl_c_keeps_the_adapter(example, tokenizer, tmp_path, monkeypatch):
+    take_step = gt.train.Trainer.take_step
+
+    def interrupted(trainer, step, data):
+        assert step == 1
+        signal.raise_signal(signal.SIGINT)
+        return take_step(trainer, step, data)
+
+    monkeypatch.setattr(gt.train.Trainer, "take_step", interrupted)
+    example.main([f"--model={tmp_path / 'base'}", f"--out={tmp_path / 'out'}"])
+    assert gt.models.load_adapter(gt.models.load(tmp_path / "base"), tmp_path / "out")
