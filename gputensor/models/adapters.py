@@ -38,7 +38,6 @@ _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
 _A = ".lora_A.weight"
 _NF4_KEY = "gputensor.nf4"  # in the weights' metadata: peft warns of a config key that it lacks
-_REPLACED = "_replaced_by_adapter"  # a model's attribute, with the names of those parameters
 
 # peft gains options with each release, and all are off when they are empty. So one that is set,
 # and is not listed here, is refused.
@@ -183,7 +182,7 @@ class Adapter:
             replace_layer(model, name, wrapper)
         for name, parameter in whole.items():
             parameter.requires_grad_(".base_layer." not in name)
-        setattr(model, _REPLACED, tuple(whole))
+        setattr(model, lora.REPLACED, tuple(whole))
         return model
 
     def _wrapper(self, model: L, layers: Mapping[str, Any], path: str) -> LoRALinear:
@@ -235,7 +234,7 @@ def _wrapped_name(name: str, wrapped: Collection[str]) -> str:
 
 def _whole_parameters(model: LanguageModel[Any], adapters: Collection[str]) -> dict[str, Tensor]:
     """Those that may differ from the base model's, which the adapter would be wrong without."""
-    replaced = getattr(model, _REPLACED, ())
+    replaced = getattr(model, lora.REPLACED, ())
     whole: dict[str, Tensor] = {
         name: parameter
         for name, parameter in model._tensors("parameter")

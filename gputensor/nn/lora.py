@@ -35,6 +35,7 @@ from gputensor.tensors.sampling import rand
 M = TypeVar("M", bound=Module)
 
 ADAPTABLE = Linear, NF4Linear
+REPLACED = "_replaced_by_adapter"  # a model's attribute: the weights that an adapter's file set
 _MERGED_AT_ONCE = 2**22  # elements, each of which takes several temporaries in f32
 # The gap between neighbouring values: above 1, and at its smallest.
 _GAPS = {bf16: (2.0**-7, 2.0**-133), f16: (2.0**-10, 2.0**-24)}
@@ -117,12 +118,12 @@ class disable_adapter:
 
     def __init__(self, model: Module) -> None:
         wrappers = adapted_layers("disable_adapter", model)
-        adapters = adapter_weights(wrappers)
+        adapters, replaced = adapter_weights(wrappers), getattr(model, REPLACED, ())
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and name not in adapters:
+            if name not in adapters and (parameter.requires_grad or name in replaced):
                 raise KindError(
-                    f"disable_adapter: {name} is trained too, so the model without its adapters is "
-                    "not the base model; load a second copy of the base"
+                    f"disable_adapter: {name} is trained too, or came with the adapter, so the "
+                    "model without adapters is not the base; load a second copy of the base"
                 )
         self._layers = list(wrappers.values())
         self._before: list[list[bool]] = []

@@ -207,3 +207,11 @@ def test_ctrl_c_keeps_the_adapter(example, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(gt.train.Trainer, "take_step", interrupted)
     example.main([f"--model={tmp_path / 'base'}", f"--out={tmp_path / 'out'}"])
     assert gt.models.load_adapter(gt.models.load(tmp_path / "base"), tmp_path / "out")
+
+
+def test_an_adapter_that_replaced_weights_has_no_reference(models, tmp_path):
+    models[0].norm.requires_grad_()
+    gt.models.save_adapter(models[0], tmp_path / "out")
+    loaded = gt.models.load_adapter(gt.models.load(tmp_path / "base"), tmp_path / "out")
+    with pytest.raises(gt.KindError, match=r"norm\.weight .* came with the adapter"):
+        nn.disable_adapter(loaded.requires_grad_(False))
