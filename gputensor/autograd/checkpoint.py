@@ -178,7 +178,7 @@ class _Run:
 
 @lru_cache(maxsize=4096)
 def _steps_of(program: Program) -> str:
-    """Hashing the steps themselves is slow, and runs code that gt.compile cannot guard."""
+    """Hashing the steps themselves is slow."""
     return repr(program.steps)
 
 

@@ -67,10 +67,14 @@ class Constant:
 
     def __eq__(self, other: object) -> bool:
         """By its text, since 0.0 == -0.0 and programs are cached by their steps."""
-        return isinstance(other, Constant) and repr(self) == repr(other)
+        return isinstance(other, Constant) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._key())
+
+    def _key(self) -> tuple[str, AnyDType]:
+        """Not the dataclass's repr, which runs code that gt.compile cannot guard."""
+        return repr(self.value), self.dtype
 
 
 @dataclass(frozen=True)

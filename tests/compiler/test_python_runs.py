@@ -22,6 +22,7 @@ import gputensor as gt
 from gputensor import nn
 from gputensor.cli.main import main
 from gputensor.compiler.compiled import Compiled
+from gputensor.core.program import Constant
 from gputensor.models import GPT2, GPT2Config, Llama, LlamaConfig, ResNet, ResNetConfig
 from tests.compiler import python_state
 from tests.compiler.test_guards import counting, settled
@@ -340,6 +341,24 @@ def test_a_training_step_replays(python_runs, build, name):
     for _ in range(5):
         step(ids)
         optimizer.lr *= 0.5
+    assert len(python_runs) == 2
+
+
+def test_a_tensor_made_inside_replays(python_runs):
+    compiled = gt.compile(
+        lambda x: x * gt.tensor([1.5, 2], dtype=gt.bf16) + gt.tensor([3, 4]).cast(gt.bf16)
+    )
+    for _ in range(4):
+        assert compiled(gt.ones(2, dtype=gt.bf16)).tolist() == [4.5, 6]
+    assert len(python_runs) == 2
+
+
+def test_hashing_a_programs_constant_replays(python_runs):
+    constant = Constant(0.0, gt.f32)
+    assert constant == Constant(0.0, gt.f32) != Constant(-0.0, gt.f32)
+    compiled = gt.compile(lambda x: x * len({constant, constant}))
+    for _ in range(4):
+        compiled(gt.ones(2))
     assert len(python_runs) == 2
 
 

@@ -118,6 +118,7 @@ def _function(
 ) -> Callable[..., Any]:
     """Only numbers go into the source. Everything else is reached through `names`."""
     source = "\n    ".join([f"def run({parameters}):", *lines])
+    names["__name__"] = __name__  # by which gt.compile knows the code to be ours
     exec(compile(source, f"<{op}>", "exec"), names)
     function: Callable[..., Any] = names.pop("run")  # left there, it would close a cycle
     return function
