@@ -12,6 +12,7 @@ from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
 from gputensor.distributed.consistency import AVERAGE, own_share
 from gputensor.nn import Module
+from gputensor.nn.nf4 import nf4_weights
 from gputensor.ops import collectives
 from gputensor.ops.checks import check_same_device, describe
 from gputensor.ops.indexing.writes import check_writable
@@ -44,7 +45,9 @@ def replicate(model: M) -> M:
             raise MetaTensorError(f"{op}: {name} is a meta tensor; fill the model on every rank")
     if ranks.size > 1:
         _broadcast_into(ranks, op, [tensor for _, tensor in named])
-    ranks.add_replicas(model.modules(), list(model.parameters()))
+    # 4-bit weights are buffers, but count as the frozen parameters that they were.
+    packed = [x for weight in nf4_weights(model).values() for x in (weight.codes, weight.scales)]
+    ranks.add_replicas(model.modules(), [*model.parameters(), *packed])
     return model
 
 
@@ -204,8 +207,7 @@ def _untrained(ranks: ProcessGroup, trained: set[int]) -> list[TensorImpl | None
 
 
 def _buffers(ranks: ProcessGroup, trained: set[int]) -> list[TensorImpl]:
-    """The persistent ones, of the models that are being trained."""
+    """The persistent ones, of the models that are being trained. Replicas are only checked."""
     modules = _living([m for m in ranks.models if not m.parameter_ids.isdisjoint(trained)])
-    return list(
-        {x._id: x for m in modules for _, x in m._tensors("buffer", recurse=False)}.values()
-    )
+    buffers = {x._id: x for m in modules for _, x in m._tensors("buffer", recurse=False)}
+    return [x for key, x in buffers.items() if key not in ranks.numbers]

@@ -254,6 +254,20 @@ def test_ranks_drop_out_differently_and_shuffle_alike():
     assert order.tolist() == dist.broadcast(order).tolist()
 
 
+def test_4_bit_weights_are_sent_once_and_then_checked():
+    gt.manual_seed(dist.rank)
+    model = dist.replicate(nn.add_lora(nn.quantize_nf4(nn.Sequential(nn.Linear(64, 3)))))
+    layer = model[0].base_layer
+    assert layer.codes.tolist() == dist.broadcast(layer.codes).tolist()
+    dist.average_gradients(model(gt.ones((1, 64))).sum().backward()), gt.synchronize()
+    if dist.rank == 1:
+        layer.load_weight(gt.randn((3, 64)))
+    own = layer.codes.tolist()
+    with pytest.raises(dist.DistributedError, match="rank 1 are no longer those of rank 0"):
+        dist.average_gradients(model(gt.ones((1, 64))).sum().backward()), gt.synchronize()
+    assert layer.codes.tolist() == own
+
+
 def test_buffers_follow_rank_0():
     model = nn.BatchNorm1d(3)
     model.register_buffer("mask", gt.tensor([dist.rank == 0]), persistent=False)
