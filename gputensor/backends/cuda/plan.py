@@ -24,7 +24,7 @@ from gputensor.backends.cuda.launch import (
 )
 from gputensor.backends.cuda.tuning.table import measured_choices
 from gputensor.core.calls import BUFFER_ALIGNMENT
-from gputensor.core.dtypes import AnyDType, Scalar, bool_, i64, u8
+from gputensor.core.dtypes import AnyDType, Array, Scalar, bool_, i64, u8
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Layout, Shape, rounded_up, row_major, span
 from gputensor.core.primitives import Primitive
@@ -60,6 +60,7 @@ class Plan:
         self.gpu, self._chosen = gpu, chosen or {}
         self.decisions: list[Decision] = []
         self.typical_scalars: dict[int, Scalar] = {}  # by index, where a value decides the work
+        self.typical_inputs: dict[int, Callable[[], Array]] = {}  # the same for vectors, by slot
         self.launches: list[Launch] = []
         self.scratch_bytes: list[int] = []
         self.may_fault = False

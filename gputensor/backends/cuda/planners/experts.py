@@ -9,8 +9,10 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from gputensor.backends.cuda.launch import Argument, Int, Operand
-from gputensor.backends.cuda.plan import Plan, plans, reads, triton_type, writes
+from gputensor.backends.cuda.plan import Plan, plans, reads, size_class, triton_type, writes
 from gputensor.backends.cuda.planners.matmul_choice import (
     Choice,
     MatmulConfig,
@@ -35,6 +37,7 @@ from gputensor.triton_kernels import experts, ragged_matmul
 
 _SORT_BLOCK, _SORT_WARPS = 4096, 16
 _SORT_STEP_CLOCKS = 3000  # an estimate: two waits for the L2 cache, and a scan
+_CONFIGS_TO_TIME = 6
 _FORWARD_TILE, _BACKWARD_TILE = (8, 256), (4, 256)
 
 
@@ -78,7 +81,11 @@ def plan_ragged_matmul(
         return problem._replace(m=max(m + (used - 1) * config.m // 2, used * config.m))
 
     weights = used * k * n
-    config, clocks = _choose(plan, problem, as_tiled, prod(a.shape) + weights + m * n)
+    _spread_evenly(plan, ends, m)
+    if primitive.routing != "none":
+        plan.typical_inputs[order.slot] = lambda: np.random.default_rng(0).permutation(m)
+    name = f"ragged matmul {primitive.routing} of {size_class(groups)} groups"
+    config, clocks = _choose(plan, name, problem, as_tiled, prod(a.shape) + weights + m * n)
     most_row_tiles = (m + min(groups + 1, m) * (config.m - 1)) // config.m
     beyond = max(
         overhang(a, config.m, config.k), overhang(b, config.k, config.n), overhang(out, config.m, 0)
@@ -113,7 +120,9 @@ def plan_ragged_inner_matmul(
     def as_tiled(config: MatmulConfig) -> MatmulProblem:
         return problem._replace(batches=groups, k=ceil_div(k, groups))
 
-    config, clocks = _choose(plan, problem, as_tiled, (m + n) * k + groups * m * n)
+    _spread_evenly(plan, ends, k)
+    name = f"ragged inner matmul of {size_class(groups)} groups"
+    config, clocks = _choose(plan, name, problem, as_tiled, (m + n) * k + groups * m * n)
     beyond = max(
         overhang(a, config.m, config.k), overhang(b, config.k, config.n), overhang(out, config.m, 0)
     )
@@ -143,8 +152,14 @@ def _problem(
     )
 
 
+def _spread_evenly(plan: Plan, ends: Operand, rows: int) -> None:
+    (groups,) = ends.shape
+    plan.typical_inputs[ends.slot] = lambda: np.arange(1, groups + 1) * rows // groups
+
+
 def _choose(
     plan: Plan,
+    name: str,
     problem: MatmulProblem,
     as_tiled: Callable[[MatmulConfig], MatmulProblem],
     elements: int,
@@ -158,7 +173,9 @@ def _choose(
         programs = tile_count(as_tiled(config), config)
         return launch_seconds(gpu, programs, nbytes, clocks[config]), clocks[config]
 
-    best = min(table, key=rank)
+    m, n, k = map(size_class, (problem.m, problem.n, problem.k))
+    likely = sorted(table, key=rank)[:_CONFIGS_TO_TIME]
+    best = plan.choose(f"{name} {problem._replace(m=m, n=n, k=k)}", likely)
     return best, clocks[best]
 
 

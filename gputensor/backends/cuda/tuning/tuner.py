@@ -181,7 +181,10 @@ class Bench:
             count = start + max(span(Layout(shape, strides, 0)), 1)
             address = self._add_buffer(count * dtype.size_in_bytes)
             self._addresses.append(address + start * dtype.size_in_bytes)
-            if slot not in written:
+            if typical := plans[0].typical_inputs.get(slot):
+                spaced = np.resize(typical().repeat(strides[0] or 1), count).astype(dtype._numpy)
+                runtime.upload(self._buffers[slot][0], np.roll(spaced, start).view(np.uint8))
+            elif slot not in written:
                 runtime.upload(self._buffers[slot][0], _made_up(dtype, shape, count, slot))
         self._addresses.append(self._add_buffer(NO_FAULT.nbytes))
         runtime.upload(self._buffers[-1][0], NO_FAULT)

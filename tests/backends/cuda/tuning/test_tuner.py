@@ -210,6 +210,25 @@ def test_a_compiled_function_is_tuned_with_its_epilogue(start):
         assert products[-1] == kernel
 
 
+def test_experts_are_timed_on_a_real_routing(start, monkeypatch):
+    (device, runtime), defaults, results, uploads = start(), set(), [], []
+    runtime.cost = lambda launch: 1 + (variant_of(launch) in defaults)
+    layer = gt.nn.Experts(3, 16, 16, device, gt.f32)
+    ids, upload = gt.tensor(np.arange(24).reshape(12, 2) % 3, device=device), runtime.upload
+    monkeypatch.setattr(runtime, "upload", lambda *a: uploads.append(a[1].tobytes()) or upload(*a))
+    for tuning in (False, True):
+        gt.set_tuning(tuning)
+        x = gt.tensor(VALUES[0, :12, :16], device=device)
+        with warnings.catch_warnings(action="error"):
+            out = layer(x, ids, x[:, :2])
+            results.append(out.backward(out.detach())[layer.gate_up_proj].numpy())
+        last = [each for each in runtime.launched if "ragged" in each.kernel.__name__][-1]
+        assert variant_of(last) not in defaults
+        defaults = set(map(variant_of, runtime.launched))
+    np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-3)
+    assert np.array([8, 16, 24]).tobytes() in uploads
+
+
 def attending(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
