@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -64,8 +64,12 @@ def write_shards(
     ties: Mapping[str, str],
     metadata: Mapping[str, str],
     max_shard_bytes: int,
+    filled: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> None:
-    """No existing shard is written over, so replacing the index switches sets in one step."""
+    """No existing shard is written over, so replacing the index switches sets in one step.
+
+    `filled` gives a shard's values when its turn comes, if `stored` has meta tensors for them.
+    """
     groups = _grouped(stored, max_shard_bytes)
     total = sum(map(_size, stored.values()))
     with locked(index):
@@ -74,7 +78,7 @@ def write_shards(
         try:
             for path, group in zip(paths, groups):
                 tied_here = {name: first for name, first in ties.items() if first in group}
-                write_safetensors(path, group, tied_here, metadata, like=index)
+                write_safetensors(path, filled(group), tied_here, metadata, like=index)
             contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
             write_text(index, json.dumps(contents, indent=2) + "\n")
         finally:

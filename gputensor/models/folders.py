@@ -3,7 +3,7 @@
 import inspect
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from gputensor.tensors import Tensor
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_METADATA = {"format": "pt"}
 _LISTED = 4
 _ONLY_FOR_TRAINING = ("training", "momentum", "p", "padding_idx")
 # The methods that a model's result passes through. A test compares them with a real call.
@@ -161,10 +162,12 @@ def write(
     changed: list[str],
     level: int,
     origin: Origin | None = None,
+    later: Mapping[str, Callable[[], Tensor]] | None = None,
 ) -> None:
     """Replace the folder's model. `configs` are the JSON files that describe `config`.
 
-    `level` is the `stacklevel` of the user's call.
+    `level` is the `stacklevel` of the user's call. `later` makes the tensors that are meta in
+    `state`, a shard at a time, since a model that was tuned in 4 bits may not fit the host in 16.
     """
     # Other libraries know no ties but a config's, so any other is written out twice.
     stored = {**state, **{name: state[name].copy() for name in split_ties(state)[1]}}
@@ -177,11 +180,17 @@ def write(
         old_shards = [path.name for path in shards.own_shards(folder / _INDEX)]
         return [_GENERATION, _SINGLE, _INDEX, *old_shards, *foreign]
 
+    def filled(shard: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: later[key]() if later and key in later else x for key, x in shard.items()}
+
     with replacing_files(folder, _CONFIG, stale) as new:
         for name, contents in configs.items():
             (new / name).write_text(json_text(contents))
         path, limit = (new / _INDEX, files.SHARD_BYTES) if sharded else (new / _SINGLE, None)
-        files.save(path, stored, metadata={"format": "pt"}, max_shard_bytes=limit)
+        if limit and later:
+            shards.write_shards(path, stored, {}, _METADATA, limit, filled)
+        else:
+            files.save(path, filled(stored), metadata=_METADATA, max_shard_bytes=limit)
         paired = tokenizer_files.awaits_model(folder)
         present = [name for name in TOKENIZER_FILES if (folder / name).exists()]
         if present and not tokenizer_files.fits(folder, config, origin):

@@ -1,6 +1,6 @@
 """Turns `attention_mask` and `position_ids` into what attention needs, on the device."""
 
-from gputensor.core.dtypes import Kind, i32
+from gputensor.core.dtypes import Kind, i32, i64
 from gputensor.core.errors import KindError, ShapeError
 from gputensor.models.attention import Context
 from gputensor.ops.checks import check_same_device, check_tensor
@@ -8,6 +8,8 @@ from gputensor.ops.nn.rope import checked_positions
 from gputensor.tensors import BoolTensor, IntTensor
 from gputensor.tensors.creation import zeros
 from gputensor.tensors.ranges import arange
+
+IGNORED = -100
 
 
 def positions_and_context(
@@ -35,6 +37,23 @@ def positions_and_context(
     if mask is not None:
         begins = begins & mask  # padding is often given position 0, also within a document
     return positions, Context(mask, _document_starts(begins))
+
+
+def without_padding(targets: IntTensor, context: Context) -> BoolTensor:
+    """The mask; or with none, each document's tokens up to the last that is a target."""
+    if context.mask is not None:
+        return context.mask
+    scored = (targets.cast(i64) != IGNORED).cast(i32)
+    starts = scored.zeros_like()
+    if context.document_starts is not None:
+        starts = context.document_starts.expand(scored.shape)
+    earlier = scored.cumsum(-1).cast(i32) - scored
+    ends = scored.zeros_like().scatter_add(starts, scored, -1) + earlier
+    # A token is the target of the one before it.
+    previous = (arange(scored.shape[1], dtype=i32, device=scored.device) - 1).broadcast_maximum(
+        starts
+    )
+    return ends.gather(starts, -1) > earlier.gather(previous, -1)
 
 
 def _checked_mask(op: str, ids: IntTensor, mask: BoolTensor | IntTensor) -> BoolTensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
 
@@ -21,12 +21,12 @@ from gputensor.models import folders
 from gputensor.models.attention import Context
 from gputensor.models.config import Config, token_ids
 from gputensor.models.generation import Generation, Sampler, StopIds
-from gputensor.models.inputs import positions_and_context
+from gputensor.models.inputs import IGNORED, positions_and_context
 from gputensor.models.recomputation import TransformerBlock
 from gputensor.models.source import Name, Source
 from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
-from gputensor.nn.lora import merged_state
+from gputensor.nn.lora import deferred_merged_state
 from gputensor.nn.nf4 import nf4_weights, quantize_layers
 from gputensor.nn.parameter import building, meta_parameters, rebind
 from gputensor.ops.checks import check_tensor, describe
@@ -42,7 +42,6 @@ Mask: TypeAlias = BoolTensor | IntTensor
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 _HEAD = "lm_head.weight"
-_IGNORED = -100
 _LOGIT_SETTINGS = ("head_input_scale", "logit_softcap")
 # A wrapped output layer holds a few copies of its logits, so its chunks are smaller than usual.
 _WHOLE_LOGITS_BYTES, _CHUNK_BYTES = 512 * 2**20, 256 * 2**20
@@ -108,7 +107,7 @@ class LanguageModel(nn.Module, Generic[C]):
         raise NotImplementedError
 
     def run_with_auxiliary_loss(
-        self, ids: IntTensor, positions: IntTensor, context: Context
+        self, ids: IntTensor, positions: IntTensor, context: Context, targets: IntTensor
     ) -> tuple[FloatTensor, FloatTensor | None]:
         """A family's hook: what `run_layers` gives, and any term to add to the mean loss."""
         return self.run_layers(ids, positions, context), None
@@ -209,12 +208,12 @@ class LanguageModel(nn.Module, Generic[C]):
         check_reduction("loss", reduction)
         inputs = self._inputs("loss", ids, attention_mask, position_ids)
         _check_targets("loss", ids, targets)
-        hidden, auxiliary = self.run_with_auxiliary_loss(*inputs)
+        hidden, auxiliary = self.run_with_auxiliary_loss(*inputs, targets)
         loss = self._cross_entropy(hidden if ids.rank == 2 else hidden[0], targets, reduction)
         if auxiliary is None or reduction == "none":
             return loss
         if reduction == "sum":
-            auxiliary = auxiliary * (targets.cast(i64) != _IGNORED).cast(auxiliary.dtype).sum_all()
+            auxiliary = auxiliary * (targets.cast(i64) != IGNORED).cast(auxiliary.dtype).sum_all()
         return loss + auxiliary
 
     def log_probs(
@@ -287,7 +286,7 @@ class LanguageModel(nn.Module, Generic[C]):
         losses = cat([checkpoint(loss_of, rows[c], targets[c], "none") for c in chunks], 0)
         if reduction == "mean":
             return mean_over(
-                "loss", losses.sum_all(), Labels(targets, targets.cast(i64) != _IGNORED)
+                "loss", losses.sum_all(), Labels(targets, targets.cast(i64) != IGNORED)
             )
         return losses.sum_all() if reduction == "sum" else losses
 
@@ -390,19 +389,23 @@ class LanguageModel(nn.Module, Generic[C]):
         # A subclass inherits the `config_class` of the family that its folder will load as.
         family = next(cls for cls in type(self).__mro__ if "config_class" in vars(cls))
         folders.check_computes_as(family, self, folder)
-        merged = merged_state(self)
-        state = {
-            key: part
-            for name, tensor in merged.items()
-            for key, part in self.stored_parts(name, tensor.into_float()).items()
-        }
+        merged, makers = deferred_merged_state(self)
+        parts = {name: self.stored_parts(name, x.into_float()) for name, x in merged.items()}
+        state = {key: part for each in parts.values() for key, part in each.items()}
         plain: LanguageModel[Any] = object.__new__(family)  # the model as its config describes it
         plain.config = self.config
         with self.device, nn.meta_parameters():
             plain.build(self.config)
         shapes = {key: part.shape for key, part in state.items()}
         folders.check_fit(_stored_shapes(plain, ()), shapes, f"cannot save to {folder}")
-        stored = {self.head_key if k == _HEAD else self.key_prefix + k: t for k, t in state.items()}
+        keys = {key: self.head_key if key == _HEAD else self.key_prefix + key for key in state}
+        stored = {keys[key]: part for key, part in state.items()}
+        made = lru_cache(1)(lambda name: self.stored_parts(name, makers[name]().cpu()))
+        later = {
+            keys[key]: partial(lambda name, key: made(name)[key], name, key)
+            for name in makers
+            for key in parts[name]
+        }
 
         config = self.config.to_dict() | dict.fromkeys(
             ("dtype", "torch_dtype"), self.dtype._long_name
@@ -414,7 +417,7 @@ class LanguageModel(nn.Module, Generic[C]):
         configs = {"config.json": config, "generation_config.json": generation}
         changed = folders.changed_layers(self, plain)
         changed += [n for n in _LOGIT_SETTINGS if getattr(self, n) != getattr(plain, n)]
-        folders.write(folder, stored, configs, self.config, changed, level=3, origin=self._origin)
+        folders.write(folder, stored, configs, self.config, changed, 3, self._origin, later)
 
 
 def _check_ints(op: str, value: object, what: str) -> None:

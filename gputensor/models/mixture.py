@@ -9,11 +9,12 @@ from gputensor.core.dtypes import i64
 from gputensor.models.attention import Context
 from gputensor.models.config import Count, Flag, NotNegative, require
 from gputensor.models.decoder import Block, Decoder, WindowConfig
+from gputensor.models.inputs import without_padding
 from gputensor.models.rotary import Rotation
 from gputensor.nn import functional as F
 from gputensor.nn.parameter import unwritten
 from gputensor.ops.pointwise.elementwise import upcast
-from gputensor.tensors import FloatTensor, IntTensor
+from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 from gputensor.tensors.function_forms import stack
 from gputensor.tensors.ranges import arange
 
@@ -84,13 +85,11 @@ class MixtureBlock(Block):
         return x + out, routing
 
 
-def balancing_loss(routings: list[Routing], context: Context) -> FloatTensor:
+def balancing_loss(routings: list[Routing], unpadded: BoolTensor) -> FloatTensor:
     """experts * Σ (an expert's share of the tokens) * (its mean probability), over all layers."""
     first = routings[0][0]
     experts = arange(first.shape[-1], dtype=i64, device=first.device)
-    counted = first[..., :1].detach().ones_like()
-    if context.mask is not None:
-        counted = context.mask.unsqueeze(-1).cast(first.dtype)
+    counted = unpadded.unsqueeze(-1).cast(first.dtype)
     tokens, mass = [], []
     for probabilities, chosen in routings:
         went = (chosen.unsqueeze(-1) == experts).any(-2).cast(first.dtype)
@@ -113,14 +112,15 @@ class Mixture(Decoder[M]):
         return self._routed(ids, positions, context)[0]
 
     def run_with_auxiliary_loss(
-        self, ids: IntTensor, positions: IntTensor, context: Context
+        self, ids: IntTensor, positions: IntTensor, context: Context, targets: IntTensor
     ) -> tuple[FloatTensor, FloatTensor | None]:
         if not self.config.output_router_logits:
             return self.run_layers(ids, positions, context), None
         hidden, routings = self._routed(ids, positions, context)
         if not routings:
             return hidden, None
-        return hidden, balancing_loss(routings, context) * self.config.router_aux_loss_coef
+        unpadded = without_padding(targets.reshape(ids.shape), context)
+        return hidden, balancing_loss(routings, unpadded) * self.config.router_aux_loss_coef
 
     def _routed(
         self, ids: IntTensor, positions: IntTensor, context: Context

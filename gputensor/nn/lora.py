@@ -1,11 +1,13 @@
 """Low-rank adaptation: trains a small update to frozen Linear layers."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from gputensor.core.dtypes import Kind, bf16, f16, f64
 from gputensor.core.errors import ArgumentError, FormatError, KindError, MetaTensorError
+from gputensor.core.tensor import empty
 from gputensor.nn import init
 from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Linear
@@ -167,18 +169,32 @@ def merged_state(model: Module) -> dict[str, Tensor]:
 
     The weights that this makes go to the host, so the device holds one more layer at most.
     """
+    state, makers = deferred_merged_state(model)
+    return state | {name: make().cpu() for name, make in makers.items()}
+
+
+def deferred_merged_state(
+    model: Module,
+) -> tuple[dict[str, Tensor], dict[str, Callable[[], FloatTensor]]]:
+    """`merged_state` with meta tensors for the weights to be made, and what makes each."""
     state = model.state_dict()
+    makers: dict[str, Callable[[], FloatTensor]] = {}
     for name, layer in model._walk():
         if isinstance(layer, LoRALinear | NF4Weight) and not is_named(name, "base_layer"):
             base = layer.base_layer if isinstance(layer, LoRALinear) else layer
             for own in layer.state_dict():
                 del state[f"{name}.{own}"]
-            weight = _merged_weight(layer) if isinstance(layer, LoRALinear) else layer.dequantize()
-            state[f"{name}.weight" if isinstance(base, ADAPTABLE) else name] = weight.cpu()
-            del weight
+            key = f"{name}.weight" if isinstance(base, ADAPTABLE) else name
+            like = base if isinstance(base, NF4Weight) else base.weight
+            state[key] = empty(like.shape, like.dtype, like.device, meta=True)
+            makers[key] = (
+                partial(_merged_weight, layer)
+                if isinstance(layer, LoRALinear)
+                else layer.dequantize
+            )
             if isinstance(base, ADAPTABLE) and base.bias is not None:
                 state[f"{name}.bias"] = base.bias.detach()
-    return state
+    return state, makers
 
 
 def plain_form(layer: Module) -> Module:

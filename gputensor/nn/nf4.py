@@ -40,7 +40,7 @@ class NF4Weight(Module):
     _like: FloatTensor  # follows `to`, as the weight would have
 
     def __init__(self, weight: FloatTensor) -> None:
-        self._shape, device = weight.shape, weight.device
+        self.shape, device = weight.shape, weight.device
         for name, shape in zip(("codes", "scales"), packed_shapes(weight.shape)):
             self.register_buffer(name, empty(shape, i32, device, meta=True))
         levels = upload(np.array(NF4_LEVELS, np.float32).view(np.int32), device)
@@ -64,8 +64,8 @@ class NF4Weight(Module):
         check_tensor("load_weight", weight, Kind.FLOAT, "weight")
         if weight.is_meta:
             raise MetaTensorError("load_weight: the weight is a meta tensor, which has no values")
-        if weight.shape != self._shape:
-            raise ShapeError(f"load_weight: needs shape {self._shape}, not {weight.shape}")
+        if weight.shape != self.shape:
+            raise ShapeError(f"load_weight: needs shape {self.shape}, not {weight.shape}")
         codes, scales = quantize(weight.detach().to(self.device), self._levels)
         self.codes.copy_(codes)
         self.scales.copy_(scales)
@@ -77,13 +77,13 @@ class NF4Weight(Module):
 
     def _packed(self) -> Packed:
         """The buffers can be assigned to, and kernels trust their shapes."""
-        for part, shape in zip((self.codes, self.scales), packed_shapes(self._shape)):
+        for part, shape in zip((self.codes, self.scales), packed_shapes(self.shape)):
             if part.shape != shape or part.dtype is not i32:
                 raise ShapeError(
                     f"{type(self).__name__}: needs i32 of shape {shape}, not {describe(part)}"
                 )
         parts = contiguous(self.codes), contiguous(self.scales), self._levels
-        return Packed(self._shape, self._like, parts)
+        return Packed(self.shape, self._like, parts)
 
 
 class NF4Linear(NF4Weight):

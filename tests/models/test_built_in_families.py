@@ -194,6 +194,34 @@ def test_the_balancing_loss_skips_padding_and_survives_recomputation(checkpoint,
     assert model.loss(*inputs, reduction="sum").item() == pytest.approx(mean * count, rel=1e-5)
 
 
+def test_the_balancing_loss_finds_padding_without_a_mask(checkpoint, device):
+    reference, folder = checkpoint("mixtral")
+    model, lengths = gt.models.load(folder), (5, 4)
+    mask = np.arange(9) < np.array(lengths)[:, None]
+    labels = torch.tensor(np.where(mask & (np.arange(9) >= 2), IDS, -100))
+    expected = reference(torch.tensor(IDS), torch.tensor(mask), labels=labels).loss.item()
+    targets = np.roll(labels.numpy(), -1, 1)
+    assert model.loss(gt.tensor(IDS), gt.tensor(targets)).item() == pytest.approx(expected, 1e-5)
+
+    # As PackedBatches has them: padding is a document with no targets, and may fill a row.
+    ids, packed, positions = np.zeros((3, 2, 12), np.int64)
+    packed[:], positions[:] = -100, [[*range(5), *range(4), *range(3)], range(12)]
+    ids[0, :9], packed[0, :9] = IDS[mask], targets[mask]
+    batch = tuple(map(gt.tensor, (ids, packed, positions)))
+    trainer = gt.train.Trainer(
+        model,
+        lambda model, b: model.loss(b[0], b[1], position_ids=b[2], reduction="sum"),
+        gt.optim.SGD(model.parameters(), lr=1.0),
+        normalize_by=lambda b: b[1] != -100,
+    )
+    router = model.layers[0].mlp.gate.weight
+    before = router.numpy()
+    trainer.fit(lambda _: batch, 1)
+    loss = reference(torch.tensor(IDS), torch.tensor(mask), labels=labels).loss
+    (grad,) = torch.autograd.grad(loss, reference.model.layers[0].mlp.gate.weight)
+    np.testing.assert_allclose(before - router.numpy(), grad, 1e-3, 2e-5)
+
+
 def test_experts_may_be_stored_whole(checkpoint, tmp_path):
     reference, _ = checkpoint("mixtral")
     reference.save_pretrained(tmp_path, save_original_format=False)

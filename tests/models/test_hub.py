@@ -13,6 +13,7 @@ from gputensor.models import source
 from gputensor.models.tokenizer import ByteTokenizer, load_tokenizer
 from tests.models import tiny
 from tests.models.test_files import assert_loads_as, refusal
+from tests.models.test_quantized_loading import IDS, fresh, tuned
 
 CONFIGS = {"config.json", "generation_config.json"}
 
@@ -188,3 +189,16 @@ def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     assert "pickled" in refusal("team/tiny")
     assert hub.downloaded == CONFIGS
+
+
+@pytest.mark.parametrize("name", ["team/tiny", "team/mirrored"])
+def test_an_adapter_on_the_hub(hub, tmp_path, tmp_path_factory, monkeypatch, name):
+    base, ids = tmp_path_factory.mktemp("base"), gt.tensor(IDS)
+    fresh().save(base)
+    ByteTokenizer().save(base)
+    model = tuned(gt.models.load(base, quantize="nf4"))
+    gt.models.save_adapter(model, tmp_path, base)
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert gt.models.load(name)(ids).tolist() == model(ids).tolist()
+        assert load_tokenizer(name).encode("a") == [97]

@@ -6,6 +6,7 @@ import pytest
 
 import gputensor as gt
 from gputensor import nn
+from gputensor.io import files
 from gputensor.models import from_scratch, load, load_tokenizer, save_adapter
 from tests.models import tiny
 
@@ -30,6 +31,14 @@ def tuned(model):
     return model
 
 
+def with_peak(f, *args, **kwargs):
+    tracemalloc.start()
+    try:
+        return f(*args, **kwargs), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def state_of(model):
     return {name: (x.dtype, x.to_bytes()) for name, x in model.state_dict().items()}
 
@@ -49,16 +58,16 @@ def test_quantizing_on_the_way_gives_what_quantizing_afterwards_does(tmp_path, f
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
-def test_the_whole_model_is_never_in_host_memory(tmp_path, family):
+def test_the_whole_model_is_never_in_host_memory(tmp_path, monkeypatch, family):
     fresh(family, num_hidden_layers=16, hidden_size=128, intermediate_size=256).save(tmp_path)
     whole = (tmp_path / "model.safetensors").stat().st_size
-    tracemalloc.start()
-    try:
-        load(tmp_path, device="cpu", quantize="nf4")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    model, peak = with_peak(load, tmp_path, device="cpu", quantize="nf4")
     assert whole * 4.5 / 32 < peak < whole / 3
+
+    monkeypatch.setattr(files, "SHARD_BYTES", whole // 16)
+    _, peak = with_peak(tuned(model).save, tmp_path / "merged")
+    assert whole / 16 < peak < whole / 3
+    assert (load(tmp_path / "merged")(gt.tensor(IDS)) - model(gt.tensor(IDS))).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("make", [load, from_scratch])

@@ -207,3 +207,36 @@ def test_decoding_reads_only_the_chosen_experts(count, hidden, inner, k):
         layer(*inputs)
     assert (report.launches, report.flops) == (5, 2 * k * 3 * hidden * inner)
     assert report.bytes_moved == pytest.approx(2 * k * 3 * hidden * inner, rel=0.01)
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_4_bit_experts_are_plain_ones_with_the_expanded_weights(device, k):
+    plain = nn.Experts(3, 24, 10)
+    small, before = nn.NF4Experts(plain), plain.down_proj.numpy()
+    plain.load_state_dict({name: weight.dequantize() for name, weight in small.named_children()})
+    assert 0 < np.abs(plain.down_proj.numpy() - before).max() < 0.16 * np.abs(before).max()
+    ids = routed((2, 5), 3, k)
+    expected, got = check(plain, ids), results(small, *inputs_for(plain, ids))
+    assert [x.tolist() for x in got] == [x.tolist() for x in expected[:3]]
+    with pytest.raises(gt.DTypeError):
+        small.to(gt.bf16)(*inputs_for(plain, ids))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gt.compile], ids=["eager", "compiled"])
+def test_4_bit_experts_are_expanded_for_one_product_only(wrap):
+    with gt.dry_run("h100") as report:
+        layers = [nn.NF4Experts(nn.Experts(8, 1024, 1024, dtype=gt.bf16)) for _ in range(4)]
+        x, ids = gt.zeros((16, 1024), dtype=gt.bf16), gt.zeros((16, 2), dtype=gt.i64)
+
+        @wrap
+        def step(x):
+            out = x
+            for layer in layers:
+                out = layer(out, ids, out[:, :2])
+            return out.sum().backward()[x]
+
+        held, gate_up = gt.memory_stats().allocated_bytes, 8 * 2048 * 1024 * 2
+        report.reset()
+        for _ in range(3):
+            step(x.requires_grad_())
+    assert gate_up <= report.peak_bytes - held < 1.2 * gate_up
