@@ -53,7 +53,8 @@ def without_padding(targets: IntTensor, context: Context) -> BoolTensor:
     previous = (arange(scored.shape[1], dtype=i32, device=scored.device) - 1).broadcast_maximum(
         starts
     )
-    return ends.gather(starts, -1) > earlier.gather(previous, -1)
+    unpadded: BoolTensor = ends.gather(starts, -1) > earlier.gather(previous, -1)
+    return unpadded
 
 
 def _checked_mask(op: str, ids: IntTensor, mask: BoolTensor | IntTensor) -> BoolTensor:

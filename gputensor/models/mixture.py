@@ -89,7 +89,7 @@ def balancing_loss(routings: list[Routing], unpadded: BoolTensor) -> FloatTensor
     """experts * Σ (an expert's share of the tokens) * (its mean probability), over all layers."""
     first = routings[0][0]
     experts = arange(first.shape[-1], dtype=i64, device=first.device)
-    counted = unpadded.unsqueeze(-1).cast(first.dtype)
+    counted: FloatTensor = unpadded.unsqueeze(-1).cast(first.dtype)
     tokens, mass = [], []
     for probabilities, chosen in routings:
         went = (chosen.unsqueeze(-1) == experts).any(-2).cast(first.dtype)
