@@ -1,11 +1,13 @@
 """Low-rank adaptation: trains a small update to frozen Linear layers."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from gputensor.core.dtypes import Kind, bf16, f16, f64
 from gputensor.core.errors import ArgumentError, FormatError, KindError, MetaTensorError
+from gputensor.core.tensor import empty
 from gputensor.nn import init
 from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Linear
@@ -35,6 +37,7 @@ from gputensor.tensors.sampling import rand
 M = TypeVar("M", bound=Module)
 
 ADAPTABLE = Linear, NF4Linear
+REPLACED = "_replaced_by_adapter"  # a model's attribute: the weights that an adapter's file set
 _MERGED_AT_ONCE = 2**22  # elements, each of which takes several temporaries in f32
 # The gap between neighbouring values: above 1, and at its smallest.
 _GAPS = {bf16: (2.0**-7, 2.0**-133), f16: (2.0**-10, 2.0**-24)}
@@ -46,6 +49,8 @@ class LoRALinear(Module):
     The update is added before the layer's product is rounded. It has no `weight`, so code that
     reads a layer's weight cannot miss the update unnoticed.
     """
+
+    _disabled = False
 
     def __init__(
         self,
@@ -67,6 +72,8 @@ class LoRALinear(Module):
         self.train(base_layer.training)
 
     def forward(self, input: FloatTensor) -> FloatTensor:
+        if self._disabled:
+            return self.base_layer(input)
         base, rows = self.base_layer, as_rows("LoRALinear", input)
         shape = *input.shape[:-1], base.out_features
         # Scaling the narrow middle costs the least.
@@ -105,6 +112,34 @@ def add_lora(
     return model
 
 
+class disable_adapter:
+    """Inside this `with` block the model computes as its base, such as for a reference policy.
+
+    It copies no weights, and works under `gt.compile`. Saving and merging still use the adapters.
+    """
+
+    def __init__(self, model: Module) -> None:
+        wrappers = adapted_layers("disable_adapter", model)
+        adapters, replaced = adapter_weights(wrappers), getattr(model, REPLACED, ())
+        for name, parameter in model.named_parameters():
+            if name not in adapters and (parameter.requires_grad or name in replaced):
+                raise KindError(
+                    f"disable_adapter: {name} is trained too, or came with the adapter, so the "
+                    "model without adapters is not the base; load a second copy of the base"
+                )
+        self._layers = list(wrappers.values())
+        self._before: list[list[bool]] = []
+
+    def __enter__(self) -> None:
+        self._before.append([layer._disabled for layer in self._layers])
+        for layer in self._layers:
+            layer._disabled = True
+
+    def __exit__(self, *error: object) -> None:
+        for layer, disabled in zip(self._layers, self._before.pop()):
+            layer._disabled = disabled
+
+
 def merge_lora(model: M) -> M:
     """Add each adapter's update to its layer's weight, and put a plain Linear back, in place.
 
@@ -134,18 +169,32 @@ def merged_state(model: Module) -> dict[str, Tensor]:
 
     The weights that this makes go to the host, so the device holds one more layer at most.
     """
+    state, makers = deferred_merged_state(model)
+    return state | {name: make().cpu() for name, make in makers.items()}
+
+
+def deferred_merged_state(
+    model: Module,
+) -> tuple[dict[str, Tensor], dict[str, Callable[[], FloatTensor]]]:
+    """`merged_state` with meta tensors for the weights to be made, and what makes each."""
     state = model.state_dict()
+    makers: dict[str, Callable[[], FloatTensor]] = {}
     for name, layer in model._walk():
         if isinstance(layer, LoRALinear | NF4Weight) and not is_named(name, "base_layer"):
             base = layer.base_layer if isinstance(layer, LoRALinear) else layer
             for own in layer.state_dict():
                 del state[f"{name}.{own}"]
-            weight = _merged_weight(layer) if isinstance(layer, LoRALinear) else layer.dequantize()
-            state[f"{name}.weight" if isinstance(base, ADAPTABLE) else name] = weight.cpu()
-            del weight
+            key = f"{name}.weight" if isinstance(base, ADAPTABLE) else name
+            like = base if isinstance(base, NF4Weight) else base.weight
+            state[key] = empty(like.shape, like.dtype, like.device, meta=True)
+            makers[key] = (
+                partial(_merged_weight, layer)
+                if isinstance(layer, LoRALinear)
+                else layer.dequantize
+            )
             if isinstance(base, ADAPTABLE) and base.bias is not None:
                 state[f"{name}.bias"] = base.bias.detach()
-    return state
+    return state, makers
 
 
 def plain_form(layer: Module) -> Module:

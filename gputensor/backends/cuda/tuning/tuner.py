@@ -179,7 +179,12 @@ class Bench:
             start, size = 0 if x.aligned else 1, x.dtype.size_in_bytes
             count = start + max(span(x.layout), 1)
             self._addresses.append(self._add_buffer(count * size) + start * size)
-            if slot not in written:
+            if typical := plans[0].typical_inputs.get(slot):
+                spaced = np.resize(typical().repeat(x.strides[0] or 1), count).astype(
+                    x.dtype._numpy
+                )
+                runtime.upload(self._buffers[slot][0], np.roll(spaced, start).view(np.uint8))
+            elif slot not in written:
                 runtime.upload(self._buffers[slot][0], _made_up(x.dtype, x.shape, count, slot))
         self._addresses.append(self._add_buffer(NO_FAULT.nbytes))
         runtime.upload(self._buffers[-1][0], NO_FAULT)
