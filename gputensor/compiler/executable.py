@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gputensor.compiler.passes.chains import users_of
 from gputensor.compiler.passes.pipeline import optimized
 from gputensor.compiler.passes.simplify import (
     is_collective,
@@ -104,10 +105,8 @@ class Executable:
         has_collectives = any(map(is_collective, calls))
         self.prepared = _Segments(backend, calls) if has_collectives else backend.prepare(calls)
 
-        spans: dict[int, tuple[int, int]] = {}
-        for number, call in enumerate(self.calls):
-            for ref in call.inputs + call.outputs:
-                spans[ref.buffer] = spans.get(ref.buffer, (number,))[0], number
+        users = users_of(call.inputs + call.outputs for call in calls)
+        spans = {buffer: (places[0], places[-1]) for buffer, places in users.items()}
         self.written = {ref.buffer for call in self.calls for ref in call.outputs}
         self.older = {b: storage for b, storage in recorder.older.items() if b in spans}
         self.given = [buffer for buffer in given if buffer in spans]

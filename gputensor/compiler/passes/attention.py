@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gputensor.compiler.passes.attention_patterns import Mask, Match, matches, transposed
+from gputensor.compiler.passes.attention_patterns import Match, matches, transposed
 from gputensor.compiler.passes.chains import unrepeated
 from gputensor.compiler.passes.simplify import without_dead_work
 from gputensor.compiler.tracer import Recorder
@@ -128,7 +128,7 @@ class _Rewrite:
 
         result = self._heads(self.match.mixing.out)
         gives_nan = self.seen is not None and not self.is_finite  # where the kernel gives 0
-        self.out = self._like(result) if gives_nan else result
+        self.out = empty(result.shape, result.dtype, result.device) if gives_nan else result
         self.statistics = empty((2, *self.shape[:3]), result.dtype._compute, result.device)
         dispatch(Attention(self.form), self.inputs, (self.out, self.statistics), self.scalars)
         if self.seen is not None and gives_nan:
@@ -147,7 +147,7 @@ class _Rewrite:
         assert self.match.gradients
         first, *products = self.match.gradients
         grads = [
-            self._heads(product.out) if product else self._like(x)
+            self._heads(product.out) if product else empty(x.shape, x.dtype, x.device)
             for product, x in zip(products, self.inputs)
         ]
         inputs = *self.saved, self.statistics, self._heads(first.a)
@@ -158,13 +158,16 @@ class _Rewrite:
     def _mask(self) -> TensorImpl | None:
         """All the masks as one, but for one that is known to be causal."""
         kept, added = [], []
-        for mask in self.match.edits.masks:
+        masks, before = self.match.edits.masks, self.calls[: self.match.mixing.place]
+        for mask in masks:
             layout = layouts.broadcast(mask.ref.layout, mask.shape)
             x = self._heads(mask.ref._replace(layout=layout))
             x = self.recorder.stand_in(ref := unrepeated(self.recorder.ref(x)))
-            if len(self.match.edits.masks) == 1 and (offset := self._causal(ref, mask)) is not None:
-                self.offset = offset
-            elif x.dtype is not bool_:
+            if len(masks) == 1:
+                self.offset = _causal_offset(before, self.outside, ref, mask.keeps, self.shape)
+                if self.offset is not None:
+                    return None
+            if x.dtype is not bool_:
                 added.append(x)
             else:
                 kept.append(x if mask.keeps else apply(not_, x))
@@ -177,19 +180,11 @@ class _Rewrite:
             raise _Unsuited  # a fill hides a NaN, and an added -inf does not
         return both if total is None else total
 
-    def _causal(self, ref: BufferView, mask: Mask) -> int | None:
-        before = self.calls[: self.match.mixing.place]
-        return _causal_offset(before, self.outside, ref, mask.keeps, self.shape)
-
     def _heads(self, ref: BufferView) -> TensorImpl:
         layout = layouts.reshape(ref.layout, (*self.batch, *ref.layout.shape[-2:]))
         if layout is None:
             raise _Unsuited
         return self.recorder.stand_in(ref._replace(layout=layout))
-
-    def _like(self, x: TensorImpl) -> TensorImpl:
-        fresh: TensorImpl = empty(x.shape, x.dtype, x.device)
-        return fresh
 
     def _recorded(self, work: Callable[[], None]) -> list[Call]:
         self.recorder.calls = []

@@ -5,10 +5,10 @@ backward pass would.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gputensor.compiler.passes.chains import users_of
 from gputensor.core import layout as layouts
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.dtypes import bool_
@@ -87,12 +87,8 @@ def matches(calls: Sequence[Call]) -> Iterator[Match]:
 class _Finder:
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
-        self.readers: defaultdict[int, list[int]] = defaultdict(list)
-        self.writers: defaultdict[int, list[int]] = defaultdict(list)
-        for place, call in enumerate(calls):
-            for refs, users in ((call.inputs, self.readers), (call.outputs, self.writers)):
-                for buffer in {ref.buffer for ref in refs}:
-                    users[buffer].append(place)
+        self.readers = users_of(call.inputs for call in calls)
+        self.writers = users_of(call.outputs for call in calls)
         self.places: set[int] = set()  # of the match in hand
         self.whole: BufferView  # its softmax's result
 
@@ -103,11 +99,7 @@ class _Finder:
             self._is_whole(logits) and self._is_whole(self.whole)
         ):
             return None
-        start = logits
-        while earlier := self._source(start):
-            start = earlier
-        scores = self._product(*self.writers[start.buffer])
-        end, before = self._follow(start)
+        scores, end, before = self._origin(logits)
         weights, after = self._follow(self.whole)
         mixing = next(self._products_with(weights), None)
         if not (scores and mixing and self._is_whole(scores.out)) or end.buffer != logits.buffer:
@@ -128,11 +120,7 @@ class _Finder:
         if len(places) != 1 or not all(map(self._is_whole, calls[places[0]].inputs)):
             return None
         (pulled, given), (result,) = calls[places[0]].inputs, calls[places[0]].outputs
-        start = pulled
-        while earlier := self._source(start):
-            start = earlier
-        first = self._product(*self.writers[start.buffer])
-        end, before = self._follow(start)
+        first, end, before = self._origin(pulled)
         grad, after = self._follow(result)
         if not (first and self._is_whole(first.out) and self._is_whole(result)):
             return None
@@ -197,6 +185,12 @@ class _Finder:
                 left = transposed(each.a) if turned else each.a
                 if left.buffer == ref.buffer and self._is_whole(left):
                     yield each
+
+    def _origin(self, ref: BufferView) -> tuple[Product | None, BufferView, Edits]:
+        """The product that these scores were made from, and `_follow` of its result."""
+        while earlier := self._source(ref):
+            ref = earlier
+        return self._product(*self.writers[ref.buffer]), *self._follow(ref)
 
     def _source(self, ref: BufferView) -> BufferView | None:
         """The scores that one edit made these from. A mask is not made by a product or an edit."""

@@ -1,5 +1,6 @@
 """Chains of elementwise calls, and the programs that they are joined into."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import prod
@@ -123,6 +124,15 @@ def spelled_out(ref: BufferView, layout: Layout) -> BufferView:
     """With stride 0 at each dim of size 1, so that equal views are equal refs."""
     strides = tuple([stride if size > 1 else 0 for size, stride in zip(*layout[:2])])
     return BufferView(ref.buffer, ref.dtype, Layout(layout.shape, strides, layout.offset))
+
+
+def users_of(operands: Iterable[Iterable[BufferView]]) -> defaultdict[int, list[int]]:
+    """Given some operands of each call: for each buffer, the places of the calls that have it."""
+    users = defaultdict(list)
+    for place, refs in enumerate(operands):
+        for buffer in dict.fromkeys(ref.buffer for ref in refs):
+            users[buffer].append(place)
+    return users
 
 
 def is_movable_map(call: Call) -> bool:

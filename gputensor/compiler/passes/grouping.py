@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from gputensor.compiler.passes.chains import is_movable_map
+from gputensor.compiler.passes.chains import is_movable_map, users_of
 from gputensor.compiler.passes.simplify import are_independent
 from gputensor.core.backend import Call
 from gputensor.core.primitives import MOST_MEMBERS, MatmulGroup, Member
@@ -56,16 +56,12 @@ class _Memory:
 
     def __init__(self, calls: Sequence[Call], lasting: Collection[int], sizes: Sequence[int]):
         self._sizes = sizes
-        self._first: dict[int, int] = {}
-        self._last: dict[int, int] = {}
-        for place, call in enumerate(calls):
-            for buffer in {ref.buffer for ref in call.inputs + call.outputs}.difference(lasting):
-                self._first.setdefault(buffer, place)
-                self._last[buffer] = place
+        users = users_of(call.inputs + call.outputs for call in calls)
+        self._last = {buffer: users[buffer][-1] for buffer in users.keys() - set(lasting)}
         changes = [0] * (len(calls) + 1)
-        for buffer, first in self._first.items():
-            changes[first] += sizes[buffer]
-            changes[self._last[buffer] + 1] -= sizes[buffer]
+        for buffer, last in self._last.items():
+            changes[users[buffer][0]] += sizes[buffer]
+            changes[last + 1] -= sizes[buffer]
         held = list(accumulate(changes))
         peak = max(held)
         self._spare = [peak - nbytes for nbytes in held]

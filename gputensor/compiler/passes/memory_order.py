@@ -5,12 +5,12 @@ But nobody sees a temporary. Where its elements lie as (images, channels, pixels
 lie as (images, pixels, channels), if strides can express every view of it that a call takes.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from gputensor.compiler.passes.chains import users_of
 from gputensor.core import primitives as prims
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.layout import Layout, is_contiguous, permute, row_major
@@ -61,10 +61,8 @@ class _Images(NamedTuple):
 def with_channels_last(
     calls: Sequence[Call], visible: Collection[int], sizes: Sequence[int]
 ) -> list[Call]:
-    users: defaultdict[int, list[Call]] = defaultdict(list)
-    for call in calls:
-        for buffer in {ref.buffer for ref in call.inputs + call.outputs}:
-            users[buffer].append(call)
+    places = users_of(call.inputs + call.outputs for call in calls)
+    users = {buffer: [calls[place] for place in each] for buffer, each in places.items()}
     known = _found(calls, users, sizes)
     chosen = {
         buffer: images
