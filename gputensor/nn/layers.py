@@ -6,13 +6,14 @@ from typing import Any
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import ArgumentError, IndexRangeError
+from gputensor.core.errors import ArgumentError
 from gputensor.core.layout import Shape
 from gputensor.nn import functional as F
 from gputensor.nn import init
 from gputensor.nn.module import Module
 from gputensor.nn.parameter import unwritten
-from gputensor.ops.checks import as_int, as_shape
+from gputensor.ops.checks import as_shape
+from gputensor.ops.indexing.gathering import as_padding_row
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
 
 
@@ -94,15 +95,8 @@ class Embedding(Module):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.weight = unwritten("Embedding", (num_embeddings, embedding_dim), device, dtype)
-        if padding_idx is not None:
-            row = as_int("Embedding", "padding_idx", padding_idx)
-            if not -num_embeddings <= row < num_embeddings:
-                raise IndexRangeError(
-                    f"Embedding: padding_idx {padding_idx} is not among {num_embeddings} rows"
-                )
-            padding_idx %= num_embeddings
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = padding_idx
+        self.padding_idx = as_padding_row("Embedding", padding_idx, num_embeddings)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -192,6 +192,19 @@ def check_companion(op: str, x: TensorImpl, other: TensorImpl, what: str) -> Non
     check_same_device(op, x, other)
 
 
+def check_parameter(
+    op: str, x: TensorImpl, other: TensorImpl | None, what: str, shape: layout.Shape
+) -> None:
+    """None, or a companion of x with this shape."""
+    if other is not None:
+        check_companion(op, x, other, what)
+        if other.shape != shape:
+            raise ShapeError(
+                f"{op}: {what} has shape {other.shape}, but an input of shape {x.shape} needs "
+                f"{shape}"
+            )
+
+
 def broadcast_shapes(op: str, a: layout.Shape, b: layout.Shape) -> layout.Shape:
     shape = layout.common_shape(a, b)
     if shape is None:

@@ -74,17 +74,11 @@ def window_max(primitive: WindowMax, x: Array, *outputs: Array) -> None:
 
 
 @computes(WindowSum)
-def window_sum(primitive: WindowSum, x: Array, *rest: Array) -> None:
-    _add_taps(_taps(primitive, x, rest[-1]), primitive.divisor, x, *rest, spreads=False)
-
-
 @computes(WindowSpread)
-def window_spread(primitive: WindowSpread, x: Array, *rest: Array) -> None:
-    _add_taps(_taps(primitive, rest[-1], x), primitive.divisor, x, *rest, spreads=True)
-
-
-def _add_taps(taps: list[Tap], divisor: int, x: Array, *rest: Array, spreads: bool) -> None:
-    """From the image to its windows or, if it `spreads`, back."""
+def add_taps(primitive: WindowSum | WindowSpread, x: Array, *rest: Array) -> None:
+    """From the image to its windows or, for a `WindowSpread`, back."""
+    spreads, divisor = isinstance(primitive, WindowSpread), primitive.divisor
+    taps = _taps(primitive, rest[-1], x) if spreads else _taps(primitive, x, rest[-1])
 
     def work(x: Array, out: Array, choices: Any = None) -> None:
         x = widen(x)

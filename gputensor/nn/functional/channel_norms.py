@@ -1,6 +1,5 @@
 """Normalization of (batch, channels, *spatial) by channel, or by group of channels."""
 
-from collections.abc import Callable
 from math import inf, prod
 from typing import Any
 
@@ -8,8 +7,8 @@ from gputensor.autograd.checkpoint import update_once
 from gputensor.core.dtypes import Kind, f16, f64
 from gputensor.core.errors import AutogradError, KindError, ShapeError
 from gputensor.core.layout import row_major
-from gputensor.core.tensor import TensorImpl, alias
-from gputensor.ops.checks import as_count, as_eps, as_scalar, check_companion, check_tensor
+from gputensor.core.tensor import alias
+from gputensor.ops.checks import as_count, as_eps, as_scalar, check_parameter, check_tensor
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.nn import channel_norms as ops
 from gputensor.ops.pointwise.expression import Expr, add, pick
@@ -77,17 +76,10 @@ def counted_batch_norm(
         vectors = [alias(each, row_major(mean.shape)) for each in statistics]
         most = _GREATEST_F16 if f16 in (mean.dtype, variance.dtype) else inf
         formula, rate = (_averaged, batches) if momentum is None else (_moved, momentum)
-        _update(op, formula, (mean, variance), rate, *vectors, size / (size - 1), most)
+        targets, working = (mean, variance), mean.dtype._compute
+        arguments: tuple[Any, ...] = *targets, rate, *vectors, size / (size - 1), most
+        update_once(mean, lambda: store(op, formula, targets, *arguments, working=working))
     return out
-
-
-def _update(
-    op: str, formula: Callable[..., Any], running: tuple[TensorImpl, TensorImpl], *arguments: Any
-) -> None:
-    working = running[0].dtype._compute
-    update_once(
-        running[0], lambda: store(op, formula, running, *running, *arguments, working=working)
-    )
 
 
 def _moved(mean: Expr, variance: Expr, rate: Expr, *batch: Expr) -> tuple[Expr, Expr]:
@@ -136,11 +128,5 @@ def _checked(op: str, x: FloatTensor, eps: float, **vectors: FloatTensor | None)
     if x.rank < 2:
         raise ShapeError(f"{op}: needs an input of shape (batch, channels, ...), not {x.shape}")
     for name, vector in vectors.items():
-        if vector is not None:
-            check_companion(op, x, vector, name)
-            if vector.shape != x.shape[1:2]:
-                raise ShapeError(
-                    f"{op}: {name} has shape {vector.shape}, but an input of shape {x.shape} has "
-                    f"{x.shape[1]} channels"
-                )
+        check_parameter(op, x, vector, name, x.shape[1:2])
     return as_eps(op, eps)

@@ -55,14 +55,5 @@ def conv_transpose2d(
     (size - 1) * stride - 2 * padding + dilation * (k - 1) + output_padding + 1.
     """
     return transposed_convolution(
-        "conv_transpose2d",
-        2,
-        input,
-        weight,
-        bias,
-        stride,
-        padding,
-        output_padding,
-        dilation,
-        groups,
+        input, weight, bias, stride, padding, output_padding, dilation, groups
     )

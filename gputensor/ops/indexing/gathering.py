@@ -295,14 +295,18 @@ def embedding(ids: TensorImpl, weight: R, padding_idx: int | None) -> R:
     if len(weight.shape) != 2:
         raise ShapeError(f"{_OP}: the weight must have shape (ids, width), not {weight.shape}")
     count, width = weight.shape
-    if padding_idx is not None:
-        padding_idx = checks.as_int(_OP, "padding_idx", padding_idx)
-    if padding_idx is not None and not -count <= padding_idx < count:
-        raise IndexRangeError(f"{_OP}: padding_idx {padding_idx} is out of range for {count} rows")
+    padding_row = as_padding_row(_OP, padding_idx, count)
     check_limits(shape := (*ids.shape, width))
     rows = views.flatten(apply(_embedding, ids, count, working=i64))
-    padding_row = None if padding_idx is None else padding_idx % count
     return views.reshape(take(_ROWS, weight, rows, padding_row), shape)
+
+
+def as_padding_row(op: str, padding_idx: int | None, count: int) -> int | None:
+    if padding_idx is None:
+        return None
+    if not -count <= (row := checks.as_int(op, "padding_idx", padding_idx)) < count:
+        raise IndexRangeError(f"{op}: padding_idx {row} is out of range for {count} rows")
+    return row % count
 
 
 def _bad_id(op: str, index: int, count: int) -> IndexRangeError:

@@ -47,8 +47,6 @@ def convolution(
 
 
 def transposed_convolution(
-    op: str,
-    dims: int,
     x: R,
     weight: R,
     bias: R | None,
@@ -58,6 +56,7 @@ def transposed_convolution(
     dilation: Any,
     groups: int,
 ) -> R:
+    op, dims = "conv_transpose2d", 2
     groups = _check_tensors(op, dims, x, weight, bias, groups, transposed=True)
     strides = _for_each_dim(op, "stride", stride, dims, 1)
     dilations = _for_each_dim(op, "dilation", dilation, dims, 1)

@@ -11,7 +11,7 @@ from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Shape, TensorSpec, spec_of
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R, ShapeLike, as_eps, as_shape, check_companion, check_tensor
+from gputensor.ops.checks import R, ShapeLike, as_eps, as_shape, check_parameter, check_tensor
 from gputensor.ops.indexing import views
 from gputensor.ops.op import Op
 from gputensor.ops.pointwise import functions
@@ -52,12 +52,7 @@ def _as_rows(op: str, x: TensorImpl, sizes: ShapeLike, *parameters: Any) -> Sequ
 
 def _check_parameters(op: str, x: TensorImpl, shape: Shape, *parameters: Any) -> None:
     for what, value in zip(("the weight", "the bias"), parameters):
-        if value is not None:
-            check_companion(op, x, value, what)
-            if value.shape != shape:
-                raise ShapeError(
-                    f"{op}: {what} has shape {value.shape}, not the input's last {shape}"
-                )
+        check_parameter(op, x, value, what, shape)
 
 
 class LayerNorm(Op):
@@ -117,12 +112,10 @@ class RmsNorm(Op):
     name = "rms_norm"
 
     def infer(self, x: TensorImpl, weight: TensorImpl, eps: float) -> TensorSpec:
-        check_companion(self.name, x, weight, "the weight")
-        if not x.shape or weight.shape != x.shape[-1:]:
-            raise ShapeError(
-                f"rms_norm: the weight has shape {weight.shape}, and must match the last dim of "
-                f"{x.shape}"
-            )
+        check_tensor(self.name, weight, Kind.FLOAT, "the weight")
+        if not x.shape:
+            raise ShapeError("rms_norm: the input has rank 0, so it has no last dim to normalize")
+        check_parameter(self.name, x, weight, "the weight", x.shape[-1:])
         return spec_of(x.shape, x.dtype)
 
     def primitive(self, *_: Any) -> prims.Primitive:
@@ -157,7 +150,7 @@ class RmsNormBackward(Op):
         scale = _inverse_rms(x, eps)
         normed, weighted = apply(mul, x, scale), apply(mul, grad, weight)
         along = reduce("mean", apply(mul, weighted, normed), -1, keepdim=True)
-        return apply(_rms_norm_backward, weighted, normed, along, scale), apply(mul, grad, normed)
+        return apply(_norm_backward, weighted, 0.0, normed, along, scale), apply(mul, grad, normed)
 
 
 def _inverse_rms(x: TensorImpl, eps: float) -> TensorImpl:
@@ -166,10 +159,6 @@ def _inverse_rms(x: TensorImpl, eps: float) -> TensorImpl:
 
 def _scaled(x: Expr, scale: Expr, weight: Expr) -> Expr:
     return x * scale * weight
-
-
-def _rms_norm_backward(weighted: Expr, normed: Expr, along: Expr, scale: Expr) -> Expr:
-    return (weighted - normed * along) * scale
 
 
 class Statistics(NamedTuple):

@@ -38,9 +38,6 @@ def obstacle(found: Foreign) -> str | None:
 
 def shared(found: Foreign) -> TensorImpl | None:
     """None if a tensor that is in use has some of these bytes, in a storage that cannot serve."""
-    if 0 in found.shape:
-        out: TensorImpl | None = empty(found.shape, found.dtype, found.device)
-        return out
     wanted, around = found.addresses, found.surroundings
     with foreign.lock:
         if rivals := foreign.claims_on(found.device, wanted):
@@ -56,8 +53,6 @@ def shared(found: Foreign) -> TensorImpl | None:
 
 
 def host_view(found: Foreign) -> Array:
-    if 0 in found.shape:
-        return np.empty(found.shape, found.dtype._numpy)
     start = found.addresses.start
     data = host_bytes(start, len(found.addresses), found.owner)
     return np.ndarray(found.shape, found.dtype._numpy, data, found.address - start, found.strides)
@@ -66,8 +61,6 @@ def host_view(found: Foreign) -> Array:
 def gpu_copy(found: Foreign) -> Any:
     """A contiguous copy by our own kernels, whatever the array's strides and alignment."""
     shape, dtype, addresses = found.shape, found.dtype, found.addresses
-    if 0 in shape:
-        return empty(shape, dtype, found.device)
     source = found._replace(address=addresses.start, strides=tuple(map(abs, found.strides)))
     if not _is_aligned(found):
         sizes, strides = (*shape, dtype.size_in_bytes), (*source.strides, 1)
@@ -182,6 +175,9 @@ def _converted(op: str, a: Any, dtype: Any, device: Any, copy: bool | None) -> A
     reason = _mismatch(found, dtype, device) or obstacle(found)
     if saving.defer:
         reason = "gt.checkpoint could not tell if it changed before the second run"
+    if 0 in found.shape:  # which has no memory to share or to copy
+        allow_a_copy(reason)
+        return empty(found.shape, dtype or found.dtype, device or found.device)
     if not (copy or reason) and (x := shared(found)) is not None:
         return x
     allow_a_copy(reason or "a tensor in use overlaps it in part, or in another dtype")
