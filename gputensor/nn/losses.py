@@ -8,10 +8,21 @@ from gputensor.nn.module import Module
 from gputensor.tensors import FloatTensor, IntTensor
 
 
-class CrossEntropyLoss(Module):
-    """`F.cross_entropy`."""
+class _Loss(Module):
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self.reduction = reduction
 
+
+class _WeightedLoss(Module):
     weight: FloatTensor | None
+
+    def __init__(self, weight: FloatTensor | None = None, *, reduction: Reduction = "mean") -> None:
+        self.register_buffer("weight", weight)
+        self.reduction = reduction
+
+
+class CrossEntropyLoss(_WeightedLoss):
+    """`F.cross_entropy`."""
 
     def __init__(
         self,
@@ -21,9 +32,8 @@ class CrossEntropyLoss(Module):
         reduction: Reduction = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
-        self.register_buffer("weight", weight)
-        self.ignore_index, self.reduction = ignore_index, reduction
-        self.label_smoothing = label_smoothing
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
     def forward(self, input: FloatTensor, target: IntTensor | FloatTensor) -> FloatTensor:
         return F.cross_entropy(
@@ -36,10 +46,8 @@ class CrossEntropyLoss(Module):
         )
 
 
-class NLLLoss(Module):
+class NLLLoss(_WeightedLoss):
     """`F.nll_loss`."""
-
-    weight: FloatTensor | None
 
     def __init__(
         self,
@@ -48,8 +56,8 @@ class NLLLoss(Module):
         ignore_index: int = -100,
         reduction: Reduction = "mean",
     ) -> None:
-        self.register_buffer("weight", weight)
-        self.ignore_index, self.reduction = ignore_index, reduction
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index = ignore_index
 
     def forward(self, input: FloatTensor, target: IntTensor) -> FloatTensor:
         return F.nll_loss(
@@ -57,21 +65,15 @@ class NLLLoss(Module):
         )
 
 
-class MSELoss(Module):
+class MSELoss(_Loss):
     """`F.mse_loss`."""
-
-    def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self.reduction = reduction
 
     def forward(self, input: FloatTensor, target: FloatTensor) -> FloatTensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
-class L1Loss(Module):
+class L1Loss(_Loss):
     """`F.l1_loss`."""
-
-    def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self.reduction = reduction
 
     def forward(self, input: FloatTensor, target: FloatTensor) -> FloatTensor:
         return F.l1_loss(input, target, reduction=self.reduction)
@@ -97,23 +99,16 @@ class HuberLoss(Module):
         return F.huber_loss(input, target, reduction=self.reduction, delta=self.delta)
 
 
-class BCELoss(Module):
+class BCELoss(_WeightedLoss):
     """`F.binary_cross_entropy`."""
-
-    weight: FloatTensor | None
-
-    def __init__(self, weight: FloatTensor | None = None, *, reduction: Reduction = "mean") -> None:
-        self.register_buffer("weight", weight)
-        self.reduction = reduction
 
     def forward(self, input: FloatTensor, target: FloatTensor) -> FloatTensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
-class BCEWithLogitsLoss(Module):
+class BCEWithLogitsLoss(_WeightedLoss):
     """`F.binary_cross_entropy_with_logits`."""
 
-    weight: FloatTensor | None
     pos_weight: FloatTensor | None
 
     def __init__(
@@ -123,9 +118,8 @@ class BCEWithLogitsLoss(Module):
         reduction: Reduction = "mean",
         pos_weight: FloatTensor | None = None,
     ) -> None:
-        self.register_buffer("weight", weight)
+        super().__init__(weight, reduction=reduction)
         self.register_buffer("pos_weight", pos_weight)
-        self.reduction = reduction
 
     def forward(self, input: FloatTensor, target: FloatTensor) -> FloatTensor:
         return F.binary_cross_entropy_with_logits(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, final
 
+from gputensor.core.concurrency import setting
 from gputensor.core.device import Device, DeviceLike, default_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32
 from gputensor.core.errors import KindError
@@ -30,11 +31,8 @@ def meta_parameters() -> Iterator[None]:
     The layers and `nn.init` then allocate nothing and draw nothing; in `Parameter(data)` the data
     is dropped at once. Buffers keep their values, so those that no checkpoint holds are ready.
     """
-    before, building.meta = building.meta, True
-    try:
+    with setting(building, meta=True):
         yield
-    finally:
-        building.meta = before
 
 
 @final

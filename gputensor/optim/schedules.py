@@ -38,17 +38,6 @@ def _cosine_schedule(count: Expr, by: Expr, warmup: Expr, total: Expr, final: Ex
     return step, _warmed(step, warmup, final + (1 - final) * left)
 
 
-def _checked_settings(
-    op: str, warmup_steps: int, total_steps: int, final_factor: float
-) -> dict[str, float]:
-    warmup = as_count(op, "warmup_steps", warmup_steps)
-    total = as_count(op, "total_steps", total_steps)
-    if warmup > total:
-        raise ArgumentError(f"{op}: warmup_steps ({warmup}) is more than total_steps ({total})")
-    final = as_setting(op, "final_factor", final_factor)
-    return {"warmup_steps": warmup, "total_steps": total, "final_factor": final}
-
-
 class Schedule:
     """The base of the schedules. Each multiplies the rate of all an optimizer's groups by a factor.
 
@@ -61,7 +50,11 @@ class Schedule:
         self._op = op = type(self).__name__
         if not isinstance(optimizer, Optimizer):
             raise KindError(f"{op}: needs an optimizer, not {describe(optimizer)}")
-        self._settings = _checked_settings(op, warmup, total, final)
+        warmup, total = as_count(op, "warmup_steps", warmup), as_count(op, "total_steps", total)
+        if warmup > total:
+            raise ArgumentError(f"{op}: warmup_steps ({warmup}) is more than total_steps ({total})")
+        final = as_setting(op, "final_factor", final)
+        self._settings = {"warmup_steps": warmup, "total_steps": total, "final_factor": final}
         self._optimizer, self._formula = optimizer, formula
         self._count = generate(functions.copy, (), i64, optimizer._device, 0)
         self._serial = optimizer._schedule_serial = optimizer._schedule_serial + 1

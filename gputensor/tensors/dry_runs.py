@@ -15,7 +15,7 @@ from gputensor.ops.checks import as_count
 from gputensor.ops.generator import default_generator
 
 if TYPE_CHECKING:
-    from gputensor.backends.cuda.runtimes.dry import Counts, DryRuntime
+    from gputensor.backends.cuda.runtimes.dry import DryRuntime
 
 
 class _DryRanks(ProcessGroup):
@@ -42,8 +42,8 @@ class DryRunReport:
     """What a `dry_run` has counted since it began, or since `reset()`. Nothing is measured."""
 
     def __init__(self, device: Device, runtime: DryRuntime, ranks: _DryRanks) -> None:
-        self._memory, self._runtime, self._ranks = device._memory, runtime, ranks
-        self._final: Counts | None = None
+        self._memory, self._ranks = device._memory, ranks
+        self._gpu, self._counts = runtime.gpu.name, runtime.counts
 
     @property
     def launches(self) -> int:
@@ -98,7 +98,7 @@ class DryRunReport:
     @property
     def capacity_bytes(self) -> int:
         """The GPU's memory. A dry run goes on when `peak_bytes` passes it."""
-        return MEMORY_BYTES[self._runtime.gpu.name]
+        return MEMORY_BYTES[self._gpu]
 
     def reset(self) -> None:
         """Count from zero again. The peak starts again from the memory that is held now."""
@@ -109,14 +109,10 @@ class DryRunReport:
         self._ranks.bytes_sent = self._ranks.collectives = 0
         self._memory.peak = self._memory.held()
 
-    @property
-    def _counts(self) -> Counts:
-        return self._final or self._runtime.counts
-
     def __repr__(self) -> str:
         verdict = "of" if self.peak_bytes <= self.capacity_bytes else "EXCEEDS the GPU's"
         return (
-            f"<dry run on {self._runtime.gpu.name}: {self.launches:,} launches, "
+            f"<dry run on {self._gpu}: {self.launches:,} launches, "
             f"{self.bytes_moved:,} bytes moved, {self.flops:,} flops, "
             f"an estimated {time_text(self.estimated_seconds)}, "
             f"peak {self.peak_bytes:,} {verdict} {self.capacity_bytes:,} bytes>"
@@ -144,5 +140,5 @@ def dry_run(gpu: str, *, compile_kernels: bool = False, gpus: int = 1) -> Iterat
         with standing_in(device), pretending(ranks):
             yield report
     finally:
-        report._final = runtime.end()
+        runtime.end()
         default_generator._states.pop(device, None)  # or it could no longer be pickled

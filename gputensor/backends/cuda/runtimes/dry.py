@@ -44,11 +44,9 @@ class DryRuntime:
         if compile_kernels:
             _warn_if_nothing_can_be_kept()
 
-    def end(self) -> Counts:
-        """The final counts. From now on nothing new can be made."""
-        self._ended, self._driver_majors = True, []
-        counts, self.counts = self.counts, Counts()
-        return counts
+    def end(self) -> None:
+        """From now on nothing new can be made, and the counts that were handed out are final."""
+        self._ended, self._driver_majors, self.counts = True, [], Counts()
 
     def allocate(self, nbytes: int) -> tuple[object, int]:
         if self._ended:
