@@ -22,6 +22,7 @@ from gputensor.core.dispatch import is_observed
 from gputensor.core.errors import KindError, TraceError
 from gputensor.core.tensor import Storage
 from gputensor.core.tracing import tracing
+from gputensor.ops.bind import is_intercepted
 from gputensor.ops.checks import describe
 
 P = ParamSpec("P")
@@ -53,8 +54,8 @@ class Compiled(Generic[P, T]):
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        # Inside another trace or a checkpoint, the outer one must see each op.
-        if tracing.tracer is not None or is_observed():
+        # Inside another trace, a checkpoint or a transform, the outer one must see each op.
+        if tracing.tracer is not None or is_observed() or is_intercepted():
             return self.__wrapped__(*args, **kwargs)
         result: T
         with self._arena.lock:

@@ -86,6 +86,10 @@ def _bind_uncached(op: Op, inputs: tuple[Any, ...]) -> Any:
         _interceptors.stack = stack
 
 
+def is_intercepted() -> bool:
+    return bool(_interceptors.stack)
+
+
 def intercepting(interceptor: Interceptor) -> AbstractContextManager[None]:
     """Hand each op of this thread to `interceptor`, those of a backward pass included.
 

@@ -177,6 +177,17 @@ def test_an_interceptor_can_change_an_ops_inputs():
     assert product.sum().backward()[a].tolist() == [[4, 4], [4, 4]]
 
 
+def test_an_interceptor_sees_the_ops_of_a_compiled_function():
+    def negating(op, *inputs):
+        return -bind(op, *inputs)
+
+    square, a = gt.compile(lambda x: x @ x), gt.ones((1, 1))
+    assert [square(a).item() for _ in range(3)] == [1, 1, 1]
+    with intercepting(negating):
+        negated = square(a)
+    assert (negated.item(), square(a).item()) == (-1, 1)
+
+
 def test_equal_settings_give_the_same_op():
     assert Product(False, True) is Product(False, True) is not Product(False, False)
 
