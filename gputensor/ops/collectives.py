@@ -16,7 +16,7 @@ from gputensor.core.tensor import TensorImpl, empty
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_int, check_choice, check_tensor
 from gputensor.ops.indexing.views import reshape, unsqueeze
-from gputensor.ops.op import InPlace, Op
+from gputensor.ops.op import InPlace, Op, ShapePreserving
 from gputensor.ops.pointwise.elementwise import apply, cast, contiguous, copy, filled
 from gputensor.ops.pointwise.expression import div
 from gputensor.ops.reductions import reduce
@@ -142,13 +142,10 @@ def broadcast(x: R, root: int) -> R:
     return out
 
 
-class BroadcastFrom(Op):
+class BroadcastFrom(ShapePreserving):
     name = "broadcast"
     root: int
     is_root: bool
-
-    def infer(self, x: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def forward(self, x: TensorImpl) -> TensorImpl:
         return _exchanged("broadcast", f"broadcast from rank {self.root}", x, x.shape, self.root)

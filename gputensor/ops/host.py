@@ -9,11 +9,10 @@ from gputensor.core.dispatch import download, upload
 from gputensor.core.dtypes import Array
 from gputensor.core.errors import MetaTensorError
 from gputensor.core.grad_mode import mode, unrecorded
-from gputensor.core.layout import TensorSpec, spec_of
 from gputensor.core.tensor import KIND_CLASSES, MovedFrom, TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
-from gputensor.ops.op import Op
+from gputensor.ops.op import ShapePreserving
 from gputensor.ops.pointwise.elementwise import contiguous, detach
 
 
@@ -25,13 +24,10 @@ def to_numpy(op: str, x: TensorImpl) -> Array:
     return download(contiguous(detach(x)))
 
 
-class Transfer(Op):
+class Transfer(ShapePreserving):
     """A copy on the device that is its second input."""
 
     name: str
-
-    def infer(self, x: TensorImpl, device: Device) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def forward(self, x: TensorImpl, device: Device) -> Any:
         return upload(to_numpy(self.name, x), device)

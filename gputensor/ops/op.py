@@ -14,7 +14,7 @@ from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import AutogradError
 from gputensor.core.grad_mode import hooking, unrecorded
 from gputensor.core.graph import record_vjp, tracked
-from gputensor.core.layout import Layout, TensorSpec
+from gputensor.core.layout import Layout, TensorSpec, spec_of
 from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl, alias, new_tensor
 from gputensor.ops.checks import result_in
@@ -104,6 +104,13 @@ class Op(metaclass=_Interned):
         if recorded:
             record_vjp(self.name, as_tuple(out)[0], inputs, self.vjp, *self.save(out, *inputs))
         return out[0] if self.has_residuals else out
+
+
+class ShapePreserving(Op):
+    """An op whose result has the shape and dtype of its first input."""
+
+    def infer(self, x: TensorImpl, *_: Any) -> TensorSpec:
+        return spec_of(x.shape, x.dtype)
 
 
 class View(Op):

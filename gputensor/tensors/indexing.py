@@ -28,7 +28,7 @@ from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
 from gputensor.ops.indexing import gathering, views
 from gputensor.ops.indexing.gathering import Axis, flip, put, put_in_place, row_numbers, take
-from gputensor.ops.indexing.writes import assign, check_writable, update, write_is_recorded
+from gputensor.ops.indexing.writes import Update, assign, check_writable, write_is_recorded
 from gputensor.ops.pointwise import arithmetic
 from gputensor.ops.pointwise.elementwise import cast, detach, filled
 from gputensor.ops.pointwise.expression import Expr, eq, pick
@@ -287,7 +287,7 @@ def setitem(x: TensorImpl, expression: Any, value: Any) -> None:
         mask = items[0]
         if mask.shape == x.shape[: len(mask.shape)]:  # no count is needed, so nothing waits
             mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
-            update(op, _masked_write, x, mask, value)
+            bind(Update(op, _masked_write), x, mask, value)
             return
     key = parse(op, x.shape, items)
     region = key.view_of(x._layout)

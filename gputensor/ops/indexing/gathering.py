@@ -23,7 +23,7 @@ from gputensor.ops.checks import R, check_same_device
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.joining import positions
 from gputensor.ops.indexing.writes import assign, begin_write
-from gputensor.ops.op import InPlace, Op, Operands
+from gputensor.ops.op import InPlace, Op, Operands, ShapePreserving
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, copy, copy_for, filled, generate
 from gputensor.ops.pointwise.expression import Expr, checked, eq, pick, position
@@ -266,12 +266,9 @@ def flip(x: R, dim: checks.Dims) -> R:
     return out
 
 
-class Flip(Op):
+class Flip(ShapePreserving):
     name = "flip"
     dims: tuple[int, ...]
-
-    def infer(self, x: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def forward(self, x: TensorImpl) -> TensorImpl:
         for dim in self.dims:

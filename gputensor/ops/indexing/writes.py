@@ -149,11 +149,6 @@ class Update(InPlace):
         return x
 
 
-def update(op: str, formula: Formula, x: R, *others: TensorImpl | Scalar) -> R:
-    out: R = bind(Update(op, formula), x, *others)
-    return out
-
-
 class Assign(InPlace):
     """x = value, or only within `region`: a layout of x's elements."""
 

@@ -14,7 +14,7 @@ from gputensor.core.tensor import TensorImpl, new_tensor
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_scalar, check_tensor
 from gputensor.ops.generator import Draw, Generator, as_generator, taken
-from gputensor.ops.op import Op
+from gputensor.ops.op import Op, ShapePreserving
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, ge, pick
 
@@ -49,11 +49,8 @@ def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:
     return out
 
 
-class Dropout(Op):
+class Dropout(ShapePreserving):
     name = "dropout"
-
-    def infer(self, x: TensorImpl, *_: Any) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def primitive(self, *_: Any) -> Primitive:
         return prims.Dropout()

@@ -5,13 +5,12 @@ from functools import lru_cache
 
 from gputensor.core import layout as layouts
 from gputensor.core import primitives as prims
-from gputensor.core.layout import TensorSpec, spec_of
 from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_dim
 from gputensor.ops.indexing import views
-from gputensor.ops.op import Op, Operands
+from gputensor.ops.op import Operands, ShapePreserving
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, copy, detach, upcast
 from gputensor.ops.pointwise.expression import Expr, div, mul, sub
@@ -26,13 +25,10 @@ def softmax(x: R, dim: int, log: bool = False) -> R:
     return out
 
 
-class _AlongDim(Op):
+class _AlongDim(ShapePreserving):
     name: str
     dim: int
     log: bool
-
-    def infer(self, x: TensorImpl, *_: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def operands(self, out: TensorImpl, *inputs: TensorImpl) -> Operands:
         """The kernels work along the last dim."""
