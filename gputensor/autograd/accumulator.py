@@ -65,9 +65,8 @@ def _laid_out_like(pieces: Sequence[TensorImpl], shape: layouts.Shape) -> Tensor
     ordered = [d for d in dims if first.shape[d] > 1 and strides[d]]
     outermost = iter(sorted(ordered, key=lambda d: -strides[d]))
     order = [next(outermost) if d in ordered else d for d in dims]
-    dense = result_of("backward", shape, first.dtype, *pieces)
-    out: TensorImpl = alias(dense, layouts.dense_in_order(shape, order))
-    return out
+    dense: TensorImpl = result_of("backward", shape, first.dtype, *pieces)
+    return alias(dense, layouts.dense_in_order(shape, order))
 
 
 # One launch adds this many, as for the query, key and value of an attention layer.

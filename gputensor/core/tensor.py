@@ -216,9 +216,10 @@ def empty(shape: Shape, dtype: AnyDType, device: Device, meta: bool = False) -> 
     return new_tensor(Storage(device, form.nbytes, meta, form), form.layout, dtype)
 
 
-def alias(record: TensorImpl, layout: Layout | None = None) -> Any:
+def alias(record: AnyKind, layout: Layout | None = None) -> AnyKind:
     """A constant over the same storage, which the graph knows nothing of."""
-    return new_tensor(record._storage, layout or record._layout, record._dtype)
+    out: AnyKind = new_tensor(record._storage, layout or record._layout, record._dtype)
+    return out
 
 
 F = TypeVar("F", bound=Callable[..., Any])

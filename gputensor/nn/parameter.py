@@ -66,9 +66,9 @@ class Parameter(FloatTensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-def restore(values: TensorImpl, requires_grad: bool) -> FloatTensor:
+def restore(values: FloatTensor, requires_grad: bool) -> FloatTensor:
     """A Parameter over the memory of `values`, which nothing else may hold."""
-    parameter: FloatTensor = alias(values)
+    parameter = alias(values)
     parameter.__class__ = Parameter
     parameter._requires_grad = bool(requires_grad)
     return parameter

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from gputensor.core.grad_mode import hooking, mode
-from gputensor.core.tensor import TensorImpl
-from gputensor.ops.op import Op, tensors_in
+from gputensor.core.tensor import AnyKind, TensorImpl
+from gputensor.ops.op import Detach, Op, ShapePreserving, View, tensors_in
 from gputensor.ops.specialize import specialize
 
 # interceptor(op, *inputs) gives the op's results. To carry on with an op, it calls `bind`.
@@ -27,6 +27,10 @@ _interceptors = _Interceptors()
 _specialized: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
 
 
+@overload
+def bind(op: View | Detach | ShapePreserving, x: AnyKind, /, *others: Any) -> AnyKind: ...
+@overload
+def bind(op: Op, *inputs: Any) -> Any: ...
 def bind(op: Op, *inputs: Any) -> Any:
     """Apply the op, or hand it to the innermost interceptor."""
     count = len(inputs)

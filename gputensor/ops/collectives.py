@@ -138,8 +138,7 @@ def broadcast(x: R, root: int) -> R:
     ranks, root = current_ranks(op), as_int(op, "root", root)
     if not 0 <= root < ranks.size:
         raise IndexRangeError(f"{op}: root must be a rank from 0 to {ranks.size - 1}, not {root}")
-    out: R = bind(BroadcastFrom(root, ranks.rank == root), x)
-    return out
+    return bind(BroadcastFrom(root, ranks.rank == root), x)
 
 
 class BroadcastFrom(ShapePreserving):

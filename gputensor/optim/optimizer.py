@@ -253,7 +253,7 @@ class Optimizer(ABC):
 
     def _whole_state(self, keep: bool) -> dict[str, Tensor]:
         """Without `keep`, a rank only helps another to gather the shards."""
-        tensors: dict[str, Tensor] = {"lr": alias(self._lrs), "step": alias(self._counts)}
+        tensors: dict[str, Any] = {"lr": alias(self._lrs), "step": alias(self._counts)}
         tensors |= checks.marks(self._parameters())
         tensors[SETTINGS] = checks.settings_tensor(self, self._saved_groups())
         if self._shards and keep:  # these must not run ahead of the copied moments
@@ -381,5 +381,4 @@ def _described(x: TensorImpl) -> str:
 
 
 def _element(vector: R, index: int) -> R:
-    element: R = alias(vector, Layout((), (), index))
-    return element
+    return alias(vector, Layout((), (), index))

@@ -38,10 +38,7 @@ class Cut(NamedTuple):
                 f"a parameter of shape {tensor.shape} has changed its strides since it was "
                 "sharded; make the optimizer after converting the model"
             )
-        part: TensorImpl = alias(
-            tensor, layouts.narrow(whole, 0, self.bounds[rank], self.part_shape(rank)[0])
-        )
-        return part
+        return alias(tensor, layouts.narrow(whole, 0, self.bounds[rank], self.part_shape(rank)[0]))
 
 
 class Shards:

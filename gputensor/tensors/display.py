@@ -75,7 +75,7 @@ _OPEN_UP_TO = 100  # elements
 
 def tensor_html(tensor: TensorImpl) -> str | None:
     """None leaves a tensor to its text, where there is nothing to sum up."""
-    x = alias(tensor)
+    x: Any = alias(tensor)
     if not has_values(x) or x.numel() < 2:
         return None
     size = size_text(x.numel() * x.dtype.size_in_bytes)

@@ -239,8 +239,7 @@ def _items(op: str, x: TensorImpl, key: Any) -> list[Any]:
 
 def getitem(x: R, expression: Any) -> R:
     if plain := plain_view(x._layout, expression):
-        result: R = bind(views.Slice("index", *plain), x)
-        return result
+        return bind(views.Slice("index", *plain), x)
     key = parse("index", x.shape, _items("index", x, expression))
     out, reversed_dims = views.select("index", x, key.view_of), key.reversed_dims
     if key.picks:

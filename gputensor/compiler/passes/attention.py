@@ -140,8 +140,7 @@ class _Rewrite:
         if ref.buffer not in self.unsafe:
             return x
         private = copy(self.recorder.stand_in(unrepeated(ref)))
-        repeated: TensorImpl = alias(private, layouts.broadcast(private._layout, x.shape))
-        return repeated
+        return alias(private, layouts.broadcast(private._layout, x.shape))
 
     def _backward(self) -> None:
         assert self.match.gradients

@@ -49,8 +49,7 @@ class Axis(NamedTuple):
 
 def _in_front(x: TensorImpl, dim: int, count: int) -> TensorImpl:
     order = [*range(dim, dim + count), *range(dim), *range(dim + count, len(x.shape))]
-    out: TensorImpl = alias(x, layouts.permute(x._layout, order))
-    return out
+    return alias(x, layouts.permute(x._layout, order))
 
 
 class Take(Op):
@@ -262,8 +261,7 @@ def _reversed_position(last: Expr) -> Expr:
 
 
 def flip(x: R, dim: checks.Dims) -> R:
-    out: R = bind(Flip(checks.as_dims("flip", x, dim)), x)
-    return out
+    return bind(Flip(checks.as_dims("flip", x, dim)), x)
 
 
 class Flip(ShapePreserving):

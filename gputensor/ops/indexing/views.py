@@ -82,14 +82,12 @@ class Broadcast(View):
 def select(op: str, x: R, choose: Callable[[Layout], Layout]) -> R:
     """The `Slice` that `choose` makes of any layout of x's shape."""
     view, whole = choose(x._layout), row_major(x._layout.shape)
-    out: R = bind(Slice(op, view, view if x._layout == whole else choose(whole)), x)
-    return out
+    return bind(Slice(op, view, view if x._layout == whole else choose(whole)), x)
 
 
 def reshape(x: R, sizes: checks.ShapeLike, op: str = "reshape", may_copy: bool = True) -> R:
     shape, layout = _reshaped(op, x._layout, checks.as_ints(op, "a size", sizes))
-    out: R = bind(Reshape(op, shape), copy(x) if layout is None and may_copy else x)
-    return out
+    return bind(Reshape(op, shape), copy(x) if layout is None and may_copy else x)
 
 
 def in_shape(x: R, shape: Shape) -> R:
@@ -111,14 +109,12 @@ def _reshaped(op: str, layout: Layout, shape: Shape) -> tuple[Shape, Layout | No
 
 
 def permute(x: R, dims: Sequence[int], op: str = "permute") -> R:
-    out: R = bind(Permute(op, tuple([checks.as_dim(op, x, dim) for dim in dims])), x)
-    return out
+    return bind(Permute(op, tuple([checks.as_dim(op, x, dim) for dim in dims])), x)
 
 
 def transpose(x: R, a: int = -2, b: int = -1) -> R:
     a, b = checks.as_dim("transpose", x, a), checks.as_dim("transpose", x, b)
-    out: R = bind(_swap(len(x._layout.shape), a, b), x)
-    return out
+    return bind(_swap(len(x._layout.shape), a, b), x)
 
 
 @lru_cache(maxsize=4096)
@@ -129,8 +125,7 @@ def _swap(rank: int, a: int, b: int) -> Permute:
 
 
 def broadcast_as(x: R, sizes: checks.ShapeLike, op: str = "broadcast_as") -> R:
-    out: R = bind(Broadcast(op, checks.as_shape(op, sizes)), x)
-    return out
+    return bind(Broadcast(op, checks.as_shape(op, sizes)), x)
 
 
 def expand(x: R, sizes: checks.ShapeLike) -> R:

@@ -45,8 +45,7 @@ def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:
     rate, generator = as_rate("dropout", "p", p), as_generator("dropout", generator)
     if not training or not rate.threshold:
         return x
-    out: R = bind(Dropout(), x, draw_rng_key(generator, x), *rate)
-    return out
+    return bind(Dropout(), x, draw_rng_key(generator, x), *rate)
 
 
 class Dropout(ShapePreserving):

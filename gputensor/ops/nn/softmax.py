@@ -21,8 +21,7 @@ def softmax(x: R, dim: int, log: bool = False) -> R:
     if not x._layout.shape:
         return views.reshape(softmax(views.flatten(x), dim, log), ())
     op = "log_softmax" if log else "softmax"
-    out: R = bind(_softmax_op(op, as_dim(op, x, dim), log), x)
-    return out
+    return bind(_softmax_op(op, as_dim(op, x, dim), log), x)
 
 
 class _AlongDim(ShapePreserving):

@@ -190,8 +190,7 @@ def generate(
 
 
 def detach(x: R) -> R:
-    out: R = bind(Detach(), x)
-    return out
+    return bind(Detach(), x)
 
 
 def filled(like: R, value: Scalar, shape: Shape | None = None, dtype: AnyDType | None = None) -> R:
