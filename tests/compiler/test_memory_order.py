@@ -6,7 +6,7 @@ import pytest
 
 import gputensor as gt
 from gputensor import nn
-from gputensor.compiler.passes import pipeline
+from gputensor.compiler.passes import fusion
 from gputensor.compiler.passes.memory_order import with_channels_last
 from gputensor.nn import functional as F
 from tests.compiler.rewrites import assert_close
@@ -82,14 +82,14 @@ STEPS = [
 @pytest.mark.parametrize("seed", range(60))
 def test_random_image_programs(monkeypatch, seed):
     """The rewrite is the same for any backend, so the CPU can check many of them quickly."""
-    fused, changed = pipeline.fused, []
+    fused, changed = fusion.fused, []
 
     def fused_channels_last(calls, visible, sizes, supports):
         rewritten = with_channels_last(calls, visible, sizes)
         changed.append(rewritten != calls)
         return fused(rewritten, visible, sizes, supports)
 
-    monkeypatch.setattr(pipeline, "fused", fused_channels_last)
+    monkeypatch.setattr(fusion, "fused", fused_channels_last)
     gt.manual_seed(seed)
     conv = nn.Conv2d(4, 4, 3, padding=1).to(gt.f64)
     steps = random.Random(seed).choices(STEPS, k=6)
