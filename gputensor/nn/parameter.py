@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, final
 
+from gputensor.core.concurrency import setting
 from gputensor.core.device import Device, DeviceLike, default_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32
 from gputensor.core.errors import KindError
@@ -30,11 +31,8 @@ def meta_parameters() -> Iterator[None]:
     The layers and `nn.init` then allocate nothing and draw nothing; in `Parameter(data)` the data
     is dropped at once. Buffers keep their values, so those that no checkpoint holds are ready.
     """
-    before, building.meta = building.meta, True
-    try:
+    with setting(building, meta=True):
         yield
-    finally:
-        building.meta = before
 
 
 @final
@@ -68,9 +66,9 @@ class Parameter(FloatTensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-def restore(values: TensorImpl, requires_grad: bool) -> FloatTensor:
+def restore(values: FloatTensor, requires_grad: bool) -> FloatTensor:
     """A Parameter over the memory of `values`, which nothing else may hold."""
-    parameter: FloatTensor = alias(values)
+    parameter = alias(values)
     parameter.__class__ = Parameter
     parameter._requires_grad = bool(requires_grad)
     return parameter

@@ -16,7 +16,7 @@ from gputensor.core.tensor import TensorImpl, empty
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_int, check_choice, check_tensor
 from gputensor.ops.indexing.views import reshape, unsqueeze
-from gputensor.ops.op import InPlace, Op
+from gputensor.ops.op import InPlace, Op, ShapePreserving
 from gputensor.ops.pointwise.elementwise import apply, cast, contiguous, copy, filled
 from gputensor.ops.pointwise.expression import div
 from gputensor.ops.reductions import reduce
@@ -138,17 +138,13 @@ def broadcast(x: R, root: int) -> R:
     ranks, root = current_ranks(op), as_int(op, "root", root)
     if not 0 <= root < ranks.size:
         raise IndexRangeError(f"{op}: root must be a rank from 0 to {ranks.size - 1}, not {root}")
-    out: R = bind(BroadcastFrom(root, ranks.rank == root), x)
-    return out
+    return bind(BroadcastFrom(root, ranks.rank == root), x)
 
 
-class BroadcastFrom(Op):
+class BroadcastFrom(ShapePreserving):
     name = "broadcast"
     root: int
     is_root: bool
-
-    def infer(self, x: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def forward(self, x: TensorImpl) -> TensorImpl:
         return _exchanged("broadcast", f"broadcast from rank {self.root}", x, x.shape, self.root)

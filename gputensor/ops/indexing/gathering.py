@@ -23,7 +23,7 @@ from gputensor.ops.checks import R, check_same_device
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.joining import positions
 from gputensor.ops.indexing.writes import assign, begin_write
-from gputensor.ops.op import InPlace, Op, Operands
+from gputensor.ops.op import InPlace, Op, Operands, ShapePreserving
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, copy, copy_for, filled, generate
 from gputensor.ops.pointwise.expression import Expr, checked, eq, pick, position
@@ -49,8 +49,7 @@ class Axis(NamedTuple):
 
 def _in_front(x: TensorImpl, dim: int, count: int) -> TensorImpl:
     order = [*range(dim, dim + count), *range(dim), *range(dim + count, len(x.shape))]
-    out: TensorImpl = alias(x, layouts.permute(x._layout, order))
-    return out
+    return alias(x, layouts.permute(x._layout, order))
 
 
 class Take(Op):
@@ -262,16 +261,12 @@ def _reversed_position(last: Expr) -> Expr:
 
 
 def flip(x: R, dim: checks.Dims) -> R:
-    out: R = bind(Flip(checks.as_dims("flip", x, dim)), x)
-    return out
+    return bind(Flip(checks.as_dims("flip", x, dim)), x)
 
 
-class Flip(Op):
+class Flip(ShapePreserving):
     name = "flip"
     dims: tuple[int, ...]
-
-    def infer(self, x: TensorImpl) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def forward(self, x: TensorImpl) -> TensorImpl:
         for dim in self.dims:
@@ -295,14 +290,18 @@ def embedding(ids: TensorImpl, weight: R, padding_idx: int | None) -> R:
     if len(weight.shape) != 2:
         raise ShapeError(f"{_OP}: the weight must have shape (ids, width), not {weight.shape}")
     count, width = weight.shape
-    if padding_idx is not None:
-        padding_idx = checks.as_int(_OP, "padding_idx", padding_idx)
-    if padding_idx is not None and not -count <= padding_idx < count:
-        raise IndexRangeError(f"{_OP}: padding_idx {padding_idx} is out of range for {count} rows")
+    padding_row = as_padding_row(_OP, padding_idx, count)
     check_limits(shape := (*ids.shape, width))
     rows = views.flatten(apply(_embedding, ids, count, working=i64))
-    padding_row = None if padding_idx is None else padding_idx % count
     return views.reshape(take(_ROWS, weight, rows, padding_row), shape)
+
+
+def as_padding_row(op: str, padding_idx: int | None, count: int) -> int | None:
+    if padding_idx is None:
+        return None
+    if not -count <= (row := checks.as_int(op, "padding_idx", padding_idx)) < count:
+        raise IndexRangeError(f"{op}: padding_idx {row} is out of range for {count} rows")
+    return row % count
 
 
 def _bad_id(op: str, index: int, count: int) -> IndexRangeError:

@@ -14,7 +14,7 @@ from gputensor.core.tensor import TensorImpl, new_tensor
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_scalar, check_tensor
 from gputensor.ops.generator import Draw, Generator, as_generator, taken
-from gputensor.ops.op import Op
+from gputensor.ops.op import Op, ShapePreserving
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, ge, pick
 
@@ -45,15 +45,11 @@ def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:
     rate, generator = as_rate("dropout", "p", p), as_generator("dropout", generator)
     if not training or not rate.threshold:
         return x
-    out: R = bind(Dropout(), x, draw_rng_key(generator, x), *rate)
-    return out
+    return bind(Dropout(), x, draw_rng_key(generator, x), *rate)
 
 
-class Dropout(Op):
+class Dropout(ShapePreserving):
     name = "dropout"
-
-    def infer(self, x: TensorImpl, *_: Any) -> TensorSpec:
-        return spec_of(x.shape, x.dtype)
 
     def primitive(self, *_: Any) -> Primitive:
         return prims.Dropout()
