@@ -33,17 +33,21 @@ PAIRS = [
 ]
 
 
-def margins(model: Model, batch: Batch) -> gt.FloatTensor:
-    """For each pair, how much more than the reference policy the model prefers the chosen one."""
+def score(model: Model, batch: Batch) -> tuple[gt.FloatTensor, gt.FloatTensor]:
+    """For each pair: how much more than the reference policy the model prefers the chosen answer,
+    and that answer's mean negative log probability."""
     ids, targets = (x.flatten(0, 1) for x in batch)
     with gt.no_grad(), nn.disable_adapter(model):  # the reference shares the frozen weights
-        reference = model.log_probs(ids, targets)
-    log_ratios = (model.log_probs(ids, targets) - reference).sum(-1).reshape(-1, 2)
-    return log_ratios[:, 0] - log_ratios[:, 1]
+        reference = model.log_probs(ids, targets).sum(-1).reshape(-1, 2)
+    policy = model.log_probs(ids, targets).sum(-1).reshape(-1, 2)
+    log_ratios, lengths = policy - reference, (batch[1][:, 0] != -100).cast(gt.f32).sum(-1)
+    return log_ratios[:, 0] - log_ratios[:, 1], -policy[:, 0] / lengths
 
 
-def dpo_loss(model: Model, batch: Batch, beta: float) -> gt.FloatTensor:
-    return -F.logsigmoid(beta * margins(model, batch)).mean()
+def dpo_loss(model: Model, batch: Batch, beta: float, sft_weight: float) -> gt.FloatTensor:
+    # The margin alone can grow while both answers get less likely, until the model writes neither.
+    margins, chosen_nll = score(model, batch)
+    return (sft_weight * chosen_nll - F.logsigmoid(beta * margins)).mean()
 
 
 def tokenize(pair: dict[str, Any], tokenizer: gt.models.Tokenizer) -> list[Tokens]:
@@ -73,6 +77,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--max-length", type=int, default=1024, help="longer pairs are left out")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--beta", type=float, default=0.1, help="more stays nearer the reference")
+    parser.add_argument("--sft-weight", type=float, default=1.0, help="0 gives plain DPO")
     args = parser.parse_args(argv)
     args.out.mkdir(parents=True, exist_ok=True)
     if any(args.out.iterdir()):
@@ -98,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
         layer.eval()
     optimizer = gt.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.lr)
     schedule = gt.optim.LinearSchedule(optimizer, args.steps)
-    loss_fn = partial(dpo_loss, beta=args.beta)
+    loss_fn = partial(dpo_loss, beta=args.beta, sft_weight=args.sft_weight)
     with suppress(gt.train.Stopped):  # after Ctrl-C, keep what was learned
         gt.train.Trainer(model, loss_fn, optimizer, schedule, max_grad_norm=1.0).fit(
             loader, args.steps
@@ -106,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     gt.models.save_adapter(model, args.out, base=args.model)
 
     with gt.no_grad():
-        margin = args.beta * margins(model, loader.batch(1)).mean().item()
+        margin = args.beta * score(model, loader.batch(1))[0].mean().item()
     print(f"saved {args.out}; the first batch's reward margin went from 0 to {margin:.3f}")
 
 

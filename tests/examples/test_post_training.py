@@ -93,14 +93,20 @@ def pair(prompt, chosen, rejected):
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-def test_dpo_has_the_loss_and_gradients_of_pytorch(models, tokenizer, tmp_path):
+@pytest.mark.parametrize("sft_weight", [0.0, 0.7])
+def test_dpo_has_the_loss_and_gradients_of_pytorch(models, tokenizer, tmp_path, sft_weight):
     ours, policy, reference = models
     records = [pair("the é", "one", "two, or more"), pair(chat("a", "b", "c"), "the long", "x")]
     pairs = list(gt.data.read_prompts(written(tmp_path / "p.jsonl", records), "chosen", "rejected"))
     batch = dpo.collate([dpo.tokenize(each, tokenizer) for each in pairs], 80)
     margins = torch.stack([their_margin(policy, reference, tokenizer, each) for each in pairs])
     expected = torch.log1p(torch.exp(-0.3 * margins)).mean()
-    assert_same_loss_and_gradients(ours, dpo.dpo_loss(ours, batch, 0.3), policy, expected)
+    for each in pairs:
+        prompt = tokenizer.apply_chat_template(each["prompt"], add_generation_prompt=True)
+        answer = [*tokenizer.encode(each["chosen"][0]["content"], False), tokenizer.chat_end_id]
+        expected = expected - sft_weight * token_log_probs(policy, prompt, answer).mean() / 2
+    loss = dpo.dpo_loss(ours, batch, 0.3, sft_weight)
+    assert_same_loss_and_gradients(ours, loss, policy, expected)
 
 
 def test_grpo_has_the_loss_and_gradients_of_pytorch(models):
@@ -147,7 +153,7 @@ def run(tmp_path, monkeypatch):
 def test_dpo_raises_the_margin_of_every_pair(tokenizer, run, tmp_path, capsys):
     records = [pair("a" * n, "yes" * n, "no") for n in range(1, 4)]
     unusable = [pair("b" * 99, "yes", "no"), pair("b", "yes", "")]
-    flags = "--steps=10", "--batch-size=2", "--lr=3e-3", "--max-length=90"
+    flags = "--steps=10", "--batch-size=2", "--lr=3e-3", "--max-length=90", "--sft-weight=0"
     log = run(dpo, records + unusable, *flags)
     assert "3 pairs; left out 1 over --max-length and 1 with" in capsys.readouterr().out
     assert log[0]["loss"] == pytest.approx(np.log(2), abs=1e-5) and log[-1]["loss"] < 0.3
