@@ -43,6 +43,11 @@ def train(out: Path, name: str, device: str, dtype: str, flags: list[str]) -> Lo
     return [json.loads(line) for line in losses.read_text().splitlines()]
 
 
+def losses_of(log: Log) -> list[tuple[float, float | None]]:
+    """A line also has the measured speed, which never repeats."""
+    return [(line["loss"], line.get("val_loss")) for line in log]
+
+
 def compared(log: Log, on_cpu: Log, dtype: str) -> tuple[bool, str]:
     gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(log[:_FIRST_STEPS], on_cpu))
     last, cpu_last = log[-1]["val_loss"], on_cpu[-1]["val_loss"]
@@ -68,7 +73,7 @@ def findings(out: Path, device: str, flags: list[str]) -> Iterator[tuple[bool, s
                 yield False, f"{title} ended with {error}"
                 continue
             if name == "f32-again" and "f32" in logs:
-                same = logs[name] == logs["f32"]
+                same = losses_of(logs[name]) == losses_of(logs["f32"])
                 yield same, f"a second run in f32 gives {'the same' if same else 'other'} losses"
             elif name in _FIRST_TOLERANCES and "cpu" in logs:
                 is_near, text = compared(logs[name], logs["cpu"], name)

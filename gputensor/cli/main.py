@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from gputensor.cli import doctor, generate, plan, train
+from gputensor.cli import doctor, evaluate, generate, plan, train
 from gputensor.core.errors import Error
 from gputensor.core.ranks import known_ranks
 from gputensor.train import Stopped
@@ -17,8 +17,9 @@ from gputensor.train.recipe import UsageError
 from gputensor.version import __version__
 
 _COMMANDS = {
-    "train": (train, "train or fine-tune a language model on text"),
+    "train": (train, "train or fine-tune a language model on chats or text"),
     "generate": (generate, "continue a prompt with a language model"),
+    "eval": (evaluate, "measure a language model's loss and perplexity"),
     "plan": (plan, "tell whether a training run fits a GPU, on any machine"),
     "doctor": (doctor, "check the installation and the GPUs"),
 }

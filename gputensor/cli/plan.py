@@ -3,25 +3,22 @@
 import argparse
 import json
 import os
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+import sys
+from dataclasses import asdict, dataclass
+from functools import partial
 
-import numpy as np
-
-from gputensor.backends.cuda.gpus import KNOWN_GPUS
-from gputensor.cli import flags, settings
-from gputensor.core.device import Device, default_device
-from gputensor.core.device_control import memory_stats
-from gputensor.data.windows import own_rows, shifted
+from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
+from gputensor.cli import flags, settings, train
+from gputensor.cli.generate import show
+from gputensor.core.device import default_device
 from gputensor.markup.units import estimate_text
-from gputensor.models import GPT2, GPT2Config, LanguageModel
+from gputensor.models import GPT2, ByteTokenizer, GPT2Config, blocks_of, load_tokenizer
 from gputensor.tensors.dry_runs import dry_run
-from gputensor.train import recipe
-from gputensor.train.recipe import Settings
+from gputensor.train import fitting, recipe
+from gputensor.train.run_data import prepared_for
 
 # For what a dry run does not see: CUDA's context, the kernels' code, and gaps in the memory pool.
 _HEADROOM_BYTES = 10**9
-_UNCOUNTED_STEPS = 2  # a compiled step is traced twice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,18 +30,26 @@ class Forecast:
     gpus: int
     shard_optimizer: bool
     dtype: str
+    quantize: str | None
+    steps: int | None
     batch: int
     accumulate: int
+    recompute: str
+    recomputed_blocks: int
+    blocks: int
     context: int
+    packed: bool
     compiled: bool
     parameters: int
     trained_parameters: int
     fits: bool
+    advice: str | None
     capacity_bytes: int
     peak_bytes: int
     weight_bytes: int
     optimizer_bytes: int
     gradient_and_activation_bytes: int
+    validation_bytes: int
     launches: int
     graph_replays: int
     bytes_moved: int
@@ -58,17 +63,16 @@ class Forecast:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Count the memory and the work of a step of `gputensor train` with these flags, and "
-        "estimate its time. It needs Triton, but no GPU and no weights."
+        "estimate its time. It needs Triton, but no GPU and no weights. It writes nothing, "
+        "so --device, --tune and the flags for saving and logging have no effect."
     )
     add = parser.add_argument
     add("--gpu", type=str.lower, choices=KNOWN_GPUS, default="h100", metavar="NAME",
         help=f"{', '.join(KNOWN_GPUS)} (default: h100)")  # fmt: skip
     add("--gpus", type=flags.gpus, default=1, metavar="N", help="ranks that share the batch")
-    flags.add_shard_optimizer(parser)
-    flags.add_eager(parser)
     add("--json", action="store_true", help="print one JSON object")
     add("--compile-kernels", action="store_true", help="put the step's kernels in Triton's cache")
-    settings.add_arguments(parser)
+    train.add_run_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -78,41 +82,57 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _forecast(arguments: argparse.Namespace) -> Forecast:
-    gpus, shard = arguments.gpus, arguments.shard_optimizer
-    with dry_run(arguments.gpu, compile_kernels=arguments.compile_kernels, gpus=gpus) as report:
+    gpus, shard, capacity = arguments.gpus, arguments.shard_optimizer, MEMORY_BYTES[arguments.gpu]
+    asked, inputs = settings.asked(arguments), settings.inputs(arguments)
+    inputs.check(arguments.text_field)
+    with dry_run(arguments.gpu, gpus=gpus):  # the defaults are those of such ranks
         chosen = settings.for_new_run(arguments, default_device())
-        model = _model_without_weights(chosen, default_device())
-        chosen = recipe.within_positions(chosen, model.max_positions, bool(arguments.context))
-        weight_bytes = memory_stats().allocated_bytes
-        trainer = recipe.new_trainer(model, chosen, shard, compiled=not arguments.eager)
-        lasting_bytes = memory_stats().allocated_bytes
-
-        windows = np.zeros((chosen.batch, chosen.context + 1), np.int64)[own_rows()]
-        for number in range(1, _UNCOUNTED_STEPS + 1):
-            trainer.take_step(number, lambda _: shifted(windows, model.device))
-        earlier_peak = report.peak_bytes
-        report.reset()
-        trainer.take_step(_UNCOUNTED_STEPS + 1, lambda _: shifted(windows, model.device))
-    peak_bytes = max(earlier_peak, report.peak_bytes)
-    parameters, trained_parameters = recipe.count_parameters(model)
+        is_gpt2 = chosen.model == "gpt2" and not os.path.isdir(chosen.model)
+        gpt2 = partial(GPT2, GPT2Config(), chosen.dtype, "cpu") if is_gpt2 else None
+        outline, chosen = recipe.outline_of(chosen, asked, gpt2)
+        packed = False
+        if inputs.files:
+            tokenizer = load_tokenizer(chosen.model) if chosen.model else ByteTokenizer()
+            data, chosen = prepared_for(chosen, asked, inputs, tokenizer, outline, None)
+            packed = bool(len(data.training))
+            for note in data.training.summary.notes:
+                show([f"gputensor: note: {note}"], sys.stderr)
+    job = fitting.Job(outline, arguments.gpu, gpus, shard, not arguments.eager, packed)
+    room = capacity - _HEADROOM_BYTES
+    trial = fitting.fit(job, chosen, room, "accumulate" not in asked)
+    chosen = trial.settings
+    if arguments.compile_kernels or chosen.accumulate > fitting.PARTS_TRIED:
+        job = job._replace(compile_kernels=arguments.compile_kernels)
+        trial = fitting.dry_step(job, chosen, trial.recomputed, whole=True)
+    report, fits = trial.report, trial.needed_bytes <= room
+    parameters, trained_parameters = recipe.count_parameters(outline)
+    lasting_bytes = trial.weight_bytes + trial.optimizer_bytes
     return Forecast(
         model=chosen.model,
         gpu=arguments.gpu,
         gpus=gpus,
         shard_optimizer=shard,
         dtype=chosen.dtype,
+        quantize=chosen.quantize,
+        steps=chosen.steps if inputs.files or not chosen.epochs else None,
         batch=chosen.batch,
         accumulate=chosen.accumulate,
+        recompute=chosen.recompute,
+        recomputed_blocks=trial.recomputed,
+        blocks=len(blocks_of(outline)),
         context=chosen.context,
+        packed=packed,
         compiled=not arguments.eager,
         parameters=parameters,
         trained_parameters=trained_parameters,
-        fits=peak_bytes + _HEADROOM_BYTES <= report.capacity_bytes,
-        capacity_bytes=report.capacity_bytes,
-        peak_bytes=peak_bytes,
-        weight_bytes=weight_bytes,
-        optimizer_bytes=lasting_bytes - weight_bytes,
-        gradient_and_activation_bytes=peak_bytes - lasting_bytes,
+        fits=fits,
+        advice=None if fits else fitting.advice(job, trial, room),
+        capacity_bytes=capacity,
+        peak_bytes=trial.peak_bytes,
+        weight_bytes=trial.weight_bytes,
+        optimizer_bytes=trial.optimizer_bytes,
+        gradient_and_activation_bytes=trial.peak_bytes - lasting_bytes,
+        validation_bytes=trial.validation_bytes,
         launches=report.launches,
         graph_replays=report.graph_replays,
         bytes_moved=report.bytes_moved,
@@ -124,16 +144,13 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
     )
 
 
-def _model_without_weights(chosen: Settings, device: Device) -> LanguageModel[Any]:
-    if chosen.model == "gpt2" and not os.path.isdir(chosen.model):
-        return recipe.with_adapters(GPT2(GPT2Config(), chosen.dtype, device), chosen)
-    return recipe.new_model(replace(chosen, from_scratch=True), device)
-
-
 def _described(plan: Forecast) -> str:
     trained = plan.trained_parameters
     adapters = f", {trained:,} of them trained" if trained < plan.parameters else ""
     parts = f" in {plan.accumulate} parts" if plan.accumulate > 1 else ""
+    if plan.recomputed_blocks:
+        parts += f", recomputing {plan.recomputed_blocks} of {plan.blocks} blocks"
+    kind = f"{plan.dtype} and {plan.quantize}" if plan.quantize else plan.dtype
     graphs = f"{plan.graph_replays} CUDA graphs" if plan.graph_replays > 1 else "one CUDA graph"
     graph = f", nearly all in {graphs}" if plan.graph_replays else ""
     where, exchanges = plan.gpu, []
@@ -149,9 +166,10 @@ def _described(plan: Forecast) -> str:
         "gradients and activations": plan.gradient_and_activation_bytes,
         "peak": plan.peak_bytes,
     }
+    if plan.validation_bytes:
+        memory["more while validating"] = plan.validation_bytes
     lines = [
-        f"{plan.model or 'A byte-level Llama'} in {plan.dtype}: "
-        f"{plan.parameters:,} parameters{adapters}",
+        f"{plan.model or 'A byte-level Llama'} in {kind}: {plan.parameters:,} parameters{adapters}",
         f"{'A compiled' if plan.compiled else 'An eager'} step of {plan.batch} x {plan.context} "
         f"tokens{parts}, on {where}",
         "",
@@ -173,21 +191,7 @@ def _described(plan: Forecast) -> str:
 def _verdict(plan: Forecast) -> str:
     capacity, headroom = _amount(plan.capacity_bytes, "B"), _amount(_HEADROOM_BYTES, "B")
     room = f"{capacity}, of which CUDA itself takes {headroom}"
-    if plan.fits:
-        return f"It fits in {room}."
-    lasting = plan.weight_bytes + plan.optimizer_bytes
-    sums = 4 * plan.trained_parameters  # of the gradients, in f32
-    may_shard = plan.gpus > 1 and not plan.shard_optimizer
-    if may_shard and 2 * plan.optimizer_bytes > plan.capacity_bytes:
-        fix = "--shard-optimizer"
-    elif lasting + sums + _HEADROOM_BYTES < plan.capacity_bytes:
-        fix = "--accumulate" if plan.accumulate * plan.gpus < plan.batch else "a smaller --context"
-    elif lasting + sums // 2 + _HEADROOM_BYTES < plan.capacity_bytes and plan.dtype == "bf16":
-        fix = "a smaller --batch without --accumulate,"  # whose gradients stay halves
-    else:
-        lora_may_help = plan.model and plan.trained_parameters == plan.parameters
-        fix = "--lora" if lora_may_help else "a smaller model"
-    return f"It does not fit in {room}; try {fix} or a larger GPU."
+    return f"It fits in {room}." if plan.fits else f"It does not fit in {room}; {plan.advice}."
 
 
 def _amount(count: int, unit: str) -> str:

@@ -1,20 +1,24 @@
-"""`gputensor train`: trains or fine-tunes a language model on text."""
+"""`gputensor train`: trains or fine-tunes a language model on chats, records or text."""
 
 import argparse
 import os
 import shlex
+import struct
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gputensor.backends.cuda.tuning.switch import is_tuning, set_tuning
-from gputensor.cli import flags, settings
+from gputensor.cli import flags, preview, settings
 from gputensor.cli.generate import show
 from gputensor.core.collectives import DistributedError
 from gputensor.core.device import usable_device
 from gputensor.core.ranks import ProcessGroup, job, known_ranks
-from gputensor.data.corpus import check_readable
+from gputensor.data import PackedBatches, Summary
+from gputensor.data.examples import IGNORED
 from gputensor.distributed.startup import join, launched_ranks
+from gputensor.models import blocks_of
 from gputensor.models.language_model import continuation
 from gputensor.ops.generator import Generator
 from gputensor.train import Run, Stopped, text_run
@@ -28,12 +32,19 @@ _SAMPLE_PROMPT, _SAMPLE_MOST = 16, 200  # tokens
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Train a small byte-level Llama, or fine-tune --model, on UTF-8 text. With no file, the "
-        "text is the language reference that ships with Python. Under mpiexec or srun, the ranks "
-        "share each batch."
+        "Fine-tune --model, or train a small byte-level Llama. With no DATA, the text is the "
+        "language reference that ships with Python. Under mpiexec or srun, the ranks share each "
+        "batch."
     )
     add = parser.add_argument
-    add("files", nargs="*", type=flags.path, metavar="TEXT_FILE")
+    add("--preview", type=flags.count, metavar="N", help="show the first N examples, and stop")
+    add("--json", action="store_true", help="with --preview: a line of ids and labels for each")
+    add_run_arguments(parser)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `plan` takes too."""
+    add = parser.add_argument
     flags.add_device(parser)
     flags.add_eager(parser)
     add(
@@ -50,11 +61,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.preview:
+        _warn_of_unread_input(arguments)
+        return preview.run(arguments)
+    if arguments.json:
+        raise UsageError("--json needs --preview; for the losses as JSON, use --log FILE")
     ranks = _joined_ranks(arguments)
     leads = ranks.rank == 0  # and so prints, logs and saves
     folder = RunFolder(arguments.out) if arguments.out else None
-    check_readable(arguments.files)
+    inputs = settings.inputs(arguments)
+    inputs.check(arguments.text_field)
     _check_outputs(arguments, folder)
+    if ranks.size > 1 and not folder and Path("-") in (*inputs.files, *inputs.held_out):
+        raise UsageError("only rank 0 gets standard input, so - needs --out, where all can read it")
     device = usable_device(arguments.device)
     if not arguments.resume:
         settings.for_new_run(arguments, device)  # wrong flags must not leave files behind
@@ -81,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
             ranks.share("the first step", None)  # from here on, every rank can take a signal
             if leads:
                 _introduce(ready, ranks.size)
+                if not run.checkpoint:
+                    _warn_of_unread_input(arguments)
             try:
                 ready.train()
             except Stopped as stopped:
@@ -89,29 +110,38 @@ def run(arguments: argparse.Namespace) -> int:
             saved = bool(leads and folder and ready.save_model())
             ranks.share("the model", None)
         if leads:
-            _conclude(run.log.last_validation_loss(), folder, saved)
-            if ready.windows:
+            _conclude(ready, saved)
+            if ready.data:
                 _show_sample(ready, how.compiled)
     return 0
 
 
 def _prepared(arguments: argparse.Namespace, how: Execution, run: Run) -> TextRun:
+    asked, inputs = settings.asked(arguments), settings.inputs(arguments)
     if not run.checkpoint:
         chosen = settings.for_new_run(arguments, how.device)
-        ready = text_run.new_run(chosen, bool(arguments.context), arguments.files, how, run)
+        ready = text_run.new_run(chosen, asked, inputs, how, run)
         if arguments.resume and known_ranks().rank == 0:
             print(f"{arguments.out} held no run to resume, so this is a new one")
         return ready
     manifest = text_run.read_manifest(run)
-    chosen = settings.for_resumed_run(arguments, manifest.settings)
-    ready = text_run.resumed_run(manifest, chosen, arguments.files, how, run)
-    if not ready.tokens_checked:
-        print(
-            "gputensor: warning: this older checkpoint's tokens.bin can be checked only "
-            "against the text; name the text files to have that done",
-            file=sys.stderr,
-        )
-    return ready
+    manifest = replace(manifest, settings=settings.for_resumed_run(arguments, manifest.settings))
+    return text_run.resumed_run(manifest, asked, inputs, how, run)
+
+
+def _warn_of_unread_input(arguments: argparse.Namespace) -> None:
+    """It is no error, and nothing is read: some CI systems feed a shell its script this way."""
+    with suppress(ImportError, OSError):  # Windows; an input such as /dev/null, or none
+        import fcntl
+        import termios
+
+        [waiting] = struct.unpack("i", fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+        if waiting and not arguments.files and not os.isatty(0):
+            print(
+                "gputensor: warning: standard input is not read, and this is Python's own text; "
+                "to train on the input, name it as -, as in `gputensor train -`",
+                file=sys.stderr,
+            )
 
 
 def _joined_ranks(arguments: argparse.Namespace) -> ProcessGroup:
@@ -146,10 +176,15 @@ def _join_unless_separate(arguments: argparse.Namespace) -> None:
     ranks.disband()
 
 
-def _conclude(validation_loss: float, folder: RunFolder | None, saved: bool) -> None:
-    print(f"Validation loss: {validation_loss:.4f}")
+def _conclude(ready: TextRun, saved: bool) -> None:
+    last, folder = ready.run.log.last_line(), ready.run.folder
+    for key, name in (("val_loss", "Validation loss"), ("loss", "The last step's loss")):
+        if isinstance(last.get(key), float):
+            print(f"{name}: {last[key]:.4f}")
+            break
     if folder:
-        print(f"{'Saved the model' if saved else 'The model is already'} in {folder.path}")
+        adapter = f", and its adapter in {folder.adapter}" if folder.adapter.exists() else ""
+        print(f"{'Saved the model' if saved else 'The model is already'} in {folder.path}{adapter}")
 
 
 def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> None:
@@ -159,7 +194,8 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
     if folder and arguments.no_save:
         raise UsageError("--no-save cannot go with --out")
     if log := arguments.log:
-        if log.exists() and any(map(log.samefile, arguments.files)):
+        named = (*arguments.files, arguments.validation)
+        if log.exists() and any(file and file.exists() and log.samefile(file) for file in named):
             raise UsageError(f"--log {log} is one of the text files; choose another")
         if log.is_file() and any(os.path.samestat(log.stat(), os.fstat(fd)) for fd in (1, 2)):
             # Each writer would have a position of its own, and write over the other.
@@ -174,12 +210,16 @@ def _introduce(ready: TextRun, ranks: int) -> None:
     adapters = f", {trained:,} of them in LoRA adapters" if chosen.lora else ""
     name = chosen.model or "a byte-level Llama"
     where = f"{ranks} ranks of {model.device.type}" if ranks > 1 else model.device
-    print(f"Training {name} on {where} in {chosen.dtype}: {total:,} parameters{adapters}")
-    source = ", ".join(ready.corpus.files[:3]) + (" and more" if ready.corpus.files[3:] else "")
-    if ready.windows:
-        epochs = chosen.steps * chosen.batch * chosen.context / ready.windows.training_tokens
-        text = source or "Python's own text"
-        print(f"Data: {ready.corpus.tokens:,} tokens of {text}; {epochs:.3g} epochs")
+    kind = f"{chosen.dtype} and {chosen.quantize}" if chosen.quantize else chosen.dtype
+    print(f"Training {name} on {where} in {kind}: {total:,} parameters{adapters}")
+    if ready.data:
+        _describe_data(ready)
+        parts = f" in {chosen.accumulate} parts" if chosen.accumulate > 1 else ""
+        again = f", recomputing {ready.recomputed} of {len(blocks_of(model))} blocks"
+        print(
+            f"Steps: {chosen.steps:,} of {chosen.batch} x {chosen.context} tokens{parts}, at a "
+            f"rate of {chosen.lr:g}{again if ready.recomputed else ''}"
+        )
     if ready.step:
         print(f"Resuming after step {ready.step} of {chosen.steps}")
     if not (folder := ready.run.folder):
@@ -187,6 +227,33 @@ def _introduce(ready: TextRun, ranks: int) -> None:
     elif not folder.named:
         print(f"Checkpoints and the model go to {folder.path}; --out DIR chooses the folder")
     sys.stdout.flush()
+
+
+def _describe_data(ready: TextRun) -> None:
+    chosen, batches = ready.settings, ready.batches
+    data, held_out = ready.manifest.corpus, ready.manifest.validation
+    if isinstance(batches, PackedBatches):
+        epochs = chosen.steps / batches.steps_per_epoch
+        spared = f"{batches.held_out:,} examples" if batches.held_out else "none"
+        more = f"; {spared} held out, and rows {batches.fill:.0%} full"
+    else:
+        epochs, more = chosen.steps * chosen.batch * chosen.context / batches.training_tokens, ""
+    lines = [f"Data: {_summarized(data)}; {epochs:.3g} epochs{more}"]
+    lines += [f"  {note}" for note in data.notes]
+    if held_out:
+        lines += [f"Validation: {_summarized(held_out)}", *(f"  {n}" for n in held_out.notes)]
+    show(["\n".join(lines)])
+
+
+def _summarized(data: Summary) -> str:
+    names = ["standard input" if name == "-" else name for name in data.files]
+    source = ", ".join(names[:3]) + (" and more" if names[3:] else "") or "Python's own text"
+    if not data.examples:
+        return f"{data.tokens:,} tokens of {source}"
+    return (
+        f"{data.examples:,} examples of {source}, with {data.targets:,} targets in "
+        f"{data.tokens:,} tokens"
+    )
 
 
 def _way_on(arguments: argparse.Namespace, folder: RunFolder | None) -> str:
@@ -205,21 +272,32 @@ def _way_on(arguments: argparse.Namespace, folder: RunFolder | None) -> str:
 
 
 def _show_sample(ready: TextRun, compiled: bool) -> None:
-    """Continue some held-out text. A short run gets a short sample."""
-    chosen = ready.settings
-    assert ready.windows
-    prompt = ready.windows._held_out_windows(1)[
-        0, : min(_SAMPLE_PROMPT, chosen.context // 2 + 1)
-    ].tolist()
-    count = min(chosen.steps // 3 + 1, _SAMPLE_MOST)
-    ids = continuation(
+    """Answer an example's prompt, or continue some text. A short run gets a short sample."""
+    chosen, batches = ready.settings, ready.batches
+    assert ready.data
+    count, temperature = min(chosen.steps // 3 + 1, _SAMPLE_MOST), 0.8
+    length = min(_SAMPLE_PROMPT, chosen.context // 2 + 1)
+    stop_ids: tuple[int, ...] = ()
+    if isinstance(batches, PackedBatches):
+        spared, other = batches._held_out.tolist(), ready.data.validation
+        ids, labels = other[0] if other and len(other) else ready.data.training[[*spared, 0][0]]
+        if answer := int((labels != IGNORED).argmax()):
+            length, temperature = answer, 0.0
+            count = min(max(count, len(ids) - answer), _SAMPLE_MOST)
+        prompt, stop_ids = ids[: min(length, len(ids) - 1)].tolist(), ready.model.stop_ids
+    elif ready.data.validation:
+        length = min(length, ready.data.validation.summary.targets)
+        prompt = ready.data.validation.evaluation(1)._arrays([0])[0, 0, :length].tolist()
+    else:
+        prompt = batches._held_out_windows(1)[0, :length].tolist()
+    new = continuation(
         ready.model,
         prompt,
         count,
-        0.8,
+        temperature,
         Generator(chosen.seed),
-        stop_ids=(),
+        stop_ids=stop_ids,
         compiled=compiled,
     )
     print("Sample:")
-    show(ready.tokenizer.decode_stream([*prompt, *ids]))
+    show(ready.tokenizer.decode_stream([*prompt[-_SAMPLE_MOST:], *new]))

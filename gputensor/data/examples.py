@@ -80,7 +80,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, context: int, field: str | None, batch: int) -> None:
         self._tokenizer, self._context, self._field, self._batch = tokenizer, context, field, batch
-        self.records = self.too_long = self.no_target = self.longest = 0
+        self.records = self.chats = self.too_long = self.no_target = self.longest = 0
         self.end_ids: set[int] = set()
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
@@ -135,6 +135,7 @@ class Encoder:
         rendered: Rendered
         if isinstance(record, Chat):
             rendered = chat = self._tokenizer._conversation(record.messages, record.variables)
+            self.chats += 1
             for note in chat.notes:
                 self._note(note, where)
         elif isinstance(record, Completion):

@@ -36,7 +36,8 @@ class Summary(Provenance):
     """What `prepare` found. `notes` are lines to show the user, on all that was cut or left out.
 
     `examples` is 0 for text and shards, which are one stream. `end_ids` are the end tokens that the
-    data teaches. `digest` is the SHA-256 of the prepared file. `dataclasses.asdict` gives JSON.
+    data teaches. `digest` is the SHA-256 of the prepared file. `chats` counts the records in the
+    chat template, and `longest` is the longest example's tokens. `dataclasses.asdict` gives JSON.
     """
 
     examples: int = 0
@@ -47,6 +48,8 @@ class Summary(Provenance):
     end_ids: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     digest: str | None = None
+    chats: int = 0
+    longest: int = 0
 
 
 class Prepared:
@@ -144,7 +147,7 @@ def prepare(
     with scratch_file() if out is None else Path(out).open("x+b") as file:
         try:
             write = _write_examples if _has_records(sources) else _write_stream
-            tokens, width, examples, targets = write(sources, encoder, size, file)
+            tokens, width, examples, targets, longest = write(sources, encoder, size, file)
             notes += encoder.notes
             if targets < 1:
                 names = ", ".join(source.name for source in sources[:3])
@@ -160,6 +163,8 @@ def prepare(
             *(list(map(str, paths)), [source.digest for source in sources], tokens, width),
             *(examples, encoder.records, targets, encoder.too_long, encoder.no_target),
             *(sorted(encoder.end_ids), notes, _digest(file)),
+            chats=encoder.chats,
+            longest=longest,
         )
         return Prepared(file, summary, context, check=False)
 
@@ -172,10 +177,11 @@ def preview(
     *,
     text_field: str | None = None,
     exclude: Sequence[File] = (),
+    window: int | None = None,
 ) -> tuple[list[tuple[str, Example]], list[str]]:
     """The first `count` examples that `prepare` would make, each with its place, and notes on them.
 
-    It reads no further. Text and shards give their first windows.
+    It reads no further. Text and shards give their first windows, of `window` or `context` tokens.
     """
     paths, notes = find_files(files, exclude)
     sources, encoder = _opened("preview", paths, tokenizer, context, text_field, 0)
@@ -183,7 +189,7 @@ def preview(
     if _has_records(sources):
         examples = (example for source in sources for example in encoder.examples(source))
     else:
-        examples = _windows(sources, encoder, context)
+        examples = _windows(sources, encoder, as_count("preview", "window", window or context, 1))
     found = list(islice(examples, as_count("preview", "count", count, least=1)))
     return found, notes + encoder.notes
 
@@ -227,21 +233,21 @@ def _windows(sources: Sources, encoder: Encoder, context: int) -> Iterator[tuple
 
 def _write_stream(
     sources: Sources, encoder: Encoder, vocabulary: int, out: BinaryIO
-) -> tuple[int, int, int, int]:
-    """Gives the tokens, the bytes of each, the examples and the targets."""
+) -> tuple[int, int, int, int, int]:
+    """Gives the tokens, the bytes of each, the examples, the targets and the longest example."""
     dtype, tokens = narrowest(vocabulary), 0
     for source in sources:
         who = source.name if source.kind == "tokens" else "the tokenizer"
         for piece in _stream(source, encoder):
             out.write(in_vocabulary(piece, vocabulary, who).astype(dtype).tobytes())
             tokens += len(piece)
-    return tokens, dtype.itemsize, 0, tokens - 1
+    return tokens, dtype.itemsize, 0, tokens - 1, 0
 
 
 def _write_examples(
     sources: Sources, encoder: Encoder, vocabulary: int, out: BinaryIO
-) -> tuple[int, int, int, int]:
-    dtype, tokens, examples, targets = narrowest(2 * vocabulary), 0, 0, 0
+) -> tuple[int, int, int, int, int]:
+    dtype, tokens, examples, targets, longest = narrowest(2 * vocabulary), 0, 0, 0, 0
     with scratch_file() as bounds:
         bounds.write(bytes(8))
         for source in sources:
@@ -252,12 +258,13 @@ def _write_examples(
                 )
                 out.write((2 * ids + trained).astype(dtype).tobytes())
                 tokens, examples = tokens + len(ids), examples + 1
+                longest = max(longest, len(ids))
                 targets += int(np.count_nonzero(trained[1:]))
                 bounds.write(tokens.to_bytes(8, "little"))
         out.write(bytes(-out.tell() % 8))
         bounds.seek(0)
         shutil.copyfileobj(bounds, out)
-    return tokens, dtype.itemsize, examples, targets
+    return tokens, dtype.itemsize, examples, targets, longest
 
 
 def _digest(file: BinaryIO) -> str:

@@ -25,7 +25,9 @@ from gputensor.optim import Optimizer
 from gputensor.tensors import Tensor
 from gputensor.train.reporting import FLAGS, OptionNames, TrainingError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+STATE = "training-state"
+FROZEN = "frozen"  # the part that is the same in all of a run's checkpoints
 
 _SUFFIX = ".safetensors.index.json"  # shards bound the host memory that saving takes
 _CHECKPOINT = re.compile(r"step-(0|[1-9][0-9]*)")
@@ -38,9 +40,11 @@ _MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store", ".ipynb_checkpoints")
 _UNNAMED = "gputensor-run-"
 
 
-class Stateful(Protocol):
+class Saved(Protocol):
     def state_dict(self) -> Mapping[str, Tensor]: ...
 
+
+class Stateful(Saved, Protocol):
     def load_state_dict(self, state_dict: Mapping[str, Tensor], /) -> object: ...
 
 
@@ -52,8 +56,10 @@ class RunFolder:
 
     def __init__(self, path: Path, named: bool = True, names: OptionNames = FLAGS) -> None:
         self.path, self.named, self._names = path, named, names
-        self.state = path / "training-state"
+        self.state = path / STATE
+        self.adapter = path / "adapter"
         self.tokens = self.state / "tokens.bin"
+        self.validation = self.state / "validation.bin"
         self.history = self.state / "log.jsonl"
         self._lock = self.state / "lock"
         self._staging = self.state / "partial"
@@ -62,7 +68,9 @@ class RunFolder:
     def writes(self, file: Path) -> bool:
         """Whether a run on this folder could write to `file`."""
         file, path = file.resolve(), self.path.resolve()
-        if file == path or file.is_relative_to(self.state.resolve()):
+        if file == path or any(
+            file.is_relative_to(own.resolve()) for own in (self.state, self.adapter)
+        ):
             return True
         return file.parent == path and bool(_MODEL_FILE.fullmatch(file.name))
 
@@ -96,6 +104,7 @@ class RunFolder:
     def finish(self) -> None:
         """Once the model is in place: leave no copy of the text, so that it can be published."""
         self.tokens.unlink(missing_ok=True)
+        self.validation.unlink(missing_ok=True)
         for checkpoint in self._checkpoints()[:-1]:  # a kill may have spared one
             shutil.rmtree(checkpoint)
         sync(self.state)
@@ -120,7 +129,7 @@ class RunFolder:
     def save(
         self,
         step: int,
-        parts: Mapping[str, Stateful],
+        parts: Mapping[str, Saved],
         facts: Mapping[str, Any],
         other_files: Mapping[str, bytes],
     ) -> None:
@@ -132,7 +141,7 @@ class RunFolder:
             return
         older = self._checkpoints()
         with self._staged() as staging:
-            write(staging, step, parts, facts, other_files)
+            write(staging, step, parts, facts, other_files, older[-1] if older else None)
             sync(*staging.rglob("*"), staging)
             staging.rename(self.state / f"step-{step}")
         sync(self.state, self.path)
@@ -169,7 +178,7 @@ class RunFolder:
         found -= {self.path / name for name in _MADE_BY_THE_SYSTEM}
         if self._lock in found:
             # A run that ended before its first step leaves these, and perhaps an empty --log.
-            found -= {self.tokens, self._staging, self._ignore}
+            found -= {self.tokens, self.validation, self._staging, self._ignore}
             found = {path for path in found if not path.is_file() or path.stat().st_size}
         if found:
             nothing = ", and holds no run to resume" if resume else ""
@@ -202,17 +211,36 @@ def _new_folder() -> Path:
 def write(
     folder: Path,
     step: int,
-    parts: Mapping[str, Stateful],
+    parts: Mapping[str, Saved],
     facts: Mapping[str, Any],
     other_files: Mapping[str, bytes],
+    previous: Path | None,
 ) -> None:
     for name, data in other_files.items():
         (folder / name).write_bytes(data)
+    linked = _link_frozen(previous, folder) if previous and FROZEN in parts else {}
     for name, part in parts.items():
-        files.save(folder / f"{name}{_SUFFIX}", part.state_dict())
-    digests = {path.name: _digest(path) for path in sorted(folder.glob("*.safetensors"))}
+        if not (name == FROZEN and linked):
+            files.save(folder / f"{name}{_SUFFIX}", part.state_dict())
+    written = sorted(folder.glob("*.safetensors"))
+    digests = {path.name: linked.get(path.name) or _digest(path) for path in written}
     stored = {"format_version": FORMAT_VERSION, "step": step, **facts, "file_digests": digests}
     (folder / "run.json").write_text(json_text(stored), encoding="utf-8")
+
+
+def _link_frozen(previous: Path, folder: Path) -> dict[str, str]:
+    """Hard links cost nothing, and leave each checkpoint whole. Gives the linked files' digests."""
+    digests = read_json(previous / "run.json").get("file_digests", {})
+    frozen = {name: digest for name, digest in digests.items() if name.startswith(f"{FROZEN}-")}
+    names = [*frozen, f"{FROZEN}{_SUFFIX}"]
+    try:
+        for name in names:
+            (folder / name).hardlink_to(previous / name)
+    except OSError:  # it has no such part, or the file system no links
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+        return {}
+    return frozen
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
@@ -226,7 +254,7 @@ def read_facts(folder: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}; resume it after `pip install --upgrade gputensor`"
         )
     step = stored.get("step")
-    if version != FORMAT_VERSION or type(step) is not int or folder.name != f"step-{step}":
+    if version not in (1, FORMAT_VERSION) or type(step) is not int or folder.name != f"step-{step}":
         raise FormatError(f"{path} is damaged: its format_version or its step is wrong")
     return stored
 
@@ -234,7 +262,14 @@ def read_facts(folder: Path) -> dict[str, Any]:
 def read_state(folder: Path, part: str) -> dict[str, Tensor]:
     """On the host, as the device may have no room for a second copy."""
     state: dict[str, Tensor] = files.load(folder / f"{part}{_SUFFIX}", "cpu")
+    if part == "weights" and (folder / f"{FROZEN}{_SUFFIX}").exists():
+        return read_state(folder, FROZEN) | state
     return state
+
+
+def read_names(folder: Path, part: str) -> list[str]:
+    with files.open_tensors(folder / f"{part}{_SUFFIX}") as reader:
+        return list(reader.specs)
 
 
 def _digest(path: Path) -> str:

@@ -1,25 +1,35 @@
 """What `gputensor train` trains, and how: its settings, its model and its optimizer."""
 
 import os
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 from gputensor import distributed, nn, optim
 from gputensor.core.device import Device
 from gputensor.core.dtypes import as_dtype, f16
-from gputensor.core.errors import Error
+from gputensor.core.errors import ArgumentError, Error, KindError
 from gputensor.core.layout import ceil_div
 from gputensor.core.ranks import known_ranks
+from gputensor.data import Summary
+from gputensor.data.examples import IGNORED
 from gputensor.markup.units import size_text
 from gputensor.models import LanguageModel, Llama, LlamaConfig, from_scratch, load
+from gputensor.models.adapters import is_adapter
+from gputensor.models.source import locate
 from gputensor.models.tokenizer import ByteTokenizer
 from gputensor.ops.generator import manual_seed
-from gputensor.tensors import FloatTensor, IntTensor
+from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
+from gputensor.train.checkpoints import RunFolder
 from gputensor.train.trainer import Trainer
 
 TextTrainer: TypeAlias = Trainer[LanguageModel[Any]]
 
 OPTIMIZERS = ("adamw", "muon")
+RECOMPUTING = ("auto", "none", "all")
+MOST_PARTS = 2**12
+TUNED_ON_CHATS = "gputensor_chat"  # a key of generation_config.json
 # Beyond any real run. A step's ids are all held at once, and a part's activations too.
 _MOST_STEP_TOKENS, _MOST_PART_TOKENS = 2**27, 2**24
 # Backward keeps at least this many vectors of the model's width for a token in a layer.
@@ -40,10 +50,16 @@ class Settings:
     layers: int | None = None
     lora: bool = False
     lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: list[str] | None = None
+    quantize: Literal["nf4"] | None = None
     dtype: str = "f32"
+    text_field: str | None = None
+    epochs: float | None = None
     steps: int
     batch: int
     accumulate: int = 1
+    recompute: str = "auto"
     context: int
     lr: float
     seed: int = 0
@@ -69,9 +85,16 @@ class Settings:
             raise UsageError(f"--optimizer must be adamw or muon, not {self.optimizer!r}")
 
     @property
-    def part_tokens(self) -> int:
+    def fine_tunes(self) -> bool:
+        return bool(self.model) and not self.from_scratch
+
+    def part_rows(self, ranks: int) -> int:
         """The most that a rank runs at once."""
-        return ceil_div(self.batch, self.accumulate * known_ranks().size) * self.context
+        return ceil_div(self.batch, self.accumulate * ranks)
+
+    @property
+    def part_tokens(self) -> int:
+        return self.part_rows(known_ranks().size) * self.context
 
 
 def check_sizes(settings: Settings) -> None:
@@ -93,9 +116,9 @@ def check_sizes(settings: Settings) -> None:
         )
 
 
-def check_host_memory(settings: Settings, config: Any, device: Device) -> None:
+def check_host_memory(settings: Settings, config: Any) -> None:
     """A full GPU raises an error, but a full host swaps or is killed. These are lower bounds."""
-    if device.type == "cuda" or not hasattr(os, "sysconf"):
+    if not hasattr(os, "sysconf"):
         return
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     sizes, element = config.to_dict(), as_dtype(settings.dtype).size_in_bytes
@@ -103,7 +126,8 @@ def check_host_memory(settings: Settings, config: Any, device: Device) -> None:
     layers = sizes.get("num_hidden_layers") or sizes.get("n_layer", 0)
     # The small model has 13 squares in a layer, each with a gradient and a moment.
     model = 0 if settings.model else 13 * width**2 * layers * 3 * element
-    activations = settings.part_tokens * _SAVED_PER_LAYER * (layers + 1) * width * element
+    kept = 1 if settings.recompute == "all" else _SAVED_PER_LAYER
+    activations = settings.part_tokens * (kept * layers + _SAVED_PER_LAYER) * width * element
     if model + activations > memory:
         fix = "--width or --layers" if model > activations else "--batch or --context"
         raise UsageError(
@@ -113,13 +137,33 @@ def check_host_memory(settings: Settings, config: Any, device: Device) -> None:
         )
 
 
-def within_positions(chosen: Settings, positions: int, asked: bool) -> Settings:
-    """A default context shrinks to what the model has. One that was asked for must fit."""
-    if asked and chosen.context > positions:
-        raise UsageError(
-            f"--context {chosen.context} is more than the {positions} positions of {chosen.model}"
-        )
-    return replace(chosen, context=min(chosen.context, positions))
+def check_context(context: int, positions: int, model: str | None) -> None:
+    if context > positions:
+        raise UsageError(f"--context {context} is more than the {positions} positions of {model}")
+
+
+def outline_of(
+    chosen: Settings, asked: Collection[str], known: Callable[[], LanguageModel[Any]] | None = None
+) -> tuple[LanguageModel[Any], Settings]:
+    """The model with meta weights, from its config alone, and the settings within its positions.
+
+    A default context shrinks to what the model has. One that was asked for must fit.
+    """
+    if chosen.model:
+        RunFolder(Path(chosen.model)).check_finished()
+        if not known and is_adapter(locate(chosen.model)):
+            raise UsageError(f"{chosen.model} is an adapter; to train on, name the merged model")
+    with nn.meta_parameters():
+        if known:
+            model = known()
+        elif chosen.model:
+            model = from_scratch(chosen.model, chosen.dtype, "cpu", expect=LanguageModel)
+        else:
+            model = Llama(_small_config(chosen), chosen.dtype, "cpu")
+        adapted(quantized(model, chosen), chosen)
+    if "context" in asked:
+        check_context(chosen.context, model.max_positions, chosen.model)
+    return model, replace(chosen, context=min(chosen.context, model.max_positions))
 
 
 def new_model(settings: Settings, device: Device) -> LanguageModel[Any]:
@@ -127,19 +171,43 @@ def new_model(settings: Settings, device: Device) -> LanguageModel[Any]:
     manual_seed(settings.seed)
     model: LanguageModel[Any]
     if settings.model is None:
-        check_host_memory(settings, config := _small_config(settings), device)
-        model = Llama(config, settings.dtype, device)
+        model = Llama(_small_config(settings), settings.dtype, device)
+    elif settings.from_scratch:
+        model = from_scratch(settings.model, settings.dtype, device, expect=LanguageModel)
     else:
-        model = (from_scratch if settings.from_scratch else load)(
-            settings.model, settings.dtype, device, expect=LanguageModel
-        )
-    return with_adapters(model, settings)
+        name, quantize = settings.model, settings.quantize
+        model = load(name, settings.dtype, device, expect=LanguageModel, quantize=quantize)
+    return adapted(model, settings)
 
 
-def with_adapters(model: LanguageModel[Any], settings: Settings) -> LanguageModel[Any]:
+def quantized(model: LanguageModel[Any], settings: Settings) -> LanguageModel[Any]:
+    return nn.quantize_nf4(model) if settings.quantize else model
+
+
+def adapted(model: LanguageModel[Any], settings: Settings) -> LanguageModel[Any]:
     if rank := settings.lora_rank:
-        nn.add_lora(model, rank=rank, alpha=rank * settings.lora_scale)
+        alpha = settings.lora_alpha or rank * settings.lora_scale
+        try:
+            nn.add_lora(model, settings.lora_targets, rank=rank, alpha=alpha)
+        except (ArgumentError, KindError) as error:
+            raise UsageError(str(error).replace("add_lora", "--lora-targets", 1)) from None
     return model
+
+
+def note_teaching(model: LanguageModel[Any], data: Summary) -> None:
+    """Make the model stop where the data ends its texts, and tell `generate` if they are chats."""
+    generation = dict(model._generation_config)
+    generation.pop(TUNED_ON_CHATS, None)
+    added: dict[str, Any] = {TUNED_ON_CHATS: True} if 2 * data.chats > data.records else {}
+    if not set(data.end_ids) <= set(model.stop_ids):
+        added["eos_token_id"] = list(dict.fromkeys((*data.end_ids, *model.stop_ids)))
+    if added and not generation:  # transformers reads these here only, once the file exists
+        ids = {
+            f"{n}_token_id": getattr(model.config, f"{n}_token_id") for n in ("bos", "eos", "pad")
+        }
+        generation = {name: value for name, value in ids.items() if value is not None}
+    model._generation_config = generation | added
+    model._thaw_special_row()
 
 
 def _small_config(settings: Settings) -> LlamaConfig:
@@ -159,9 +227,16 @@ def _small_config(settings: Settings) -> LlamaConfig:
 
 
 def new_trainer(
-    model: LanguageModel[Any], settings: Settings, shard: bool = False, compiled: bool = False
+    model: LanguageModel[Any],
+    settings: Settings,
+    shard: bool = False,
+    compiled: bool = False,
+    masked: bool = False,
 ) -> TextTrainer:
-    """A warm-up, a cosine decay and clipping, on the next token's cross-entropy."""
+    """A warm-up, a cosine decay and clipping, on the next token's cross-entropy.
+
+    If `masked`, a batch may have targets of -100, and position ids as a third tensor.
+    """
     ranks = known_ranks()
     if ranks.size > 1:
         distributed.replicate(model)
@@ -175,9 +250,10 @@ def new_trainer(
     scale = 2.0**16 / ranks.size
     return Trainer(
         model.train(),
-        _next_token_loss,
+        _summed_loss if masked else _next_token_loss,
         optimizers,
         schedules,
+        normalize_by=_is_target if masked else None,
         scaler=optim.LossScaler(scale, device=model.device) if model.dtype is f16 else None,
         accumulate=settings.accumulate,
         max_grad_norm=settings.max_grad_norm,
@@ -218,7 +294,18 @@ def _next_token_loss(model: LanguageModel[Any], batch: tuple[IntTensor, IntTenso
     return model.loss(*batch)
 
 
+def _summed_loss(model: LanguageModel[Any], batch: tuple[IntTensor, ...]) -> FloatTensor:
+    positions = batch[2] if len(batch) > 2 else None
+    return model.loss(batch[0], batch[1], position_ids=positions, reduction="sum")
+
+
+def _is_target(batch: tuple[IntTensor, ...]) -> BoolTensor:
+    return batch[1] != IGNORED
+
+
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """All of them, and those that are trained."""
+    """All of them, with the 4-bit weights, and those that are trained."""
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    packed = (layer for layer in model.modules() if isinstance(layer, nn.NF4Linear))
+    sizes += [(layer.in_features * layer.out_features, False) for layer in packed]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)

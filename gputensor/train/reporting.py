@@ -120,11 +120,8 @@ class LossLog:
         if self._board:
             self._board.flush()
 
-    def last_validation_loss(self) -> float:
-        loss = self._parsed(self.lines.splitlines()[-1]).get("val_loss")
-        if not isinstance(loss, float):
-            raise TrainingError(f"{self._history_path} is damaged: it has no val_loss")
-        return loss
+    def last_line(self) -> dict[str, Any]:
+        return self._parsed(self.lines.splitlines()[-1])
 
     def _parsed(self, line: bytes | bytearray) -> dict[str, Any]:
         with suppress(ValueError):

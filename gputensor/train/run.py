@@ -2,20 +2,28 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gputensor.core.ranks import known_ranks
 from gputensor.optim import Optimizer
+from gputensor.tensors import Tensor
 from gputensor.train import checkpoints
-from gputensor.train.checkpoints import RunFolder, Stateful
+from gputensor.train.checkpoints import FROZEN, RunFolder, Saved, Stateful
 from gputensor.train.reporting import ARGUMENTS, LossLog, OptionNames, TrainingError
 from gputensor.train.stopping import StopRequest
 
 _SETTINGS = "script"  # the trainer's, in run.json
 _OWN_KEYS = {"format_version", "step", "file_digests", _SETTINGS}
+
+
+class _Tensors(NamedTuple):
+    named: Mapping[str, Tensor]
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return self.named
 
 
 class Run:
@@ -24,7 +32,8 @@ class Run:
     Open one yourself to build the model from the `checkpoint`, whose run.json is `saved`, or to
     have `facts` added to each run.json and `files` put beside it. Without `save_initial_state`,
     step 0 holds no tensors, so you must build the same model again. Inside `with run.stop`, a
-    signal is noted for `fit` and interrupts nothing.
+    signal is noted for `fit` and interrupts nothing. `frozen` may name keys of the model's state
+    that never change, which are then written once and shared by later checkpoints.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class Run:
         self.saved: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.files: dict[str, bytes] = {}
+        self.frozen: Collection[str] = ()
         self.stop = StopRequest()
         self.log = LossLog(None, None, None, names)  # on rank 0, `with` opens the real one
         self._restored: dict[str, Stateful] = {}  # since the last steps were taken
@@ -132,9 +142,16 @@ class Run:
         if self.folder:
             facts = {**self.facts, _SETTINGS: settings}
             self.log.sync()
-            self.folder.save(step, parts, facts, self.files)
+            self.folder.save(step, self._with_frozen_apart(parts), facts, self.files)
             self.checkpoint, self.step = self.folder.state / f"step-{step}", step
             self.saved = json.loads(json.dumps(facts | {"step": step}))
+
+    def _with_frozen_apart(self, parts: Mapping[str, Stateful]) -> Mapping[str, Saved]:
+        if not (self.frozen and parts):
+            return parts
+        state = dict(parts["weights"].state_dict())
+        frozen = {name: state.pop(name) for name in list(state) if name in self.frozen}
+        return {**parts, "weights": _Tensors(state), FROZEN: _Tensors(frozen)}
 
     def _check_open(self) -> None:
         if not self._held:

@@ -1,10 +1,12 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from gputensor.cli.main import main
 from gputensor.models import GPT2Config
+from gputensor.train import fitting
 from tests import fake_driver
 
 
@@ -70,10 +72,78 @@ def test_accumulated_sums_are_the_only_copy_of_the_gradients(
     assert sums < found["gradient_and_activation_bytes"] < 1.45 * sums  # bf16 ones would add half
 
 
+def test_accumulation_is_raised_unless_it_was_given(plan):
+    flags = "--gpu", "t4", "--batch", 8192, "--context", 1024, "--eager"
+    found = plan(*flags, "--recompute", "none")
+    assert found["fits"] and found["accumulate"] > 1 and found["recomputed_blocks"] == 0
+    fewer = plan(*flags, "--recompute", "none", "--accumulate", found["accumulate"] // 2)
+    assert not fewer["fits"] and fewer["accumulate"] == found["accumulate"] // 2
+
+
+@pytest.fixture
+def llama_8b(tmp_path):
+    config = {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": False,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return "--model", tmp_path, "--batch", 1, "--context", 8192, "--gpu", "rtx4090"
+
+
+def test_lora_on_llama_8b_fits_an_rtx_4090_after_a_few_dry_runs(plan, llama_8b, monkeypatch):
+    trials, dry_step = [], fitting.dry_step
+    monkeypatch.setattr(fitting, "dry_step", lambda *a: trials.append(dry_step(*a)) or trials[-1])
+    found = plan(*llama_8b, "--lora")
+    assert found["fits"] and found["peak_bytes"] + 10**9 <= found["capacity_bytes"]
+    needed = {trial.recomputed: trial.needed_bytes for trial in trials}
+    assert needed[found["recomputed_blocks"] - 1] + 10**9 > found["capacity_bytes"]
+    assert len(trials) <= 5
+
+
+def test_in_nf4_it_peaks_within_11_gb(plan, llama_8b):
+    found = plan(*llama_8b, "--lora", "--quantize", "nf4", "--recompute", "all")
+    assert found["peak_bytes"] <= 11 * 10**9 and found["recomputed_blocks"] == 32
+    assert found["parameters"] - found["trained_parameters"] == 8_030_261_248
+
+
+def test_the_search_finds_the_least_whatever_the_curve():
+    for peaks in ([9, 8, 7, 6, 5, 4, 3, 2, 1], [90] * 20 + [1], [90, *[5] * 19, 1], [9, 3, 3, 3]):
+        for room in range(peaks[-1], 10):
+
+            def tried(n, peaks=peaks):
+                return SimpleNamespace(n=n, needed_bytes=peaks[n])
+
+            least = fitting._least(tried, range(len(peaks)), room, float)
+            assert least.n == next(n for n, peak in enumerate(peaks) if peak <= room)
+
+
 def test_a_run_that_does_not_fit_is_told_what_to_try(capsys):
-    assert main(["plan", "--gpu", "t4", "--batch", "8192", "--context", "1024", "--eager"]) == 0
+    assert (
+        main(
+            [
+                "plan",
+                "--gpu",
+                "t4",
+                "--batch",
+                "8192",
+                "--context",
+                "1024",
+                "--eager",
+                "--accumulate",
+                "2",
+            ]
+        )
+        == 0
+    )
     text = capsys.readouterr().out
-    assert "It does not fit in 16.11 GB" in text and "try --accumulate" in text
+    assert "It does not fit in 16.11 GB" in text and "try a larger --accumulate" in text
     assert "not measurements" in text
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gputensor as gt
-from tests.cli.commands import TINY, losses_in, read_log, succeed
+from tests.cli.commands import TINY, losses_in, read_log, stop_after, succeed
 from tests.distributed import jobs
 
 # Runs `action` on one rank when it is about to take a step, then the command.
@@ -74,6 +74,20 @@ def test_a_whole_run_without_a_folder_logs_what_one_process_does(command):
     assert status == 0 and out.count("Validation loss") == out.count("Sample:") == 1, err
     assert "Saved the model in gputensor-run-2" in out and not Path("gputensor-run-3").exists()
     assert losses_in("run.log") == pytest.approx(losses_in("alone.log"), abs=1e-5)
+
+
+def test_ranks_share_prepared_chats_and_weigh_every_target_alike(chat_model, chats):
+    command = "train", chats, "--model", chat_model, "--lora", "--validation", chats, "--eager"
+    command = *command, "--batch", 3, "--accumulate", 3, "--context", 48, "--steps", 3
+    succeed(*command, "--no-save", "--log", "alone.log")
+    resume = *command, "--resume", "--out", "run", "--log", "run.log"
+    stop_after(1, *resume)
+    status, _, err = jobs.run(2, "-m", "gputensor", *resume)
+    assert status == 0, err
+    status, _, err = jobs.run(2, "-m", "gputensor", *command, "--out", "new", "--log", "new.log")
+    assert status == 0, err
+    for log in ("run.log", "new.log"):
+        assert losses_in(log) == pytest.approx(losses_in("alone.log"), abs=1e-5)
 
 
 def test_tasks_that_each_have_their_own_folder_are_a_sweep(command):

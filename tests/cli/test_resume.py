@@ -268,9 +268,9 @@ def test_a_file_that_is_cut_short_is_named(text, name):
 
 
 def test_a_newer_format_is_refused(finished):
-    Path("run/training-state/step-30/run.json").write_text(json.dumps({"format_version": 2}))
+    Path("run/training-state/step-30/run.json").write_text(json.dumps({"format_version": 3}))
     message = refusal("train", "--resume", "--out", "run")
-    assert "has format version 2, and this gputensor reads up to 1" in message
+    assert "has format version 3, and this gputensor reads up to 2" in message
 
 
 def test_a_version_1_checkpoint_resumes_on_any_device(device):

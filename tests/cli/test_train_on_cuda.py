@@ -7,6 +7,7 @@ import pytest
 from gputensor.backends.cuda.emulator import runtime
 from gputensor.backends.cuda.plan import Plan
 from gputensor.backends.cuda.tuning import switch
+from gputensor.models import ByteTokenizer, LlamaConfig
 from tests import fake_driver
 from tests.cli.commands import TINY, losses_in, succeed
 
@@ -63,6 +64,37 @@ def test_an_emulated_h100_gives_them_whatever_the_tuner_chooses(text, monkeypatc
         forget_plans()
     assert losses_in("emulated.log") == pytest.approx(losses_in("cpu.log"), abs=2e-2)
     assert launched >= {"attention_key_gradients", "clip___adam_each_kernel", "project", matmul}
+
+
+def test_a_run_is_fitted_to_the_free_memory_or_refused_before_its_weights_are_read(tmp_path, text):
+    """The folder has no weights, so a run that fits gets as far as missing them."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
+    ByteTokenizer().save("base")
+    (tmp_path / "base/config.json").write_text(json.dumps(config.to_dict()))
+    code = """
+import sys
+import gputensor as gt
+from gputensor.cli.main import main
+from gputensor.train import recipe
+
+def new_model(chosen, device, plain=recipe.new_model):
+    print("parts:", chosen.accumulate)
+    return plain(chosen, device)
+
+recipe.new_model = new_model
+main(sys.argv[1:])
+main([*sys.argv[1:], "--lora"])
+held = gt.Device("cuda")._backend.runtime.allocate(4 * 10**8)
+main([*sys.argv[1:], "--lora"])
+"""
+    command = "train", text, "--model", "base", "--batch", 64, "--eager", "--no-save"
+    result = fake_driver.run("-c", code, *command, memory=15 * 10**8, cwd=tmp_path)
+    full, *adapted = result.stderr.splitlines()
+    assert "the GPU has 1.5 GB free; try --lora" in full
+    assert len(adapted) == 2 and all("has no model.safetensors" in line for line in adapted)
+    roomy, crowded = (int(line.split()[1]) for line in result.stdout.splitlines())
+    assert 1 < roomy < crowded
 
 
 def forget_plans():

@@ -89,6 +89,12 @@ def make_library(machine):
             raise Misuse(f"{handle:#x} is no context")
         machine.thread.context = handle - _FIRST_CONTEXT if handle else None
 
+    def memory_info(free, total):
+        if machine.thread.context is None:
+            raise Misuse("cuMemGetInfo needs a current context")
+        total[0] = machine.memory.capacity
+        free[0] = total[0] - machine.memory.used[machine.thread.context]
+
     def error_name(status, answer):
         answer[0] = ctypes.addressof(_NAMES[status])
         return 0
@@ -104,6 +110,7 @@ def make_library(machine):
     export("cuDeviceGetName", [c_void_p, c_int, c_int], name)
     export("cuDeviceGetAttribute", [_INT, c_int, c_int], attribute, True)
     export("cuDeviceTotalMem_v2", [_HANDLE, c_int], lambda _: machine.memory.capacity, True)
+    export("cuMemGetInfo_v2", [POINTER(c_size_t)] * 2, memory_info)
     export("cuDevicePrimaryCtxRetain", [POINTER(c_void_p), c_int], retain_context, True)
     export("cuCtxGetCurrent", [_HANDLE], current_context, True)
     export("cuCtxSetCurrent", [c_size_t], set_context)
