@@ -72,10 +72,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", help="JSON Lines, JSON, CSV or Parquet")
     parser.add_argument("--out", type=Path, default="dpo-adapter")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=4, help="pairs in a step")
     parser.add_argument("--max-length", type=int, default=1024, help="longer pairs are left out")
-    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lr", type=float, help="5e-5, or 5e-4 for the few built-in pairs")
     parser.add_argument("--beta", type=float, default=0.1, help="more stays nearer the reference")
     parser.add_argument("--sft-weight", type=float, default=1.0, help="0 gives plain DPO")
     args = parser.parse_args(argv)
@@ -101,7 +101,8 @@ def main(argv: list[str] | None = None) -> None:
     nn.add_lora(model, rank=16, alpha=32).train()
     for layer in model.children():  # dropout would make the policy and its reference differ
         layer.eval()
-    optimizer = gt.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.lr)
+    lr = (5e-5 if args.data else 5e-4) if args.lr is None else args.lr
+    optimizer = gt.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr)
     schedule = gt.optim.LinearSchedule(optimizer, args.steps)
     loss_fn = partial(dpo_loss, beta=args.beta, sft_weight=args.sft_weight)
     with suppress(gt.train.Stopped):  # after Ctrl-C, keep what was learned
