@@ -127,9 +127,8 @@ def test_the_main_job_fails_on_other_losses(monkeypatch, odd_run, loss, last, ve
     def train(out, name, *_):
         if name == odd_run and loss is None:
             raise main_job.RunError("status 1")
-        return [
-            {"loss": loss, "val_loss": last} if name == odd_run else {"loss": 5, "val_loss": 1.6}
-        ]
+        line = {"loss": loss, "val_loss": last} if name == odd_run else {"loss": 5, "val_loss": 1.6}
+        return [line | {"tokens_per_second": len(name)}]
 
     monkeypatch.setattr(main_job, "train", train)
     assert [is_good for is_good, _ in main_job.findings(None, "cuda", [])] == verdicts
