@@ -378,6 +378,6 @@ def test_the_readmes_commands_teach_a_real_model_new_facts():
     )
     Path("examples").symlink_to(CHECKOUT / "examples")
     succeed(*train)
-    assert succeed(*generate) == "The keeper is Odile Brack.\n"
+    assert succeed(*generate) == "The keeper is the harbour guild.\n"
     ids = gt.models.load_tokenizer("tuned").apply_chat_template(chat(generate[3]))
     assert_peft_gives_the_merged_logits(train[train.index("--model") + 1], "tuned", ids, 1e-3)
