@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gputensor.core.errors import FormatError
-from gputensor.data.readers import read_rows
-from gputensor.data.records import Message, _chat, _listed, _messages, _shown, located
+from gputensor.data.records import Message, _chat, _listed, _messages, _shown, located, rows_of
 from gputensor.data.sources import Files, Source, find_files
 
 _ANSWERS = ("chosen", "rejected", "completion")
@@ -25,13 +24,10 @@ def read_prompts(files: Files, *fields: str) -> Iterator[dict[str, Any]]:
     for source in map(Source, paths):
         if source.kind in ("text", "tokens"):
             raise FormatError(f"{source.name} holds {source.kind}; use JSON, CSV or Parquet")
-        where = None
-        for where, row in read_rows(source, columns):
+        for where, row in rows_of(source, columns):
             with located(where):
                 record = _record(row, fields)
             yield record
-        if where is None:
-            raise FormatError(f"{source.name} has no records")
 
 
 def _record(row: Any, fields: Sequence[str]) -> dict[str, Any]:
@@ -52,6 +48,12 @@ def _record(row: Any, fields: Sequence[str]) -> dict[str, Any]:
             raise FormatError(
                 f"as whole conversations, {' and '.join(answers)} must end with the assistant's "
                 "answer, and be the same before it"
+            )
+        beside = has.get("prompt") or None
+        if isinstance(beside, list) and any(m not in prompt for m in _messages("prompt", beside)):
+            raise FormatError(
+                f"prompt has messages that {' and '.join(answers)} lack; give those only the "
+                "assistant's answer, or the whole conversation"
             )
         answers = {name: turns[-1:] for name, turns in answers.items()}
     else:

@@ -1,12 +1,13 @@
 """What a row of a data file means: a document, a prompt with its completion, or a conversation."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from gputensor.core.errors import FormatError
-from gputensor.data.readers import read_rows
+from gputensor.data.readers import Rows, read_rows
 from gputensor.data.sources import Source
 from gputensor.ops.checks import first_few
 
@@ -16,6 +17,8 @@ _CHATS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response")
 _OTHERS = ("instruction", "input", "context", "history", "prompt", "system", "text", "tools")
 _COLUMNS = frozenset((*_CHATS, *_ANSWERS, *_OTHERS, "chat_template_kwargs"))
+_PROSE = ("instruction", "input", "context", "system", "text")
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
@@ -57,13 +60,30 @@ def located(where: str) -> Iterator[None]:
 def read_records(source: Source, field: str | None) -> Iterator[tuple[str, Record]]:
     """Each record, and where it is."""
     columns = frozenset([field.strip().lower(), "tools"]) if field else _COLUMNS
-    where = None
-    for where, row in read_rows(source, columns):
+    for where, row in rows_of(source, columns):
         with located(where):
             record = as_record(row, field)
         yield where, record
+
+
+def rows_of(source: Source, columns: frozenset[str]) -> Rows:
+    """At least one row. A table's cells are all strings, so those of messages are decoded here."""
+    where = None
+    for where, row in read_rows(source, columns):
+        if source.kind == "table":
+            with located(where):
+                row |= {n: _cell(n, row[n]) for n in row if n in columns and n not in _PROSE}
+        yield where, row
     if where is None:
         raise FormatError(f"{source.name} has no records")
+
+
+def _cell(name: str, text: str) -> Any:
+    """Other JSON stays text, since a model may be taught to write it."""
+    opens = _OPENS_MESSAGES.match(text)
+    role = opens and re.search(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""", text)
+    says = role and re.search(r"""["'](content|value)["']\s*:""", text)
+    return _decoded(name, text) if role and says and role[1].lower() in _ROLES else text
 
 
 def as_record(row: Any, field: str | None) -> Record:
