@@ -23,11 +23,24 @@ class Cache:
     def __init__(self, capacity: int, padding: list[int], device: Device) -> None:
         self.capacity = capacity
         self.filled: IntTensor = zeros((), dtype=i64, device=device)
-        self.padding: IntTensor = tensor(padding, dtype=i64, device=device).unsqueeze(1)
-        self.visible: BoolTensor | None = None
-        if any(padding):
-            self.visible = arange(capacity, device=device) >= self.padding
+        self.padding: IntTensor = zeros((len(padding), 1), dtype=i64, device=device)
+        self._unpadded: BoolTensor = zeros((len(padding), capacity), dtype=i64, device=device) == 0
         self._layers: dict[int, list[FloatTensor]] = {}
+        self._restart(padding)
+
+    def _restart(self, padding: list[int]) -> None:
+        """Empty it for other prompts. In place, since a compiled step holds these tensors."""
+        device = self.filled.device
+        self.padding.copy_(tensor(padding, dtype=i64, device=device).unsqueeze(1))
+        self._unpadded.copy_(arange(self.capacity, device=device) >= self.padding)
+        self.visible = self._unpadded if any(padding) else None
+        self.filled.zero_()
+        for pair in self._layers.values():
+            for stored in pair:
+                stored.zero_()  # a weight of 0 would not hide an earlier text's inf or NaN
+
+    def _nbytes(self) -> int:
+        return sum(stored._storage.nbytes for pair in self._layers.values() for stored in pair)
 
     def _begin(self, length: int) -> IntTensor:
         """Choose slots for `length` more tokens. Gives their positions, row by row."""

@@ -1,15 +1,18 @@
 """Generating text, one token at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
+from weakref import WeakKeyDictionary
 
 from gputensor.compiler import compile
 from gputensor.core.device import Device
 from gputensor.core.dtypes import i64
 from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
-from gputensor.core.layout import MAX_PIECES
+from gputensor.core.layout import MAX_PIECES, ceil_div
+from gputensor.core.tracing import tracing
 from gputensor.models.attention import Cache, Context
 from gputensor.models.config import is_number
 from gputensor.nn.module import in_eval_mode
@@ -24,6 +27,11 @@ StopIds: TypeAlias = int | Iterable[int]
 
 # A lower temperature would round to 0 in f32. This one is already as good as greedy.
 _COLDEST = 1e-30
+# What a model may keep between calls. A larger cache takes long to fill, so compiling matters less.
+_MOST_KEPT_BYTES = 256 * 2**20
+# Caches are rounded up, so that prompts of like lengths share a step: by this much for a row, and
+# for all the rows together.
+_MOST_SPARE_SLOTS, _MOST_SPARE_IN_ALL = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,41 @@ class Decoder(Protocol):
 
     def run_layers(self, ids: IntTensor, positions: IntTensor, context: Context) -> FloatTensor: ...
 
+    def state_dict(self) -> dict[str, Tensor]: ...
+
     def _logits(self, hidden: FloatTensor) -> FloatTensor: ...
 
     def _check_ids(self, op: str, ids: IntTensor) -> None: ...
+
+
+@no_grad()
+def _step(model: Decoder, sample: Sampler, tokens: IntTensor, cache: Cache) -> IntTensor:
+    def step() -> IntTensor:
+        context = Context(cache.visible, None, cache)
+        hidden = model.run_layers(tokens, cache._begin(tokens.shape[1]), context)
+        cache._end()
+        return sample(model._logits(hidden[:, -1]))
+
+    # For one step at a time, because a stream's reader runs between steps.
+    return in_eval_mode(step)
+
+
+class _Decoding:
+    """A cache, and the compiled step that writes to it. `key` is what they were made for.
+
+    The step's guards keep it right. The key only says when to let go of it, and of its weights.
+    """
+
+    def __init__(self, key: object, cache: Cache) -> None:
+        self.key, self.cache, self.step = key, cache, compile(_step)
+
+    def nbytes(self) -> int:
+        arenas = self.step._arena._storages.values()
+        return self.cache._nbytes() + sum(arena.nbytes for arena in arenas)
+
+
+# Each model's latest. One that is in use is taken out, so no two texts share a cache.
+kept_decodings: WeakKeyDictionary[Decoder, _Decoding] = WeakKeyDictionary()
 
 
 class Generation:
@@ -100,30 +140,47 @@ class Generation:
         self.stop_ids = as_ints("generate", "a stop id", listed, MAX_PIECES)
         self.prompts, self.padding = _aligned(model, ids)
         length = self.prompts.shape[1]
-        self.capacity = length + self.max_new_tokens
-        if self.capacity > model.max_positions:
+        if length + self.max_new_tokens > model.max_positions:
             raise ShapeError(
                 f"generate: a prompt of {length} tokens and {self.max_new_tokens} new ones exceed "
                 f"the model's {model.max_positions} positions; shorten one of them"
             )
+        grain = max(min(_MOST_SPARE_IN_ALL // len(self.padding), _MOST_SPARE_SLOTS), 1)
+        rounded = ceil_div(length + self.max_new_tokens, grain) * grain
+        self.capacity = min(rounded, model.max_positions)
 
     def steps(self) -> Iterator[IntTensor]:
         """Each step's (batch, 1) ids. A row that has stopped repeats its stop id."""
+        model, device = self.model, self.prompts.device
+        if not self.compiled or tracing.tracer is not None:
+            yield from self._steps(Cache(self.capacity, self.padding, device), _step)
+            return
+        weights = [x._storage._serial for x in model.state_dict().values()]
+        key = len(self.padding), self.capacity, self.sample, device, weights
+        decoding = kept_decodings.pop(model, None)
+        if decoding and decoding.key == key:
+            decoding.cache._restart(self.padding)
+        else:
+            decoding = _Decoding(key, Cache(self.capacity, self.padding, device))
+        with suppress(GeneratorExit):  # a stream's reader may stop early
+            yield from self._steps(decoding.cache, decoding.step)
+        if decoding.nbytes() <= _MOST_KEPT_BYTES:
+            kept_decodings[model] = decoding
+
+    def _steps(self, cache: Cache, decode: Callable[..., IntTensor]) -> Iterator[IntTensor]:
+        """The prompt's step runs once. All later ones are the same, and `decode` serves them."""
         tokens, device = self.prompts, self.prompts.device
-        cache = Cache(self.capacity, self.padding, device)
         stops = tensor(self.stop_ids, dtype=i64, device=device)
         stopped = None
-        # The prompt's step runs once. All later ones are the same, so one trace serves them.
-        decode = compile(self._step) if self.compiled else self._step
         refills, so_far = self._refills(), []
         for number in range(self.max_new_tokens):
             if refills:
                 so_far.append(tokens)
             if number in refills:
                 cache.filled -= self.prompts.shape[1] + number - 1
-                chosen = self._step(cat(so_far, 1), cache)
+                chosen = _step(self.model, self.sample, cat(so_far, 1), cache)
             else:
-                chosen = (decode if number else self._step)(tokens, cache)
+                chosen = (decode if number else _step)(self.model, self.sample, tokens, cache)
             tokens = chosen if stopped is None else stopped.pick(tokens, chosen)
             yield tokens
             if self.stop_ids:
@@ -137,17 +194,6 @@ class Generation:
             return set()
         steps = {switch + 1 + padding - self.prompts.shape[1] for padding in self.padding}
         return {step for step in steps if 0 < step < self.max_new_tokens}
-
-    @no_grad()
-    def _step(self, tokens: IntTensor, cache: Cache) -> IntTensor:
-        def step() -> IntTensor:
-            context = Context(cache.visible, None, cache)
-            hidden = self.model.run_layers(tokens, cache._begin(tokens.shape[1]), context)
-            cache._end()
-            return self.sample(self.model._logits(hidden[:, -1]))
-
-        # For one step at a time, because a stream's reader runs between steps.
-        return in_eval_mode(step)
 
     def trimmed(self, rows: list[list[int]]) -> list[list[int]]:
         """Whole rows without their padding, each ending at its first new stop id."""

@@ -1,17 +1,23 @@
 """Cached decoding, batches, stopping and sampling."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 
 import gputensor as gt
+from gputensor import nn
 from gputensor.core.dispatch import observing
+from gputensor.models import generation
 from gputensor.models.attention import Cache, Context
-from gputensor.models.generation import Sampler
+from gputensor.models.generation import Sampler, kept_decodings
 from gputensor.models.rotary import rotation
 from tests.compile_check import check_compiles, collecting_launches
+from tests.compiler.test_python_runs import python_runs as python_runs
 from tests.models import tiny
 from tests.models.tiny import IDS
 
@@ -218,3 +224,55 @@ def test_generating_and_training_in_two_threads_keep_their_own_modes(wrap):
             del losses[1:]
             assert generated() == alone
     assert losses == [losses[0]] * 3 and model.training
+
+
+def test_later_calls_reuse_the_step_and_follow_the_model(model, python_runs):
+    def check(prompts, count=6):
+        options = {"temperature": 0.7, "stop_ids": ()}
+        gt.manual_seed(len(python_runs))
+        expected = model.generate(prompts, count, compiled=False, **options)
+        gt.manual_seed(len(python_runs))
+        assert model.generate(prompts, count, **options) == expected
+
+    nn.add_lora(model, rank=2)
+    check(RAGGED)
+    for parameter in model.parameters():  # as a step of training would
+        parameter.detach().add_(0.1 * gt.randn(parameter.shape))
+    for stored in kept_decodings[model].cache._layers[0]:
+        stored.fill_(float("nan"))
+    check([[9], [4, 4, 8, 1, 2, 30, 6], [5, 2]], 9)
+    assert len(python_runs) == 2
+    check([[1, 2]] * 3)
+    with nn.disable_adapter(model):
+        check(RAGGED)
+    nn.merge_lora(model).to(gt.f64)
+    check(RAGGED)
+
+
+def test_streams_that_take_turns_have_their_own_caches(model, python_runs):
+    prompts = [3, 5, 60], [41, 12]
+    expected = [list(model.stream(prompt, 8, compiled=False)) for prompt in prompts]
+    assert list(islice(model.stream(prompts[1], 8), 4)) == expected[1][:4]
+    assert list(model.stream(prompts[0], 8)) == expected[0]
+    assert len(python_runs) == 2  # a stream that is dropped leaves its step too
+    assert list(zip(*(model.stream(prompt, 8) for prompt in prompts))) == list(zip(*expected))
+
+
+def test_a_kept_step_holds_no_large_cache_and_no_discarded_weights(monkeypatch):
+    def used():
+        model = gt.models.Llama(gt.models.LlamaConfig(**tiny.LLAMA))
+        model.generate(RAGGED, 5)
+        return model, weakref.ref(model.norm.weight._storage)
+
+    model, weight = used()
+    assert model in kept_decodings
+    model.to(gt.bf16)
+    gc.collect()
+    assert weight() is None
+    model, weight = used()
+    del model
+    gc.collect()
+    assert weight() is None
+    monkeypatch.setattr(generation, "_MOST_KEPT_BYTES", 2 * 2 * 3 * 48 * 16 * 4)  # the cache alone
+    model, _ = used()
+    assert model not in kept_decodings
