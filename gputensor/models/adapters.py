@@ -14,7 +14,8 @@ from gputensor.core.errors import FormatError, KindError
 from gputensor.io import files
 from gputensor.io.atomic import finish_replacing, replacing_files
 from gputensor.models.config import require
-from gputensor.models.language_model import LanguageModel
+from gputensor.models.fingerprint import Fingerprint, fingerprint_of
+from gputensor.models.language_model import LanguageModel, without_prefix
 from gputensor.models.source import (
     ADAPTER_CONFIG,
     Name,
@@ -36,8 +37,10 @@ L = TypeVar("L", bound=LanguageModel[Any])
 
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
+_INNER_PREFIX = "model.language_model."
 _A = ".lora_A.weight"
-_NF4_KEY = "gputensor.nf4"  # in the weights' metadata: peft warns of a config key that it lacks
+# These are in the weights' metadata: peft warns of a config key that it lacks.
+_NF4_KEY, _BASE_KEY = "gputensor.nf4", "gputensor.base"
 
 # peft gains options with each release, and all are off when they are empty. So one that is set,
 # and is not listed here, is refused.
@@ -86,6 +89,8 @@ def save_adapter(model: LanguageModel[Any], folder: Name, base: Name | None = No
     layers = (name for name, layer in model._walk() if isinstance(layer, NF4Linear | NF4Experts))
     quantized = [name.removesuffix(".base_layer") for name in layers]
     metadata = {"format": "pt"} | ({_NF4_KEY: json.dumps(quantized)} if quantized else {})
+    frozen = {n: x.base_layer for n, x in wrappers.items() if f"{n}.base_layer.weight" not in whole}
+    metadata[_BASE_KEY] = json.dumps(fingerprint_of(frozen))
     with replacing_files(folder, ADAPTER_CONFIG, lambda: [_PICKLED]) as new:
         (new / ADAPTER_CONFIG).write_text(json_text(config))
         files.save(new / _WEIGHTS, state, metadata=metadata)
@@ -95,7 +100,8 @@ def load_adapter(model: L, name_or_folder: Name) -> L:
     """Give a model the LoRA adapters in a folder of peft's, or on the hub, in place.
 
     They take the model's dtype, and all else is frozen, as by `add_lora`. An option that would be
-    computed differently is refused by name, and then the model is as it was.
+    computed differently is refused by name, and then the model is as it was. Any model that they
+    fit will do, while `load` insists on the base that they were trained on.
     """
     return Adapter(locate(name_or_folder)).add_to(model)
 
@@ -148,22 +154,41 @@ class Adapter:
     @property
     def nf4_layers(self) -> list[str]:
         """The layers that were in 4 bits when it was saved, as `quantize_nf4` takes them."""
+        with self._reading(_NF4_KEY) as names:
+            return list(map(str, json.loads(names)))
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Of the base that it was trained on. peft's own adapters have an empty one."""
+        with self._reading(_BASE_KEY) as weights:
+            return {name: dict(digests) for name, digests in dict(json.loads(weights)).items()}
+
+    @contextmanager
+    def _reading(self, key: str) -> Iterator[str]:
         try:
-            return [str(name) for name in json.loads(self._metadata.get(_NF4_KEY, "[]"))]
+            yield self._metadata.get(key, "[]")
         except (ValueError, TypeError):
-            raise FormatError(f"{self._failure}: its metadata {_NF4_KEY} is damaged") from None
+            raise FormatError(f"{self._failure}: its metadata {key} is damaged") from None
 
     def add_to(self, model: L) -> L:
         _check_model("load_adapter", model)
         lora.refuse_adapted("load_adapter", model)
-        paths = [key.removesuffix(_A) for key in self._tensors if key.endswith(_A)]
+        # Those of a vision tower go with it.
+        tensors = {
+            key: tensor
+            for key, tensor in self._tensors.items()
+            if not re.fullmatch(model.derived_keys, without_prefix(model, key))
+        }
+        paths = [key.removesuffix(_A) for key in tensors if key.endswith(_A)]
         if not paths:
             raise FormatError(f"{self._failure}: it has no lora_A weights of Linear layers")
         layers = dict(model._walk())
-        wrappers = {_own_name(model, path): self._wrapper(model, layers, path) for path in paths}
+        wrappers = {
+            without_prefix(model, path): self._wrapper(model, layers, path) for path in paths
+        }
         refuse_tied(self._failure, tied_layers(model, {name: layers[name] for name in wrappers}))
 
-        state = {_own_name(model, key): tensor for key, tensor in self._tensors.items()}
+        state = {without_prefix(model, key): tensor for key, tensor in tensors.items()}
         # What `modules_to_save` names is stored whole, and so is an adapted head's own weight.
         parameters = {_wrapped_name(n, wrappers): p for n, p in model._tensors("parameter")}
         whole = {name: parameters[name] for name in state if name in parameters}
@@ -186,7 +211,7 @@ class Adapter:
         return model
 
     def _wrapper(self, model: L, layers: Mapping[str, Any], path: str) -> LoRALinear:
-        config, name = self._config, _own_name(model, path)
+        config, name = self._config, without_prefix(model, path)
         if not isinstance(layers.get(name), lora.ADAPTABLE):
             why = ", which is tied" if name == HEAD else ""
             raise FormatError(f"{self._failure}: the model has no Linear layer {path}{why}")
@@ -211,11 +236,8 @@ def _check_model(op: str, model: object) -> None:
 
 def _stored_name(model: LanguageModel[Any], name: str) -> str:
     """What transformers calls a layer or a parameter."""
-    return name if name.partition(".")[0] == HEAD else model.key_prefix + name
-
-
-def _own_name(model: LanguageModel[Any], stored: str) -> str:
-    return stored.removeprefix(model.key_prefix)
+    prefix = _INNER_PREFIX if model._is_inner else model.key_prefix
+    return name if name.partition(".")[0] == HEAD else prefix + name
 
 
 def _is_transposed(model: LanguageModel[Any], name: str) -> bool:
@@ -268,12 +290,13 @@ def _config(
     # Servers match by the last part of a name, so that is written wherever it says the same.
     endings = {name.rpartition(".")[2] for name in wrappers}
     named = {name for name, _ in model._walk() if name.rpartition(".")[2] in endings}
+    is_same = named == wrappers.keys() and not model._is_inner  # a vision tower has those names too
     owners = {_stored_name(model, n).rpartition(".")[0] for n in whole if ".base_layer." not in n}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "inference_mode": True,
-        "target_modules": sorted(endings if named == wrappers.keys() else layers),
+        "target_modules": sorted(endings if is_same else layers),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},

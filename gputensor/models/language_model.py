@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 from gputensor import nn
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, i64
-from gputensor.core.errors import ArgumentError, FormatError, KindError, ShapeError
+from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.grad_mode import no_grad
 from gputensor.core.layout import Shape
-from gputensor.core.tensor import empty
-from gputensor.io.reader import Reader
 from gputensor.models import folders
 from gputensor.models.attention import Context
 from gputensor.models.config import Config, token_ids
-from gputensor.models.generation import Generation, Sampler, StopIds
+from gputensor.models.generation import Generation, Sampler, StopIds, kept_decodings
 from gputensor.models.inputs import IGNORED, positions_and_context
 from gputensor.models.recomputation import TransformerBlock
-from gputensor.models.source import Name, Source
+from gputensor.models.source import Name
 from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
 from gputensor.nn.lora import deferred_merged_state
-from gputensor.nn.nf4 import nf4_weights, quantize_layers
-from gputensor.nn.parameter import building, meta_parameters, rebind
+from gputensor.nn.parameter import building, meta_parameters
 from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.generator import Generator
 from gputensor.ops.nn.cross_entropy import Labels, check_reduction, mean_over
@@ -40,7 +37,7 @@ C = TypeVar("C", bound=Config)
 Mask: TypeAlias = BoolTensor | IntTensor
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
-_HEAD = "lm_head.weight"
+HEAD_WEIGHT = "lm_head.weight"
 _LOGIT_SETTINGS = ("head_input_scale", "logit_softcap")
 # A wrapped output layer holds a few copies of its logits, so its chunks are smaller than usual.
 _WHOLE_LOGITS_BYTES, _CHUNK_BYTES = 512 * 2**20, 256 * 2**20
@@ -60,6 +57,7 @@ class LanguageModel(nn.Module, Generic[C]):
     head_input_scale: float = 1.0  # multiplies the hidden states, for the output layer only
     logit_softcap: float | None = None  # logits become cap * tanh(logits / cap)
     _origin: Origin | None = None
+    _is_inner = False  # whether it was read from a larger model, such as one that also sees images
     _switch_position: int | None = None  # see `rotary.switch_position`
 
     config_class: ClassVar[type[Config]]
@@ -67,7 +65,7 @@ class LanguageModel(nn.Module, Generic[C]):
     key_prefix: ClassVar[str] = "model."
     derived_keys: ClassVar[str] = ""  # masks and angles that older files hold
     transposed_keys: ClassVar[str] = ""
-    head_key: ClassVar[str] = _HEAD
+    head_key: ClassVar[str] = HEAD_WEIGHT
     _outer_prefix: ClassVar[str] = ""  # a pattern for where a larger model's files hold this one
 
     def __init__(
@@ -167,6 +165,13 @@ class LanguageModel(nn.Module, Generic[C]):
         """The end-of-text ids: those in generation_config.json, else the config's."""
         named = token_ids("eos_token_id", self._generation_config.get("eos_token_id"))
         return named or token_ids("eos_token_id", self.config.eos_token_id)
+
+    def to(
+        self, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Self:
+        """`Module.to`. It also frees the step that `generate` keeps, which holds the weights."""
+        kept_decodings.pop(self, None)
+        return super().to(device, dtype)
 
     def forward(
         self,
@@ -347,7 +352,7 @@ class LanguageModel(nn.Module, Generic[C]):
         A row ends with the first of `stop_ids` that it generates: by default the model's own, and
         `()` never stops. In a tensor, a row that ends before the others repeats its last id.
         No graph is recorded, and dropout is off. If `compiled`, every token after the first replays
-        one `gt.compile` trace.
+        one `gt.compile` trace, which the next call reuses if its sizes and sampling are alike.
         """
         sampler = Sampler(temperature, top_k, top_p, generator)
         generation = Generation(self, ids, max_new_tokens, sampler, stop_ids, compiled)
@@ -396,8 +401,10 @@ class LanguageModel(nn.Module, Generic[C]):
         with self.device, nn.meta_parameters():
             plain.build(self.config)
         shapes = {key: part.shape for key, part in state.items()}
-        folders.check_fit(_stored_shapes(plain, ()), shapes, f"cannot save to {folder}")
-        keys = {key: self.head_key if key == _HEAD else self.key_prefix + key for key in state}
+        folders.check_fit(stored_shapes(plain, ()), shapes, f"cannot save to {folder}")
+        keys = {
+            key: self.head_key if key == HEAD_WEIGHT else self.key_prefix + key for key in state
+        }
         stored = {keys[key]: part for key, part in state.items()}
         made = lru_cache(1)(lambda name: self.stored_parts(name, makers[name]().cpu()))
         later = {
@@ -430,7 +437,11 @@ def _check_targets(op: str, ids: IntTensor, targets: IntTensor) -> None:
         raise ShapeError(f"{op}: targets need the ids' shape {ids.shape}, not {targets.shape}")
 
 
-def _parts_in(
+def without_prefix(model: LanguageModel[Any], key: str) -> str:
+    return re.sub(f"^({model._outer_prefix})", "", key).removeprefix(model.key_prefix)
+
+
+def parts_in(
     model: LanguageModel[Any], name: str, tensor: FloatTensor, keys: Container[str]
 ) -> dict[str, FloatTensor]:
     """A file may also hold whole, under the parameter's name, what is usually split or renamed."""
@@ -438,82 +449,12 @@ def _parts_in(
     return {name: tensor} if name in keys and name not in parts else parts
 
 
-def _stored_shapes(model: LanguageModel[Any], keys: Container[str]) -> dict[str, Shape]:
+def stored_shapes(model: LanguageModel[Any], keys: Container[str]) -> dict[str, Shape]:
     return {
         key: part.shape
         for name, parameter in model.named_parameters()
-        for key, part in _parts_in(model, name, parameter.detach(), keys).items()
+        for key, part in parts_in(model, name, parameter.detach(), keys).items()
     }
-
-
-def _keys_by_name(model: LanguageModel[Any], reader: Reader) -> dict[str, str]:
-    """The file's key for each name that `stored_parts` gives."""
-    keys: dict[str, str] = {}
-    for key, spec in reader.specs.items():
-        name = re.sub(f"^({model._outer_prefix})", "", key).removeprefix(model.key_prefix)
-        name = _HEAD if name == model.head_key else name
-        if re.fullmatch(model.derived_keys, name):
-            continue
-        if keys.setdefault(name, key) != key:
-            raise FormatError(f"cannot load {reader.path}: it has both {keys[name]} and {key}")
-        if spec.dtype.kind is not Kind.FLOAT:
-            raise FormatError(f"cannot load {reader.path}: {key} is {spec.dtype}, not a Float")
-    return keys
-
-
-@no_grad()
-def fill_afresh(model: LanguageModel[Any], nf4_layers: Sequence[str]) -> None:
-    """Give a meta model fresh weights. A block may redraw its layers', so it is quantized whole."""
-    left = dict.fromkeys(nf4_layers)
-
-    def quantize_block(block: str) -> None:
-        inside = [name for name in left if name.startswith(f"{block}.")]
-        quantize_layers(model, inside)
-        for name in inside:
-            del left[name]
-
-    model._initialize(model, "", quantize_block)
-    quantize_layers(model, left)
-
-
-@no_grad()
-def fill_from_files(
-    model: LanguageModel[Any], source: Source, dtype: DTypeLike | None, nf4_layers: Sequence[str]
-) -> None:
-    """Give a meta model its weights, one at a time, after checking every name and shape."""
-    parameters = dict(model.named_parameters())
-    embedding = next(
-        name for name, p in parameters.items() if p is model.get_input_embeddings().weight
-    )
-    with folders.open_weights(source) as reader:
-        keys, failure = _keys_by_name(model, reader), f"cannot load {reader.path}"
-        # A tied weight may be stored under either of its names, or under both.
-        head = keys.pop(_HEAD, None) if model.lm_head is None else None
-        if head and keys.setdefault(embedding, head) != head:
-            first, second = (reader.read(key, "cpu").to_bytes() for key in (keys[embedding], head))
-            if first != second:
-                raise FormatError(
-                    f"{failure}: the config ties {head} to {keys[embedding]}, but their values "
-                    "differ; set tie_word_embeddings to false"
-                )
-        shapes = {name: reader.specs[key].shape for name, key in keys.items()}
-        folders.check_fit(_stored_shapes(model, keys), shapes, failure)
-        model.to(dtype=reader.specs[keys[embedding]].dtype if dtype is None else dtype)
-        quantize_layers(model, nf4_layers)
-        quantized = nf4_weights(model)
-        for name, parameter in parameters.items():
-            fill = quantized[name].load_weight if name in quantized else partial(rebind, parameter)
-            fill(_read_parameter(model, name, parameter, reader, keys))
-
-
-def _read_parameter(
-    model: LanguageModel[Any], name: str, like: FloatTensor, reader: Reader, keys: Mapping[str, str]
-) -> FloatTensor:
-    """The values for a meta parameter, in its dtype and on its device."""
-    values: FloatTensor = empty(like.shape, like.dtype, like.device)
-    for key, part in _parts_in(model, name, values, keys).items():
-        part.copy_(reader.read(keys[key], like.device).cast_float(like.dtype))
-    return values
 
 
 def continuation(

@@ -8,9 +8,10 @@ from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import ArgumentError, FormatError, KindError
 from gputensor.models.adapters import Adapter, base_of, is_adapter
 from gputensor.models.config import CHANGED_LAYERS, Config, require_supported, token_ids
+from gputensor.models.filling import fill_afresh, fill_from_files
 from gputensor.models.folders import is_from_timm, warn_of_changed_layers
 from gputensor.models.gpt2 import GPT2
-from gputensor.models.language_model import LanguageModel, fill_afresh, fill_from_files
+from gputensor.models.language_model import LanguageModel
 from gputensor.models.llama import Llama
 from gputensor.models.resnet import ResNet
 from gputensor.models.resnet_config import ResNetConfig
@@ -100,7 +101,9 @@ def load(
     expect = _needed_class("load", quantize, expect)
     device, source = usable_device(device), locate(name_or_folder)
     adapter = Adapter(source) if is_adapter(source) else None
-    targets = adapter.nf4_layers if adapter else []
+    targets, fingerprint = (adapter.nf4_layers, adapter.fingerprint) if adapter else ([], {})
+    # Tuning may teach another end of text, which the adapter's folder then names.
+    taught = _generation_config(source) if adapter else {}
     with base_of(source) if adapter else nullcontext(source) as source:
         with meta_parameters():
             model = _build(source, dtype, device, expect)
@@ -112,9 +115,10 @@ def load(
         else:
             model._origin = origin_of(config)
             layers = layers_to_quantize(model, targets or None) if quantize or targets else []
-            fill_from_files(model, source, dtype, layers)
+            fill_from_files(model, source, dtype, layers, fingerprint)
     if adapter and isinstance(model, LanguageModel):
         adapter.add_to(model)
+        model._generation_config = taught or model._generation_config
     warn_of_changed_layers(changed if isinstance(changed, list) else [], source.name, level=3)
     return model.eval()
 
@@ -185,14 +189,20 @@ def _build(
         family = _FAMILIES[options["model_type"]]
         _check_expected(family, expect)
         config = family.config_class.from_dict(options)
-        generation = read_json(source.find("generation_config.json"))
-        token_ids("eos_token_id", generation.get("eos_token_id"))
+        generation = _generation_config(source)
     except FormatError as error:
         raise FormatError(f"cannot load {source.name}: {error}") from None
     model = family(config, dtype, device)
     model._generation_config = generation
+    model._is_inner = options["model_type"] != config.model_type
     model._thaw_special_row()
     return model
+
+
+def _generation_config(source: Source) -> dict[str, Any]:
+    generation = read_json(source.find("generation_config.json"))
+    token_ids("eos_token_id", generation.get("eos_token_id"))
+    return generation
 
 
 def _check_expected(family: type[Model], expect: type[Module]) -> None:

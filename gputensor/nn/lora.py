@@ -161,6 +161,7 @@ def merge_lora(model: M) -> M:
         else:
             layer.weight.detach().copy_(weight)
         replace_layer(model, name, layer)
+    vars(model).pop(REPLACED, None)  # they are now the base's, for any adapters to come
     return model
 
 

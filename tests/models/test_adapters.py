@@ -201,3 +201,26 @@ def test_every_familys_adapter_goes_both_ways(tmp_path, name):
     theirs.save_pretrained(tmp_path / "theirs")
     again = load_adapter(gt.models.load(tmp_path), tmp_path / "theirs")
     assert again(gt.tensor(IDS)).tolist() == expected.tolist()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_adapter_of_a_gemma_that_reads_images_goes_both_ways(tmp_path):
+    text = {k: v for k, v in families.options_of("gemma3_text").items() if k not in families.NO_IDS}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    families.randomized(config).save_pretrained(tmp_path)
+    model = trained(nn.add_lora(gt.models.load(tmp_path), rank=2))
+    save_adapter(model, tmp_path / "ours", tmp_path)
+    assert_close(model(gt.tensor(IDS)), logits_under_peft(tmp_path, tmp_path / "ours"))
+    expected = from_peft(tiny.read_back(tmp_path), tmp_path / "theirs", target_modules=["v_proj"])
+    assert_close(gt.models.load(tmp_path / "theirs")(gt.tensor(IDS)), expected)
+
+
+def test_what_came_with_a_merged_adapter_is_the_base_of_the_next(saved, tmp_path):
+    expected = from_peft(saved(UNTIED), tmp_path / "theirs", modules_to_save=["lm_head"])
+    model = nn.merge_lora(load_adapter(gt.models.load(tmp_path), tmp_path / "theirs"))
+    with nn.disable_adapter(trained(nn.add_lora(model))):
+        assert_close(model(gt.tensor(IDS)), expected)

@@ -136,3 +136,36 @@ def test_an_adapter_finds_its_base_from_anywhere_or_says_where_it_looked(tmp_pat
                 read(".")
     gt.models.ByteTokenizer().save(".")
     assert load_tokenizer(".").encode("a") == [97]
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("dtype", [gt.f32, gt.bf16, gt.f16])
+def test_an_adapter_knows_its_base_in_any_dtype_and_refuses_the_merged_model(
+    tmp_path, family, quantize, dtype
+):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    gt.manual_seed(0)
+    fresh(family).save(base)
+    model = tuned(load(base, dtype, quantize=quantize))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # most updates are then under half a gap of bf16
+            parameter.detach().copy_(parameter.detach() * 0.005)
+    save_adapter(model, adapter, base)
+    for other in gt.f32, gt.bf16, gt.f16:
+        assert load(adapter, other).dtype is other
+    load(base, dtype).save(base)
+    assert state_of(load(adapter)) == state_of(model)
+
+    model.save(base)
+    with pytest.raises(gt.FormatError, match=r"weight is not the one .* merged .* load_adapter"):
+        load(adapter)
+    assert nn.lora_state_dict(gt.models.load_adapter(load(base), adapter))
+
+
+def test_an_adapter_stops_where_its_folder_says(tmp_path):
+    fresh(eos_token_id=2).save(tmp_path)
+    save_adapter(tuned(load(tmp_path)), tmp_path / "adapter", tmp_path)
+    assert load(tmp_path / "adapter").stop_ids == (2,)
+    (tmp_path / "adapter/generation_config.json").write_text('{"eos_token_id": [7, 2]}')
+    assert load(tmp_path / "adapter").stop_ids == (7, 2)

@@ -221,3 +221,14 @@ def test_an_assigned_template_is_saved_and_pickled(tokenizer, tmp_path):
     assert pickle.loads(pickle.dumps(tokenizer)).apply_chat_template(messages) == ids
     theirs = transformers.AutoTokenizer.from_pretrained(out)
     assert theirs.apply_chat_template(messages)["input_ids"] == ids
+
+
+def test_a_llama_tokenizer_is_followed_as_it_is_written(folder):
+    """transformers' own LlamaTokenizer would lose the first space, and the one after <s>."""
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    ours = load_tokenizer(folder)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    for text, pieces in (" a", ["▁", "▁a"]), ("<s>a", ["<s>", "▁a"]):
+        ids = ours.encode(text, add_special_tokens=False)
+        assert theirs.convert_ids_to_tokens(ids) == pieces
+        assert theirs.encode(text, add_special_tokens=False) == ids
