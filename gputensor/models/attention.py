@@ -24,7 +24,7 @@ class Cache:
         self.capacity = capacity
         self.filled: IntTensor = zeros((), dtype=i64, device=device)
         self.padding: IntTensor = zeros((len(padding), 1), dtype=i64, device=device)
-        self._unpadded: BoolTensor = zeros((len(padding), capacity), dtype=i64, device=device) == 0
+        self._unpadded: BoolTensor = arange(capacity, device=device) >= self.padding
         self._layers: dict[int, list[FloatTensor]] = {}
         self._restart(padding)
 
