@@ -1,6 +1,5 @@
 """A real GPU, as a dry run that is to speak for it needs to know it."""
 
-from ctypes import byref, c_size_t
 from typing import Any, NamedTuple
 
 from gputensor.backends.cuda.driver import find_driver
@@ -15,11 +14,10 @@ class Card(NamedTuple):
 
 def card_of(device: Device) -> Card:
     backend: Any = device._backend
-    runtime, free, total = backend.runtime, c_size_t(), c_size_t()
-    runtime.context.call(find_driver()._call, "cuMemGetInfo_v2", byref(free), byref(total))
-    own = runtime.gpu
+    runtime = backend.runtime
+    own, free = runtime.gpu, runtime.context.call(find_driver().free_bytes)
     like = min(
         KNOWN_GPUS.values(),
         key=lambda gpu: (abs(gpu.arch - own.arch), abs(gpu.multiprocessors - own.multiprocessors)),
     )
-    return Card(like.name, free.value + runtime.cached_bytes())
+    return Card(like.name, free + runtime.cached_bytes())

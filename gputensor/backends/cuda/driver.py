@@ -64,6 +64,12 @@ class Libcuda:
         device = self._ask("cuDeviceGet", index)
         return self._ask("cuDeviceTotalMem_v2", device, answer=ctypes.c_size_t)
 
+    def free_bytes(self) -> int:
+        """The memory that no process has taken, on the GPU whose context is current."""
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
     def primary_context(self, index: int) -> int:
         """The GPU's context that CuPy and PyTorch use too. It is never released."""
         device = self._ask("cuDeviceGet", index)
