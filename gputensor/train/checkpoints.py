@@ -27,6 +27,7 @@ from gputensor.train.reporting import FLAGS, OptionNames, TrainingError
 FORMAT_VERSION = 2
 STATE = "training-state"
 FROZEN = "frozen"  # the part that is the same in all of a run's checkpoints
+FROZEN_DIGEST = "frozen_digest"  # in run.json: checkpoints share that part only if this is equal
 
 _SUFFIX = ".safetensors.index.json"  # shards bound the host memory that saving takes
 _CHECKPOINT = re.compile(r"step-(0|[1-9][0-9]*)")
@@ -217,7 +218,7 @@ def write(
 ) -> None:
     for name, data in other_files.items():
         (folder / name).write_bytes(data)
-    linked = _link_frozen(previous, folder) if previous and FROZEN in parts else {}
+    linked = _link_frozen(previous, folder, facts) if previous and FROZEN in parts else {}
     for name, part in parts.items():
         if not (name == FROZEN and linked):
             files.save(folder / f"{name}{_SUFFIX}", part.state_dict())
@@ -227,9 +228,12 @@ def write(
     (folder / "run.json").write_text(json_text(stored), encoding="utf-8")
 
 
-def _link_frozen(previous: Path, folder: Path) -> dict[str, str]:
+def _link_frozen(previous: Path, folder: Path, facts: Mapping[str, Any]) -> dict[str, str]:
     """Hard links cost nothing, and leave each checkpoint whole. Gives the linked files' digests."""
-    digests = read_json(previous / "run.json").get("file_digests", {})
+    before = read_json(previous / "run.json")
+    if before.get(FROZEN_DIGEST) != facts[FROZEN_DIGEST]:
+        return {}
+    digests = before.get("file_digests", {})
     frozen = {name: digest for name, digest in digests.items() if name.startswith(f"{FROZEN}-")}
     names = [*frozen, f"{FROZEN}{_SUFFIX}"]
     try:

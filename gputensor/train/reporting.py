@@ -172,7 +172,8 @@ class Progress:
     def advance(self, losses: list[float], examples: int) -> dict[str, float]:
         """Count steps that the device has finished. Gives their speed, under the log's key."""
         speed = examples * self._per_example / (time.perf_counter() - self._since)
-        summary = f"loss {sum(losses) / len(losses):.3f}, {speed:,.0f} {self._unit}/s"
+        shown = f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+        summary = f"loss {sum(losses) / len(losses):.3f}, {shown} {self._unit}/s"
         self._bar.set_postfix_str(summary, refresh=False)
         with suppress(OSError):
             self._bar.update(len(losses))

@@ -1,5 +1,6 @@
 """What a run keeps: its folder of checkpoints and its logs, from claiming them to saving."""
 
+import hashlib
 import json
 import os
 from collections.abc import Collection, Mapping
@@ -11,12 +12,12 @@ from gputensor.core.ranks import known_ranks
 from gputensor.optim import Optimizer
 from gputensor.tensors import Tensor
 from gputensor.train import checkpoints
-from gputensor.train.checkpoints import FROZEN, RunFolder, Saved, Stateful
+from gputensor.train.checkpoints import FROZEN, FROZEN_DIGEST, RunFolder, Saved, Stateful
 from gputensor.train.reporting import ARGUMENTS, LossLog, OptionNames, TrainingError
 from gputensor.train.stopping import StopRequest
 
 _SETTINGS = "script"  # the trainer's, in run.json
-_OWN_KEYS = {"format_version", "step", "file_digests", _SETTINGS}
+_OWN_KEYS = {"format_version", "step", "file_digests", FROZEN_DIGEST, _SETTINGS}
 
 
 class _Tensors(NamedTuple):
@@ -24,6 +25,15 @@ class _Tensors(NamedTuple):
 
     def state_dict(self) -> Mapping[str, Tensor]:
         return self.named
+
+    def digest(self, trusted: Collection[str]) -> str:
+        """Of the names, and of the values of all but the `trusted` ones."""
+        digest = hashlib.sha256()
+        for name, tensor in self.named.items():
+            digest.update(json.dumps([name, tensor.shape, tensor.dtype.name]).encode())
+            if name not in trusted:
+                digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
 
 
 class Run:
@@ -33,7 +43,7 @@ class Run:
     have `facts` added to each run.json and `files` put beside it. Without `save_initial_state`,
     step 0 holds no tensors, so you must build the same model again. Inside `with run.stop`, a
     signal is noted for `fit` and interrupts nothing. `frozen` may name keys of the model's state
-    that never change, which are then written once and shared by later checkpoints.
+    that never change. Later checkpoints then share their files without comparing the values.
     """
 
     def __init__(
@@ -134,24 +144,32 @@ class Run:
         if known_ranks().rank == 0:
             self.log.start_after(self.step)
 
-    def save(self, step: int, parts: Mapping[str, Stateful], settings: Mapping[str, Any]) -> None:
-        """Write a checkpoint, if there is a folder. `fit` does this, on every rank."""
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, Stateful],
+        settings: Mapping[str, Any],
+        untrained: Collection[str] = (),
+    ) -> None:
+        """Write a checkpoint, if there is a folder. `fit` does this, on every rank.
+
+        The weights in `untrained` are written again only if one has changed, as an average does.
+        """
         self._check_open()
         if not _OWN_KEYS.isdisjoint(self.facts):
             raise TrainingError(f"Run: facts cannot have the keys {', '.join(sorted(_OWN_KEYS))}")
         if self.folder:
             facts = {**self.facts, _SETTINGS: settings}
+            written: dict[str, Saved] = dict(parts)
+            if parts and known_ranks().rank == 0 and (keys := {*self.frozen, *untrained}):
+                state = dict(parts["weights"].state_dict())
+                frozen = _Tensors({name: state.pop(name) for name in list(state) if name in keys})
+                written |= {"weights": _Tensors(state), FROZEN: frozen}
+                facts[FROZEN_DIGEST] = frozen.digest(self.frozen)
             self.log.sync()
-            self.folder.save(step, self._with_frozen_apart(parts), facts, self.files)
+            self.folder.save(step, written, facts, self.files)
             self.checkpoint, self.step = self.folder.state / f"step-{step}", step
             self.saved = json.loads(json.dumps(facts | {"step": step}))
-
-    def _with_frozen_apart(self, parts: Mapping[str, Stateful]) -> Mapping[str, Saved]:
-        if not (self.frozen and parts):
-            return parts
-        state = dict(parts["weights"].state_dict())
-        frozen = {name: state.pop(name) for name in list(state) if name in self.frozen}
-        return {**parts, "weights": _Tensors(state), FROZEN: _Tensors(frozen)}
 
     def _check_open(self) -> None:
         if not self._held:

@@ -1,12 +1,13 @@
 """One update of the weights from one batch, whole or in parts."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gputensor import distributed
 from gputensor.autograd.grad_store import add_gradients
-from gputensor.autograd.trees import flatten, unflatten
+from gputensor.autograd.trees import flatten, leaves_in, unflatten
 from gputensor.compiler import compile
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, KindError, ShapeError
@@ -19,6 +20,7 @@ from gputensor.tensors import FloatTensor, GradStore, Tensor
 from gputensor.tensors.function_forms import stack
 
 STATISTICS = ("loss", "lr", "grad_norm")
+_MOST_CONSTANTS = 4  # batches in a row with new ones; after that, the compiler warns in its terms
 
 
 class StepResult(NamedTuple):
@@ -50,6 +52,7 @@ class Step:
         # The gradients' f32 sums. They keep their addresses, so later parts share one trace.
         self._sums: dict[int, FloatTensor] = {}
         self._ranks = known_ranks().size
+        self._constants: list[set[Any]] | None = [] if compiled else None
         # On a GPU the compiler lets a plain update clip each gradient as it reads it.
         self._clips_in_update = (
             compiled
@@ -62,6 +65,7 @@ class Step:
 
     def __call__(self, number: int, batch: Any) -> StepResult:
         own = count_examples(batch)
+        self._watch_constants(batch)
         counts = known_ranks().share(f"the batch of step {number}", own)
         if not all(counts):
             raise ArgumentError(f"step {number} has no examples for rank {counts.index(0)}")
@@ -82,6 +86,24 @@ class Step:
             total = loss if total is None else total + loss
         loss, statistics = self._run("sums", total, reached, weights)
         return StepResult(loss, statistics, sum(counts))
+
+    def _watch_constants(self, batch: Any) -> None:
+        """A trace depends on a batch's strings and numbers, even those that the loss ignores."""
+        if (recent := self._constants) is None:
+            return
+        found = {leaf for leaf in leaves_in(batch) if isinstance(leaf, str | int | float)}
+        if not (new := found.difference(*recent)):
+            self._constants = [found]
+        elif len(recent) < _MOST_CONSTANTS:
+            recent.append(found)
+        else:
+            self._constants = None
+            warnings.warn(
+                f"Trainer: each batch has new strings or numbers, such as {min(new, key=str)!r}, "
+                "so each step is traced again, which is slow; leave them out of the examples, "
+                "or make them tensors",
+                stacklevel=4,
+            )
 
     def loss(self, batch: Any) -> FloatTensor:
         loss = self._loss_fn(self._model, batch)

@@ -19,6 +19,7 @@ from gputensor.core.grad_mode import no_grad
 from gputensor.core.ranks import known_ranks
 from gputensor.data.loader import DataLoader, draw
 from gputensor.nn.module import Module, in_eval_mode
+from gputensor.nn.nf4 import NF4Weight
 from gputensor.ops.checks import as_count, as_int, describe
 from gputensor.ops.generator import manual_seed
 from gputensor.optim import LossScaler, Optimizer, Schedule
@@ -206,14 +207,16 @@ class Trainer(Generic[M]):
             if not isinstance(run := out, Run):
                 run = held.enter_context(Run(run, resume=resume, log=log, tensorboard=tensorboard))
             settings = self._settings(data)
+            save = partial(
+                run.save, parts=self._parts, settings=settings, untrained=self._untrained()
+            )
             if run.checkpoint:
                 self._restore(run, settings, steps)
             else:
-                run.save(0, self._parts if run.saves_initial_state else {}, settings)
+                save(0, parts=self._parts if run.saves_initial_state else {})
             run.start_log()
             with run.stop:
                 with Progress(run.step, steps, tokens_per_example, progress) as bar:
-                    save = partial(run.save, parts=self._parts, settings=settings)
                     self._loop(run, data, steps, validation, eval_every, save, save_every, bar)
                 own = run.log.lines, run.stop.signal
                 lines, signals = zip(*known_ranks().share("the end of training", own))
@@ -237,6 +240,15 @@ class Trainer(Generic[M]):
             "state": sorted(self._parts),
             "data": getattr(data, "settings", None),
         }
+
+    def _untrained(self) -> set[str]:
+        """The keys of the weights that no optimizer steps. Other buffers tend to change."""
+        stepped = {p._id for o in self._optimizers for p in o._parameters() if p._requires_grad}
+        keys = {name for name, p in self.model._tensors("parameter") if p._id not in stepped}
+        for name, module in self.model.named_modules():
+            if isinstance(module, NF4Weight):
+                keys |= {f"{name}.{key}" for key, _ in module._tensors("buffer")}
+        return keys
 
     def _restore(self, run: Run, settings: dict[str, Any], steps: int) -> None:
         run.check_settings(settings)

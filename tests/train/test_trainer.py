@@ -1,6 +1,8 @@
 import itertools
+import os
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -175,6 +177,46 @@ def test_a_run_keeps_a_scripts_own_facts_and_files():
         assert model[0].weight.tolist() == trainer.model[0].weight.tolist()
     with pytest.raises(TrainingError, match="inside `with"):
         plain().fit(Loader(), 2, out=Run("other"))
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_untrained_weights_are_written_again_only_if_they_change(changes):
+    def fit(steps, out):
+        gt.manual_seed(1)
+        model = classifier(nn.Linear(8, 8), nn.BatchNorm1d(8))
+        nn.add_lora(nn.quantize_nf4(model, ["1"]), ["1"], rank=2)
+        optimizer = gt.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+
+        def data(step):
+            if changes:
+                with gt.no_grad():
+                    model[-1].weight *= 0.9
+            return Loader().batch(step)
+
+        Trainer(model, loss_fn, optimizer, compiled=False).fit(data, steps, out=out, resume=True)
+        return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+    fit(1, "run")
+    os.link(next(Path("run").rglob("frozen-*")), "first")
+    fit(2, "run")
+    assert next(Path("run").rglob("frozen-*")).samefile("first") != changes
+    assert {"0.weight", "1.base_layer.codes"} < gt.load(next(Path("run").rglob("frozen-*"))).keys()
+    assert fit(3, "run") == fit(3, "whole")
+
+
+def test_the_bar_shows_the_speed_of_slow_steps(monkeypatch, capsys):
+    clock = SimpleNamespace(perf_counter=itertools.count(0, 40).__next__)
+    monkeypatch.setattr("gputensor.train.reporting.time", clock)
+    plain(compiled=False).fit(Loader(), 1)
+    assert "0.25 examples/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("names", "warned"), [(100, 1), (3, 0)])
+def test_strings_that_make_each_step_trace_again_are_named(names, warned):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        plain().fit(lambda step: Loader().batch(1) | {"file": [f"{step % names}.png"]}, 7)
+    assert sum("such as '5.png'" in str(each.message) for each in caught) == warned
 
 
 def test_parameters_listed_in_another_order_are_refused():
