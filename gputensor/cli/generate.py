@@ -98,5 +98,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def show(pieces: Iterable[str], file: TextIO | None = None) -> None:
     for piece in pieces:
-        print(piece.translate(_PICTURES), end="", flush=True, file=file)
+        print(visible(piece), end="", flush=True, file=file)
     print(file=file)
+
+
+def visible(text: str) -> str:
+    return text.translate(_PICTURES)

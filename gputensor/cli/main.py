@@ -87,5 +87,5 @@ def _fail(message: str, status: int = 1) -> int:
     ranks = known_ranks()
     who = f"gputensor: rank {ranks.rank}:" if ranks.rank else "gputensor:"
     line = " ".join([who, *message.splitlines()])  # in one write, or another rank's would split it
-    ranks.fail(message, partial(print, line, file=sys.stderr), status)
+    ranks.fail(message, partial(print, generate.visible(line), file=sys.stderr), status)
     return status

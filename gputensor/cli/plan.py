@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
 from gputensor.cli import flags, settings, train
 from gputensor.cli.generate import show
 from gputensor.core.device import default_device
+from gputensor.data.prepared import has_records
+from gputensor.data.sources import Source
 from gputensor.markup.units import estimate_text
 from gputensor.models import GPT2, ByteTokenizer, GPT2Config, blocks_of, load_tokenizer
+from gputensor.models.source import locate
 from gputensor.tensors.dry_runs import dry_run
 from gputensor.train import fitting, recipe
-from gputensor.train.run_data import prepared_for
+from gputensor.train.run_data import longest_example, prepared_for
 
 # For what a dry run does not see: CUDA's context, the kernels' code, and gaps in the memory pool.
 _HEADROOM_BYTES = 10**9
@@ -90,8 +93,19 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         is_gpt2 = chosen.model == "gpt2" and not os.path.isdir(chosen.model)
         gpt2 = partial(GPT2, GPT2Config(), chosen.dtype, "cpu") if is_gpt2 else None
         outline, chosen = recipe.outline_of(chosen, asked, gpt2)
-        packed = False
-        if inputs.files:
+        packed, counted = False, bool(inputs.files)
+        if counted and chosen.model and not locate(chosen.model).find("tokenizer.json"):
+            sources = [Source(file, chosen.text_field) for file in inputs.found()[0]]
+            packed, counted = has_records(sources), False
+            if packed:
+                context = longest_example(chosen, asked, outline.max_positions)
+                recipe.check_sizes(chosen := replace(chosen, context=context))
+            print(
+                f"gputensor: note: {chosen.model} has no tokenizer.json, which training needs, so "
+                "this is the largest step that such data could give",
+                file=sys.stderr,
+            )
+        if counted:
             tokenizer = load_tokenizer(chosen.model) if chosen.model else ByteTokenizer()
             data, chosen = prepared_for(chosen, asked, inputs, tokenizer, outline, None)
             packed = bool(len(data.training))
@@ -106,6 +120,7 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         trial = fitting.dry_step(job, chosen, trial.recomputed, whole=True)
     report, fits = trial.report, trial.needed_bytes <= room
     parameters, trained_parameters = recipe.count_parameters(outline)
+    by_epochs = chosen.epochs or (packed and chosen.fine_tunes and "steps" not in asked)
     lasting_bytes = trial.weight_bytes + trial.optimizer_bytes
     return Forecast(
         model=chosen.model,
@@ -114,7 +129,7 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         shard_optimizer=shard,
         dtype=chosen.dtype,
         quantize=chosen.quantize,
-        steps=chosen.steps if inputs.files or not chosen.epochs else None,
+        steps=chosen.steps if counted or not by_epochs else None,
         batch=chosen.batch,
         accumulate=chosen.accumulate,
         recompute=chosen.recompute,

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import stat
 import struct
 import sys
 from contextlib import ExitStack, suppress
@@ -135,7 +136,9 @@ def _warn_of_unread_input(arguments: argparse.Namespace) -> None:
         import termios
 
         [waiting] = struct.unpack("i", fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-        if waiting and not arguments.files and not os.isatty(0):
+        # A pipe's writer may be slow. But a launcher gives its ranks pipes in any case.
+        piped = stat.S_ISFIFO(os.fstat(0).st_mode) and known_ranks().size == 1
+        if (waiting or piped) and not arguments.files and not os.isatty(0):
             print(
                 "gputensor: warning: standard input is not read, and this is Python's own text; "
                 "to train on the input, name it as -, as in `gputensor train -`",
@@ -192,6 +195,12 @@ def _check_outputs(arguments: argparse.Namespace, folder: RunFolder | None) -> N
             raise UsageError(f"{flag} needs --out, the folder for checkpoints")
     if folder and arguments.no_save:
         raise UsageError("--no-save cannot go with --out")
+    base = arguments.model
+    if folder and base and os.path.isdir(base) and folder.path.resolve() == Path(base).resolve():
+        raise UsageError(
+            f"--out {folder.path} is the folder of --model, which the tuned model would replace; "
+            "choose another --out"
+        )
     if log := arguments.log:
         named = (*arguments.files, arguments.validation)
         if log.exists() and any(file and file.exists() and log.samefile(file) for file in named):

@@ -146,7 +146,7 @@ def prepare(
     size = as_count("prepare", "vocab_size", size, least=1)
     with scratch_file() if out is None else Path(out).open("x+b") as file:
         try:
-            write = _write_examples if _has_records(sources) else _write_stream
+            write = _write_examples if has_records(sources) else _write_stream
             tokens, width, examples, targets, longest = write(sources, encoder, size, file)
             notes += encoder.notes
             if targets < 1:
@@ -186,7 +186,7 @@ def preview(
     paths, notes = find_files(files, exclude)
     sources, encoder = _opened("preview", paths, tokenizer, context, text_field, 0)
     examples: Iterator[tuple[str, Example]]
-    if _has_records(sources):
+    if has_records(sources):
         examples = (example for source in sources for example in encoder.examples(source))
     else:
         examples = _windows(sources, encoder, as_count("preview", "window", window or context, 1))
@@ -200,16 +200,16 @@ def _opened(
     if not hasattr(tokenizer, "_encode_batch"):
         raise KindError(f"{op}: needs what load_tokenizer gives, not {describe(tokenizer)}")
     sources: Sources = [Source(path, field) for path in paths] or [PythonText()]
-    has_records = _has_records(sources)
-    if field and not has_records:
+    records = has_records(sources)
+    if field and not records:
         raise FormatError(f"{sources[0].name} holds no records, and so no field {field!r}")
-    if has_records and (shards := [source for source in sources if source.kind == "tokens"]):
+    if records and (shards := [source for source in sources if source.kind == "tokens"]):
         raise FormatError(f"{shards[0].name} holds token ids, which cannot be mixed with records")
-    context = as_count(op, "context", context, 2 + len(tokenizer.start_ids) if has_records else 1)
+    context = as_count(op, "context", context, 2 + len(tokenizer.start_ids) if records else 1)
     return sources, Encoder(tokenizer, context, field, batch)
 
 
-def _has_records(sources: Sources) -> bool:
+def has_records(sources: Sources) -> bool:
     return any(source.kind not in ("text", "tokens") for source in sources)
 
 

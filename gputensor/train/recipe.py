@@ -1,5 +1,6 @@
 """What `gputensor train` trains, and how: its settings, its model and its optimizer."""
 
+import math
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from gputensor.models import LanguageModel, Llama, LlamaConfig, from_scratch, lo
 from gputensor.models.adapters import is_adapter
 from gputensor.models.source import locate
 from gputensor.models.tokenizer import ByteTokenizer
+from gputensor.nn.nf4 import NF4Weight
 from gputensor.ops.generator import manual_seed
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 from gputensor.train.checkpoints import RunFolder
@@ -79,7 +81,8 @@ class Settings:
         if self.batch % self.accumulate:
             raise UsageError(
                 f"--accumulate {self.accumulate} must divide --batch {self.batch}, which is the "
-                "whole batch of a step"
+                f"whole batch of a step; for {self.accumulate} parts of {self.batch}, use --batch "
+                f"{self.accumulate * self.batch}"
             )
         if self.optimizer not in OPTIMIZERS:
             raise UsageError(f"--optimizer must be adamw or muon, not {self.optimizer!r}")
@@ -306,6 +309,5 @@ def _is_target(batch: tuple[IntTensor, ...]) -> BoolTensor:
 def count_parameters(model: nn.Module) -> tuple[int, int]:
     """All of them, with the 4-bit weights, and those that are trained."""
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    packed = (layer for layer in model.modules() if isinstance(layer, nn.NF4Linear))
-    sizes += [(layer.in_features * layer.out_features, False) for layer in packed]
+    sizes += [(math.prod(m.shape), False) for m in model.modules() if isinstance(m, NF4Weight)]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)

@@ -11,6 +11,8 @@ from gputensor.core.errors import ArgumentError
 from gputensor.core.layout import ceil_div
 from gputensor.core.ranks import known_ranks
 from gputensor.data import PackedBatches, Prepared, TokenWindows, prepare
+from gputensor.data.prepared import has_records
+from gputensor.data.records import read_records
 from gputensor.data.sources import Source, find_files
 from gputensor.models import LanguageModel, Tokenizer
 from gputensor.train.checkpoints import STATE, RunFolder
@@ -52,6 +54,12 @@ class Inputs(NamedTuple):
         for file in files:
             if str(file) != "-" and file.is_file() and (read := Source(file, field)).kind == "text":
                 next(read.blocks())
+
+    def check_records(self, field: str | None) -> None:
+        """Read each file's first record, so that wrong fields do not wait for the files before."""
+        for file in (file for some in self.found() for file in some):
+            if str(file) != "-" and file.is_file() and has_records([read := Source(file, field)]):
+                next(read_records(read, field), None)
 
 
 class RunData(NamedTuple):
@@ -105,6 +113,7 @@ def prepared_for(
     folder: RunFolder | None,
 ) -> tuple[RunData, Settings]:
     """The data, and the settings with all that was not `asked` for suited to it."""
+    inputs.check_records(chosen.text_field)
     context = longest_example(chosen, asked, outline.max_positions)
     options = {"text_field": chosen.text_field, "vocab_size": outline.config.vocab_size}
     paths = (folder.tokens, folder.validation) if folder else (None, None)

@@ -28,6 +28,7 @@ def test_python_dash_m_runs_doctor_and_gives_the_version():
         ("train --device gpu", "'gpu' is not a device"),
         ("train --width 15 --out run --log log", "--width must be even"),
         ("train --accumulate 3", "--accumulate 3 must divide --batch 16"),
+        ("train --batch 2 --accumulate 4", "for 4 parts of 2, use --batch 8"),
         ("train --width 100000000000", "from 2 to 65536"),
         ("train --layers 100000000", "from 1 to 1024"),
         ("train --model m --width 32", "--width cannot go with --model"),
@@ -92,7 +93,7 @@ def test_a_folder_with_other_files_is_left_alone(name, flags):
 
 
 def test_the_model_being_tuned_is_not_overwritten(gpt2):
-    assert "is not empty" in refusal("train", "--model", gpt2, "--out", gpt2)
+    assert "is the folder of --model" in refusal("train", "--model", gpt2, "--out", gpt2)
 
 
 def test_an_unwritable_folder_fails_before_training(text):

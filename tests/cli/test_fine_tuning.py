@@ -215,7 +215,7 @@ def test_a_shard_is_read_as_ids():
 
 
 @pytest.mark.parametrize("waiting", [b"notes", b""])
-def test_piped_text_with_no_data_is_pointed_out_and_an_idle_pipe_is_not(waiting):
+def test_a_pipe_with_no_data_is_pointed_out_even_before_it_has_text(waiting):
     (reading, writing), own = os.pipe(), os.dup(0)
     os.write(writing, waiting)
     os.dup2(reading, 0)
@@ -225,7 +225,41 @@ def test_piped_text_with_no_data_is_pointed_out_and_an_idle_pipe_is_not(waiting)
         os.dup2(own, 0)
         for descriptor in (reading, writing, own):
             os.close(descriptor)
-    assert status == 0 and ("name it as -" in err) == bool(waiting)
+    assert status == 0 and "name it as -" in err
+    assert "name it as -" not in call("train", "--preview", 1).err
+
+
+def test_a_bad_files_name_cannot_steer_the_terminal():
+    Path("data").mkdir()
+    Path("data/\x1b[2J.jsonl").write_text("{")
+    assert "data/␛[2J.jsonl" in refusal("train", "data")
+
+
+@pytest.mark.parametrize("flags", ["--lora", "--lora --resume", ""])
+def test_the_base_models_folder_is_refused_as_out(chat_model, chats, flags):
+    succeed("train", chats, "--model", chat_model, *SMALL, "--steps", 1, "--out", "base")
+    Path("link").symlink_to("base")
+    before = contents("base")
+    command = "train", chats, "--model", "base/", "--out", "link", *flags.split()
+    assert "is the folder of --model" in refusal(*command) and contents("base") == before
+
+
+def test_wrong_fields_in_a_later_file_are_found_before_any_is_tokenized(chat_model, chats):
+    wrong = written(Path("wrong.jsonl"), [{"question": "a"}])
+    with mock.patch("gputensor.train.run_data.prepare", side_effect=AssertionError):
+        for later in ([wrong], ["--validation", wrong]):
+            assert "wrong.jsonl, line 1" in refusal("train", chats, *later, "--model", chat_model)
+
+
+def test_experts_in_4_bits_count_as_parameters():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.MixtralConfig(
+        vocab_size=50, num_hidden_layers=1, num_key_value_heads=2, **sizes
+    )
+    config.save_pretrained("moe")
+    model = gt.models.from_scratch("moe", device="cpu", quantize="nf4")
+    wanted = transformers.MixtralForCausalLM(config).num_parameters()
+    assert recipe.count_parameters(model)[0] == wanted
 
 
 def test_what_is_cut_or_left_out_is_counted(chat_model):

@@ -37,6 +37,14 @@ def test_gpt2_needs_no_network_and_its_memory_adds_up(plan, monkeypatch):
     assert 1 < found["flops"] / (6 * parameters * 16 * 1024) < 1.2
 
 
+def test_data_without_a_tokenizer_gives_the_largest_step(plan, config_only, chats, text):
+    config = GPT2Config(vocab_size=512, n_positions=4096, n_embd=128, n_layer=1, n_head=2)
+    (config_only / "config.json").write_text(json.dumps(config.to_dict()))
+    for data, wanted in ((chats, (True, 8, 2048, None)), (text, (False, 8, 256, 200))):
+        found = plan(data, "--model", config_only, "--lora", "--eager")
+        assert (found["packed"], found["batch"], found["context"], found["steps"]) == wanted
+
+
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
 def test_the_compiled_step_is_one_graph_and_moves_less(plan, config_only, dtype):
     flags = "--model", config_only, "--dtype", dtype
