@@ -50,6 +50,7 @@ class Manifest:
     settings: Settings
     corpus: Summary
     validation: Summary | None
+    is_inner: bool = False  # the model's own flag, which its config does not hold
 
 
 @dataclass
@@ -140,7 +141,7 @@ def new_run(
         chosen = replace(chosen, model=os.path.abspath(chosen.model))
     recipe.note_teaching(model, data.training.summary)
     held_out = data.validation.summary if data.validation else None
-    manifest = Manifest(chosen, data.training.summary, held_out)
+    manifest = Manifest(chosen, data.training.summary, held_out, model._is_inner)
     return TextRun(0, manifest, model, recomputed, tokenizer, data, run, how)
 
 
@@ -185,7 +186,8 @@ def read_manifest(run: Run) -> Manifest:
         raise TrainingError(f"{at} was written by a script's gt.train; resume it with that script")
     try:
         held_out = Summary(**stored["validation"]) if stored.get("validation") else None
-        return Manifest(Settings(**stored["settings"]), Summary(**stored["corpus"]), held_out)
+        chosen, corpus = Settings(**stored["settings"]), Summary(**stored["corpus"])
+        return Manifest(chosen, corpus, held_out, stored.get("is_inner", False))
     except (KeyError, TypeError, ValueError, UsageError) as error:
         raise FormatError(f"{at}/run.json is damaged: {error}") from None
 
@@ -217,6 +219,7 @@ def resumed_run(
             model = recipe.quantized(from_scratch(at, chosen.dtype, how.device), chosen)
             recipe.adapted(model, chosen)
         run.restore("weights", model)
+        model._is_inner = manifest.is_inner
     else:
         if chosen.model and load_tokenizer(chosen.model).files() != tokenizer.files():
             raise TrainingError(

@@ -37,6 +37,7 @@ from tests.cli.commands import (
     succeed,
 )
 from tests.data.chats import TEMPLATES, chat, tokenizer_in, written
+from tests.models import test_built_in_families as families
 from tests.models import tiny
 
 SMALL = "--context", 48, "--batch", 4, "--eager"
@@ -401,6 +402,16 @@ def test_a_released_lora_run_that_adapted_an_untied_head_resumes():
     succeed("train", "--resume", "--out", "run", "--log", "log")
     assert losses_in("log") == pytest.approx(losses_in(fixture / "unbroken.jsonl"), abs=1e-4)
     assert "lm_head" in read_json(Path("run/adapter/adapter_config.json"))["target_modules"]
+
+
+def test_a_resumed_run_names_its_adapter_for_the_gemma_that_reads_images(chat_model, chats):
+    size = gt.models.load(chat_model).config.vocab_size
+    families.gemma_with_images(vocab_size=size).save_pretrained("base")
+    gt.models.load_tokenizer(chat_model).save("base")
+    flags = "--lora", "--lr", 0.01, *SMALL, "--steps", 3, "--out", "run"
+    stop_after(1, "train", chats, "--model", "base", *flags)
+    succeed("train", "--resume", "--out", "run")
+    assert_peft_gives_the_merged_logits("base", "run", [3, 1, 4, 1, 5])
 
 
 @pytest.mark.hub

@@ -205,13 +205,7 @@ def test_every_familys_adapter_goes_both_ways(tmp_path, name):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_adapter_of_a_gemma_that_reads_images_goes_both_ways(tmp_path):
-    text = {k: v for k, v in families.options_of("gemma3_text").items() if k not in families.NO_IDS}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    families.randomized(config).save_pretrained(tmp_path)
+    families.gemma_with_images().save_pretrained(tmp_path)
     model = trained(nn.add_lora(gt.models.load(tmp_path), rank=2))
     save_adapter(model, tmp_path / "ours", tmp_path)
     assert_close(model(gt.tensor(IDS)), logits_under_peft(tmp_path, tmp_path / "ours"))

@@ -334,3 +334,12 @@ def test_pythia_with_its_real_weights():
         assert_close(grads[ours[key.removeprefix("gpt_neox.")]], theirs.grad.numpy(), 1e-3)
     expected = reference.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
     assert gt.models.load(name, gt.f32).generate([ids], 8) == expected.tolist()
+
+
+def gemma_with_images(**text_options):
+    text = {k: v for k, v in options_of("gemma3_text").items() if k not in NO_IDS} | text_options
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
+    return randomized(
+        transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    )
