@@ -1,0 +1,36 @@
+import pytest
+
+from gputensor import nn
+
+pytest.importorskip("expecttest")  # which PyTorch's database imports
+module_survey = pytest.importorskip("benchmarks.module_survey")
+
+INFOS = {info.module_cls.__name__: info for info in module_survey.module_db}
+PASSING = """
+    AdaptiveAvgPool1d AdaptiveAvgPool2d AvgPool1d AvgPool2d Conv1d Conv2d ConvTranspose2d ELU L1Loss
+    SmoothL1Loss Linear KLDivLoss MSELoss NLLLoss HuberLoss BCELoss BCEWithLogitsLoss
+    CrossEntropyLoss GELU LayerNorm RMSNorm Embedding ReLU LeakyReLU Sigmoid SiLU Softmax LogSoftmax
+    Softplus Tanh
+"""
+
+
+@pytest.mark.parametrize("name", PASSING.split())
+def test_it_gives_pytorchs_results(name):
+    result = module_survey.survey(INFOS[name])
+    assert (result.verdict, result.faults) == ("passes", [])
+
+
+@pytest.mark.parametrize(
+    ("forward", "verdict"),
+    [
+        (lambda self, x: x.tanh() * 1.00001, "differs"),
+        (lambda self, x: x.tanh().detach() + (x - x.detach()), "differs"),
+        (lambda self, x: x.tanh() if self.training else x, "differs"),
+        (lambda self, x: x.tanh().unsqueeze(0), "differs"),
+        (lambda self, x: x.softmax(9), "raises"),
+        (lambda self, x: {}[0], "crashes"),
+    ],
+)
+def test_the_survey_notices_a_fault(monkeypatch, forward, verdict):
+    monkeypatch.setattr(nn.Tanh, "forward", forward)
+    assert module_survey.survey(INFOS["Tanh"]).verdict == verdict
