@@ -3,9 +3,9 @@
 An op runs on the CPU on all of its own samples, in the first of f64, f32, i64 and bool that
 PyTorch supports. Samples that PyTorch itself refuses are left out. The verdicts:
 
-  passes     On every sample the function (or the method, if PyTorch has no function) gives PyTorch's
-             structure, shapes, dtypes, values and gradients. Our method, in-place method and
-             aliases, where we have them, give the same or raise clearly.
+  passes     On every sample the function (or the method, if PyTorch has no function) gives
+             PyTorch's structure, shapes, dtypes, values and gradients. Our method, in-place method
+             and aliases, where we have them, give the same or raise clearly.
   missing    We lack the name.
   raises     Some sample raises one of our errors, or Python's error for an unknown argument.
   crashes    Some sample raises any other error.

@@ -1,6 +1,7 @@
 """Every released name keeps its parameters. Running this module adds the new names to the list."""
 
 import inspect
+import re
 from pathlib import Path
 
 from scripts.write_reference import public_members, public_modules, signature
@@ -27,16 +28,20 @@ def public_api(inherited=False):
 
 def still_accepts(old, new):
     """Whether only parameters with defaults were added, after the old ones of their sort."""
+    if not re.search(r"[( ]\*\w", old):  # further positional arguments may be taken
+        new = re.sub(r"(?<=[( ])\*\w+", "*", new)
     sorts = [[part.split(", ") for part in text[1:-1].partition("*")[::2]] for text in (old, new)]
     for before, now in zip(*sorts):
         before, now = list(filter(None, before)), list(filter(None, now))
-        if now[: len(before)] != before or not all("=" in each for each in now[len(before) :]):
+        kept = [was in (each, each.partition("=")[0]) for was, each in zip(before, now)]
+        if sum(kept) < len(before) or not all("=" in each for each in now[len(before) :]):
             return False
     return True
 
 
 def test_the_check_tells_a_break_from_an_addition():
     assert still_accepts("(a, b=1, *, c=2)", "(a, b=1, d=0, *, c=2, e=3)")
+    assert still_accepts("(a, *, c=2)", "(a=0, *more, c=2)")
     for new in ("(b, a=1)", "(a, b=2)", "(a)", "(a, *, b=1)", "(a, b=1, *, c)"):
         assert not still_accepts("(a, b=1)", new)
 

@@ -162,8 +162,17 @@ def _refused(what: str, fix: str = "it has no value yet; call eval() first") -> 
     return refuse
 
 
+class _Casts:
+    """Apart from `Tensor`, whose annotations need the builtins of these names."""
+
+    __slots__ = ()
+
+    float = double = half = bfloat16 = long = int = short = char = byte = bool = Lifted(call)
+    type = type_as = Lifted(call)
+
+
 @total_ordering
-class Tensor(Node):
+class Tensor(_Casts, Node):
     """A node of a symbolic graph, with the operators and pure methods of eager tensors.
 
     It is equal, hashed and ordered by identity, older nodes first; `lt(t)` and its kin compare

@@ -1,21 +1,23 @@
 """Ops as functions. Those of two tensors broadcast."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from gputensor.core.dtypes import Kind, Scalar
 from gputensor.core.layout import Shape
-from gputensor.core.tensor import published
 from gputensor.ops import matmul as matmul_op
 from gputensor.ops.checks import ShapeLike, as_shape, broadcast_shapes, check_tensor, result_of
 from gputensor.ops.indexing import joining
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.arithmetic import compute, pick
 from gputensor.ops.pointwise.expression import ScalarOp
+from gputensor.tensors.arithmetic import Arithmetic
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
+from gputensor.tensors.reducing import Reducing
+from gputensor.tensors.shaping import Shaping
+from gputensor.tensors.spelling import function_form
 
 T = TypeVar("T", bound=Tensor)
-T_co = TypeVar("T_co", covariant=True)
 N = TypeVar("N", FloatTensor, IntTensor)
 
 
@@ -87,61 +89,6 @@ def _given(op: str, x: T) -> T:
     return x
 
 
-class _OfFloats(Protocol[T_co]):
-    def __call__(self, x: FloatTensor) -> T_co: ...
-
-
-def _method_as_function(name: str) -> Any:
-    def function(x: FloatTensor) -> Any:
-        return getattr(_given(name, x), name)()
-
-    return published(function, __name__, name, f"`x.{name}()`.")
-
-
-exp: _OfFloats[FloatTensor] = _method_as_function("exp")
-log: _OfFloats[FloatTensor] = _method_as_function("log")
-sin: _OfFloats[FloatTensor] = _method_as_function("sin")
-cos: _OfFloats[FloatTensor] = _method_as_function("cos")
-tanh: _OfFloats[FloatTensor] = _method_as_function("tanh")
-sqrt: _OfFloats[FloatTensor] = _method_as_function("sqrt")
-rsqrt: _OfFloats[FloatTensor] = _method_as_function("rsqrt")
-sigmoid: _OfFloats[FloatTensor] = _method_as_function("sigmoid")
-relu: _OfFloats[FloatTensor] = _method_as_function("relu")
-erf: _OfFloats[FloatTensor] = _method_as_function("erf")
-floor: _OfFloats[FloatTensor] = _method_as_function("floor")
-ceil: _OfFloats[FloatTensor] = _method_as_function("ceil")
-log1p: _OfFloats[FloatTensor] = _method_as_function("log1p")
-expm1: _OfFloats[FloatTensor] = _method_as_function("expm1")
-isnan: _OfFloats[BoolTensor] = _method_as_function("isnan")
-isinf: _OfFloats[BoolTensor] = _method_as_function("isinf")
-isfinite: _OfFloats[BoolTensor] = _method_as_function("isfinite")
-
-
-def abs(x: N) -> N:
-    """`x.abs()`."""
-    return _given("abs", x).abs()
-
-
-def sign(x: N) -> N:
-    """`x.sign()`."""
-    return _given("sign", x).sign()
-
-
-def softmax(x: FloatTensor, dim: int) -> FloatTensor:
-    """`x.softmax(dim)`."""
-    return _given("softmax", x).softmax(dim)
-
-
-def log_softmax(x: FloatTensor, dim: int) -> FloatTensor:
-    """`x.log_softmax(dim)`."""
-    return _given("log_softmax", x).log_softmax(dim)
-
-
-def clamp(x: N, min: Any = None, max: Any = None) -> N:
-    """`x.clamp(min, max)`."""
-    return _given("clamp", x).clamp(min, max)
-
-
 def zeros_like(x: T) -> T:
     """`x.zeros_like()`."""
     return _given("zeros_like", x).zeros_like()
@@ -156,3 +103,64 @@ def empty_like(x: T) -> T:
 def ones_like(x: T) -> T:
     """`x.ones_like()`."""
     return _given("ones_like", x).ones_like()
+
+
+exp = function_form(FloatTensor.exp)
+log = function_form(FloatTensor.log)
+sin = function_form(FloatTensor.sin)
+cos = function_form(FloatTensor.cos)
+tanh = function_form(FloatTensor.tanh)
+sqrt = function_form(FloatTensor.sqrt)
+rsqrt = function_form(FloatTensor.rsqrt)
+sigmoid = function_form(FloatTensor.sigmoid)
+relu = function_form(FloatTensor.relu)
+erf = function_form(FloatTensor.erf)
+floor = function_form(FloatTensor.floor)
+ceil = function_form(FloatTensor.ceil)
+round = function_form(FloatTensor.round)
+log1p = function_form(FloatTensor.log1p)
+expm1 = function_form(FloatTensor.expm1)
+isnan = function_form(FloatTensor.isnan)
+isinf = function_form(FloatTensor.isinf)
+isfinite = function_form(FloatTensor.isfinite)
+softmax = function_form(FloatTensor.softmax)
+log_softmax = function_form(FloatTensor.log_softmax)
+mean = function_form(FloatTensor.mean)
+logsumexp = function_form(FloatTensor.logsumexp)
+
+abs = function_form(Arithmetic.abs)
+sign = function_form(Arithmetic.sign)
+neg = function_form(Arithmetic.neg)
+clamp = function_form(Arithmetic.clamp)
+
+sum = function_form(Reducing.sum)
+prod = function_form(Reducing.prod)
+cumsum = function_form(Reducing.cumsum)
+argmax = function_form(Reducing.argmax)
+argmin = function_form(Reducing.argmin)
+sort = function_form(Reducing.sort)
+argsort = function_form(Reducing.argsort)
+topk = function_form(Reducing.topk)
+
+all = function_form(BoolTensor.all)
+any = function_form(BoolTensor.any)
+
+reshape = function_form(Shaping.reshape)
+transpose = function_form(Shaping.transpose)
+permute = function_form(Shaping.permute)
+narrow = function_form(Shaping.narrow)
+unsqueeze = function_form(Shaping.unsqueeze)
+flatten = function_form(Shaping.flatten)
+unbind = function_form(Shaping.unbind)
+chunk = function_form(Shaping.chunk)
+flip = function_form(Shaping.flip)
+repeat_interleave = function_form(Shaping.repeat_interleave)
+
+gather = function_form(Tensor.gather)
+index_select = function_form(Tensor.index_select)
+index_add = function_form(Tensor.index_add)
+scatter_add = function_form(Tensor.scatter_add)
+masked_fill = function_form(Tensor.masked_fill)
+clone = function_form(Tensor.clone)
+detach = function_form(Tensor.detach)
+numel = function_form(Tensor.numel)

@@ -16,16 +16,7 @@ _HABITS = {
     "grad_fn": "use `op`",
     "retain_grad": "to get the gradient by an inner value, use gt.grad on a function of it",
     "data": "use detach(), or write inside `with gt.no_grad():`",
-    "float": "use cast_float()",
-    "double": "use cast(gt.f64)",
-    "half": "use cast(gt.f16)",
-    "bfloat16": "use cast(gt.bf16)",
-    "long": "use cast_int()",
-    "int": "use cast(gt.i32)",
-    "bool": "use cast_bool()",
     "astype": "use cast(dtype)",
-    "type": "use cast(dtype), or read `dtype`",
-    "type_as": "use cast(other.dtype)",
     "t": "use `T`",
     "repeat": "use repeat_dim(dim, times) to tile, or repeat_interleave(times, dim)",
     "expand_as": "use broadcast_as(other.shape)",
@@ -60,10 +51,6 @@ _FUNCTION_HABITS = {
     "set_rng_state": "use gt.default_generator.load_state_dict(state)",
     "inference_mode": "use gt.no_grad()",
     "enable_grad": "use gt.set_grad_enabled(True)",
-    "long": "use gt.i64",
-    "float": "use gt.f32",
-    "double": "use gt.f64",
-    "half": "use gt.f16",
 }
 _MASK_FIXES = {"sum": "count with true_count(), or use cast_int().sum()"}
 _OPERATORS = {

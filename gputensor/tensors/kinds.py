@@ -9,6 +9,7 @@ from gputensor.core.errors import KindError
 from gputensor.core.tensor import KIND_CLASSES
 from gputensor.tensors import hints
 from gputensor.tensors.arithmetic import Arithmetic, IntMath
+from gputensor.tensors.casting import Casting
 from gputensor.tensors.converting import Converting, Narrowing
 from gputensor.tensors.float_math import Differentiable, FloatMath
 from gputensor.tensors.indexing import Selecting
@@ -43,6 +44,7 @@ class Tensor(
     Equality["BoolTensor"],
     Converting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Narrowing["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
+    Casting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     hints.Hinted,
 ):
     """What every kind of tensor has. Make tensors with `gt.tensor`, `gt.zeros` and the like.

@@ -59,9 +59,15 @@ def public_names():
     return methods | functions
 
 
+def is_function_form(name):
+    """It only calls a method, which has the row."""
+    return name.startswith("gt.") and hasattr(getattr(gt, name[3:]), "form_of")
+
+
 def test_every_public_op_is_in_the_table():
     listed = {name for names in NOT_OPS.values() for name in names.split()}
     missing = public_names() - {op.name for op in OPS} - listed
+    missing = {name for name in missing if not is_function_form(name)}
     assert not {name for name in missing if not FAMILIES_OF_NOT_OPS.fullmatch(name)}
 
 

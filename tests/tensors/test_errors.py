@@ -62,7 +62,8 @@ MISUSE = [
     ("x == 1j", gt.KindError, ["eq", "complex"]),
     ("gt.from_bytes(np.ones((2, 2), 'f4').T, 4)", gt.KindError, ["contiguous"]),
     ("gt.rand(0, 1e5, (2,), dtype=gt.f16)", gt.ArgumentError, ["rand", "f16", "finite"]),
-    ("gt.sum(x)", AttributeError, ["x.sum"]),
+    ("gt.cast(x)", AttributeError, ["x.cast"]),
+    ("gt.sum(x, dim=0, axis=0)", gt.KindError, ["sum", "dim, axis"]),
     ("gt.from_numpy", AttributeError, ["gt.tensor"]),
     ("x.narrow(1, 2, 2)", gt.IndexRangeError, ["narrow", "(2, 3)"]),
     ("x.slice(0, 0, 3)", gt.IndexRangeError, ["slice", "(2, 3)"]),
@@ -91,7 +92,7 @@ MISUSE = [
     ("if mask: pass", gt.ShapeError, ["all() or any()"]),
     ("x.grad", AttributeError, ["grads = loss.backward()", "grads[w]"]),
     ("x.grad = None", AttributeError, ["grads = loss.backward()"]),
-    ("x.float()", AttributeError, ["cast_float"]),
+    ("x.astype(gt.f64)", AttributeError, ["cast(dtype)"]),
 ]
 
 

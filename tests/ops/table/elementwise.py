@@ -273,6 +273,12 @@ def converted(target):
     return (lambda x: x != 0) if target is gt.bool else (lambda x: x.astype(np.float64))
 
 
+SHORT_CASTS = {
+    gt.f32: "float", gt.f64: "double", gt.f16: "half", gt.bf16: "bfloat16", gt.i64: "long",
+    gt.i32: "int", gt.i16: "short", gt.i8: "char", gt.u8: "byte", gt.bool: "bool",
+}  # fmt: skip
+
+
 def casts():
     for target in ALL:
         sources = tuple(dtype for dtype in ALL if dtype is not target)
@@ -285,6 +291,10 @@ def casts():
         if target in (gt.f16, gt.u8):
             yield plain.form(f"cast_{target.kind}", calling(f"cast_{target.kind}", target))
             yield plain.form("to", calling("to", target))
+            yield plain.form("type", calling("type", target))
+            yield plain.form("type_as", lambda x, to=target: x.type_as(x.zeros_like().cast(to)))
+        if target in SHORT_CASTS:
+            yield plain.form(SHORT_CASTS[target], note="")
     yield op("cast", lambda x: x, call=lambda x: x.cast(x.dtype), views=True, note="own dtype")
     yield op("cast_bool", lambda x: x, (X,), BOOLS, views=True, note="own dtype")
 
