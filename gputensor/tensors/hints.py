@@ -68,6 +68,8 @@ _OPERATORS = {
     "or": "|",
     "xor": "^",
     "invert": "~",
+    "lshift": "<<",
+    "rshift": ">>",
     "lt": "<",
     "le": "<=",
     "gt": ">",

@@ -11,6 +11,7 @@ from gputensor.tensors import hints
 from gputensor.tensors.arithmetic import Arithmetic, IntMath
 from gputensor.tensors.casting import Casting
 from gputensor.tensors.converting import Converting, Narrowing
+from gputensor.tensors.elementary import Bitwise, Elementary, IntBits, Logical, NumberMath
 from gputensor.tensors.float_math import Differentiable, FloatMath
 from gputensor.tensors.indexing import Selecting
 from gputensor.tensors.logic import Equality, Logic, Ordering
@@ -42,6 +43,7 @@ class Tensor(
     Shaping,
     Selecting["Tensor", "IntTensor", "BoolTensor"],
     Equality["BoolTensor"],
+    Logical["BoolTensor"],
     Converting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Narrowing["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Casting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
@@ -65,6 +67,8 @@ class Tensor(
 class FloatTensor(
     Differentiable[GradStore],
     FloatMath["BoolTensor"],
+    Elementary["BoolTensor"],
+    NumberMath,
     FloatReducing["IntTensor"],
     Arithmetic[float],
     Ordering[float, "BoolTensor"],
@@ -77,6 +81,8 @@ class FloatTensor(
 
 class IntTensor(
     IntMath[FloatTensor],
+    IntBits,
+    NumberMath,
     Reducing["IntTensor"],
     Arithmetic[int],
     Ordering[int, "BoolTensor"],
@@ -87,7 +93,7 @@ class IntTensor(
     __slots__ = ()
 
 
-class BoolTensor(Logic[FloatTensor, IntTensor, "BoolTensor"], Tensor):
+class BoolTensor(Logic[FloatTensor, IntTensor, "BoolTensor"], Bitwise, Tensor):
     """A tensor of True and False: a mask."""
 
     __slots__ = ()

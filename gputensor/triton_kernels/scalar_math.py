@@ -84,3 +84,18 @@ def saturate(x: tl.tensor, INT: tl.constexpr, LEAST: tl.constexpr, MOST: tl.cons
     converted = tl.where(too_high | too_low | (x != x), 0.0, x).to(INT)
     converted = tl.where(too_high, tl.full((), MOST, INT), converted)
     return tl.where(too_low, tl.full((), LEAST, INT), converted)
+
+
+@triton.jit
+def shift_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A count that is negative or too large shifts every bit out. Triton leaves that undefined."""
+    fits = (count >= 0) & (count < x.dtype.primitive_bitwidth)
+    return tl.where(fits, x << tl.where(fits, count, 0), 0).to(x.dtype)
+
+
+@triton.jit
+def shift_right(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """As `shift_left`, and a negative x keeps its sign."""
+    fits = (count >= 0) & (count < x.dtype.primitive_bitwidth)
+    shifted = x >> tl.where(fits, count, x.dtype.primitive_bitwidth - 1)
+    return tl.where(fits, shifted, shifted >> 1).to(x.dtype)

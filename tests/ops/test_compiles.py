@@ -12,7 +12,8 @@ from gputensor.core.dispatch import observing
 from gputensor.core.primitives import Pointwise
 from gputensor.core.program import Apply
 from gputensor.ops.indexing.writes import store
-from gputensor.ops.pointwise import expression, functions
+from gputensor.ops.pointwise import expression, functions, special
+from gputensor.ops.pointwise.elementwise import apply
 from tests.compile_check import check_compiles, collecting_launches
 from tests.ops.cases import (
     AROUND_A_BLOCK,
@@ -24,7 +25,7 @@ from tests.ops.cases import (
     repeats_elements,
 )
 from tests.ops.derivatives import can_run, differentiable, traced
-from tests.ops.table import OPS, by_name
+from tests.ops.table import OPS, by_name, elementary
 from tests.ops.table.op import ALL, FLOATS
 
 NAMED = by_name(OPS)
@@ -100,15 +101,17 @@ def entries():
                 found[dtype][step.function] = len(step.operands)
 
     with gt.Device("cpu"), observing(observe):
-        for rows in WITH_OWN_KERNELS.values():
+        for rows in (*WITH_OWN_KERNELS.values(), elementary.OPS):
             for op in rows:
                 for case in all_cases(op, SMALL[:1]):
                     run(case, backward=False)
+        for dtype in FLOATS:
+            apply(special.ndtri, gt.ones(2, dtype=dtype))  # which is not a method
     return found
 
 
 def test_the_table_reaches_every_elementwise_function(entries):
-    defined = [*vars(expression).values(), *vars(functions).values()]
+    defined = [*vars(expression).values(), *vars(functions).values(), *vars(special).values()]
     reached = {entry for by_dtype in entries.values() for entry in by_dtype}
     assert not {entry for entry in defined if isinstance(entry, expression.ScalarOp)} - reached
 

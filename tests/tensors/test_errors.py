@@ -17,7 +17,7 @@ MISUSE = [
     ("-mask", gt.KindError, ["Bool"]),
     ("mask == 0", gt.KindError, ["~mask"]),
     ("mask.sum()", gt.KindError, ["sum", "true_count"]),
-    ("ints & ints", gt.KindError, ["&", "Bool"]),
+    ("x & x", gt.KindError, ["&", "Int", "Bool"]),
     ("ints * 0.5", gt.KindError, ["mul", "cast_float"]),
     ("ints < 0.5", gt.KindError, ["lt", "cast_float"]),
     ("ints /= 2", gt.KindError, ["//="]),

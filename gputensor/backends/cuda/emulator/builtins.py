@@ -1,6 +1,5 @@
 """The emulator's own reductions, scans, compiler hints and libdevice functions."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import triton.language as tl
 from gputensor.backends.cuda.emulator import arithmetic
 from gputensor.backends.cuda.emulator.builder import SEMANTIC
 from gputensor.backends.cuda.emulator.values import Array, Violation, plain, tensor_of
+from gputensor.core import host_math
 
 # Reductions and scans. The combine function runs on whole blocks, once per level of a tree.
 
@@ -146,7 +146,10 @@ _ROUNDED: dict[str, Callable[..., Array]] = {
     "fast_dividef": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "exp10": lambda x: 10.0**x,
-    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
+    "erfc": host_math.erfc,
+    "erfinv": host_math.erfinv,
+    "lgamma": host_math.lgamma,
+    "normcdfinv": host_math.ndtri,
 }
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: arithmetic.in_f64(function) for name, function in _ROUNDED.items()},
