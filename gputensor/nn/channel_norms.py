@@ -1,4 +1,4 @@
-"""Batch and group norm, with PyTorch's arguments, buffers and initial values."""
+"""Norms by channel, with PyTorch's arguments, buffers and initial values."""
 
 from typing import ClassVar
 
@@ -8,7 +8,9 @@ from gputensor.core.errors import ShapeError
 from gputensor.core.layout import MAX_RANK
 from gputensor.nn import functional as F
 from gputensor.nn.functional.channel_norms import as_groups, counted_batch_norm
+from gputensor.nn.functional.windows import check_planes
 from gputensor.nn.layers import _Normalization
+from gputensor.nn.stateless import Stateless
 from gputensor.ops.checks import as_size, check_tensor, dtype_of_kind
 from gputensor.tensors import FloatTensor, IntTensor
 from gputensor.tensors.creation import zeros
@@ -28,12 +30,10 @@ class _ChannelNorm(_Normalization):
             )
 
 
-class _BatchNorm(_ChannelNorm):
+class _RunningNorm(_ChannelNorm):
     running_mean: FloatTensor | None
     running_var: FloatTensor | None
     num_batches_tracked: IntTensor | None
-
-    _ranks: ClassVar[range]
 
     def __init__(
         self,
@@ -44,12 +44,14 @@ class _BatchNorm(_ChannelNorm):
         track_running_stats: bool = True,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         op = type(self).__name__
         self.num_features = channels = as_size(op, "num_features", num_features)
         self.eps, self.momentum, self.affine = eps, momentum, affine
         self.track_running_stats = track_running_stats
-        self._add_parameters((channels,), device, dtype, weight=affine, bias=affine)
+        self._add_parameters((channels,), device, dtype, weight=affine, bias=affine and bias)
         floats = dtype_of_kind(op, f32 if dtype is None else dtype, Kind.FLOAT)
         for name, shape, held in (
             ("running_mean", (channels,), floats),
@@ -72,6 +74,14 @@ class _BatchNorm(_ChannelNorm):
         self.reset_running_stats()
         super().reset_parameters()
 
+    def extra_repr(self) -> str:
+        options = f"eps={self.eps}, momentum={self.momentum}, affine={self.affine}"
+        return f"{self.num_features}, {options}, track_running_stats={self.track_running_stats}"
+
+
+class _BatchNorm(_RunningNorm):
+    _ranks: ClassVar[range]
+
     def forward(self, input: FloatTensor) -> FloatTensor:
         self._check_input(input, self.num_features, self._ranks)
         tracks = self.training and self.track_running_stats
@@ -86,10 +96,6 @@ class _BatchNorm(_ChannelNorm):
             self.eps,
             self.num_batches_tracked if tracks else None,
         )
-
-    def extra_repr(self) -> str:
-        options = f"eps={self.eps}, momentum={self.momentum}, affine={self.affine}"
-        return f"{self.num_features}, {options}, track_running_stats={self.track_running_stats}"
 
 
 class BatchNorm1d(_BatchNorm):
@@ -109,6 +115,71 @@ class BatchNorm2d(_BatchNorm):
     _ranks = range(4, 5)
 
 
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` for (batch, channels, depth, height, width)."""
+
+    _ranks = range(5, 6)
+
+
+class _InstanceNorm(_RunningNorm):
+    _dims: ClassVar[int]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        options = eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(num_features, *options, bias=bias)
+
+    def forward(self, input: FloatTensor) -> FloatTensor:
+        check_planes(type(self).__name__, self._dims, input)
+        if input.rank == self._dims + 1:
+            return self._normalized(input.unsqueeze(0)).squeeze(0)
+        return self._normalized(input)
+
+    def _normalized(self, x: FloatTensor) -> FloatTensor:
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        own = self.training or not self.track_running_stats
+        return F.instance_norm(x, *vectors, own, self.momentum or 0.0, self.eps)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """`F.instance_norm` of ([batch,] channels, ...), with 1 spatial dim."""
+
+    _dims = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`F.instance_norm` of ([batch,] channels, ...), with 2 spatial dims."""
+
+    _dims = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """`F.instance_norm` of ([batch,] channels, ...), with 3 spatial dims."""
+
+    _dims = 3
+
+
+class LocalResponseNorm(Stateless):
+    """`F.local_response_norm`."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        self.size, self.alpha, self.beta = size, alpha, beta
+        self.k = k
+
+    def forward(self, input: FloatTensor) -> FloatTensor:
+        return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+
 class GroupNorm(_ChannelNorm):
     """`F.group_norm`."""
 
@@ -120,11 +191,15 @@ class GroupNorm(_ChannelNorm):
         affine: bool = True,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_channels = as_size("GroupNorm", "num_channels", num_channels)
         self.num_groups = as_groups("GroupNorm", num_groups, self.num_channels)
         self.eps, self.affine = eps, affine
-        self._add_parameters((self.num_channels,), device, dtype, weight=affine, bias=affine)
+        self._add_parameters(
+            (self.num_channels,), device, dtype, weight=affine, bias=affine and bias
+        )
         self.reset_parameters()
 
     def forward(self, input: FloatTensor) -> FloatTensor:

@@ -1,13 +1,14 @@
 """Convolution layers, with PyTorch's arguments, weight layouts and initial values."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import ArgumentError
+from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.nn import functional as F
 from gputensor.nn.functional.channel_norms import as_groups
-from gputensor.nn.functional.pooling import Sizes, as_sizes
+from gputensor.nn.functional.windows import Sizes, as_sizes
 from gputensor.nn.layers import _Affine
 from gputensor.nn.parameter import unwritten
 from gputensor.ops.checks import as_size, check_choice
@@ -35,7 +36,8 @@ class _Convolution(_Affine):
         dtype: DTypeLike | None = None,
     ) -> None:
         op, dims = type(self).__name__, self._dims
-        check_choice(op, "padding_mode", padding_mode, ("zeros",))
+        modes = ("zeros",) if self._transposed else ("zeros", "reflect", "replicate", "circular")
+        check_choice(op, "padding_mode", padding_mode, modes)
         self.in_channels = as_size(op, "in_channels", in_channels)
         self.out_channels = as_size(op, "out_channels", out_channels)
         self.kernel_size = as_sizes(op, "kernel_size", kernel_size, dims)
@@ -64,7 +66,21 @@ class _Convolution(_Affine):
             if set(value := getattr(self, name, [plain])) != {plain}:
                 shown.append(f"{name}={value}")
         shown += [f"groups={self.groups}"] * (self.groups > 1)
-        return ", ".join(shown + ["bias=False"] * (self.bias is None))
+        shown += ["bias=False"] * (self.bias is None)
+        shown += [f"padding_mode={self.padding_mode}"] * (self.padding_mode != "zeros")
+        return ", ".join(shown)
+
+    def _arguments(self, x: FloatTensor) -> tuple[Any, ...]:
+        """Those of the function. The kernels pad with zeros, so any other padding is done here."""
+        padding = self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            if padding == "same":
+                totals = [(k - 1) * step for k, step in zip(self.kernel_size, self.dilation)]
+            else:
+                totals = [2 * width for width in padding]
+            widths = [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
+            x, padding = F.pad(x, widths, self.padding_mode), 0
+        return x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
 
 
 class Conv1d(_Convolution):
@@ -73,21 +89,26 @@ class Conv1d(_Convolution):
     _dims = 1
 
     def forward(self, input: FloatTensor) -> FloatTensor:
-        options = self.stride, self.padding, self.dilation, self.groups
-        return F.conv1d(input, self.weight, self.bias, *options)
+        return F.conv1d(*self._arguments(input))
 
 
 class Conv2d(_Convolution):
     """`F.conv2d`, with `weight` of shape (out_channels, in_channels / groups, *kernel_size)."""
 
     def forward(self, input: FloatTensor) -> FloatTensor:
-        options = self.stride, self.padding, self.dilation, self.groups
-        return F.conv2d(input, self.weight, self.bias, *options)
+        return F.conv2d(*self._arguments(input))
 
 
-class ConvTranspose2d(_Convolution):
-    """`F.conv_transpose2d`, with `weight` (in_channels, out_channels / groups, *kernel_size)."""
+class Conv3d(_Convolution):
+    """`F.conv3d`, with `weight` of shape (out_channels, in_channels / groups, *kernel_size)."""
 
+    _dims = 3
+
+    def forward(self, input: FloatTensor) -> FloatTensor:
+        return F.conv3d(*self._arguments(input))
+
+
+class _TransposedConvolution(_Convolution):
     _transposed = True
 
     def __init__(
@@ -105,10 +126,55 @@ class ConvTranspose2d(_Convolution):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.output_padding = as_sizes("ConvTranspose2d", "output_padding", output_padding, 2, 0)
+        op = type(self).__name__
+        self.output_padding = as_sizes(op, "output_padding", output_padding, self._dims, 0)
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
         super().__init__(*sizes, groups, bias, padding_mode, device, dtype)
 
-    def forward(self, input: FloatTensor) -> FloatTensor:
-        options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return F.conv_transpose2d(input, self.weight, self.bias, *options)
+    def _arguments(self, x: FloatTensor, size: Sequence[int] | None = None) -> tuple[Any, ...]:
+        """Those of the function. An output `size` takes the place of `output_padding`."""
+        op, dims, extras = type(self).__name__, self._dims, self.output_padding
+        if size is not None:
+            wanted = as_sizes(
+                op, "output_size", size[-dims:] if len(size) == x.rank else size, dims
+            )
+            settings = self.kernel_size, self.stride, self.padding, self.dilation
+            least = [
+                (count - 1) * stride - 2 * padding + dilation * (taps - 1) + 1
+                for count, taps, stride, padding, dilation in zip(x.shape[-dims:], *settings)
+            ]
+            extras = tuple(new - old for new, old in zip(wanted, least))
+            if not all(0 <= extra < stride for extra, stride in zip(extras, self.stride)):
+                raise ShapeError(
+                    f"{op}: output_size {wanted} must be {tuple(least)}, or more by less than "
+                    f"the stride {self.stride}"
+                )
+        options = self.stride, self.padding, extras, self.groups, self.dilation
+        return x, self.weight, self.bias, *options
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    """`F.conv_transpose1d`, with `weight` (in_channels, out_channels / groups, *kernel_size)."""
+
+    _dims = 1
+
+    def forward(self, input: FloatTensor, output_size: Sequence[int] | None = None) -> FloatTensor:
+        return F.conv_transpose1d(*self._arguments(input, output_size))
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """`F.conv_transpose2d`, with `weight` (in_channels, out_channels / groups, *kernel_size)."""
+
+    _dims = 2
+
+    def forward(self, input: FloatTensor, output_size: Sequence[int] | None = None) -> FloatTensor:
+        return F.conv_transpose2d(*self._arguments(input, output_size))
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    """`F.conv_transpose3d`, with `weight` (in_channels, out_channels / groups, *kernel_size)."""
+
+    _dims = 3
+
+    def forward(self, input: FloatTensor, output_size: Sequence[int] | None = None) -> FloatTensor:
+        return F.conv_transpose3d(*self._arguments(input, output_size))

@@ -1,5 +1,6 @@
-"""The losses of `nn.functional`, as modules. Their weights are buffers."""
+"""The losses and distances of `nn.functional`, as modules. Their weights are buffers."""
 
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from gputensor.nn import functional as F
@@ -137,3 +138,218 @@ class KLDivLoss(Module):
 
     def forward(self, input: FloatTensor, target: FloatTensor) -> FloatTensor:
         return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class PoissonNLLLoss(Module):
+    """`F.poisson_nll_loss`."""
+
+    def __init__(
+        self,
+        log_input: bool = True,
+        full: bool = False,
+        *,
+        eps: float = 1e-8,
+        reduction: Reduction = "mean",
+    ) -> None:
+        self.log_input, self.full, self.eps = log_input, full, eps
+        self.reduction = reduction
+
+    def forward(self, log_input: FloatTensor, target: FloatTensor) -> FloatTensor:
+        return F.poisson_nll_loss(
+            log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction
+        )
+
+
+class GaussianNLLLoss(Module):
+    """`F.gaussian_nll_loss`."""
+
+    def __init__(
+        self, *, full: bool = False, eps: float = 1e-6, reduction: Reduction = "mean"
+    ) -> None:
+        self.full, self.eps, self.reduction = full, eps, reduction
+
+    def forward(
+        self, input: FloatTensor, target: FloatTensor, var: FloatTensor | float
+    ) -> FloatTensor:
+        return F.gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
+
+
+class CTCLoss(Module):
+    """`F.ctc_loss`."""
+
+    def __init__(
+        self, blank: int = 0, reduction: Reduction = "mean", zero_infinity: bool = False
+    ) -> None:
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def forward(
+        self,
+        log_probs: FloatTensor,
+        targets: IntTensor,
+        input_lengths: IntTensor | Sequence[int],
+        target_lengths: IntTensor | Sequence[int],
+    ) -> FloatTensor:
+        return F.ctc_loss(
+            log_probs,
+            targets,
+            input_lengths,
+            target_lengths,
+            self.blank,
+            self.reduction,
+            self.zero_infinity,
+        )
+
+
+class MarginRankingLoss(Module):
+    """`F.margin_ranking_loss`."""
+
+    def __init__(self, margin: float = 0.0, *, reduction: Reduction = "mean") -> None:
+        self.margin, self.reduction = margin, reduction
+
+    def forward(
+        self, input1: FloatTensor, input2: FloatTensor, target: FloatTensor | IntTensor
+    ) -> FloatTensor:
+        return F.margin_ranking_loss(input1, input2, target, self.margin, reduction=self.reduction)
+
+
+class CosineEmbeddingLoss(Module):
+    """`F.cosine_embedding_loss`."""
+
+    def __init__(self, margin: float = 0.0, *, reduction: Reduction = "mean") -> None:
+        self.margin, self.reduction = margin, reduction
+
+    def forward(
+        self, input1: FloatTensor, input2: FloatTensor, target: FloatTensor | IntTensor
+    ) -> FloatTensor:
+        return F.cosine_embedding_loss(
+            input1, input2, target, self.margin, reduction=self.reduction
+        )
+
+
+class HingeEmbeddingLoss(Module):
+    """`F.hinge_embedding_loss`."""
+
+    def __init__(self, margin: float = 1.0, *, reduction: Reduction = "mean") -> None:
+        self.margin, self.reduction = margin, reduction
+
+    def forward(self, input: FloatTensor, target: FloatTensor | IntTensor) -> FloatTensor:
+        return F.hinge_embedding_loss(input, target, self.margin, reduction=self.reduction)
+
+
+class SoftMarginLoss(_Loss):
+    """`F.soft_margin_loss`."""
+
+    def forward(self, input: FloatTensor, target: FloatTensor | IntTensor) -> FloatTensor:
+        return F.soft_margin_loss(input, target, reduction=self.reduction)
+
+
+class MultiLabelMarginLoss(_Loss):
+    """`F.multilabel_margin_loss`."""
+
+    def forward(self, input: FloatTensor, target: IntTensor) -> FloatTensor:
+        return F.multilabel_margin_loss(input, target, reduction=self.reduction)
+
+
+class MultiLabelSoftMarginLoss(_WeightedLoss):
+    """`F.multilabel_soft_margin_loss`."""
+
+    def forward(self, input: FloatTensor, target: FloatTensor | IntTensor) -> FloatTensor:
+        return F.multilabel_soft_margin_loss(input, target, self.weight, reduction=self.reduction)
+
+
+class MultiMarginLoss(_WeightedLoss):
+    """`F.multi_margin_loss`."""
+
+    def __init__(
+        self,
+        p: int = 1,
+        margin: float = 1.0,
+        weight: FloatTensor | None = None,
+        *,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.p, self.margin = p, margin
+
+    def forward(self, input: FloatTensor, target: IntTensor) -> FloatTensor:
+        return F.multi_margin_loss(
+            input, target, self.p, self.margin, self.weight, reduction=self.reduction
+        )
+
+
+class TripletMarginLoss(Module):
+    """`F.triplet_margin_loss`."""
+
+    def __init__(
+        self,
+        margin: float = 1.0,
+        p: float = 2.0,
+        eps: float = 1e-6,
+        swap: bool = False,
+        *,
+        reduction: Reduction = "mean",
+    ) -> None:
+        self.margin, self.p, self.eps = margin, p, eps
+        self.swap, self.reduction = swap, reduction
+
+    def forward(
+        self, anchor: FloatTensor, positive: FloatTensor, negative: FloatTensor
+    ) -> FloatTensor:
+        return F.triplet_margin_loss(
+            anchor,
+            positive,
+            negative,
+            self.margin,
+            self.p,
+            self.eps,
+            self.swap,
+            reduction=self.reduction,
+        )
+
+
+class TripletMarginWithDistanceLoss(Module):
+    """`F.triplet_margin_with_distance_loss`."""
+
+    def __init__(
+        self,
+        *,
+        distance_function: Callable[[FloatTensor, FloatTensor], FloatTensor] | None = None,
+        margin: float = 1.0,
+        swap: bool = False,
+        reduction: Reduction = "mean",
+    ) -> None:
+        self.distance_function, self.margin, self.swap = distance_function, margin, swap
+        self.reduction = reduction
+
+    def forward(
+        self, anchor: FloatTensor, positive: FloatTensor, negative: FloatTensor
+    ) -> FloatTensor:
+        return F.triplet_margin_with_distance_loss(
+            anchor,
+            positive,
+            negative,
+            distance_function=self.distance_function,
+            margin=self.margin,
+            swap=self.swap,
+            reduction=self.reduction,
+        )
+
+
+class CosineSimilarity(Module):
+    """`F.cosine_similarity`."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        self.dim, self.eps = dim, eps
+
+    def forward(self, x1: FloatTensor, x2: FloatTensor) -> FloatTensor:
+        return F.cosine_similarity(x1, x2, self.dim, self.eps)
+
+
+class PairwiseDistance(Module):
+    """`F.pairwise_distance`."""
+
+    def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
+        self.p, self.eps, self.keepdim = p, eps, keepdim
+
+    def forward(self, x1: FloatTensor, x2: FloatTensor) -> FloatTensor:
+        return F.pairwise_distance(x1, x2, self.p, self.eps, self.keepdim)

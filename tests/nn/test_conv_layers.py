@@ -39,7 +39,7 @@ def test_initial_values_have_pytorchs_range(name):
         (lambda: nn.Conv2d(4, 6, 0), "Conv2d: kernel_size"),
         (lambda: nn.Conv1d(4, 6, (3, 3)), "kernel_size must be one number"),
         (lambda: nn.Conv2d(4, 6, 3, 2, "same"), "needs stride 1"),
-        (lambda: nn.Conv2d(4, 6, 3, padding_mode="reflect"), "padding_mode"),
+        (lambda: nn.Conv2d(4, 6, 3, padding_mode="mirror"), "padding_mode"),
         (lambda: nn.ConvTranspose2d(4, 6, 3, padding="same"), "padding"),
     ],
 )

@@ -120,7 +120,7 @@ def test_modules_print_as_pytorchs_do(name, args):
         (lambda x: F.adaptive_avg_pool2d(x, 0), gt.ShapeError, "output_size"),
         (lambda x: F.interpolate(x), gt.ArgumentError, "either size or scale_factor"),
         (lambda x: F.interpolate(x, scale_factor=0.1), gt.ShapeError, "gives no sizes"),
-        (lambda x: nn.Upsample(8, mode="bilinear"), gt.Error, "nearest"),
+        (lambda x: nn.Upsample(8, mode="smooth"), gt.Error, "nearest"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

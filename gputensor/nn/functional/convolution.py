@@ -39,6 +39,34 @@ def conv2d(
     return convolution("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: FloatTensor,
+    weight: FloatTensor,
+    bias: FloatTensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> FloatTensor:
+    """`conv2d` of ([batch,] in, depth, height, width). It copies the input once a tap in depth."""
+    return convolution("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: FloatTensor,
+    weight: FloatTensor,
+    bias: FloatTensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+) -> FloatTensor:
+    """`conv_transpose2d` of ([batch,] in, length)."""
+    options = stride, padding, output_padding, dilation, groups
+    return transposed_convolution("conv_transpose1d", 1, input, weight, bias, *options)
+
+
 def conv_transpose2d(
     input: FloatTensor,
     weight: FloatTensor,
@@ -54,6 +82,20 @@ def conv_transpose2d(
     Each size of the result is
     (size - 1) * stride - 2 * padding + dilation * (k - 1) + output_padding + 1.
     """
-    return transposed_convolution(
-        input, weight, bias, stride, padding, output_padding, dilation, groups
-    )
+    options = stride, padding, output_padding, dilation, groups
+    return transposed_convolution("conv_transpose2d", 2, input, weight, bias, *options)
+
+
+def conv_transpose3d(
+    input: FloatTensor,
+    weight: FloatTensor,
+    bias: FloatTensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+) -> FloatTensor:
+    """`conv_transpose2d` of ([batch,] in, depth, height, width)."""
+    options = stride, padding, output_padding, dilation, groups
+    return transposed_convolution("conv_transpose3d", 3, input, weight, bias, *options)

@@ -8,7 +8,7 @@ from gputensor.core.layout import check_limits
 from gputensor.ops import checks
 from gputensor.ops.indexing.joining import positions
 from gputensor.ops.nn.linear import linear as biased_linear
-from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, checked, eq, pick
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -29,6 +29,27 @@ def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = N
     if bias.shape != weight.shape[:1]:
         raise ShapeError(f"linear: the bias must have shape {weight.shape[:1]}, not {bias.shape}")
     return biased_linear(input, weight, bias)
+
+
+def bilinear(
+    input1: FloatTensor, input2: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = None
+) -> FloatTensor:
+    """input1 @ weight[k] @ input2 + bias[k], for (..., in1), (..., in2) and (out, in1, in2)."""
+    checks.check_tensor("bilinear", input1, Kind.FLOAT)
+    checks.check_tensor("bilinear", input2, Kind.FLOAT, "input2")
+    checks.check_tensor("bilinear", weight, Kind.FLOAT, "the weight")
+    lead = input1.shape[:-1]
+    sizes = *input1.shape[-1:], *input2.shape[-1:]
+    if len(sizes) != 2 or input2.shape[:-1] != lead or weight.shape[1:] != sizes:
+        raise ShapeError(
+            "bilinear: needs shapes (..., in1), (..., in2) and (out, in1, in2), "
+            f"not {input1.shape}, {input2.shape} and {weight.shape}"
+        )
+    checks.check_companion("bilinear", input1, input2, "input2")
+    checks.check_parameter("bilinear", input1, bias, "the bias", weight.shape[:1])
+    halfway = linear(input2, weight.flatten(0, 1)).reshape((*lead, *weight.shape[:2]))
+    out = (upcast(halfway) * upcast(input1).unsqueeze(-2)).sum(-1)
+    return (out if bias is None else out + upcast(bias)).cast_float(halfway.dtype)
 
 
 def _bad_class(op: str, label: int, count: int) -> Error:

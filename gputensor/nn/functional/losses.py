@@ -251,3 +251,70 @@ def kl_div(
     if reduction != "batchmean":
         return _loss("kl_div", formula, input, target, reduction)
     return _loss("kl_div", formula, input, target, "sum") / (input.shape[0] if input.shape else 1)
+
+
+def _poisson_of_logs(x: Expr, target: Expr, eps: Expr) -> Expr:
+    return fn.exp(x) - target * x
+
+
+def _poisson(x: Expr, target: Expr, eps: Expr) -> Expr:
+    return x - target * fn.ln(x + eps)
+
+
+def _with_stirling(loss: Expr, target: Expr) -> Expr:
+    count = pick(target <= 1, 1, target)
+    return loss + pick(target <= 1, 0, count * fn.ln(count) - count + fn.ln(math.tau * count) / 2)
+
+
+def poisson_nll_loss(
+    input: FloatTensor,
+    target: FloatTensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: Reduction = "mean",
+) -> FloatTensor:
+    """rate - target * ln(rate), where `input` is ln(rate) or, without `log_input`, the rate.
+
+    `full` adds Stirling's estimate of ln(target!) for targets above 1.
+    """
+    op, formula = "poisson_nll_loss", _poisson_of_logs if log_input else _poisson
+    check_reduction(op, reduction)
+    losses = _loss(op, formula, input, target, "none", checks.as_eps(op, eps))
+    return reduced(apply(_with_stirling, losses, target) if full else losses, reduction)
+
+
+def _gaussian(x: Expr, target: Expr, var: Expr, same: Expr, eps: Expr, constant: Expr) -> Expr:
+    # `same` is the variance without its gradient, which passes the floor as if it were not there.
+    floored = pick(same < eps, pick(same < 0, math.nan, eps) + (var - same), var)
+    return (fn.ln(floored) + fn.sqr(x - target) / floored) / 2 + constant
+
+
+def gaussian_nll_loss(
+    input: FloatTensor,
+    target: FloatTensor,
+    var: FloatTensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: Reduction = "mean",
+) -> FloatTensor:
+    """(ln(v) + (input - target)² / v) / 2, with v = max(var, eps). `full` adds ln(2π) / 2.
+
+    `var` broadcasts to the input, or has its shape less the last dim. A negative one gives NaN.
+    """
+    op = "gaussian_nll_loss"
+    checks.check_tensor(op, input, Kind.FLOAT)
+    checks.check_companion(op, input, target, "the target")
+    checks.check_broadcasts_to(op, target.shape, input.shape)
+    check_reduction(op, reduction)
+    if isinstance(var, FloatTensor):
+        checks.check_companion(op, input, var, "var")
+        var = var.unsqueeze(-1) if input.rank and var.shape == input.shape[:-1] else var
+        checks.check_broadcasts_to(op, var.shape, input.shape)
+        same: FloatTensor | float = var.detach()
+    else:
+        var = same = checks.as_scalar(op, f64, var)
+    numbers = checks.as_eps(op, eps), math.log(math.tau) / 2 if full else 0.0
+    losses = apply(_gaussian, input, target, var, same, *numbers, dtype=input.dtype._compute)
+    return reduced(losses, reduction)

@@ -85,11 +85,17 @@ def swiglu(gate: FloatTensor, up: FloatTensor) -> FloatTensor:
 
 
 def dropout(
-    input: FloatTensor, p: float = 0.5, training: bool = True, *, generator: Generator | None = None
+    input: FloatTensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: Generator | None = None,
 ) -> FloatTensor:
     """Set each element to 0 with probability `p`, and divide the others by `1 - p`.
 
     The probability is met to within 2⁻¹⁷. A seed gives the same mask on every device, and backward
     makes the mask again instead of keeping it. Unless `training`, the input itself is returned.
     """
-    return dropout_op.dropout(input, p, training, generator)
+    out = dropout_op.dropout(input, p, training, generator)
+    return input.copy_(out) if inplace and out is not input else out

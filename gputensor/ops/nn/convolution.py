@@ -11,11 +11,24 @@ from gputensor.core.primitives import Axis
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_count, as_ints, check_same_dtype, check_tensor
-from gputensor.ops.indexing.views import in_shape
+from gputensor.ops.indexing.gathering import index_add
+from gputensor.ops.indexing.joining import pad, positions, stack
+from gputensor.ops.indexing.views import (
+    channels_to_end,
+    channels_to_front,
+    flatten,
+    in_shape,
+    is_channels_last,
+    reshape,
+    slice_,
+    transpose,
+)
 from gputensor.ops.indexing.writes import store
 from gputensor.ops.matmul import matmul_for
 from gputensor.ops.op import Op
 from gputensor.ops.pointwise import functions
+from gputensor.ops.pointwise.elementwise import apply, cast, contiguous, filled, upcast
+from gputensor.ops.pointwise.expression import Expr, add
 from gputensor.ops.reductions import reduce
 
 
@@ -47,6 +60,8 @@ def convolution(
 
 
 def transposed_convolution(
+    op: str,
+    dims: int,
     x: R,
     weight: R,
     bias: R | None,
@@ -56,7 +71,6 @@ def transposed_convolution(
     dilation: Any,
     groups: int,
 ) -> R:
-    op, dims = "conv_transpose2d", 2
     groups = _check_tensors(op, dims, x, weight, bias, groups, transposed=True)
     strides = _for_each_dim(op, "stride", stride, dims, 1)
     dilations = _for_each_dim(op, "dilation", dilation, dims, 1)
@@ -89,7 +103,7 @@ def _check_tensors(
     check_tensor(op, weight, what="the weight")
     check_same_dtype(op, x, weight)
     groups = as_count(op, "groups", groups, 1)
-    sizes = "length" if dims == 1 else "height, width"
+    sizes = ("length", "height, width", "depth, height, width")[dims - 1]
     channels = "in, out / groups" if transposed else "out, in / groups"
     needs = f"an input ([batch,] in, {sizes}) and a weight ({channels}, {sizes})"
     if len(x.shape) - dims not in (1, 2) or len(weight.shape) != dims + 2 or 0 in weight.shape[2:]:
@@ -118,9 +132,9 @@ def _check_tensors(
 def _for_each_dim(op: str, what: str, value: Any, dims: int, least: int) -> Shape:
     values = as_ints(op, what, value)
     if len(values) not in (1, dims) or not least <= min(values) <= max(values) < 2**31:
+        more = ("", " or two", " or three")[dims - 1]
         raise ShapeError(
-            f"{op}: {what} must be one int{' or two' * (dims == 2)}, from {least} to 2**31 - 1, "
-            f"not {value}"
+            f"{op}: {what} must be one int{more}, from {least} to 2**31 - 1, not {value}"
         )
     return values * (dims // len(values))
 
@@ -152,6 +166,11 @@ def _run(
 ) -> R:
     """A lone sample becomes a batch, and a signal an image of one row."""
     shape = (*x.shape[: -len(sample_shape)], *sample_shape)
+    if len(axes) == 3:
+        volumes = in_shape(x, (1, *x.shape)[-5:])
+        run = _volumes if wanted == FEATURES else _transposed_volumes
+        result = run(op, volumes, weight, bias, sample_shape, axes, groups)
+        return in_shape(result if is_channels_last(volumes) else contiguous(result), shape)
     x, weight = (in_shape(t, _as_images(t.shape, len(axes))) for t in (x, weight))
     shapes = [x.shape, x.shape]
     shapes[wanted] = _as_images(shape, len(axes))
@@ -165,6 +184,53 @@ def _run(
     )
     out: R = bind(Convolve(op, geometry, tuple(layouts), wanted), x, weight, bias)
     return in_shape(out, shape)
+
+
+def _volumes(
+    op: str, x: R, weight: R, bias: R | None, sample: Shape, axes: list[Axis], groups: int
+) -> R:
+    """Each slice of the result is an image's convolution, with the taps in depth as more channels.
+
+    So the input is copied once for each tap in depth, and not for each tap of the kernel.
+    """
+    (batch, channels, depth, *plane), (outs, count, *sizes) = x.shape, sample
+    (stride, dilation, before), taps = axes[0], weight.shape[2]
+    reach = (count - 1) * stride + 1
+    after = max(reach + (taps - 1) * dilation - before - depth, 0)
+    x = channels_to_end(x)
+    if before or after:
+        x = pad(x, [(0, 0), (before, after), (0, 0), (0, 0), (0, 0)], 0)
+    starts = range(0, taps * dilation, dilation)
+    slices = stack([slice_(op, x, 1, start, start + reach, stride) for start in starts], -1)
+    images = channels_to_front(reshape(slices, (batch * count, *plane, channels * taps)))
+    out = _run(op, FEATURES, images, flatten(weight, 1, 2), bias, (outs, *sizes), axes[1:], groups)
+    return transpose(reshape(out, (batch, count, outs, *sizes)), 1, 2)
+
+
+def _transposed_volumes(
+    op: str, x: R, weight: R, bias: R | None, sample: Shape, axes: list[Axis], groups: int
+) -> R:
+    """Each slice of the input gives an image for each tap in depth, and those that meet add up."""
+    (batch, _, count, *_), (outs, depth, *sizes) = x.shape, sample
+    (stride, dilation, before), taps = axes[0], weight.shape[2]
+    images, kernels = flatten(transpose(x, 1, 2), 0, 1), flatten(weight, 1, 2)
+    spread = _run(op, IMAGE, images, kernels, None, (outs * taps, *sizes), axes[1:], groups)
+    parts = transpose(reshape(upcast(spread), (batch, count, outs, taps, *sizes)), 1, 2)
+    numbers = positions((count * taps,), x)
+    places = apply(_slice_reached, numbers, taps, stride, dilation)
+    reach = max((count - 1) * stride + (taps - 1) * dilation + 1, before + depth)
+    sums = index_add(
+        filled(parts, 0, (batch, outs, reach, *sizes)), places, flatten(parts, 2, 3), 2
+    )
+    out = slice_(op, sums, 2, before, before + depth)
+    if bias is not None:
+        out = apply(add, out, reshape(bias, (outs, 1, 1, 1)))
+    result: R = cast(out, spread.dtype)
+    return result
+
+
+def _slice_reached(number: Expr, taps: Expr, stride: Expr, dilation: Expr) -> Expr:
+    return functions.trunc_div(number, taps) * stride + functions.mod(number, taps) * dilation
 
 
 def _simplest(axis: Axis, features: int, taps: int) -> Axis:
