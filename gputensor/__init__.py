@@ -37,6 +37,7 @@ from gputensor.core.errors import (
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
 from gputensor.io import load, load_metadata, save
 from gputensor.notebook import LossCurve
+from gputensor.ops.autocast import autocast
 from gputensor.ops.generator import Generator, default_generator, manual_seed
 from gputensor.ops.launching import launch
 from gputensor.ops.matmul import set_matmul_precision
@@ -275,6 +276,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "autocast",
     "bf16",
     "bfloat16",
     "bitwise_and",

@@ -16,12 +16,13 @@ from gputensor.core.device import default_device
 from gputensor.core.dispatch import observing, watching_uploads
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import AutogradError
-from gputensor.core.grad_mode import mode, set_grad_enabled
+from gputensor.core.grad_mode import autocast_dtype, mode, set_grad_enabled
 from gputensor.core.graph import Fetch, deferring
 from gputensor.core.primitives import Pointwise, Primitive
 from gputensor.core.program import LoweredExpr
 from gputensor.core.tensor import Storage, TensorImpl, alias, storage_serials
 from gputensor.core.tracing import tracing
+from gputensor.ops.autocast import autocast_like
 from gputensor.ops.generator import taken, taped_by, taping
 
 P = ParamSpec("P")
@@ -190,7 +191,7 @@ class _Contents(NamedTuple):
 class _Segment:
     def __init__(self, rerun: Callable[[], object]) -> None:
         self.rerun, self.device = rerun, default_device()
-        self.first = _Run()
+        self.first, self.casting = _Run(), autocast_like(autocast_dtype())
         self.recomputed: dict[int, tuple[Storage, int]] = {}
 
     def defer(self, tensor: TensorImpl) -> Fetch:
@@ -227,7 +228,7 @@ class _Segment:
             tracing.tracer.begin_recomputation()
         outer, _updates.kept_before = _updates.kept_before, second.first_own_serial
         try:
-            with self.device, set_grad_enabled(True), second.watching(keep):
+            with self.device, self.casting, set_grad_enabled(True), second.watching(keep):
                 self.rerun()
         finally:
             _updates.kept_before = outer

@@ -6,7 +6,7 @@ from typing import Any
 
 from gputensor.autograd.accumulator import Sums, add_gradient, take_total
 from gputensor.core.errors import AutogradError
-from gputensor.core.grad_mode import mode
+from gputensor.core.grad_mode import mode, uncast
 from gputensor.core.graph import Saved, edge_of, tracked
 from gputensor.core.tensor import Node, TensorImpl
 from gputensor.ops.checks import check_same_device, check_same_dtype, check_same_shape
@@ -72,6 +72,7 @@ def seed_for(output: TensorImpl, grad: TensorImpl | None) -> TensorImpl:
     return grad
 
 
+@uncast
 def propagate(
     nodes: Sequence[Node],
     seed: TensorImpl,

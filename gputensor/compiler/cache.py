@@ -25,7 +25,7 @@ from gputensor.compiler.guards.snapshot import UNCONFIRMED, Verdict
 from gputensor.compiler.replay import Replay
 from gputensor.compiler.trace import Trace
 from gputensor.core.device import default_device
-from gputensor.core.grad_mode import mode
+from gputensor.core.grad_mode import autocast_dtype, mode
 from gputensor.core.tensor import Storage, TensorImpl
 from gputensor.markup.units import time_text
 from gputensor.ops.matmul import tf32_allowed
@@ -44,6 +44,7 @@ def key_for(arguments: Arguments) -> Key:
     settings = {
         "grad mode": mode.enabled,
         "eval mode": mode.evaluating,
+        "autocast": autocast_dtype(),
         "the default device": default_device(),
         "the matmul precision": tf32_allowed(),
         "tuning": is_tuning(),

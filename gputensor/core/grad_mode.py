@@ -1,16 +1,26 @@
-"""Whether this thread records a graph."""
+"""Whether this thread records a graph, and what else changes how its ops run."""
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
+from gputensor.core.dtypes import AnyDType
 from gputensor.core.errors import AutogradError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Casting(Protocol):
+    """The state of an autocast block, which `bind` hands each op to before any transform."""
+
+    dtype: AnyDType
+    casts: Any  # of weights, by their storage
+
+    def bind(self, op: Any, inputs: tuple[Any, ...]) -> Any: ...
 
 
 class _Mode(threading.local):
@@ -18,6 +28,10 @@ class _Mode(threading.local):
     enabled = True
     outer: tuple[bool, ...] = ()
     hooked = False  # something watches or changes ops, so `bind` must take no shortcut
+    watched = False  # by something other than autocast
+    autocast: Casting | None = None
+    outermost_autocast: Casting | None = None  # which keeps the casts of all the blocks within
+    outer_autocasts: tuple[tuple[Casting | None, Casting | None], ...] = ()
 
 
 mode = _Mode()
@@ -26,14 +40,38 @@ mode = _Mode()
 @contextmanager
 def hooking(state: threading.local, **values: object) -> Iterator[None]:
     """Set some thread-local attributes that change how ops run."""
-    was_hooked, outer = mode.hooked, {name: getattr(state, name) for name in values}
+    was_watched, outer = mode.watched, {name: getattr(state, name) for name in values}
     try:
-        mode.hooked = True
+        mode.hooked = mode.watched = True
         vars(state).update(values)
         yield
     finally:
         vars(state).update(outer)
-        mode.hooked = was_hooked
+        mode.watched, mode.hooked = was_watched, was_watched or mode.autocast is not None
+
+
+def switch_autocast(state: Casting | None) -> None:
+    mode.autocast, mode.hooked = state, mode.watched or state is not None
+
+
+def autocast_dtype() -> AnyDType | None:
+    return None if mode.autocast is None else mode.autocast.dtype
+
+
+def uncast(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function that computes in its tensors' own dtypes, even under autocast."""
+
+    @functools.wraps(function)
+    def uncast_call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if (state := mode.autocast) is None:
+            return function(*args, **kwargs)
+        try:
+            switch_autocast(None)
+            return function(*args, **kwargs)
+        finally:
+            switch_autocast(state)
+
+    return uncast_call
 
 
 def is_grad_enabled() -> bool:

@@ -44,7 +44,7 @@ class Cache:
                 for new in (key, value)
             ]
         for stored, new in zip(self._layers[layer], (key, value)):
-            put_in_place(_SLOTS, stored, self._slots, new, accumulate=False)
+            put_in_place(_SLOTS, stored, self._slots, new.cast(stored.dtype), accumulate=False)
         return self._layers[layer]
 
     def _end(self) -> None:

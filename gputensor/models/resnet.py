@@ -11,6 +11,7 @@ from gputensor import nn
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, f32
 from gputensor.core.errors import DTypeError, KindError, ShapeError
+from gputensor.core.grad_mode import autocast_dtype
 from gputensor.core.layout import Shape
 from gputensor.models import folders
 from gputensor.models.resnet_config import Design, ResNetConfig
@@ -162,7 +163,7 @@ class ResNet(nn.Module):
                 f"ResNet: images need shape (batch, {self.conv1.in_channels}, height, width), "
                 f"not {images.shape}"
             )
-        if images.dtype is not self.dtype:
+        if images.dtype is not self.dtype and autocast_dtype() is None:
             raise DTypeError(
                 f"ResNet: the model is {self.dtype} and the images are {images.dtype}; "
                 f"convert them with cast({self.dtype!r})"

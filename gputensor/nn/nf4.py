@@ -16,7 +16,7 @@ from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Linear
 from gputensor.nn.module import Module
 from gputensor.nn.targets import chosen_layers, layer_at, replace_layer
-from gputensor.ops.checks import check_same_device, check_same_dtype, check_tensor, describe
+from gputensor.ops.checks import check_same_device, check_same_or_autocast, check_tensor, describe
 from gputensor.ops.nn.experts import experts
 from gputensor.ops.nn.nf4 import Packed, dequantize, linear_nf4, packed_shapes, quantize
 from gputensor.ops.pointwise.elementwise import contiguous
@@ -108,7 +108,7 @@ class NF4Linear(NF4Weight):
         return out.reshape((*input.shape[:-1], self.out_features))
 
     def _product_plus(self, rows: FloatTensor, *addends: FloatTensor) -> FloatTensor:
-        check_same_dtype("NF4Linear", rows, self._like)
+        check_same_or_autocast("NF4Linear", rows, self._like)
         check_same_device("NF4Linear", rows, self.codes)
         if rows.shape[1] != self.in_features:
             raise ShapeError(

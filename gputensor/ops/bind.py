@@ -80,6 +80,8 @@ def _bind_cold(op: Op, inputs: tuple[Any, ...], key: tuple[Any, ...]) -> Any:
 
 
 def _bind_uncached(op: Op, inputs: tuple[Any, ...]) -> Any:
+    if mode.autocast is not None:
+        return mode.autocast.bind(op, inputs)
     stack = _interceptors.stack
     if not stack:
         return op.apply(*inputs)

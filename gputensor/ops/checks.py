@@ -17,6 +17,7 @@ from gputensor.core.errors import (
     KindError,
     ShapeError,
 )
+from gputensor.core.grad_mode import mode
 from gputensor.core.tensor import Storage, TensorImpl, new_tensor
 
 R = TypeVar("R", bound=TensorImpl)
@@ -169,6 +170,17 @@ def check_same_dtype(op: str, a: TensorImpl, b: object) -> None:
     if Kind.BOOL in kinds:
         fix = f"choose values with mask.pick(x, 0), or {fix}"
     raise KindError(f"{op}: {describe(a)} and {describe(b)} are of different kinds; {fix}")
+
+
+def is_castable(value: object) -> bool:
+    """Whether autocast may change its dtype: f32 and the halves, and never f64."""
+    return isinstance(value, TensorImpl) and value._dtype._compute is f32
+
+
+def check_same_or_autocast(op: str, a: TensorImpl, b: object) -> None:
+    """For a function that names itself in the error. Its ops check again, after any casts."""
+    if mode.autocast is None or not (is_castable(a) and is_castable(b)):
+        check_same_dtype(op, a, b)
 
 
 def check_same_shape(op: str, a: TensorImpl, b: TensorImpl, fix: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from gputensor.core.dtypes import AnyDType, Kind, f32
 from gputensor.core.errors import ArgumentError, DTypeError, KindError, ShapeError
+from gputensor.core.grad_mode import uncast
 from gputensor.core.layout import Layout, Shape, TensorSpec, broadcast, common_shape, spec_of
 from gputensor.core.primitives import Matmul
 from gputensor.core.tensor import TensorImpl, alias
@@ -17,6 +18,7 @@ from gputensor.ops.indexing import views
 from gputensor.ops.indexing.views import reshape, squeeze, transpose, unsqueeze
 from gputensor.ops.op import Op, Operands
 from gputensor.ops.pointwise.elementwise import cast, copy, filled, upcast
+from gputensor.ops.precision import lowered
 from gputensor.ops.reductions import reduce
 
 _EXACT, _TF32 = Matmul(allow_tf32=False), Matmul(allow_tf32=True)
@@ -43,9 +45,9 @@ def matmul_for(dtype: AnyDType) -> Matmul:
 
 
 def matmul(a: R, b: R) -> R:
-    if not (isinstance(a, TensorImpl) and isinstance(b, TensorImpl) and a._dtype is b._dtype):
+    if not (isinstance(a, TensorImpl) and isinstance(b, TensorImpl)):
         check_tensor("matmul", a)
-        check_same_dtype("matmul", a, b)
+        check_tensor("matmul", b, what="the other operand")
     left, right = a._layout.shape, b._layout.shape
     if len(left) == len(right) > 1:  # `product`, written out for speed
         out: R = bind(_PRODUCTS[a._dtype is f32 and _for_f32.allow_tf32][False], a, b)
@@ -85,6 +87,7 @@ class Product(Op):
     wide: bool
 
     def infer(self, a: TensorImpl, b: TensorImpl) -> TensorSpec:
+        check_same_dtype(self.name, a, b)
         _check_operands(a._dtype, a.shape, b.shape)
         batch = broadcast_shapes(self.name, a.shape[:-2], b.shape[:-2])
         dtype = a._dtype._compute if self.wide else a._dtype
@@ -157,6 +160,11 @@ class _Labelled(NamedTuple):
 def einsum(spec: str, tensors: Sequence[R]) -> R:
     if not isinstance(spec, str) or not tensors:
         raise KindError("einsum: needs a spec such as 'ij,jk->ik', and then its tensors")
+    return _einsum(spec, [lowered(x) for x in tensors])
+
+
+@uncast
+def _einsum(spec: str, tensors: Sequence[R]) -> R:
     check_tensor("einsum", tensors[0])
     for tensor in tensors:
         check_same_dtype("einsum", tensors[0], tensor)

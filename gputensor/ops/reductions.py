@@ -25,6 +25,7 @@ from gputensor.ops.op import Op, Operands
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, filled, upcast
 from gputensor.ops.pointwise.expression import Expr, div, eq, mul, pick, position
+from gputensor.ops.precision import widened
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
 
@@ -179,6 +180,7 @@ def _shifted_ln(total: Expr, shift: Expr) -> Expr:
 
 
 def logsumexp(x: R, dim: Dims, keepdim: bool) -> R:
+    x = widened(x)
     dims, wide = as_dims("logsumexp", x, dim), upcast(x)
     if all(x.shape[d] for d in dims):
         shift = apply(_finite_or_zero, reduce("max", detach(wide), dims, keepdim=True))
@@ -195,6 +197,7 @@ def _abs_power(x: Expr, p: Expr) -> Expr:
 
 
 def norm(x: R, p: Any, dim: Dims, keepdim: bool) -> R:
+    x = widened(x)
     dims, p, wide = as_dims("norm", x, dim), as_scalar("norm", f64, p), upcast(x)
     if not p > 0:
         raise ArgumentError(f"norm: p must be above 0, not {p}")

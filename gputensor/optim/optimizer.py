@@ -11,7 +11,7 @@ from gputensor.autograd.engine import check_not_moved
 from gputensor.core.concurrency import uninterrupted
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import ArgumentError, AutogradError, FormatError, KindError
-from gputensor.core.grad_mode import set_grad_enabled
+from gputensor.core.grad_mode import set_grad_enabled, uncast
 from gputensor.core.layout import Layout
 from gputensor.core.ranks import DistributedError, check_averaged, current_ranks, known_ranks
 from gputensor.core.tensor import TensorImpl, alias
@@ -193,6 +193,7 @@ class Optimizer(ABC):
         numbers = known_ranks().numbers
         return bool(numbers) and any(state.parameter._id in numbers for state in self._states)
 
+    @uncast
     def _prepare(self, work: _Work, allowed: TensorImpl | None) -> Callable[[], None]:
         """Take the memory that a step needs, and give what does its writes."""
         batches = []
@@ -206,6 +207,7 @@ class Optimizer(ABC):
         stepped = [state.index for states, _ in work for state in states]
         return partial(self._write, batches, stepped, allowed)
 
+    @uncast
     def _write(
         self,
         batches: list[tuple[ParamGroup, Batch]],

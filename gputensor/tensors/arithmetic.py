@@ -24,6 +24,7 @@ from gputensor.ops.pointwise.arithmetic import (
 )
 from gputensor.ops.pointwise.elementwise import apply, copy
 from gputensor.ops.pointwise.expression import Formula
+from gputensor.ops.precision import widened
 from gputensor.tensors.reading import only_element
 
 Number = TypeVar("Number", int, float)
@@ -231,7 +232,7 @@ class Arithmetic(TensorImpl, Generic[Number]):
     def pow(self, e: Self | Number) -> Self:
         """x ** e."""
         formula, operands = _power_form(self, e)
-        return compute(formula, self, *operands)
+        return compute(formula, widened(self) if formula is fn.sqrt else self, *operands)
 
     def pow_(self, e: Self | Number) -> Self:
         """`pow` in place."""

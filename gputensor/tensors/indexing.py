@@ -32,6 +32,7 @@ from gputensor.ops.indexing.writes import Update, assign, check_writable, write_
 from gputensor.ops.pointwise import arithmetic
 from gputensor.ops.pointwise.elementwise import cast, detach, filled
 from gputensor.ops.pointwise.expression import Expr, eq, pick
+from gputensor.ops.precision import fitted
 from gputensor.ops.reductions import true_positions
 from gputensor.tensors.host_data import from_data
 from gputensor.tensors.reading import Reading
@@ -310,7 +311,7 @@ def setitem(x: TensorImpl, expression: Any, value: Any) -> None:
 
 def _as_value(op: str, x: TensorImpl, value: Any) -> Any:
     if isinstance(value, TensorImpl) or checks.python_number(value) is not None:
-        return checks.as_operand(op, x, value)
+        return checks.as_operand(op, x, fitted(value, x))
     if hasattr(value, "dtype"):  # an array keeps its dtype, as a tensor does
         return checks.as_operand(op, x, from_data(op, value, None, x.device))
     written = from_data(op, value, None, Device("cpu"))

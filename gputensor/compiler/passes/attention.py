@@ -20,6 +20,7 @@ from gputensor.core.backend import BufferView, Call
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import bool_, f16
+from gputensor.core.grad_mode import uncast
 from gputensor.core.layout import Shape
 from gputensor.core.primitives import Attention, AttentionBackward, AttentionForm, Matmul, Pointwise
 from gputensor.core.program import Check
@@ -42,6 +43,7 @@ class _Unsuited(Exception):
     pass
 
 
+@uncast
 def replacements(
     recorder: Recorder, given: Collection[int], made: Collection[int], forward_length: int
 ) -> dict[int, list[Call]]:

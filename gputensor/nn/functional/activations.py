@@ -10,6 +10,7 @@ from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.arithmetic import compute_in_place
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, Formula, eq, pick
+from gputensor.ops.precision import widened
 from gputensor.tensors import FloatTensor
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -83,7 +84,7 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
 
 def softplus(input: FloatTensor, beta: float = 1.0, threshold: float = 20.0) -> FloatTensor:
     """ln(1 + exp(beta · x)) / beta; or x itself, where beta · x is above `threshold`."""
-    return _each("softplus", _softplus, input, beta, threshold)
+    return _each("softplus", _softplus, widened(input), beta, threshold)
 
 
 def _selu(x: Expr) -> Expr:

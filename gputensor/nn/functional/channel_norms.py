@@ -17,6 +17,7 @@ from gputensor.ops.nn.pooling import Pooling, average_pool
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, add, pick
 from gputensor.ops.pointwise.functions import clamp, isfinite, power
+from gputensor.ops.precision import widened
 from gputensor.ops.reductions import reduce
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -120,6 +121,7 @@ def group_norm(
     f32 beside a half-precision input.
     """
     op = "group_norm"
+    input, weight, bias = widened(input), widened(weight), widened(bias)
     eps = _checked(op, input, eps, weight=weight, bias=bias)
     groups = as_groups(op, num_groups, input.shape[1])
     return ops.standardized(op, input, groups, weight, bias, eps)[0]

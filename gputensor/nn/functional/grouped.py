@@ -4,6 +4,7 @@ from gputensor.core.dtypes import DTypeLike, Kind
 from gputensor.core.errors import ArgumentError, DTypeError, ShapeError
 from gputensor.ops.checks import check_same_device, check_same_dtype, check_tensor, dtype_of_kind
 from gputensor.ops.nn.ragged_matmul import ragged_inner_product, ragged_product
+from gputensor.ops.precision import lowered
 from gputensor.tensors import FloatTensor, IntTensor
 
 _OP = "grouped_mm"
@@ -24,6 +25,7 @@ def grouped_mm(
     (groups, m, n). Two stacks take no `offs`. A `bias` or another `out_dtype` raises.
     """
     check_tensor(_OP, mat_a, Kind.FLOAT, "mat_a")
+    mat_a, mat_b = lowered(mat_a), lowered(mat_b)
     check_same_dtype(_OP, mat_a, mat_b)
     check_same_device(_OP, mat_a, mat_b)
     if bias is not None:

@@ -17,7 +17,7 @@ def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = N
     """input @ weight.T + bias, for shapes (..., in), (out, in) and (out,)."""
     checks.check_tensor("linear", input, Kind.FLOAT)
     for other in (weight,) if bias is None else (weight, bias):
-        checks.check_same_dtype("linear", input, other)
+        checks.check_same_or_autocast("linear", input, other)
         checks.check_same_device("linear", input, other)
     if len(weight.shape) != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ShapeError(

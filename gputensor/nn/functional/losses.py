@@ -18,6 +18,7 @@ from gputensor.ops.nn.cross_entropy import check_reduction, reduced, times_or_ze
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, Formula, ScalarOp, eq, pick
+from gputensor.ops.precision import widened
 from gputensor.tensors import FloatTensor, IntTensor
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -101,6 +102,7 @@ def _loss(
 ) -> FloatTensor:
     """Reduces `formula(x, target, *numbers, *weights)`, in which a missing weight is 1."""
     checks.check_tensor(op, x, Kind.FLOAT)
+    target = widened(target)
     checks.check_companion(op, x, target, "the target")
     checks.check_same_shape(op, x, target, "reshape the target, or broadcast_as if that is meant")
     check_reduction(op, reduction)

@@ -17,6 +17,7 @@ from gputensor.ops.nn import pooling as ops
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, eq, pick
+from gputensor.ops.precision import widened
 from gputensor.tensors import FloatTensor
 
 # The modes that blend neighbours, and how many spatial dims each is for.
@@ -43,7 +44,7 @@ def interpolate(
         recompute_scale_factor: the scale is the ratio of the sizes, after they are rounded.
         antialias: "bilinear" and "bicubic" widen their filter when they shrink, as Pillow does.
     """
-    op = "interpolate"
+    op, input = "interpolate", widened(input)
     check_tensor(op, input, Kind.FLOAT)
     check_resizing(op, size, scale_factor, mode, align_corners, recompute_scale_factor)
     before = input.shape[2:]

@@ -29,7 +29,7 @@ def _alike(op: str, tensors: Sequence[R]) -> R:
         raise ArgumentError(f"{op}: needs at least one tensor")
     checks.check_tensor(op, tensors[0], what="each item")
     for tensor in tensors:
-        checks.check_same_dtype(op, tensors[0], tensor)
+        checks.check_same_or_autocast(op, tensors[0], tensor)
     return tensors[0]
 
 
@@ -45,6 +45,8 @@ class Cat(Op):
     def infer(self, *tensors: TensorImpl) -> TensorSpec:
         first, dim = tensors[0].shape, self.dim
         before, after = first[:dim], first[dim + 1 :]
+        for tensor in tensors:
+            checks.check_same_dtype(self.name, tensors[0], tensor)
         for shape in (tensor.shape for tensor in tensors):
             if len(shape) != len(first) or (shape[:dim], shape[dim + 1 :]) != (before, after):
                 raise ShapeError(

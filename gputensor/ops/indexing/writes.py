@@ -18,6 +18,7 @@ from gputensor.ops.op import InPlace
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import Pointwise, apply, contiguous, copy, filled, separate
 from gputensor.ops.pointwise.expression import FIRST_ARGUMENT, RESULT, Formula, lower
+from gputensor.ops.precision import fitted
 
 
 def check_writable(op: str, target: TensorImpl) -> None:
@@ -173,7 +174,7 @@ def assign(op: str, x: R, value: Any, region: Layout | None = None) -> R:
 
 
 def copy_into(x: R, source: Any) -> R:
-    source = as_operand("copy_", x, source)
+    source = as_operand("copy_", x, fitted(source, x))
     if x.is_meta and not (isinstance(source, TensorImpl) and source.is_meta):
         write_is_recorded("copy_", x, (source,))  # a refused copy must leave x meta
         check_writable("copy_", x)

@@ -103,8 +103,12 @@ class Attention(Op):
     window: int | None
 
     def infer(
-        self, query: TensorImpl, key: TensorImpl, value: TensorImpl, *_: Any
+        self, query: TensorImpl, key: TensorImpl, value: TensorImpl, mask: Any, *_: Any
     ) -> tuple[TensorSpec, TensorSpec]:
+        checks.check_same_dtype(_OP, query, key)
+        checks.check_same_dtype(_OP, query, value)
+        if checks.is_float_tensor(mask) and mask.dtype is not query.dtype._compute:
+            checks.check_same_dtype(_OP, query, mask)
         statistics = spec_of((2, *query.shape[:3]), query.dtype._compute)
         return _heads_inside((*query.shape[:3], value.shape[3]), query.dtype), statistics
 
@@ -193,7 +197,6 @@ def _heads_inside(shape: Shape, dtype: AnyDType) -> TensorSpec:
 def _check_operands(query: TensorImpl, key: TensorImpl, value: TensorImpl, grouped: bool) -> None:
     for name, x in ("query", query), ("key", key), ("value", value):
         checks.check_tensor(_OP, x, Kind.FLOAT, name)
-        checks.check_same_dtype(_OP, query, x)
         checks.check_same_device(_OP, query, x)
         if len(x.shape) != 4:
             raise ShapeError(
@@ -230,8 +233,6 @@ def _check_mask(query: TensorImpl, key: TensorImpl, mask: TensorImpl) -> None:
             f"{_OP}: attn_mask must be Bool (true where a key is seen) or Float (added to the "
             f"scores), not {checks.describe(mask)}; for ones and zeros, pass attn_mask != 0"
         )
-    if mask.dtype.kind is Kind.FLOAT and mask.dtype is not query.dtype._compute:
-        checks.check_same_dtype(_OP, query, mask)
     shape = (*query.shape[:3], key.shape[2])
     if layouts.common_shape(mask.shape, shape) != shape:
         raise ShapeError(

@@ -101,7 +101,6 @@ def _check_tensors(
 ) -> int:
     check_tensor(op, x, Kind.FLOAT)
     check_tensor(op, weight, what="the weight")
-    check_same_dtype(op, x, weight)
     groups = as_count(op, "groups", groups, 1)
     sizes = ("length", "height, width", "depth, height, width")[dims - 1]
     channels = "in, out / groups" if transposed else "out, in / groups"
@@ -123,7 +122,6 @@ def _check_tensors(
         )
     if bias is not None:
         check_tensor(op, bias, what="the bias")
-        check_same_dtype(op, x, bias)
         if bias.shape != (outs,):
             raise ShapeError(f"{op}: the bias must have shape {(outs,)}, not {bias.shape}")
     return groups
@@ -267,6 +265,8 @@ class Convolve(Op):
     wanted: int
 
     def infer(self, first: TensorImpl, second: TensorImpl, bias: Any) -> TensorSpec:
+        for other in (second,) if bias is None else (second, bias):
+            check_same_dtype(self.name, first, other)
         return dense_spec(self.layouts[self.wanted], first.dtype)
 
     def primitive(self, first: TensorImpl, second: TensorImpl, bias: Any) -> prims.Primitive | None:

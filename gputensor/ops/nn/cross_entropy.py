@@ -22,6 +22,7 @@ from gputensor.ops.op import Op, Operands, tensors_in
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, upcast
 from gputensor.ops.pointwise.expression import Expr, checked, eq, mul, ne, pick
+from gputensor.ops.precision import widened
 from gputensor.ops.reductions import reduce
 
 _OP = "cross_entropy"
@@ -46,6 +47,7 @@ def cross_entropy(
     smoothing = as_smoothing(_OP, smoothing)
     checks.check_tensor(_OP, target, what="the target")
     if target.dtype.kind is Kind.FLOAT:
+        target = widened(target)
         _check_probabilities(x, target, ignore_index)
         probabilities = _classes_last(_OP, target, None, reduction)
         return reduced(_of_probabilities(rows, probabilities, weight, smoothing), reduction)

@@ -18,7 +18,7 @@ from gputensor.core.layout import TensorSpec, spec_of
 from gputensor.core.primitives import Primitive, Routing
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import R, check_same_device, check_same_dtype, check_tensor
+from gputensor.ops.checks import R, check_same_device, check_same_or_autocast, check_tensor
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import Axis, put, take
 from gputensor.ops.indexing.joining import cat
@@ -28,6 +28,7 @@ from gputensor.ops.op import Op
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, cast, contiguous, filled
 from gputensor.ops.pointwise.expression import Expr
+from gputensor.ops.precision import lowered
 from gputensor.ops.reductions import sum_to
 
 _OP = "Experts"
@@ -38,6 +39,7 @@ Stack = TensorImpl | Packed
 
 def experts(x: R, ids: TensorImpl, weights: TensorImpl, gate_up: Stack, down: Stack) -> R:
     _check(x, ids, weights, gate_up, down)
+    x, gate_up, down = lowered(x), lowered(gate_up), lowered(down)
     (*leading, k), (count, hidden, _) = ids.shape, down.shape
     tokens = views.reshape(x, (prod(leading), hidden))
     order, ends = bind(SortByExpert(count), views.flatten(ids))
@@ -64,7 +66,7 @@ def _check(
     check_tensor(_OP, weights, Kind.FLOAT, "expert_weights")
     parameters = [stack.like if isinstance(stack, Packed) else stack for stack in (gate_up, down)]
     for parameter in parameters:
-        check_same_dtype(_OP, x, parameter)
+        check_same_or_autocast(_OP, x, parameter)
     for other in ids, weights, *parameters:
         check_same_device(_OP, x, other)
     if len(down.shape) != 3 or gate_up.shape != (down.shape[0], 2 * down.shape[2], down.shape[1]):

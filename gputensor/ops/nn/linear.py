@@ -39,6 +39,8 @@ class Linear(Op):
     matmul: prims.Matmul
 
     def infer(self, x: TensorImpl, weight: TensorImpl, bias: TensorImpl) -> TensorSpec:
+        check_same_dtype(self.name, x, weight)
+        check_same_dtype(self.name, x, bias)
         return spec_of((x.shape[0], weight.shape[0]), x.dtype)
 
     def primitive(self, x: TensorImpl, *_: TensorImpl) -> Primitive:

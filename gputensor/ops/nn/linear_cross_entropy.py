@@ -114,7 +114,6 @@ def _check(x: TensorImpl, weight: TensorImpl, target: TensorImpl, bias: TensorIm
     checks.check_tensor(_OP, x, Kind.FLOAT)
     checks.check_tensor(_OP, weight, Kind.FLOAT, "the weight")
     checks.check_tensor(_OP, target, Kind.INT, "the target")
-    checks.check_same_dtype(_OP, x, weight)
     checks.check_same_device(_OP, x, weight)
     checks.check_same_device(_OP, x, target)
     if len(weight.shape) != 2 or weight.shape[1:] != x.shape[-1:] or not weight.shape[0]:
@@ -128,7 +127,7 @@ def _check(x: TensorImpl, weight: TensorImpl, target: TensorImpl, bias: TensorIm
             f"not {target.shape}"
         )
     if bias is not None:
-        checks.check_companion(_OP, x, bias, "the bias")
+        checks.check_tensor(_OP, bias, Kind.FLOAT, "the bias")
         if bias.shape != weight.shape[:1]:
             raise ShapeError(
                 f"{_OP}: a weight of shape {weight.shape} needs a bias of shape "
@@ -152,6 +151,9 @@ class LinearCrossEntropy(Op):
 
     def infer(self, *inputs: Any) -> tuple[TensorSpec | None, ...]:
         x, compute = inputs[0], inputs[0].dtype._compute
+        checks.check_same_dtype(_OP, x, inputs[1])
+        if inputs[2] is not None:
+            checks.check_companion(_OP, x, inputs[2], "the bias")
         grads = [
             spec_of(tensor.shape, compute) if wanted else None
             for tensor, wanted in zip(inputs, self._wanted(inputs))

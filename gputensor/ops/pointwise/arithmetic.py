@@ -6,11 +6,13 @@ from typing import Any
 
 from gputensor.core.dtypes import Kind, bool_
 from gputensor.core.errors import KindError
+from gputensor.core.layout import TensorSpec
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
 from gputensor.ops.indexing.writes import Update
+from gputensor.ops.op import tensors_in
 from gputensor.ops.pointwise import expression, functions
 from gputensor.ops.pointwise.elementwise import Pointwise, apply, filled
 from gputensor.ops.pointwise.expression import Formula, ScalarOp, name_of
@@ -22,8 +24,33 @@ _INT_FORMS: dict[Formula, Formula] = {
 }
 
 
+class Arithmetic(Pointwise):
+    """`Pointwise` of a user's operands, whose dtypes must agree."""
+
+    def values(self, arguments: Sequence[Any]) -> list[TensorImpl]:
+        """The tensors other than a mask."""
+        return tensors_in(arguments[self.formula is expression.pick :])
+
+    def infer(self, *arguments: Any) -> TensorSpec:
+        _check_dtypes(self.name, self.values(arguments))
+        return super().infer(*arguments)
+
+
+class ArithmeticUpdate(Update):
+    """The same in place."""
+
+    def write(self, *inputs: Any) -> Any:
+        _check_dtypes(self.name.removesuffix("_"), tensors_in(inputs))
+        return super().write(*inputs)
+
+
+def _check_dtypes(op: str, tensors: Sequence[TensorImpl]) -> None:
+    for other in tensors[1:]:
+        checks.check_same_dtype(op, tensors[0], other)
+
+
 _ABSENT = object()  # defaults are quicker than `*others`, and None must be refused
-_pointwise = lru_cache(maxsize=1024)(Pointwise)  # quicker than calling the class
+_pointwise = lru_cache(maxsize=1024)(Arithmetic)  # quicker than calling the class
 
 
 def same_shape(formula: Formula, x: TensorImpl, other: R) -> R:
@@ -33,7 +60,7 @@ def same_shape(formula: Formula, x: TensorImpl, other: R) -> R:
     op = name_of(formula)
     if checks.python_number(other) is not None:
         raise KindError(f"{op}: needs a tensor; for a number use the operator or {op}_scalar")
-    checks.check_same_dtype(op, x, other)
+    checks.check_same_or_autocast(op, x, other)
     fix = "use the operator" if x._dtype is bool_ else f"use broadcast_{op} or the operator"
     checks.check_same_shape(op, x, other, f"to broadcast, {fix}")
     return other
@@ -53,7 +80,7 @@ def _checked(formula: Formula, x: TensorImpl, others: Sequence[Any]) -> tuple[Fo
     arguments = [x]
     for other in others:
         if isinstance(other, TensorImpl):
-            suits = other._dtype is dtype
+            suits = other._dtype is dtype or (dtype._is_float and other._dtype._is_float)
         else:
             suits = type(other) is float and dtype._is_float
         arguments.append(other if suits else checks.as_operand(name_of(formula), x, other))
@@ -66,7 +93,7 @@ def compute(formula: Formula, x: R, y: Any = _ABSENT, z: Any = _ABSENT) -> R:
     dtype = x._dtype
     if dtype._is_float and y is _ABSENT:  # this case and the next have nothing to check
         out = bind(_pointwise(formula), x)
-    elif dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl) and y._dtype is dtype:
+    elif dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl):
         out = bind(_pointwise(formula), x, y)
     else:
         formula, arguments = _checked(formula, x, _given(y, z))
@@ -80,14 +107,14 @@ def _given(y: Any, z: Any) -> tuple[Any, ...]:
 
 def compute_reflected(formula: Formula, x: R, left: Any) -> R:
     formula, arguments = _checked(formula, x, (left,))
-    out: R = bind(Pointwise(formula), *arguments[::-1])
+    out: R = bind(_pointwise(formula), *arguments[::-1])
     return out
 
 
 def compute_in_place(formula: Formula, x: R, y: Any = _ABSENT, z: Any = _ABSENT) -> R:
     out: R
     dtype = x._dtype
-    if dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl) and y._dtype is dtype:
+    if dtype._is_float and z is _ABSENT and isinstance(y, TensorImpl):
         out = bind(_update(formula, formula), x, y)
     else:
         for_kind, arguments = _checked(formula, x, _given(y, z))
@@ -97,7 +124,7 @@ def compute_in_place(formula: Formula, x: R, y: Any = _ABSENT, z: Any = _ABSENT)
 
 @lru_cache(maxsize=256)
 def _update(named: Formula, formula: Formula) -> Update:
-    return Update(f"{name_of(named)}_", formula)
+    return ArithmeticUpdate(f"{name_of(named)}_", formula)
 
 
 def holds(test: Formula, *arguments: Any) -> Any:
@@ -106,8 +133,7 @@ def holds(test: Formula, *arguments: Any) -> Any:
 
 def compare(test: ScalarOp, x: Any, other: Any) -> Any:
     if isinstance(other, TensorImpl):
-        checks.check_same_dtype(test.name, x, other)
-        return apply(test, x, other)
+        return bind(_pointwise(test), x, other)
     other = checks.as_scalar(test.name, x._dtype, other, in_range=False)
     if x._dtype.kind is not Kind.INT or other in x._dtype._int_range:
         return apply(test, x, other)
@@ -121,6 +147,9 @@ def pick(op: str, mask: TensorImpl, on_true: Any, on_false: Any) -> Any:
     tensors = [branch for branch in branches if isinstance(branch, TensorImpl)]
     if tensors:
         dtype = tensors[0].dtype
+        if len(tensors) == 2:
+            checks.check_same_or_autocast(op, on_true, on_false)
+            return bind(Arithmetic(expression.pick, dtype), mask, on_true, on_false)
         on_true, on_false = (checks.as_operand(op, tensors[0], branch) for branch in branches)
     else:
         dtype = checks.dtype_of_numbers(*branches)
