@@ -47,7 +47,7 @@ class DiffersError(Exception):
 def _ours(value: Any) -> Any:
     """The same argument, in our types."""
     if isinstance(value, torch.Tensor):
-        tensor = gt.tensor(value.detach().numpy())
+        tensor: Any = gt.tensor(value.detach().numpy())
         return tensor.requires_grad_() if value.requires_grad else tensor
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         return nn.utils.rnn.PackedSequence(*map(_ours, value))
@@ -136,8 +136,8 @@ def _check(info: Any, sample: Any, training: bool) -> bool:
         _compare(name, dict(ours.named_buffers()).get(name), buffer)
     if not their_loss:
         return True
-    sum(their_loss).backward()
-    grads = sum(our_loss).backward()
+    torch.stack(their_loss).sum().backward()
+    grads = gt.stack(our_loss).sum().backward()
     parameters = dict(ours.named_parameters())
     pairs = {name: (parameters[name], p) for name, p in theirs.named_parameters()}
     pairs |= {f"input {i}": pair for i, pair in enumerate(zip(_flat(our_inputs), _flat(inputs)))}

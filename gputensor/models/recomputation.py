@@ -1,5 +1,6 @@
 """Activation checkpointing of a model's blocks, switched on from outside its family."""
 
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from gputensor import nn
@@ -16,9 +17,10 @@ class TransformerBlock(nn.Module):
     _recomputed = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._recomputed:
-            return checkpoint(self.forward, *args, **kwargs)
-        return self.forward(*args, **kwargs)
+        forward = partial(checkpoint, self.forward) if self._recomputed else self.forward
+        if self._call_hooks is None:
+            return forward(*args, **kwargs)
+        return self._call_hooks.call(self, forward, args, kwargs)
 
 
 def blocks_of(model: nn.Module) -> list[TransformerBlock]:

@@ -3,7 +3,7 @@
 Stored pickles name a class by the module that defines it, so no public class may ever move.
 """
 
-from gputensor.nn import functional, init
+from gputensor.nn import functional, init, utils
 from gputensor.nn.activations import (
     CELU,
     ELU,
@@ -34,6 +34,7 @@ from gputensor.nn.activations import (
     Tanhshrink,
     Threshold,
 )
+from gputensor.nn.attention import MultiheadAttention
 from gputensor.nn.bilinear import Bilinear
 from gputensor.nn.channel_norms import (
     BatchNorm1d,
@@ -45,7 +46,7 @@ from gputensor.nn.channel_norms import (
     InstanceNorm3d,
     LocalResponseNorm,
 )
-from gputensor.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from gputensor.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from gputensor.nn.convolutions import (
     Conv1d,
     Conv2d,
@@ -55,6 +56,7 @@ from gputensor.nn.convolutions import (
     ConvTranspose3d,
 )
 from gputensor.nn.dropouts import AlphaDropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
+from gputensor.nn.embedding_bag import EmbeddingBag
 from gputensor.nn.experts import Experts
 from gputensor.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
 from gputensor.nn.lora import (
@@ -90,7 +92,7 @@ from gputensor.nn.losses import (
     TripletMarginLoss,
     TripletMarginWithDistanceLoss,
 )
-from gputensor.nn.module import Module
+from gputensor.nn.module import Buffer, Module
 from gputensor.nn.nf4 import NF4Experts, NF4Linear, quantize_nf4
 from gputensor.nn.parameter import Parameter, meta_parameters
 from gputensor.nn.pixels import (
@@ -138,12 +140,23 @@ from gputensor.nn.pooling import (
     UpsamplingBilinear2d,
     UpsamplingNearest2d,
 )
+from gputensor.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from gputensor.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "CELU",
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -161,6 +174,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "Bilinear",
+    "Buffer",
     "CTCLoss",
     "ChannelShuffle",
     "CircularPad1d",
@@ -183,10 +197,12 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "EmbeddingBag",
     "Experts",
     "FeatureAlphaDropout",
     "Flatten",
     "Fold",
+    "GRUCell",
     "GaussianNLLLoss",
     "GroupNorm",
     "Hardshrink",
@@ -204,6 +220,7 @@ __all__ = [
     "LPPool1d",
     "LPPool2d",
     "LPPool3d",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -226,17 +243,20 @@ __all__ = [
     "MultiLabelMarginLoss",
     "MultiLabelSoftMarginLoss",
     "MultiMarginLoss",
+    "MultiheadAttention",
     "NF4Experts",
     "NF4Linear",
     "NLLLoss",
     "PReLU",
     "PairwiseDistance",
     "Parameter",
+    "ParameterDict",
     "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
     "PoissonNLLLoss",
     "RMSNorm",
+    "RNNCell",
     "RReLU",
     "ReLU",
     "ReLU6",
@@ -260,6 +280,11 @@ __all__ = [
     "Tanh",
     "Tanhshrink",
     "Threshold",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "TripletMarginLoss",
     "TripletMarginWithDistanceLoss",
     "Unfold",
@@ -278,4 +303,5 @@ __all__ = [
     "merge_lora",
     "meta_parameters",
     "quantize_nf4",
+    "utils",
 ]

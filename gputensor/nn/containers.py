@@ -16,7 +16,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Module)
 
 
-class _Listed(Module, Generic[T]):
+class _Container(Module, Generic[T]):
     """Its items are its attributes of one type, in the order in which they were first assigned."""
 
     _item_type: ClassVar[type] = Module
@@ -34,6 +34,11 @@ class _Listed(Module, Generic[T]):
             )
         return item
 
+    def __len__(self) -> int:
+        return len(self._entries())
+
+
+class _Listed(_Container[T]):
     def _name(self, index: int) -> str:
         op, names = type(self).__name__, list(self._entries())
         index = as_int(op, "the index", index)
@@ -63,8 +68,17 @@ class _Listed(Module, Generic[T]):
         items.insert(index, self._checked(item))
         return self._renumber(items)
 
-    def __len__(self) -> int:
-        return len(self._entries())
+    def pop(self, index: int = -1, /) -> T:
+        """Take an item out, and number the others afresh."""
+        item = self[index]
+        del self[index]
+        return item
+
+    def __iadd__(self, items: Iterable[T]) -> Self:
+        return self.extend(items)
+
+    def __add__(self, items: Iterable[T]) -> Self:
+        return self[:].extend(items)
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._entries().values())
@@ -76,7 +90,7 @@ class _Listed(Module, Generic[T]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             part = object.__new__(type(self))  # `copy.copy` would be opaque to the compiler
-            vars(part).update(vars(self))
+            vars(part).update(vars(self), _call_hooks=None)
             return part._renumber(list(self)[index])
         return getattr(self, self._name(index))
 
@@ -131,38 +145,43 @@ class ParameterList(_Listed[FloatTensor]):
         return ", ".join(str(parameter.shape) for parameter in self)
 
 
-class ModuleDict(Module, Generic[M]):
-    """A dict of modules, in the order of insertion. Each is also an attribute."""
-
-    def __init__(self, modules: Mapping[str, M] | Iterable[tuple[str, M]] = ()) -> None:
-        self.update(modules)
-
-    def _entries(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
-
-    def update(self, modules: Mapping[str, M] | Iterable[tuple[str, M]]) -> None:
+class _Keyed(_Container[T]):
+    def update(self, modules: Mapping[str, T] | Iterable[tuple[str, T]]) -> None:
         """Add or replace entries."""
-        for name, module in dict(modules).items():
-            self[name] = module
+        for name, item in dict(modules).items():
+            self[name] = item
 
     def keys(self) -> Iterable[str]:
         """The names."""
         return self._entries().keys()
 
-    def values(self) -> Iterable[M]:
-        """The modules."""
+    def values(self) -> Iterable[T]:
+        """The items."""
         return self._entries().values()
 
-    def items(self) -> Iterable[tuple[str, M]]:
-        """The names with their modules."""
+    def items(self) -> Iterable[tuple[str, T]]:
+        """The names with their items."""
         return self._entries().items()
 
-    def __getitem__(self, name: str) -> M:
-        module: M = self._entries()[name]
-        return module
+    def pop(self, key: str) -> T:
+        """Take an entry out."""
+        item = self[key]
+        del self[key]
+        return item
 
-    def __setitem__(self, name: str, module: M) -> None:
-        self.add_module(name, module)
+    def clear(self) -> None:
+        """Remove every entry."""
+        for name in self._entries():
+            delattr(self, name)
+
+    def __getitem__(self, name: str) -> T:
+        item: T = self._entries()[name]
+        return item
+
+    def __setitem__(self, name: str, item: T) -> None:
+        taken = name not in self and hasattr(self, str(name))
+        self._check_new_name(type(self).__name__, name, taken)
+        setattr(self, name, self._checked(item))
 
     def __delitem__(self, name: str) -> None:
         if name not in self:
@@ -175,5 +194,23 @@ class ModuleDict(Module, Generic[M]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries())
 
-    def __len__(self) -> int:
-        return len(self._entries())
+
+class ModuleDict(_Keyed[M]):
+    """A dict of modules, in the order of insertion. Each is also an attribute."""
+
+    def __init__(self, modules: Mapping[str, M] | Iterable[tuple[str, M]] = ()) -> None:
+        self.update(modules)
+
+
+class ParameterDict(_Keyed[FloatTensor]):
+    """A dict of Parameters, in the order of insertion. Each is also an attribute."""
+
+    _item_type = Parameter
+
+    def __init__(
+        self, parameters: Mapping[str, FloatTensor] | Iterable[tuple[str, FloatTensor]] = ()
+    ) -> None:
+        self.update(parameters)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}: {parameter.shape}" for name, parameter in self.items())

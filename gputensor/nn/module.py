@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar
 
 from gputensor.compiler import Compiled
 from gputensor.core.device import Device, DeviceLike, usable_device
-from gputensor.core.dtypes import AnyDType, DTypeLike, Kind
+from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, bf16, f16, f32, f64
 from gputensor.core.errors import KindError
 from gputensor.core.grad_mode import mode
 from gputensor.core.tensor import empty
 from gputensor.core.tracing import tracing
 from gputensor.nn.display import module_html, outline
+from gputensor.nn.hooks import Hooks, RemovableHandle
 from gputensor.nn.loading import LoadResult, load_into
 from gputensor.nn.parameter import Parameter, rebind
 from gputensor.ops.checks import describe, dtype_of_kind
@@ -23,12 +25,26 @@ from gputensor.tensors.converting import names_a_dtype
 
 P = ParamSpec("P")
 T = TypeVar("T")
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 R_co = TypeVar("R_co", covariant=True)
 Role = Literal["parameter", "buffer", "non-persistent buffer"]
 
 
 class _HasForward(Protocol[P, R_co]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+# The results of `Buffer`, by their role and id. A tensor has no attributes that could mark it.
+_declared: weakref.WeakValueDictionary[tuple[Role, int], Tensor] = weakref.WeakValueDictionary()
+_BUFFERS: tuple[Role, ...] = "buffer", "non-persistent buffer"
+
+
+def Buffer(data: AnyTensor, *, persistent: bool = True) -> AnyTensor:
+    """A tensor over the memory of `data` that becomes a buffer of any Module it is assigned to."""
+    _check_buffer("the data of nn.Buffer", data)
+    buffer = data.detach()
+    _declared["buffer" if persistent else "non-persistent buffer", id(buffer)] = buffer
+    return buffer
 
 
 def in_eval_mode(work: Callable[[], T]) -> T:
@@ -65,6 +81,8 @@ class Module:
 
     training = _Training(True)
     _roles: Mapping[str, Role] = {}  # replaced on each change, so the class's own stays empty
+    _call_hooks: Hooks | None = None  # the compiler's guards know this name
+    _older_keys: Mapping[str, str] = {}  # other keys that it loads from, and those they stand for
 
     if TYPE_CHECKING:  # a subclass's forward may have any signature
         forward: Callable[..., Any]
@@ -76,9 +94,13 @@ class Module:
 
         def __setattr__(self, name, value):
             self._check_assignment(name, value, sys._getframe(1).f_code.co_name == "__init__")
+            super().__setattr__(name, value)
             if isinstance(value, Parameter):
                 self._roles = {**self._roles, name: "parameter"}
-            super().__setattr__(name, value)
+            elif isinstance(value, Tensor):
+                for role in _BUFFERS:
+                    if (role, id(value)) in _declared:
+                        self._roles = {**self._roles, name: role}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -93,8 +115,15 @@ class Module:
         if vars(cls).get("__slots__"):
             raise KindError(f"{cls.__name__}: a Module's attributes cannot be in __slots__")
 
-    def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.forward(*args, **kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self: _HasForward[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    else:
+
+        def __call__(self, /, *args, **kwargs):
+            if self._call_hooks is None:
+                return self.forward(*args, **kwargs)
+            return self._call_hooks.call(self, self.forward, args, kwargs)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -131,8 +160,8 @@ class Module:
         self._check_new_name("register_buffer", name, hasattr(self, name) and not is_buffer)
         if tensor is not None:
             _check_buffer(f"{type(self).__name__}.{name}", tensor)
-        self._roles = {**self._roles, name: "buffer" if persistent else "non-persistent buffer"}
         setattr(self, name, tensor)
+        self._roles = {**self._roles, name: "buffer" if persistent else "non-persistent buffer"}
 
     def register_parameter(self, name: str, param: FloatTensor | None) -> None:
         """Assign a Parameter; or None, which keeps the name for Parameters only."""
@@ -150,6 +179,36 @@ class Module:
         if not isinstance(module, Module):
             raise KindError(f"{type(self).__name__}: needs a Module, not {describe(module)}")
         setattr(self, name, module)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each call. A result other than None replaces `args`.
+
+        `with_kwargs` makes it `hook(module, args, kwargs)`, whose result is the pair of them.
+        """
+        return self._own_hooks().add(hook, False, prepend, with_kwargs, False)
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after each call. A result but None is the new output.
+
+        `with_kwargs` makes it `hook(module, args, kwargs, output)`. With `always_call` it also runs
+        if the call raises.
+        """
+        return self._own_hooks().add(hook, True, prepend, with_kwargs, always_call)
+
+    def _own_hooks(self) -> Hooks:
+        self._use_any_attribute()
+        if self._call_hooks is None:
+            self._call_hooks = Hooks()
+        return self._call_hooks
 
     def _use_any_attribute(self) -> None:
         """A tracer does not watch this file, so it must be told."""
@@ -181,10 +240,12 @@ class Module:
         for name, child in self._children():
             yield from child._walk(_joined(path, name), (*above, id(self)))
 
-    def _tensors(self, *roles: Role, recurse: bool = True) -> Iterator[tuple[str, Any]]:
+    def _tensors(
+        self, *roles: Role, recurse: bool = True, prefix: str = ""
+    ) -> Iterator[tuple[str, Any]]:
         """Every tensor in these roles under each of its names, a module's parameters first."""
         self._use_any_attribute()
-        for path, module in self._walk() if recurse else [("", self)]:
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
             for name in sorted(module._roles, key=lambda name: module._roles[name] != "parameter"):
                 if module._roles[name] in roles and (tensor := getattr(module, name)) is not None:
                     yield _joined(path, name), tensor
@@ -197,9 +258,11 @@ class Module:
         """`named_children` without the names."""
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
         """This module, named "", and all within it, each once, with their dotted names."""
-        return _once(self._walk())
+        return _once(self._walk(prefix), remove_duplicate)
 
     def modules(self) -> Iterator[Module]:
         """`named_modules` without the names."""
@@ -207,22 +270,48 @@ class Module:
 
     def get_submodule(self, target: str) -> Module:
         """The module with this dotted name."""
-        found = dict(self._walk()).get(target)
-        if found is None:
-            raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+        return self._find("get_submodule", "module", self._walk(), target)
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at this dotted name. If `strict`, there must be one to replace."""
+        if strict:
+            self.get_submodule(target)
+        parent, _, name = target.rpartition(".")
+        self.get_submodule(parent).add_module(name, module)
+
+    def get_parameter(self, target: str) -> FloatTensor:
+        """The Parameter with this dotted name."""
+        found: FloatTensor = self._find(
+            "get_parameter", "parameter", self._tensors("parameter"), target
+        )
         return found
 
-    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, FloatTensor]]:
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer with this dotted name."""
+        found: Tensor = self._find("get_buffer", "buffer", self._tensors(*_BUFFERS), target)
+        return found
+
+    def _find(self, op: str, what: str, named: Iterable[tuple[str, T]], target: str) -> T:
+        found = dict(named).get(target)
+        if found is None:
+            raise AttributeError(f"{op}: {type(self).__name__} has no {what} {target!r}")
+        return found
+
+    def named_parameters(
+        self, *, recurse: bool = True, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, FloatTensor]]:
         """The Parameters, frozen ones too. A tied one comes once, under its first name."""
-        return _once(self._tensors("parameter", recurse=recurse))
+        return _once(self._tensors("parameter", recurse=recurse, prefix=prefix), remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[FloatTensor]:
         """`named_parameters` without the names."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def named_buffers(self, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def named_buffers(
+        self, *, recurse: bool = True, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
         """The buffers, persistent or not, each once."""
-        return _once(self._tensors("buffer", "non-persistent buffer", recurse=recurse))
+        return _once(self._tensors(*_BUFFERS, recurse=recurse, prefix=prefix), remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """`named_buffers` without the names."""
@@ -245,6 +334,10 @@ class Module:
         """
         targets = dict(self._tensors("parameter", "buffer"))
         unsaved = dict(self._tensors("non-persistent buffer"))
+        for path, module in self._walk():
+            for older, key in module._older_keys.items():
+                if isinstance(state_dict, Mapping) and _joined(path, older) in state_dict:
+                    targets[_joined(path, older)] = targets[_joined(path, key)]  # as if tied
         return load_into("load_state_dict", targets, state_dict, strict, unsaved)
 
     def train(self, mode: bool = True) -> Self:
@@ -303,6 +396,22 @@ class Module:
         """`to` the numbered GPU, or to `"cuda"`."""
         return self.to("cuda" if index is None else f"cuda:{index}")
 
+    def float(self) -> Self:
+        """`to(gt.f32)`."""
+        return self.to(f32)
+
+    def double(self) -> Self:
+        """`to(gt.f64)`."""
+        return self.to(f64)
+
+    def half(self) -> Self:
+        """`to(gt.f16)`."""
+        return self.to(f16)
+
+    def bfloat16(self) -> Self:
+        """`to(gt.bf16)`."""
+        return self.to(bf16)
+
     def extra_repr(self) -> str:
         """The settings that `repr` shows. Subclasses may define it."""
         return ""
@@ -319,7 +428,9 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _once(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+def _once(named: Iterable[tuple[str, T]], remove_duplicate: bool = True) -> Iterator[tuple[str, T]]:
+    if not remove_duplicate:
+        return iter(list(named))
     first: dict[int, tuple[str, T]] = {}
     for name, value in named:
         first.setdefault(id(value), (name, value))

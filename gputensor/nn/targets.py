@@ -35,6 +35,12 @@ def chosen_layers(
         refuse_tied(op, [name for name in chosen if name in tied])
     if not chosen:
         raise ArgumentError(f"{op}: found no Linear layer to change in {type(model).__name__}")
+    for name in chosen:
+        hooks = layers[name]._call_hooks
+        if hooks is not None and (hooks.before or hooks.after):
+            raise KindError(f"{op}: {name} would lose its hooks; register them afterwards")
+        if hasattr(layers[name], "_normed"):
+            raise KindError(f"{op}: {name} has weight norm; call nn.utils.remove_weight_norm first")
     return chosen
 
 

@@ -354,3 +354,43 @@ def test_repr_folds_repeats():
         "  (1): ReLU()",
         ")",
     ]
+
+
+def test_an_assigned_buffer_is_registered():
+    module = nn.Module()
+    module.kept, module.unsaved = nn.Buffer(gt.ones(2)), nn.Buffer(gt.arange(3), persistent=False)
+    module.plain = module.kept * 2
+    module.register_buffer("overruled", nn.Buffer(gt.ones(2), persistent=False))
+    for each in (module.double(), pickle.loads(pickle.dumps(module))):
+        assert [name for name, _ in each.named_buffers()] == ["kept", "unsaved", "overruled"]
+        assert list(each.state_dict()) == ["kept", "overruled"]
+        assert (each.get_buffer("kept").dtype, each.plain.dtype) == (gt.f64, gt.f32)
+    with pytest.raises(gt.KindError, match="cannot require grad"):
+        nn.Buffer(gt.ones(2, requires_grad=True))
+    with pytest.raises(gt.KindError, match="is a parameter"):
+        nn.Linear(2, 2).bias = nn.Buffer(gt.ones(2))
+
+
+def test_containers_and_dotted_names_as_in_pytorch():
+    torch = pytest.importorskip("torch")
+
+    def names(nn, ones):
+        shared, model = nn.Linear(2, 2), nn.Module()
+        model.table = nn.ParameterDict([("b", nn.Parameter(ones(1))), ("a", shared.bias)])
+        model.layers = nn.ModuleList([nn.Tanh(), shared]) + nn.ModuleList([nn.ReLU()])
+        model.layers += [shared]
+        model.parts = nn.ModuleDict({"x": model.layers.pop(0), "y": nn.ReLU()})
+        model.parts.pop("y")
+        model.set_submodule("layers.1", nn.Linear(1, 1), strict=True)
+        assert model.get_parameter("layers.2.bias") is model.table["a"]
+        with pytest.raises(AttributeError):
+            model.set_submodule("parts.z", shared, strict=True)
+        return [
+            [name for name, _ in named(prefix="top", remove_duplicate=once)]
+            for named in (model.named_parameters, model.named_modules)
+            for once in (True, False)
+        ]
+
+    assert names(nn, gt.ones) == names(torch.nn, torch.ones)
+    with pytest.raises(gt.KindError, match=r"needs an nn\.Parameter"):
+        nn.ParameterDict({"a": gt.ones(1)})

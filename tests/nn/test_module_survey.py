@@ -11,6 +11,8 @@ PASSING = """
     SmoothL1Loss Linear KLDivLoss MSELoss NLLLoss HuberLoss BCELoss BCEWithLogitsLoss
     CrossEntropyLoss GELU LayerNorm RMSNorm Embedding ReLU LeakyReLU Sigmoid SiLU Softmax LogSoftmax
     Softplus Tanh
+    RNN GRU LSTM RNNCell GRUCell LSTMCell MultiheadAttention TransformerEncoderLayer
+    TransformerDecoderLayer TransformerEncoder Transformer
 """
 
 

@@ -5,6 +5,7 @@ import torch
 
 import gputensor as gt
 from gputensor import nn
+from gputensor.autograd.trees import leaves_in, map_leaves
 from gputensor.ops.indexing.views import is_channels_last
 
 LAYOUTS = ("contiguous", "channels last", "stepped", "reversed dims")
@@ -78,3 +79,42 @@ def seeded_cases(device, on_cpu, on_kernels):
 def ints(rng, low, high, count=2):
     """From low to high, both included. Either may give a bound for each."""
     return tuple(rng.integers(low, high, count, endpoint=True).tolist())
+
+
+def normal(*shape):
+    """f64 draws that depend only on the shape."""
+    return gt.tensor(np.random.default_rng(shape).normal(size=shape))
+
+
+def assert_same_call(ours, theirs, *args, **kwargs):
+    """`assert_same` for nested arguments and results. Repeats of a tensor stay one tensor."""
+    twin_of = {}
+
+    def twin(x):
+        if isinstance(x, gt.Tensor) and x not in twin_of:
+            twin_of[x] = to_torch(x)
+            if isinstance(x, gt.FloatTensor):
+                x.requires_grad_(), twin_of[x].requires_grad_()
+        return twin_of[x] if isinstance(x, gt.Tensor) else x
+
+    their_args, their_kwargs = map_leaves(twin, (args, kwargs))
+    outputs = leaves_in(ours(*args, **kwargs))
+    loss = their_loss = 0
+    for out, expected in zip(outputs, leaves_in(theirs(*their_args, **their_kwargs)), strict=True):
+        if out is None or expected is None:
+            assert out is expected
+            continue
+        assert_close(out, expected)
+        if expected.requires_grad:
+            grad = normal(*out.shape).cast(out.dtype)
+            loss, their_loss = (
+                loss + (out * grad).sum(),
+                their_loss + (expected * to_torch(grad)).sum(),
+            )
+    their_parameters = dict(theirs.named_parameters())
+    twin_of |= {parameter: their_parameters[name] for name, parameter in ours.named_parameters()}
+    leaves = {x: other for x, other in twin_of.items() if other.requires_grad}
+    grads = loss.backward()
+    expected = torch.autograd.grad(their_loss, list(leaves.values()), materialize_grads=True)
+    for x, their_grad in zip(leaves, expected):
+        assert_close(grads[x] if x in grads else x.zeros_like(), their_grad)

@@ -60,7 +60,7 @@ _NATIVE_CALLABLES = (
     types.WrapperDescriptorType,
 )
 # What trusted code reads of the objects that it is given.
-_UNNAMED = frozenset({"forward", "__wrapped__", "__getattr__"})
+_UNNAMED = frozenset({"forward", "_call_hooks", "__wrapped__", "__getattr__"})
 _RAW_MEMORY = {"__array_interface__", "__array_struct__", "__cuda_array_interface__"}
 _CALLED_WITH = ("__code__", "__defaults__", "__kwdefaults__")
 _FUNCTION_SLOTS = (*_CALLED_WITH, "__annotations__", "__doc__", "__module__", "__name__")
