@@ -1,7 +1,7 @@
 """Saving and loading, in the format that a path's suffix names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,6 +9,7 @@ from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.device_control import synchronize
 from gputensor.core.errors import FormatError, KindError, MetaTensorError
 from gputensor.io.atomic import finish_replacing
+from gputensor.io.nested import OUTLINE_KEY, flattened, is_flat, rebuilt
 from gputensor.io.numpy_files import NpyReader, NpzReader, write_npy, write_npz
 from gputensor.io.reader import TIES_KEY, Reader, split_ties
 from gputensor.io.safetensors_file import (
@@ -18,7 +19,7 @@ from gputensor.io.safetensors_file import (
     write_safetensors,
     write_shards,
 )
-from gputensor.ops.checks import as_count, check_tensor, describe
+from gputensor.ops.checks import as_count, describe
 from gputensor.tensors import Tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -35,13 +36,14 @@ SHARD_BYTES = 5 * 10**9
 
 def save(
     path: PathLike,
-    tensors: Tensor | Mapping[str, Tensor],
+    tensors: Tensor | Mapping[Any, Any] | Sequence[Any],
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
 ) -> None:
     """Write a dict of tensors to `.safetensors` or `.npz`, or one tensor to `.npy`.
 
+    Safetensors also takes nested state: tensors, numbers, text and None in dicts, lists and tuples.
     A path that ends in `.safetensors.index.json` gets shards beside it, of at most
     `max_shard_bytes` (5 GB by default) unless one tensor is larger. Safetensors files can carry
     text `metadata`. If the save fails, whatever was at `path` is intact.
@@ -60,13 +62,23 @@ def save(
         _check_ready({"the tensor": tensors})
         write_npy(path, tensors)
         return
-    if not isinstance(tensors, Mapping):
+    if not isinstance(tensors, Mapping | list | tuple):
         raise KindError(
             f"save: {suffix} holds a dict of tensors, not {describe(tensors)}; "
             "pass {name: tensor} or model.state_dict()"
         )
-    tensors, metadata = dict(tensors), metadata or {}
-    _check_text(tensors, metadata)
+    metadata = metadata or {}
+    _check_metadata(metadata)
+    if isinstance(tensors, Mapping) and is_flat(tensors):
+        tensors = dict(tensors)
+    elif suffix == ".npz":
+        raise FormatError("save: .npz holds a flat dict of tensors; save others to .safetensors")
+    else:
+        tensors, outline = flattened(tensors)
+        metadata = {**metadata, OUTLINE_KEY: outline}
+        if suffix == INDEX_SUFFIX and not tensors:
+            raise FormatError("save: there are no tensors to make shards of; save to .safetensors")
+    _check_names(tensors)
     _check_ready(tensors)
     stored, ties = split_ties(tensors)
     if suffix == ".npz":
@@ -79,20 +91,22 @@ def save(
 
 
 def load(path: PathLike, device: DeviceLike | None = None) -> Any:
-    """The dict of tensors in a file that `save` could have written; for `.npy`, the one tensor.
+    """The dict or nested state in a file that `save` could have written; for `.npy`, the tensor.
 
     Tensors go to `device`, or the default one, and pass through the host one at a time. Nothing is
     ever unpickled. A file that is damaged or of another format raises FormatError.
     """
     with open_tensors(path) as reader:
         tensors = reader.read_all(usable_device(device))
+    if OUTLINE_KEY in reader.metadata:
+        return rebuilt(reader.path, reader.metadata[OUTLINE_KEY], tensors)
     return tensors.popitem()[1] if isinstance(reader, NpyReader) else tensors
 
 
 def load_metadata(path: PathLike) -> dict[str, str]:
     """The text that was saved as `metadata`. No tensor is read."""
     with open_tensors(path) as reader:
-        return reader.metadata
+        return {key: text for key, text in reader.metadata.items() if key != OUTLINE_KEY}
 
 
 def open_tensors(path: PathLike) -> Reader:
@@ -118,32 +132,27 @@ def _prepared(op: str, path: PathLike) -> tuple[Path, str]:
     raise FormatError(f"cannot {op} {path}: the name must end in one of {', '.join(_READERS)}")
 
 
-def _check_text(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    if not isinstance(metadata, Mapping):
-        raise KindError(f"save: metadata must be a dict of text, not {describe(metadata)}")
-    for name, tensor in tensors.items():
-        if not isinstance(name, str):
-            raise KindError(f"save: a tensor's name must be text, not {describe(name)}")
-        if isinstance(tensor, Mapping):
-            raise KindError(
-                f"save: {name} is a dict, and a file holds one flat dict of tensors; give each "
-                f"of its keys a prefix, as in '{name}.KEY'"
-            )
+def _check_names(tensors: Mapping[str, Tensor]) -> None:
+    for name in tensors:
         if name == "__metadata__" or "\0" in name:
             raise FormatError(f"save: a file cannot hold the name {name!r}; choose another")
+
+
+def _check_metadata(metadata: Mapping[str, str]) -> None:
+    if not isinstance(metadata, Mapping):
+        raise KindError(f"save: metadata must be a dict of text, not {describe(metadata)}")
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise KindError(
                 f"save: metadata maps text to text, not {key!r} to {describe(value)}; "
                 "use str() or json.dumps()"
             )
-        if key == TIES_KEY:
+        if key in (TIES_KEY, OUTLINE_KEY):
             raise FormatError(f"save: the metadata key {key!r} is reserved; choose another")
 
 
 def _check_ready(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        check_tensor("save", tensor, what=name)
         if tensor.is_meta:
             raise MetaTensorError(f"save: {name} is a meta tensor, which has no values")
     synchronize()  # a fault that a device has yet to report must not reach a file
