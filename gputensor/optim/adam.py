@@ -47,17 +47,16 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         shard: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            shard,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults, shard=shard)
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         betas = as_tuple(op, "betas", settings["betas"], 2)

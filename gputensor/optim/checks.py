@@ -141,9 +141,10 @@ def saved_settings(owner: object, state: Mapping[str, Any], own: Any) -> Any:
 
 
 def _class_of(owner: object) -> str:
-    """A user's subclass counts as the class that it extends."""
+    """A user's subclass counts as the class that it extends, unless that is the base."""
     ours = (each for each in type(owner).__mro__ if each.__module__.startswith("gputensor."))
-    return next(ours).__name__
+    name = next(ours).__name__
+    return type(owner).__name__ if name == "Optimizer" else name
 
 
 def _names_in(settings: object) -> object:

@@ -95,18 +95,17 @@ class Muon(Optimizer):
         *,
         shard: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            shard,
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-        )
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, defaults, shard=shard)
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         super()._check_settings(op, settings)

@@ -1,11 +1,10 @@
 """What all optimizers share: groups, step counts, master weights and saved state."""
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from gputensor.autograd.engine import check_not_moved
 from gputensor.core.concurrency import uninterrupted
@@ -23,12 +22,12 @@ from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, contiguous, copy, generate
 from gputensor.ops.pointwise.expression import Expr, mul, pick
 from gputensor.ops.tensor_lists import store_each
-from gputensor.optim import checks
+from gputensor.optim import checks, custom
 from gputensor.optim.checks import LOAD, SETTINGS, as_setting
 from gputensor.optim.groups import ParamGroup, Params, as_groups
 from gputensor.optim.shards import Shards, check_rates
 from gputensor.optim.updates import Batch, ParameterState
-from gputensor.tensors import GradStore, Tensor
+from gputensor.tensors import FloatTensor, GradStore, Tensor
 
 _Work = list[tuple[list[ParameterState], list[TensorImpl]]]
 _PAUSED = "lr_before_zero"
@@ -38,21 +37,34 @@ def _count_step(count: Expr, allowed: Expr | None = None) -> Expr:
     return count + 1 if allowed is None else pick(allowed, count + 1, count)
 
 
-class Optimizer(ABC):
-    """The base of the optimizers.
+class Optimizer:
+    """The base of the optimizers. A subclass sets `state_names` and defines `update`.
 
     `params` is a list of tensors, or of groups: dicts with `"params"` and any settings that
     differ from the optimizer's. Half-precision parameters get f32 master weights and f32 state.
     With `shard=True`, each rank of `gt.distributed` keeps those for its own part of the weights.
     """
 
+    state_names: ClassVar[Sequence[str]] = ()  # each parameter's tensors, which start as zeros
     _steps_whole_tensors = False
 
-    def __init__(self, params: Params, shard: bool, **defaults: Any) -> None:
+    def __init__(self, params: Params, defaults: Mapping[str, Any], *, shard: bool = False) -> None:
         name = type(self).__name__
-        groups = as_groups(name, params, defaults)
-        for settings in (defaults, *groups):
+        if not isinstance(defaults, Mapping) or "lr" not in defaults:
+            raise KindError(f"{name}: defaults must be a dict of settings, with 'lr' among them")
+        groups = as_groups(name, params, dict(defaults))
+        for settings in (dict(defaults), *groups):
             self._check_settings(name, settings)
+        self._is_custom = type(self).update is not Optimizer.update
+        if self._is_custom != (type(self)._update is Optimizer._update):
+            raise KindError(
+                f"{name}: to make an optimizer, extend Optimizer itself, and define "
+                "update(self, weight, grad, state, group), which gives the new weight"
+            )
+        if self._is_custom:
+            custom.check_definition(name, self.state_names, groups)
+            if shard:
+                raise ArgumentError(f"{name}: update takes whole tensors, so it cannot be sharded")
         parameters = [tensor for group in groups for tensor in group["params"]]
         self._shards: Shards | None = None
         if checks.as_flag(name, "shard", shard) and (ranks := current_ranks(name)).size > 1:
@@ -91,16 +103,33 @@ class Optimizer(ABC):
             elif name in ("maximize", "nesterov", "centered", "amsgrad", "decoupled_weight_decay"):
                 checks.as_flag(op, name, value)
 
-    @abstractmethod
+    def update(
+        self,
+        weight: FloatTensor,
+        grad: FloatTensor,
+        state: dict[str, FloatTensor],
+        group: Mapping[str, Any],
+    ) -> FloatTensor:
+        """A subclass's hook: one parameter's next value. It also updates the `state`.
+
+        `state["step"]` counts from 1, and `group["lr"]` includes any schedule's factor. Both are
+        rank-0 tensors. All tensors are f32 for a half-precision parameter.
+        """
+        raise NotImplementedError
+
     def _moments(self, group: Mapping[str, Any]) -> Sequence[str]:
         """The names of the tensors kept for each parameter, which start as zeros."""
+        return self.state_names
 
     def _prepare_group(self, group: Mapping[str, Any], batch: Batch) -> list[Batch]:
         """What to `_update`. Work that needs memory belongs here, before anything is written."""
-        return [batch]
+        if not self._is_custom:
+            return [batch]
+        values = custom.new_values(f"{type(self).__name__}.update", self.update, group, batch)
+        return [batch._replace(directions=values)]
 
-    @abstractmethod
-    def _update(self, group: Mapping[str, Any], batch: Batch) -> None: ...
+    def _update(self, group: Mapping[str, Any], batch: Batch) -> None:
+        custom.write_values("update", batch)
 
     @property
     def param_groups(self) -> tuple[ParamGroup, ...]:

@@ -43,17 +43,16 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         shard: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            shard,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            maximize=maximize,
-        )
+        defaults = {
+            "lr": lr,
+            "alpha": alpha,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "centered": centered,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, shard=shard)
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         settings["alpha"] = as_setting(op, "alpha", settings["alpha"], most=1)

@@ -38,16 +38,15 @@ class SGD(Optimizer):
         maximize: bool = False,
         shard: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            shard,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-        )
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, shard=shard)
 
     def _check_settings(self, op: str, settings: dict[str, Any]) -> None:
         super()._check_settings(op, settings)
