@@ -8,7 +8,7 @@ import typing as _typing
 from math import inf
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
-from gputensor import distributed, models, nn, optim, symbolic
+from gputensor import distributed, distributions, models, nn, optim, symbolic
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.custom import custom_op
 from gputensor.autograd.gradcheck import gradcheck
@@ -307,6 +307,7 @@ __all__ = [
     "diag",
     "digamma",
     "distributed",
+    "distributions",
     "double",
     "dry_run",
     "einsum",

@@ -27,8 +27,8 @@ listed here is free to change. `python scripts/write_reference.py` writes this p
 # Types for annotations and isinstance. Their constructors are not public.
 NEVER_CALLED = {
     *(gt.Tensor, gt.FloatTensor, gt.IntTensor, gt.BoolTensor, gt.DType),
-    *(gt.optim.Optimizer, gt.optim.Schedule, gt.models.LanguageModel, gt.models.Context),
-    *(gt.models.Config, gt.train.Stopped),
+    *(gt.optim.Schedule, gt.models.LanguageModel, gt.models.Context),
+    *(gt.models.Config, gt.train.Stopped, gt.distributions.Distribution),
     *(gt.models.Tokenizer, gt.data.OrderedBatches),
     *(gt.symbolic.Tensor, gt.symbolic.Builder, gt.symbolic.Hook),
 }
