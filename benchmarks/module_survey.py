@@ -38,6 +38,7 @@ class Result(NamedTuple):
     verdict: str
     samples: int
     faults: list[str]
+    left_out: int = 0
 
 
 class DiffersError(Exception):
@@ -169,19 +170,19 @@ def _samples(info: Any, training: bool) -> list[Any]:
 def survey(info: Any) -> Result:
     if not hasattr(nn, info.module_cls.__name__):
         return Result("missing", 0, [])
-    count, verdicts, faults = 0, ["passes"], []
+    count, left_out, verdicts, faults = 0, 0, ["passes"], []
     with warnings.catch_warnings(action="ignore"), gt.Device("cpu"):
         for training in (True, False):
             for sample in _samples(info, training):
+                count += 1
                 try:
-                    count += _check(info, sample, training)
+                    left_out += not _check(info, sample, training)
                 except Exception as error:
-                    count += 1
                     verdicts.append(_verdict(error))
                     faults.append(f"{verdicts[-1]} [{sample.desc}] {type(error).__name__}: {error}")
-    if not count:
+    if count == left_out:
         return Result("crashes", 0, ["PyTorch refused every sample"])
-    return Result(max(verdicts, key=VERDICTS.index), count, faults)
+    return Result(max(verdicts, key=VERDICTS.index), count - left_out, faults, left_out)
 
 
 def _verdict(error: Exception) -> str:
@@ -213,6 +214,9 @@ def main() -> None:
     for verdict in VERDICTS:
         names = " ".join(name for name, result in results.items() if result.verdict == verdict)
         print(f"\n{verdict}: {counts[verdict]} of {len(results)}\n{names}".rstrip())
+    left_out = {name: result.left_out for name, result in results.items() if result.left_out}
+    compared = sum(result.samples for result in results.values())
+    print(f"\n{compared} samples were compared. Refused by PyTorch: {left_out or 'none'}")
 
 
 if __name__ == "__main__":

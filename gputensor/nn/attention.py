@@ -181,7 +181,7 @@ def _as_mask(name: str, mask: Any, q: FloatTensor, shapes: dict[Any, Any]) -> An
     if mask.dtype is bool_:
         return ~mask
     if mask.dtype is not f32:
-        checks.check_same_dtype(_OP, q, mask)
+        checks.check_same_or_autocast(_OP, q, mask)
     return cast(mask, q.dtype._compute)
 
 

@@ -151,7 +151,7 @@ class _Recurrent(Module):
         state = tuple(hx) if is_lstm else (hx,)
         for name, part, width in zip("hc", state, widths):
             checks.check_tensor(op, part, Kind.FLOAT, f"the state {name}")
-            checks.check_same_dtype(op, x, part)
+            checks.check_same_or_autocast(op, x, part)
             if part.shape != (*leading, width):
                 raise ShapeError(
                     f"{op}: the state {name} must have shape {(*leading, width)} for this input, "

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from gputensor import nn
@@ -6,17 +8,16 @@ pytest.importorskip("expecttest")  # which PyTorch's database imports
 module_survey = pytest.importorskip("benchmarks.module_survey")
 
 INFOS = {info.module_cls.__name__: info for info in module_survey.module_db}
-PASSING = """
-    AdaptiveAvgPool1d AdaptiveAvgPool2d AvgPool1d AvgPool2d Conv1d Conv2d ConvTranspose2d ELU L1Loss
-    SmoothL1Loss Linear KLDivLoss MSELoss NLLLoss HuberLoss BCELoss BCEWithLogitsLoss
-    CrossEntropyLoss GELU LayerNorm RMSNorm Embedding ReLU LeakyReLU Sigmoid SiLU Softmax LogSoftmax
-    Softplus Tanh
-    RNN GRU LSTM RNNCell GRUCell LSTMCell MultiheadAttention TransformerEncoderLayer
-    TransformerDecoderLayer TransformerEncoder Transformer
-"""
+MISSING = ("Lazy", "FractionalMaxPool", "LinearCrossEntropyLoss")
+PASSING = [name for name in INFOS if not name.startswith(MISSING)]
 
 
-@pytest.mark.parametrize("name", PASSING.split())
+def test_the_docs_give_the_count():
+    page = (Path(__file__).parents[2] / "docs/nn.md").read_text("utf-8")
+    assert f"{len(PASSING)} of the {len(INFOS)} modules" in page
+
+
+@pytest.mark.parametrize("name", PASSING)
 def test_it_gives_pytorchs_results(name):
     result = module_survey.survey(INFOS[name])
     assert (result.verdict, result.faults) == ("passes", [])

@@ -108,6 +108,17 @@ def test_a_compiled_step_replays(kind):
     assert fast.explain(x).why_python is None
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_autocast_takes_a_state_in_either_dtype(kind):
+    layer, x = kind(3, 4, **DEEP), gt.randn((3, 2, 3))
+    expected = layer(x, layer(x, state := layer(x)[1])[1])[0]
+    with gt.autocast(gt.bf16):
+        out = layer(x, layer(x, state)[1])[0]
+    assert out.dtype is gt.bf16
+    np.testing.assert_allclose(out.cast(gt.f32).numpy(), expected.numpy(), atol=0.03)
+    assert out.sum().backward()[layer.weight_hh_l0].dtype is gt.f32
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
