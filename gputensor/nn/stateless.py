@@ -8,7 +8,7 @@ class Stateless(Module):
 
     def extra_repr(self) -> str:
         settings = {name: value for name, value in vars(self).items() if name != "training"}
-        plain = int | float | str | tuple | list
+        plain = int, float, str, tuple, list
         return ", ".join(
             f"{name}={value!r}"
             for name, value in settings.items()

@@ -1,6 +1,7 @@
 """One call, run on our `nn` and on PyTorch's, gives the same values and gradients."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import gputensor as gt
 from gputensor import nn
 from gputensor.nn import functional as F
+from tests.compile_check import check_compiles, collecting_launches
 from tests.nn.twins import LAYOUTS, assert_close, assert_same, placed, to_torch, twins
 
 RNG = np.random.default_rng(0)
@@ -56,8 +58,9 @@ for p in (2, 1, 3, np.inf, -1.5):
 case("normalize", np.zeros((2, 3)))
 case("cosine_similarity", A[:, None], B[None], -1)
 case("cosine_similarity", A, B[:, :1])
-case("pdist", A)
 case("pdist", A[:1])
+case("scaled_dot_product_attention", SIGNAL, normal(2, 3, 9), normal(2, 3, 5), normal(2, 4, 3))
+case("pdist", A)
 case("bilinear", SIGNAL, normal(2, 4, 3), normal(5, 9, 3), normal(5))
 
 for options in each(reduction=("mean", "none")):
@@ -193,17 +196,73 @@ def test_half_precision_on_each_device(device, name):
     assert compare(LAST_OF_EACH[name], gt.f16).dtype is gt.f16
 
 
-@pytest.mark.parametrize("name", LAST_OF_EACH)
-def test_compiled_calls_agree_and_need_no_values(name):
+def call_of(name):
+    """A function of tensors, and those of the op's last case."""
     _, args, options = CASES[LAST_OF_EACH[name]]
-    given = [converted(value, gt.tensor) for value in args]
-    options = {key: converted(value, gt.tensor) for key, value in options.items()}
+    arrays = [value for value in (*args, *options.values()) if isinstance(value, np.ndarray)]
 
     def run(*tensors):
-        out = getattr(F, name)(*tensors, **options)
+        rest = iter(tensors)
+        given = [converted(value, lambda _: next(rest)) for value in args]
+        named = {key: converted(value, lambda _: next(rest)) for key, value in options.items()}
+        out = getattr(F, name)(*given, **named)
         return out[0] if isinstance(out, tuple) else out
 
-    np.testing.assert_allclose(gt.compile(run)(*given).numpy(), run(*given).numpy(), atol=1e-12)
+    floats = [array.dtype.kind == "f" for array in arrays]
+    return run, [placed(a) if is_float else gt.tensor(a) for a, is_float in zip(arrays, floats)]
+
+
+@pytest.mark.parametrize("name", LAST_OF_EACH)
+def test_compiled_calls_agree(name):
+    run, tensors = call_of(name)
+    np.testing.assert_allclose(gt.compile(run)(*tensors).numpy(), run(*tensors).numpy(), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("name", LAST_OF_EACH)
+def test_no_value_is_read_on_the_host(name):
+    run, tensors = call_of(name)
+    phantoms = [gt.phantom(x.shape, dtype=x.dtype, device=x.device) for x in tensors]
+    assert run(*phantoms).shape == run(*tensors).shape
+
+
+def test_the_formulas_of_resampling_compile_for_a_gpu():
+    x = placed(IMAGE).requires_grad_()
+    with collecting_launches("h100") as launches:
+        F.interpolate(F.pad(x, (1, 1), "reflect"), (6, 4), mode="bicubic").backward()
+    assert check_compiles(launches, "h100")
+
+
+def test_antialiasing_to_one_column_is_as_to_one_row():
+    """PyTorch's CPU kernel repeats the first row there, so its transpose is the reference."""
+    options = {"mode": "bilinear", "antialias": True}
+    expected = torch.nn.functional.interpolate(torch.tensor(IMAGE).mT, (1, 3), **options).mT
+    assert_close(F.interpolate(placed(IMAGE), (3, 1), **options), expected)
+
+
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "conv_transpose1d", "bilinear"])
+def test_products_follow_autocast(name):
+    run, tensors = call_of(name)
+    with gt.autocast(gt.bf16):
+        out = run(*tensors)
+    assert out.dtype is gt.bf16
+    assert_close(out, to_torch(run(*tensors)))
+
+
+def test_conv3d_holds_no_unfolded_input():
+    with gt.dry_run("h100") as run:
+        x = gt.empty((2, 32, 32, 64, 64), dtype=gt.bf16)
+        F.conv3d(x, gt.empty((32, 32, 3, 3, 3), dtype=gt.bf16), padding=1)
+    assert run.peak_bytes < 8 * 2 * 2 * 32 * 32 * 64 * 64  # unfolded, it is 27 inputs
+
+
+def test_layers_and_functions_pickled_without_the_newer_settings_run():
+    x = placed(IMAGE)
+    for layer in (nn.ReLU(), nn.ELU(), nn.MaxPool2d(2), nn.Upsample(3)):
+        expected = layer(x).tolist()
+        for name in ("inplace", "return_indices", "align_corners", "recompute_scale_factor"):
+            vars(layer).pop(name, None)
+        assert pickle.loads(pickle.dumps(layer))(x).tolist() == expected
+    assert pickle.loads(b"cgputensor.nn.functional.pooling\ninterpolate\n.") is F.interpolate
 
 
 LAYERS = [

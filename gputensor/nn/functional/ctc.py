@@ -82,8 +82,8 @@ def ctc_loss(
     longest = min(targets.shape[-1], frames)
 
     # The states are a blank, the first label, a blank, and so on.
-    starts = counting((batch,), x) * targets.shape[1] if targets.rank == 2 else None
-    starts = spelled.cumsum(0) - spelled if starts is None else starts
+    samples = counting((batch,), x)
+    starts = samples * targets.shape[1] if targets.rank == 2 else spelled.cumsum(0) - spelled
     state = counting((2 * longest + 1,), x)
     is_label = (state % 2 == 1) & (state // 2 < spelled[:, None])
     listed = pad(targets.cast(i64).flatten(), (1, 0), value=blank)
@@ -96,12 +96,13 @@ def ctc_loss(
     for emitted in x.gather(labels.broadcast_as((frames, *labels.shape)), 2).unbind(0):
         last = pad(paths[-1], (2, 0), value=-math.inf)
         paths.append(apply(_step, paths[-1], last[:, 1:-1], last[:, :-2], may_skip, emitted))
-    ends = pad(stack(paths)[heard, counting((batch,), x)], (1, 0), value=-math.inf)
+    ends = pad(stack(paths)[heard, samples], (1, 0), value=-math.inf)
     final = 2 * spelled.clamp(0, longest)[:, None]
     on_label, on_blank = ends.gather(final, 1)[:, 0], ends.gather(final + 1, 1)[:, 0]
     fits = spelled <= longest
     never: Any = spelled < 0
     losses = fits.pick(-apply(_step, on_label, on_blank, on_blank, never, 0.0), math.inf)
+    # This adds 0, and its gradient is the term that PyTorch's has for log_softmax.
     total = x.exp().sum((0, 2))
     losses = losses + (total - total.detach())
     if zero_infinity:

@@ -12,6 +12,7 @@ from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, ShapeError
 from gputensor.core.layout import ceil_div
 from gputensor.core.primitives import Slide
+from gputensor.nn.functional.resizing import interpolate as interpolate  # pickles name it here
 from gputensor.nn.functional.windows import (
     Sizes,
     as_sizes,

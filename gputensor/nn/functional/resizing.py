@@ -150,8 +150,8 @@ def _blended(
     centers = (counting((count, *ones), x).cast_float(x.dtype) + start) * step - start
     places = (centers - reach).floor() + (counting((taps, 1, *ones), x) + 1).cast_float(x.dtype)
     offsets = (places - centers) / stretch
-    weights = apply(_cubic, offsets, -0.5 if antialias else -0.75) if cubic else None
-    weights = apply(_triangle, offsets) if weights is None else weights
+    slope = -0.5 if antialias else -0.75
+    weights = apply(_cubic, offsets, slope) if cubic else apply(_triangle, offsets)
     if antialias:  # what lies outside is left out, and not taken from the edge
         weights = ((places >= 0) & (places < size)).pick(weights, 0.0)
         weights = weights / weights.sum(0)

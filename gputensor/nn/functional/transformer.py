@@ -30,7 +30,8 @@ def scaled_dot_product_attention(
     requires one, hold all the scores at once.
 
     Args:
-        query: (batch, heads, queries, head_dim). All tensors may have any strides.
+        query: (batch, heads, queries, head_dim). All tensors may have any strides, and the three
+            may all lack the batch.
         key: (batch, key_heads, keys, head_dim).
         value: (batch, key_heads, keys, value_dim).
         attn_mask: broadcasts to (batch, heads, queries, keys). A Bool mask is true where a key is
@@ -51,6 +52,10 @@ def scaled_dot_product_attention(
     Returns:
         (batch, heads, queries, value_dim), laid out so that `transpose(1, 2)` is contiguous.
     """
+    tensors = query, key, value
+    lone = all(isinstance(x, FloatTensor) and x.rank == 3 for x in tensors)
+    if lone:
+        query, key, value = (x.unsqueeze(0) for x in tensors)
     out: FloatTensor = attention_op.attention(
         query,
         key,
@@ -66,7 +71,7 @@ def scaled_dot_product_attention(
         document_starts,
         generator,
     )
-    return out
+    return out.squeeze(0) if lone else out
 
 
 def rope(input: FloatTensor, cos: FloatTensor, sin: FloatTensor) -> FloatTensor:

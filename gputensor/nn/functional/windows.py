@@ -71,7 +71,9 @@ def _tap_place(count: Expr, stride: Expr, dilation: Expr) -> Expr:
 def tap_places(slide: Slide, count: int, like: Tensor) -> IntTensor:
     """(taps, count): where each tap of each window lies along the padded dim."""
     steps = count, slide.stride, slide.dilation
-    return generate(_tap_place, (slide.taps, count), i64, like.device, *steps, meta=like.is_meta)
+    shape = slide.taps, count
+    places: IntTensor = generate(_tap_place, shape, i64, like.device, *steps, meta=like.is_meta)
+    return places
 
 
 def window_count(op: str, slide: Slide, size: int) -> int:
