@@ -53,6 +53,10 @@ class AutogradError(Error, RuntimeError):
     """A gradient cannot be computed, or would be wrong."""
 
 
+class LinAlgError(Error, RuntimeError):
+    """A matrix is singular or not positive definite, or its factorisation did not converge."""
+
+
 class MetaTensorError(Error, RuntimeError):
     """The values of a meta tensor were needed."""
 

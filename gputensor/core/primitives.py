@@ -736,3 +736,28 @@ class UserKernel(Primitive):
     arguments: tuple[KernelArgument, ...]
     warps: int
     stages: int
+
+
+MatrixRoutine = Literal[
+    "solve", "cholesky", "det", "slogdet", "qr", "complement", "eigh", "svd", "pinv"
+]
+
+
+class Lapack(Primitive):
+    """Batches of f32 or f64 matrices, with one batch shape -> one such batch.
+
+    Several results are stacked along the rows. Errors name `op`.
+
+    solve       a (n, n), b (n, k) -> x, for which a @ x = b
+    cholesky    a (n, n), of which the lower triangle is read -> the lower factor
+    det         a (n, n) -> (1, 1)
+    slogdet     a (n, n) -> the sign and ln |det|, (1, 1) each
+    qr          a (m, n), m ≥ n -> Q (m, n), R (n, n)
+    complement  orthonormal columns (m, n) -> the other m - n columns of an orthonormal basis
+    eigh        a (n, n), of which the lower triangle is read -> values (1, n), vectors (n, n)
+    svd         a (m, n), m ≥ n -> U (m, n), S (1, n), Vh (n, n)
+    pinv        a (m, n), atol (1, 1), rtol (1, 1) -> the pseudoinverse (n, m)
+    """
+
+    op: str
+    routine: MatrixRoutine

@@ -24,7 +24,7 @@ from gputensor.ops.indexing.joining import cat, positions, stack
 from gputensor.ops.op import Op, Operands
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, filled, upcast
-from gputensor.ops.pointwise.expression import Expr, div, eq, mul, pick, position
+from gputensor.ops.pointwise.expression import Expr, div, eq, mul, ne, pick, position
 from gputensor.ops.precision import widened
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": math.nan}
@@ -196,11 +196,27 @@ def _abs_power(x: Expr, p: Expr) -> Expr:
     return pick(is_zero, 0, functions.power(pick(is_zero, 1, functions.abs_(x)), p))
 
 
+def _root_unless_zero(total: Expr, power: Expr, least: Expr) -> Expr:
+    """A norm of negative order is 0 if any element is."""
+    return pick(eq(least, 0), 0, functions.power(pick(eq(least, 0), 1, total), power))
+
+
 def norm(x: R, p: Any, dim: Dims, keepdim: bool) -> R:
     x = widened(x)
-    dims, p, wide = as_dims("norm", x, dim), as_scalar("norm", f64, p), upcast(x)
-    if not p > 0:
-        raise ArgumentError(f"norm: p must be above 0, not {p}")
+    if isinstance(p, str) and p != "fro":
+        raise ArgumentError(f"norm: p must be a number or 'fro'; for {p!r} use gt.linalg.norm")
+    p = 2 if p is None or isinstance(p, str) else as_scalar("norm", f64, p)
+    dims, wide = as_dims("norm", x, dim), upcast(x)
+    if math.isnan(p):
+        raise ArgumentError("norm: p cannot be NaN")
+    if p == 0:
+        return apply(functions.copy, reduce("sum", apply(ne, x, 0), dims, keepdim), dtype=x.dtype)
+    if p < 0:
+        least = reduce("min", apply(functions.abs_, wide), dims, keepdim)
+        if p == -math.inf:
+            return apply(functions.copy, least, dtype=x.dtype)
+        total = reduce("sum", apply(_abs_power, wide, p), dims, keepdim)
+        return apply(_root_unless_zero, total, 1 / p, least, dtype=x.dtype)
     if p == 2:
         total = reduce("sum", apply(functions.sqr, wide), dims, keepdim)
         return apply(functions.norm_sqrt, total, dtype=x.dtype)

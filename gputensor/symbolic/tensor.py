@@ -21,6 +21,7 @@ from gputensor.symbolic.node import Node, Sizes, as_tensor, node_list, piece_cou
 from gputensor.symbolic.ops import Constant, Custom, UserOp, Variable
 from gputensor.tensors import creation
 from gputensor.tensors.hints import WrongKindError
+from gputensor.tensors.statistics import Extremes
 
 Result = TypeVar("Result")
 _TENSORS_ONLY = ("Self", "Ints", "Bools")  # as the eager methods annotate such parameters
@@ -125,6 +126,24 @@ def _ranked(name: str, *args: Any, **kwargs: Any) -> Ranked:
     return Ranked(values, indices)
 
 
+def _median(
+    name: str, run: Callable[..., Any], x: Any, dim: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    return (call if dim is None else _ranked)(name, run, x, dim, *args, **kwargs)
+
+
+def _extremes(name: str, *args: Any, **kwargs: Any) -> Extremes[Tensor]:
+    return Extremes(*_ranked(name, *args, **kwargs))
+
+
+def _distinct(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(eager_member(name)).bind(*args, **kwargs).arguments
+    count = 1 + sum(bool(given.get(flag)) for flag in ("return_inverse", "return_counts"))
+    whole = call(name, run, *args, **kwargs)
+    parts = (call(name, operator.getitem, whole, number) for number in range(count))
+    return whole if count == 1 else tuple(parts)
+
+
 def _pieces(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     pieces = call(name, run, *args, **kwargs)
     total = piece_count(pieces)
@@ -215,6 +234,14 @@ class Tensor(_Casts, Node):
     indexes = i = index_select = gather = index_add = scatter_add = Lifted(call)
     cast = cast_float = cast_int = cast_bool = detach = copy = clone = contiguous = Lifted(call)
     zeros_like = ones_like = rand_like = randn_like = Lifted(call)
+    amax = amin = count_nonzero = diff = cumprod = logcumsumexp = histc = bincount = Lifted(call)
+    nansum = nanmean = quantile = nanquantile = inverse = det = logdet = Lifted(call)
+    mm = bmm = mv = dot = outer = inner = kron = cross = trace = Lifted(call)
+    addmm = addmv = addr = baddbmm = addbmm = Lifted(call)
+    median = nanmedian = Lifted(_median)
+    unique = unique_consecutive = Lifted(_distinct)
+    aminmax = Lifted(_extremes)
+    cummax = cummin = kthvalue = Lifted(_ranked)
     sort = topk = Lifted(_ranked)
     split = unbind = chunk = Lifted(_pieces)
 

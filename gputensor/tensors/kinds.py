@@ -15,8 +15,11 @@ from gputensor.tensors.elementary import Bitwise, Elementary, IntBits, Logical, 
 from gputensor.tensors.float_math import Differentiable, FloatMath
 from gputensor.tensors.indexing import Selecting
 from gputensor.tensors.logic import Equality, Logic, Ordering
+from gputensor.tensors.products import Products, SquareMatrices
 from gputensor.tensors.reducing import FloatReducing, Reducing
+from gputensor.tensors.searching import Bincount, Distinct, Histograms
 from gputensor.tensors.shaping import Shaping
+from gputensor.tensors.statistics import Counting, Ranking, Statistics
 
 # Autograd cannot name FloatTensor, so its public names are typed with it here.
 if TYPE_CHECKING:
@@ -44,6 +47,8 @@ class Tensor(
     Selecting["Tensor", "IntTensor", "BoolTensor"],
     Equality["BoolTensor"],
     Logical["BoolTensor"],
+    Counting["IntTensor"],
+    Distinct,
     Converting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Narrowing["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Casting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
@@ -68,6 +73,11 @@ class FloatTensor(
     Differentiable[GradStore],
     FloatMath["BoolTensor"],
     Elementary["BoolTensor"],
+    Statistics["IntTensor"],
+    Ranking["IntTensor"],
+    Histograms,
+    Products,
+    SquareMatrices,
     NumberMath,
     FloatReducing["IntTensor"],
     Arithmetic[float],
@@ -82,6 +92,10 @@ class FloatTensor(
 class IntTensor(
     IntMath[FloatTensor],
     IntBits,
+    Ranking["IntTensor"],
+    Histograms,
+    Bincount,
+    Products,
     NumberMath,
     Reducing["IntTensor"],
     Arithmetic[int],

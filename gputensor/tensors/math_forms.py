@@ -1,8 +1,11 @@
 """The methods of `elementary`, `statistics`, `searching` and `products` as functions."""
 
 from gputensor.tensors.elementary import Bitwise, IntBits, NumberMath
-from gputensor.tensors.kinds import FloatTensor, Tensor
+from gputensor.tensors.kinds import FloatTensor, IntTensor, Tensor
+from gputensor.tensors.products import Products
+from gputensor.tensors.searching import Histograms
 from gputensor.tensors.spelling import function_form
+from gputensor.tensors.statistics import Counting, Ranking
 
 tan = function_form(FloatTensor.tan)
 asin = function_form(FloatTensor.asin)
@@ -67,3 +70,44 @@ arcsinh = function_form(FloatTensor.asinh, "arcsinh")
 arccosh = function_form(FloatTensor.acosh, "arccosh")
 arctanh = function_form(FloatTensor.atanh, "arctanh")
 arctan2 = function_form(FloatTensor.atan2, "arctan2")
+
+amax = function_form(Counting.amax)
+amin = function_form(Counting.amin)
+aminmax = function_form(Counting.aminmax)
+count_nonzero = function_form(Counting.count_nonzero)
+diff = function_form(Counting.diff)
+cumprod = function_form(Ranking.cumprod)
+cummax = function_form(Ranking.cummax)
+cummin = function_form(Ranking.cummin)
+kthvalue = function_form(Ranking.kthvalue)
+median = function_form(Ranking.median)
+nansum = function_form(FloatTensor.nansum)
+nanmean = function_form(FloatTensor.nanmean)
+nanmedian = function_form(FloatTensor.nanmedian)
+quantile = function_form(FloatTensor.quantile)
+nanquantile = function_form(FloatTensor.nanquantile)
+logcumsumexp = function_form(FloatTensor.logcumsumexp)
+
+unique = function_form(Tensor.unique)
+unique_consecutive = function_form(Tensor.unique_consecutive)
+histc = function_form(Histograms.histc)
+bincount = function_form(IntTensor.bincount)
+
+mm = function_form(Products.mm)
+bmm = function_form(Products.bmm)
+mv = function_form(Products.mv)
+dot = function_form(Products.dot)
+outer = function_form(Products.outer)
+inner = function_form(Products.inner)
+kron = function_form(Products.kron)
+cross = function_form(Products.cross)
+trace = function_form(Products.trace)
+addmm = function_form(Products.addmm)
+addmv = function_form(Products.addmv)
+addr = function_form(Products.addr)
+baddbmm = function_form(Products.baddbmm)
+addbmm = function_form(Products.addbmm)
+vdot = function_form(Products.dot, "vdot")
+inverse = function_form(FloatTensor.inverse)
+det = function_form(FloatTensor.det)
+logdet = function_form(FloatTensor.logdet)

@@ -186,5 +186,5 @@ class FloatReducing(Reducing[Ints]):
         return self.logsumexp()
 
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Self:
-        """(Σ |x|ᵖ)^(1/p) over `dim`, for any p above 0 or `gt.inf`."""
+        """(Σ |x|ᵖ)^(1/p) over `dim`, where p = 0 counts the nonzero and ±inf takes an extreme."""
         return norm(self, p, dim, keepdim)

@@ -10,6 +10,7 @@ from gputensor.backends.cuda.planners.elementwise import BLOCK
 from tests.ops.cases import AROUND_A_BLOCK, PAIRS, SMALL, SPRINKLED, sample_of
 from tests.ops.table import OPS
 from tests.ops.table.op import ALL
+from tests.tensors.test_math import COMPOSED
 
 CLASSES = (gt.FloatTensor, gt.IntTensor, gt.BoolTensor)
 
@@ -66,7 +67,7 @@ def is_function_form(name):
 
 def test_every_public_op_is_in_the_table():
     listed = {name for names in NOT_OPS.values() for name in names.split()}
-    missing = public_names() - {op.name for op in OPS} - listed
+    missing = public_names() - {op.name for op in OPS} - listed - COMPOSED
     missing = {name for name in missing if not is_function_form(name)}
     assert not {name for name in missing if not FAMILIES_OF_NOT_OPS.fullmatch(name)}
 
