@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from gputensor.core.dtypes import Kind, bf16, f16, f64
 from gputensor.core.errors import ArgumentError, FormatError, KindError, MetaTensorError
+from gputensor.core.grad_mode import uncast
 from gputensor.core.tensor import empty
 from gputensor.nn import init
 from gputensor.nn.experts import Experts
@@ -215,6 +216,7 @@ def _plain_layer(layer: NF4Linear, weight: FloatTensor | None) -> Linear:
     return plain.train(layer.training)
 
 
+@uncast
 def _merged_weight(wrapper: LoRALinear) -> FloatTensor:
     base, generator = wrapper.base_layer, Generator(0)
     weight = base.dequantize() if isinstance(base, NF4Linear) else base.weight.detach().copy()

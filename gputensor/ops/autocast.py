@@ -77,10 +77,8 @@ def _rope(half: AnyDType, op: Op, x: Any, *tables: Any) -> Any:
 
 
 def _promoted(half: AnyDType, op: Op, *inputs: Any) -> Any:
-    if all(map(is_castable, inputs)):
-        dtype = common_dtype(inputs)
-        inputs = tuple(autocast_to(x, dtype) for x in inputs)
-    return bind(op, *inputs)
+    dtype = common_dtype([x for x in inputs if is_castable(x)])
+    return bind(op, *[autocast_to(x, dtype) for x in inputs])
 
 
 def _reduce(half: AnyDType, op: Reduce, x: Any) -> Any:

@@ -3,11 +3,12 @@
 A function that is made of several ops, and needs one rule for all of them, calls these itself.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 from gputensor.core.dtypes import AnyDType, f32
-from gputensor.core.grad_mode import mode, unrecorded
+from gputensor.core.grad_mode import mode, uncast, unrecorded
 from gputensor.core.graph import record_vjp, saving, tracked
 from gputensor.core.layout import is_contiguous
 from gputensor.core.tensor import TensorImpl, alias
@@ -17,6 +18,7 @@ from gputensor.ops.checks import is_castable
 from gputensor.ops.indexing.views import permute
 from gputensor.ops.pointwise.elementwise import cast
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -28,6 +30,27 @@ def lowered(x: T) -> T:
 def widened(x: T) -> T:
     """In f32, for what needs its range or its precision."""
     return x if mode.autocast is None else autocast_to(x, f32)
+
+
+def in_f32(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function whose arguments are all `widened`, and whose ops are not cast."""
+    plain: Callable[..., T] = uncast(function)
+
+    @functools.wraps(function)
+    def widened_call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if mode.autocast is None:
+            return function(*args, **kwargs)
+        return plain(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()})
+
+    return widened_call
+
+
+def promoted(*values: Any) -> Sequence[Any]:
+    """With those of f32 and the halves in their `common_dtype`."""
+    if mode.autocast is None:
+        return values
+    dtype = common_dtype([x for x in values if is_castable(x)])
+    return [autocast_to(x, dtype) for x in values]
 
 
 def fitted(source: T, target: TensorImpl) -> T:
@@ -43,10 +66,15 @@ def common_dtype(tensors: Sequence[TensorImpl]) -> AnyDType:
     return dtypes.pop() if len(dtypes) == 1 else f32
 
 
-def autocast_to(x: Any, dtype: AnyDType) -> Any:
+def autocast_to(x: T, dtype: AnyDType) -> T:
     """A tensor of f32 or a half, with its dims in the same order in memory. All else stays."""
-    if not is_castable(x) or x._dtype is dtype:
+    if not (isinstance(x, TensorImpl) and is_castable(x)) or x._dtype is dtype:
         return x
+    out: T = _cast_in_order(x, dtype)
+    return out
+
+
+def _cast_in_order(x: TensorImpl, dtype: AnyDType) -> Any:
     strides = x._layout.strides
     if is_contiguous(x._layout) or 0 in strides:
         return _cast_once(x, dtype)
@@ -55,7 +83,7 @@ def autocast_to(x: Any, dtype: AnyDType) -> Any:
     return permute(_cast_once(permute(x, order), dtype), back)
 
 
-def _cast_once(x: TensorImpl, dtype: AnyDType) -> TensorImpl:
+def _cast_once(x: TensorImpl, dtype: AnyDType) -> Any:
     """A weight's cast is kept until the block ends, or the weight is written.
 
     Only values are shared. Each use has its own node, so that their gradients add up in f32.

@@ -56,7 +56,8 @@ def new_values(
             raise ArgumentError(
                 f"{op}: the state {min(unknown)!r} would be lost; list it in state_names"
             )
-        results = {"the result": new} | {f"state[{name!r}]": own.get(name) for name in names}
+        results: dict[str, Any] = {"the result": new}
+        results |= {f"state[{name!r}]": own.get(name) for name in names}
         for what, value in results.items():
             check_tensor(op, value, what=what)
             check_same_dtype(f"{op}: {what}", old, value)

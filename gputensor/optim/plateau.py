@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, FormatError, ShapeError
@@ -71,7 +72,7 @@ class PlateauSchedule(Schedule):
         settings = {"mode": mode, "threshold": threshold, "threshold_mode": threshold_mode}
         super().__init__(optimizer, settings | numbers, exponential_schedule, 1.0)
         self._rule = sign, *margin, *map(float, numbers.values())
-        self._state: dict[str, TensorImpl] = {
+        self._state: dict[str, Any] = {
             "factor": optimizer._lr_factor,
             "best": filled(optimizer._lr_factor, sign * math.inf),
             "bad_steps": filled(optimizer._lr_factor, 0.0),
@@ -96,7 +97,7 @@ class PlateauSchedule(Schedule):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A schedule's usual keys, and `factor`, `best`, `bad_steps` and `cooldown`."""
-        return super().state_dict() | {key: alias(x) for key, x in self._state.items()}  # type: ignore[misc]
+        return super().state_dict() | {key: alias(x) for key, x in self._state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Go on from what `state_dict` gave. Other `settings` than this one's are refused."""

@@ -18,6 +18,7 @@ from gputensor.ops.pointwise import special
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected
 from gputensor.ops.pointwise.elementwise import apply, cast
 from gputensor.ops.pointwise.expression import Formula, name_of
+from gputensor.ops.precision import fitted, promoted
 
 _GREATEST = {
     f16: 65504.0,
@@ -42,11 +43,13 @@ def _binary(formula: Formula, doc: str) -> Callable[[R, R | float], R]:
 
 
 def _operands(formula: Formula, x: TensorImpl, *others: Any) -> list[Any]:
-    return [x, *(checks.as_operand(name_of(formula), x, other) for other in others)]
+    x, *rest = promoted(x, *others)
+    return [x, *(checks.as_operand(name_of(formula), x, other) for other in rest)]
 
 
 def _update(formula: Formula, x: R, *others: Any) -> R:
-    out: R = bind(Update(f"{name_of(formula)}_", formula), *_operands(formula, x, *others))
+    operands = [checks.as_operand(name_of(formula), x, fitted(other, x)) for other in others]
+    out: R = bind(Update(f"{name_of(formula)}_", formula), x, *operands)
     return out
 
 

@@ -13,6 +13,7 @@ from gputensor import nn
 from gputensor.core.dispatch import observing
 from gputensor.core.primitives import Pointwise
 from gputensor.nn import functional as F
+from gputensor.nn.lora import merged_state
 from tests.compiler.test_python_runs import python_runs as python_runs
 
 # `x` is f32, `h` a half and `s` an f32 of rank 0. `m` is the library.
@@ -29,6 +30,8 @@ F.conv_transpose2d(x[None, None], x[None, None]); F.max_pool2d(h[None, None], 2)
 F.interpolate(h[None, None], scale_factor=2); F.mse_loss(h, x); F.mse_loss(x, h); F.l1_loss(h, h)
 F.cross_entropy(h, x.argmax(1)); F.cross_entropy(x, h); F.nll_loss(h, x.argmax(1))
 F.binary_cross_entropy_with_logits(h, x); (x * 1).add_(h); (h * 1).mul_(x)
+F.normalize(h); F.cosine_similarity(h, x); F.prelu(x, x[0]); h.addcmul(x, h); F.pdist(h)
+F.layer_norm(x, (4, 4), h); F.triplet_margin_loss(x, h, h)
 F.scaled_dot_product_attention(x[None, None], h[None, None], x[None, None], x)
 """.replace("\n", ";").strip(";")
 
@@ -226,6 +229,28 @@ def test_f64_and_other_kinds_never_mix():
                 mix(x, wide)
             with pytest.raises(gt.KindError):
                 mix(x, ints)
+
+
+def test_merging_an_adapter_is_not_cast():
+    model = nn.add_lora(nn.Sequential(nn.Linear(4, 4)))
+    nn.init.normal_(model[0].lora_B.weight)
+    expected = merged_state(model)["0.weight"].tolist()
+    with gt.autocast():
+        assert nn.merge_lora(model)[0].weight.tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM", "TransformerEncoderLayer"])
+def test_a_sequence_layer_stays_near_f32(name):
+    gt.manual_seed(0)
+    layer, x = getattr(nn, name)(8, 4).eval(), gt.randn((5, 2, 8))
+
+    def run():
+        out = layer(x)
+        return layer(x, out[1])[0] if isinstance(out, tuple) else out
+
+    out = gt.autocast()(run)()
+    np.testing.assert_allclose(out.cast(gt.f32).numpy(), run().numpy(), atol=0.05)
+    assert {grad.dtype for _, grad in out.sum().backward().items()} == {gt.f32}
 
 
 def test_a_half_can_be_written_into_f32():

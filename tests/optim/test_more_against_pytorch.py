@@ -87,6 +87,19 @@ def test_a_users_optimizer_compiles_with_a_schedule_and_master_weights(python_ru
     assert len(python_runs) == 4
 
 
+def test_a_compiled_step_notices_what_update_reads():
+    class Scaled(optim.Optimizer):
+        def update(self, weight, grad, state, group):
+            return weight - self.scale * grad
+
+    x = gt.zeros((), requires_grad=True)
+    optimizer = Scaled([x], {"lr": 1})
+    step = gt.compile(lambda: optimizer.step((x * 1).backward()))
+    for optimizer.scale in 1, 1, 1, 1, 10, 10:
+        step()
+    assert x.item() == -24
+
+
 def test_a_skipped_step_of_a_users_optimizer_changes_nothing():
     params = parameters(SHAPES, gt.f16)
     optimizer, scaler = MyAdam(params), optim.LossScaler(1.0)

@@ -10,7 +10,7 @@ from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.arithmetic import compute_in_place
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, Formula, eq, pick
-from gputensor.ops.precision import widened
+from gputensor.ops.precision import lowered, widened
 from gputensor.tensors import FloatTensor
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -199,6 +199,7 @@ def softsign(input: FloatTensor) -> FloatTensor:
 
 def prelu(input: FloatTensor, weight: FloatTensor) -> FloatTensor:
     """`leaky_relu` whose slope is a tensor: one value, or one for each channel in dim 1."""
+    input, weight = lowered(input), lowered(weight)
     check_tensor("prelu", input, Kind.FLOAT)
     check_companion("prelu", input, weight, "the weight")
     if weight.shape not in ((), (1,), input.shape[1:2]):

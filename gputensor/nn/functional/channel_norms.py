@@ -17,7 +17,7 @@ from gputensor.ops.nn.pooling import Pooling, average_pool
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, add, pick
 from gputensor.ops.pointwise.functions import clamp, isfinite, power
-from gputensor.ops.precision import widened
+from gputensor.ops.precision import in_f32
 from gputensor.ops.reductions import reduce
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -108,6 +108,7 @@ def _averaged(mean: Expr, variance: Expr, batches: Expr, *batch: Expr) -> tuple[
     return _moved(mean, variance, 1 / batches, *batch)
 
 
+@in_f32
 def group_norm(
     input: FloatTensor,
     num_groups: int,
@@ -121,7 +122,6 @@ def group_norm(
     f32 beside a half-precision input.
     """
     op = "group_norm"
-    input, weight, bias = widened(input), widened(weight), widened(bias)
     eps = _checked(op, input, eps, weight=weight, bias=bias)
     groups = as_groups(op, num_groups, input.shape[1])
     return ops.standardized(op, input, groups, weight, bias, eps)[0]
@@ -161,6 +161,7 @@ def _damped(x: Expr, mean_square: Expr, alpha: Expr, beta: Expr, k: Expr) -> Exp
     return x / power(k + alpha * mean_square, beta)
 
 
+@in_f32
 def local_response_norm(
     input: FloatTensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> FloatTensor:

@@ -5,6 +5,7 @@ from gputensor.core.errors import ShapeError
 from gputensor.nn.functional.windows import counting
 from gputensor.ops.checks import Dims, as_dim, broadcast_shapes, check_same_dtype, check_tensor
 from gputensor.ops.pointwise.elementwise import upcast
+from gputensor.ops.precision import in_f32
 from gputensor.tensors import FloatTensor
 
 
@@ -16,6 +17,7 @@ def _length(x: FloatTensor, p: float, dim: Dims, keepdim: bool = False) -> Float
     return 1 / (1 / x).norm(-p, dim, keepdim)
 
 
+@in_f32
 def normalize(input: FloatTensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> FloatTensor:
     """x / max(‖x‖ₚ, eps), with the norm along `dim`."""
     check_tensor("normalize", input, Kind.FLOAT)
@@ -23,6 +25,7 @@ def normalize(input: FloatTensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e
     return (wide / _length(wide, p, dim, True).clamp(eps)).cast_float(input.dtype)
 
 
+@in_f32
 def cosine_similarity(
     x1: FloatTensor, x2: FloatTensor, dim: int = 1, eps: float = 1e-8
 ) -> FloatTensor:
@@ -42,6 +45,7 @@ def cosine_similarity(
     return (unit(x1) * unit(x2)).sum(dim).cast_float(x1.dtype)
 
 
+@in_f32
 def pairwise_distance(
     x1: FloatTensor, x2: FloatTensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> FloatTensor:
@@ -51,6 +55,7 @@ def pairwise_distance(
     return _length(upcast(x1) - upcast(x2) + eps, p, -1, keepdim).cast_float(x1.dtype)
 
 
+@in_f32
 def pdist(input: FloatTensor, p: float = 2.0) -> FloatTensor:
     """The distances between the rows i < j of a matrix, ordered by i and then by j."""
     check_tensor("pdist", input, Kind.FLOAT)

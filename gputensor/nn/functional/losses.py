@@ -18,7 +18,7 @@ from gputensor.ops.nn.cross_entropy import check_reduction, reduced, times_or_ze
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply
 from gputensor.ops.pointwise.expression import Expr, Formula, ScalarOp, eq, pick
-from gputensor.ops.precision import widened
+from gputensor.ops.precision import in_f32, widened
 from gputensor.tensors import FloatTensor, IntTensor
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -76,6 +76,7 @@ def linear_cross_entropy(
     )
 
 
+@in_f32
 def nll_loss(
     input: FloatTensor,
     target: IntTensor,
@@ -293,6 +294,7 @@ def _gaussian(x: Expr, target: Expr, var: Expr, same: Expr, eps: Expr, constant:
     return (fn.ln(floored) + fn.sqr(x - target) / floored) / 2 + constant
 
 
+@in_f32
 def gaussian_nll_loss(
     input: FloatTensor,
     target: FloatTensor,

@@ -17,6 +17,7 @@ from gputensor.ops.nn.cross_entropy import check_reduction, reduced
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, Formula, eq, ne, pick
+from gputensor.ops.precision import in_f32
 from gputensor.tensors import FloatTensor, IntTensor
 
 
@@ -48,6 +49,7 @@ def _margin_ranking_loss(difference: Expr, target: Expr, margin: Expr) -> Expr:
     return _hinge(margin - target * difference)
 
 
+@in_f32
 def margin_ranking_loss(
     input1: FloatTensor,
     input2: FloatTensor,
@@ -69,6 +71,7 @@ def _hinge_embedding_loss(x: Expr, target: Expr, margin: Expr) -> Expr:
     return pick(ne(target, 1), _hinge(margin - x), 0) + pick(ne(target, -1), x, 0)
 
 
+@in_f32
 def hinge_embedding_loss(
     input: FloatTensor,
     target: FloatTensor | IntTensor,
@@ -86,6 +89,7 @@ def _soft_margin_loss(x: Expr, target: Expr, margin: Expr) -> Expr:
     return fn.softplus(margin - target * x)
 
 
+@in_f32
 def soft_margin_loss(
     input: FloatTensor, target: FloatTensor | IntTensor, *, reduction: Reduction = "mean"
 ) -> FloatTensor:
@@ -101,6 +105,7 @@ def _cosine_embedding_loss(cosine: Expr, target: Expr, margin: Expr) -> Expr:
     return pick(eq(target, 1), 1 - cosine, pick(eq(target, -1), _hinge(cosine - margin), 0))
 
 
+@in_f32
 def cosine_embedding_loss(
     input1: FloatTensor,
     input2: FloatTensor,
@@ -122,6 +127,7 @@ def cosine_embedding_loss(
     return _signed(op, _cosine_embedding_loss, cosines, target, margin, reduction)
 
 
+@in_f32
 def triplet_margin_with_distance_loss(
     anchor: FloatTensor,
     positive: FloatTensor,
@@ -149,6 +155,7 @@ def triplet_margin_with_distance_loss(
     return reduced(apply(_hinge, gap + margin), reduction)
 
 
+@in_f32
 def triplet_margin_loss(
     anchor: FloatTensor,
     positive: FloatTensor,
@@ -176,6 +183,7 @@ def _class_rows(op: str, x: FloatTensor, target: IntTensor, reduction: str) -> F
     return x.reshape((1, 1, *x.shape)[-2:])
 
 
+@in_f32
 def multi_margin_loss(
     input: FloatTensor,
     target: IntTensor,
@@ -201,6 +209,7 @@ def multi_margin_loss(
     return reduced(losses.reshape(target.shape), reduction)
 
 
+@in_f32
 def multilabel_margin_loss(
     input: FloatTensor, target: IntTensor, *, reduction: Reduction = "mean"
 ) -> FloatTensor:
@@ -221,6 +230,7 @@ def multilabel_margin_loss(
     return reduced(losses.reshape(input.shape[:-1]), reduction)
 
 
+@in_f32
 def multilabel_soft_margin_loss(
     input: FloatTensor,
     target: FloatTensor | IntTensor,

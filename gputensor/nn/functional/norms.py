@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from gputensor.ops.nn import norms as ops
+from gputensor.ops.precision import in_f32
 from gputensor.tensors import FloatTensor
 
 
+@in_f32
 def layer_norm(
     input: FloatTensor,
     normalized_shape: int | Sequence[int],
@@ -22,6 +24,7 @@ def layer_norm(
     return ops.layer_norm_over(input, normalized_shape, weight, bias, eps)
 
 
+@in_f32
 def rms_norm(
     input: FloatTensor,
     normalized_shape: int | Sequence[int],

@@ -17,7 +17,7 @@ from gputensor.ops.nn import pooling as ops
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, eq, pick
-from gputensor.ops.precision import widened
+from gputensor.ops.precision import in_f32, widened
 from gputensor.tensors import FloatTensor
 
 # The modes that blend neighbours, and how many spatial dims each is for.
@@ -197,6 +197,7 @@ def _tap(inside: Expr, value: Expr, weight: Expr, total: Expr) -> Expr:
     return total + pick(inside, value, 0) * weight
 
 
+@in_f32
 def grid_sample(
     input: FloatTensor,
     grid: FloatTensor,
