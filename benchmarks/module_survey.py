@@ -137,7 +137,7 @@ def _check(info: Any, sample: Any, training: bool) -> bool:
         _compare(name, dict(ours.named_buffers()).get(name), buffer)
     if not their_loss:
         return True
-    torch.stack(their_loss).sum().backward()
+    torch.autograd.backward(their_loss)
     grads = gt.stack(our_loss).sum().backward()
     parameters = dict(ours.named_parameters())
     pairs = {name: (parameters[name], p) for name, p in theirs.named_parameters()}

@@ -9,6 +9,7 @@ from typing import Literal
 
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, ShapeError
+from gputensor.linalg import qr
 from gputensor.ops.checks import as_count, check_choice, check_tensor
 from gputensor.ops.generator import Generator
 from gputensor.ops.indexing.joining import band
@@ -25,6 +26,7 @@ __all__ = [
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
     "sparse_",
     "trunc_normal_",
     "uniform_",
@@ -108,6 +110,26 @@ def trunc_normal_(
             again = values.randn_like(mean, abs(std), generator=generator)
             values = ((values < a) | (values > b)).pick(again, values)
     target.copy_(values.clamp(a, b).cast(target.dtype))
+    return tensor
+
+
+def orthogonal_(
+    tensor: FloatTensor, gain: float = 1.0, generator: Generator | None = None
+) -> FloatTensor:
+    """Fill with `gain` times random orthonormal rows, or columns if those are fewer.
+
+    The dims after the first count as one.
+    """
+    _fans("orthogonal_", tensor)
+    if tensor.is_meta or not tensor.numel():
+        return tensor
+    draws = upcast(tensor.detach()).randn_like(generator=generator).flatten(1)
+    is_wide = draws.shape[0] < draws.shape[1]
+    q, r = qr(draws.T if is_wide else draws)
+    # Without the signs of R's diagonal, some orthogonal matrices would be likelier than others.
+    diagonal = r.flatten()[:: len(r) + 1]
+    q = (diagonal < 0).pick(-q, q) * gain
+    tensor.detach().copy_((q.T if is_wide else q).reshape(tensor.shape).cast(tensor.dtype))
     return tensor
 
 

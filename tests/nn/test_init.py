@@ -37,6 +37,19 @@ def test_identities_match_pytorch(device, name, shape, args):
     assert getattr(init, name)(nn.Parameter(gt.ones(shape)), *args).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 3), gt.f32), ((3, 2, 4), gt.bf16)])
+def test_orthogonal(device, shape, dtype):
+    weight = init.orthogonal_(nn.Parameter(gt.zeros(shape, dtype=dtype)), gain=2)
+    singular = np.linalg.svd(weight.cast(gt.f64).flatten(1).numpy(), compute_uv=False)
+    np.testing.assert_allclose(singular, [2, 2, 2], atol=1e-5 if dtype is gt.f32 else 0.02)
+
+
+def test_orthogonal_favours_no_direction():
+    gt.manual_seed(0)
+    draws = [init.orthogonal_(gt.zeros((2, 2))).numpy() for _ in range(200)]
+    assert np.abs(np.mean(draws, 0)).max() < 0.2
+
+
 def test_sparse_zeroes_its_own_rows_in_each_column():
     gt.manual_seed(0)
     values = init.sparse_(gt.ones((10, 500)), 0.25, std=2.0).numpy()
@@ -46,7 +59,7 @@ def test_sparse_zeroes_its_own_rows_in_each_column():
 
 
 def test_a_meta_tensor_stays_meta():
-    for fill in (init.trunc_normal_, init.eye_, lambda x: init.sparse_(x, 0.5)):
+    for fill in (init.trunc_normal_, init.orthogonal_, init.eye_, lambda x: init.sparse_(x, 0.5)):
         assert fill(gt.phantom((2, 3))).is_meta
     assert init.dirac_(gt.phantom((2, 3, 1))).is_meta
 
@@ -56,6 +69,7 @@ def test_a_meta_tensor_stays_meta():
     [
         (lambda x: init.trunc_normal_(x, a=1, b=1), "a < b"),
         (lambda x: init.trunc_normal_(x, a=50, b=60), "never lie"),
+        (lambda x: init.orthogonal_(x[0, 0]), "rank 2 or more"),
         (lambda x: init.eye_(x), "rank 2"),
         (lambda x: init.dirac_(x, 2), "2 groups"),
         (lambda x: init.sparse_(x[0], 2), "from 0 to 1"),
