@@ -13,6 +13,7 @@ from gputensor.ops.autocast import autocast
 from gputensor.ops.checks import Dims
 from gputensor.ops.indexing.joining import cat
 from gputensor.ops.pointwise.elementwise import filled
+from gputensor.ops.precision import lowered
 from gputensor.tensors import products
 from gputensor.tensors.function_forms import matmul
 from gputensor.tensors.kinds import FloatTensor, IntTensor
@@ -321,6 +322,7 @@ def cross(input: FloatTensor, other: FloatTensor, *, dim: int = -1) -> FloatTens
 
 def vecdot(x: FloatTensor, y: FloatTensor, *, dim: int = -1) -> FloatTensor:
     """The dot products of the vectors along a dim."""
+    x, y = lowered(x), lowered(y)
     checks.check_tensor("vecdot", x)
     checks.check_same_dtype("vecdot", x, y)
     wide: Any = x.dtype._compute

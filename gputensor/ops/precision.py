@@ -53,6 +53,20 @@ def promoted(*values: Any) -> Sequence[Any]:
     return [autocast_to(x, dtype) for x in values]
 
 
+def in_common_dtype(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function whose arguments are `promoted`, and whose ops are not cast."""
+    plain: Callable[..., T] = uncast(function)
+
+    @functools.wraps(function)
+    def promoted_call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if mode.autocast is None:
+            return function(*args, **kwargs)
+        values = promoted(*args, *kwargs.values())
+        return plain(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+
+    return promoted_call
+
+
 def fitted(source: T, target: TensorImpl) -> T:
     """In the dtype of the tensor that it is written to."""
     if mode.autocast is None or not is_castable(target):

@@ -6,12 +6,14 @@ from typing import Any, Literal, TypeVar
 
 from gputensor.core.dtypes import DTypeLike, Kind, f64, i32, i64
 from gputensor.core.errors import ArgumentError, ShapeError
+from gputensor.core.grad_mode import uncast
 from gputensor.ops import checks, linalg, reductions
 from gputensor.ops.autocast import autocast
 from gputensor.ops.checks import Dims
 from gputensor.ops.matmul import einsum
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.elementwise import apply, filled, upcast
+from gputensor.ops.precision import in_common_dtype, in_f32
 from gputensor.tensors import products
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
 from gputensor.tensors.searching import search
@@ -177,6 +179,7 @@ def _areas(op: str, y: FloatTensor, x: FloatTensor | None, dx: float | None, dim
     return (next(ends) + next(ends)) * (widths * 0.5), back
 
 
+@in_f32
 def trapezoid(
     y: FloatTensor, x: FloatTensor | None = None, *, dx: float | None = None, dim: int = -1
 ) -> FloatTensor:
@@ -186,6 +189,7 @@ def trapezoid(
     return out
 
 
+@in_f32
 def cumulative_trapezoid(
     y: FloatTensor, x: FloatTensor | None = None, *, dx: float | None = None, dim: int = -1
 ) -> FloatTensor:
@@ -223,6 +227,7 @@ def cov(
     return out.squeeze()
 
 
+@uncast
 def corrcoef(input: FloatTensor) -> FloatTensor:
     """The correlations of the rows."""
     checks.check_tensor("corrcoef", input, Kind.FLOAT)
@@ -234,6 +239,7 @@ def corrcoef(input: FloatTensor) -> FloatTensor:
     return out
 
 
+@in_common_dtype
 def tensordot(a: N, b: N, dims: int | Sequence[Sequence[int]] = 2) -> N:
     """Sums of products over a's last and b's first `dims`, or over two lists of dims."""
     op = "tensordot"
@@ -271,7 +277,7 @@ _CDIST_MODES = (
 _FEW_ROWS = 25  # as in PyTorch
 
 
-@autocast(enabled=False)
+@in_f32
 def cdist(
     x1: FloatTensor, x2: FloatTensor, p: float = 2.0, compute_mode: str = _CDIST_MODES[0]
 ) -> FloatTensor:

@@ -6,6 +6,7 @@ from typing import Self
 
 from gputensor.core.dtypes import Scalar
 from gputensor.core.errors import ShapeError
+from gputensor.core.grad_mode import uncast
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops import checks, linalg
 from gputensor.ops.autocast import autocast
@@ -15,13 +16,13 @@ from gputensor.ops.indexing.joining import cat
 from gputensor.ops.matmul import einsum, matmul
 from gputensor.ops.pointwise.elementwise import apply, copy
 from gputensor.ops.pointwise.expression import Expr, eq, mul, pick
-from gputensor.ops.precision import lowered
+from gputensor.ops.precision import in_common_dtype, lowered
 from gputensor.ops.reductions import reduce
 
 
 def _check_ranks(op: str, a: TensorImpl, b: TensorImpl, ranks: tuple[int, int]) -> None:
     checks.check_tensor(op, a)
-    checks.check_same_dtype(op, a, b)
+    checks.check_same_or_autocast(op, a, b)
     if (len(a.shape), len(b.shape)) != ranks or (ranks[0] == 3 and a.shape[0] != b.shape[0]):
         batch = " and one batch size" if ranks[0] == 3 else ""
         raise ShapeError(
@@ -94,14 +95,17 @@ class Products(TensorImpl):
         """`@` of a matrix and a vector."""
         return _product("mv", self, vec, (2, 1))
 
+    @in_common_dtype
     def dot(self, other: Self) -> Self:
         """`@` of two vectors."""
         return _product("dot", self, other, (1, 1))
 
+    @in_common_dtype
     def outer(self, vec2: Self) -> Self:
         """The matrix of x[i] · vec2[j]."""
         return _outer("outer", self, vec2)
 
+    @in_common_dtype
     def inner(self, other: Self) -> Self:
         """The dot product of each of x's last-dim vectors with each of other's."""
         checks.check_same_dtype("inner", self, other)
@@ -111,6 +115,7 @@ class Products(TensorImpl):
         shape = self.shape[:-1] + other.shape[:-1]
         return views.reshape(matmul(self, views.transpose(rows)), shape)
 
+    @in_common_dtype
     def kron(self, other: Self) -> Self:
         """The Kronecker product: a copy of other for each element of x, scaled by it."""
         checks.check_same_dtype("kron", self, other)
@@ -120,6 +125,7 @@ class Products(TensorImpl):
         b = views.reshape(other, [n for size in inner for n in (1, size)])
         return views.reshape(apply(mul, a, b), [m * n for m, n in zip(outer, inner)])
 
+    @in_common_dtype
     def cross(self, other: Self, dim: int | None = None) -> Self:
         """The cross products of the 3-vectors along a dim: by default the first of size 3."""
         checks.check_same_dtype("cross", self, other)
@@ -134,6 +140,7 @@ class Products(TensorImpl):
         pairs = (1, 2), (2, 0), (0, 1)
         return cat([apply(_determinant, a[i], a[j], b[i], b[j]) for i, j in pairs], dim)
 
+    @uncast
     def trace(self) -> Self:
         """The sum of a matrix's diagonal. Ints give i64."""
         if len(self.shape) != 2:

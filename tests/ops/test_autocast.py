@@ -31,6 +31,7 @@ F.interpolate(h[None, None], scale_factor=2); F.mse_loss(h, x); F.mse_loss(x, h)
 F.cross_entropy(h, x.argmax(1)); F.cross_entropy(x, h); F.nll_loss(h, x.argmax(1))
 F.binary_cross_entropy_with_logits(h, x); (x * 1).add_(h); (h * 1).mul_(x)
 F.normalize(h); F.cosine_similarity(h, x); F.prelu(x, x[0]); h.addcmul(x, h); F.pdist(h)
+h.mm(x); x[0].dot(h[0]); x.trace(); m.cdist(h, x); m.tensordot(x, x); h.addmm(x, x)
 F.layer_norm(x, (4, 4), h); F.triplet_margin_loss(x, h, h)
 F.scaled_dot_product_attention(x[None, None], h[None, None], x[None, None], x)
 """.replace("\n", ";").strip(";")
@@ -229,6 +230,14 @@ def test_f64_and_other_kinds_never_mix():
                 mix(x, wide)
             with pytest.raises(gt.KindError):
                 mix(x, ints)
+
+
+@pytest.mark.parametrize(
+    "function", [gt.trace, gt.corrcoef, gt.linalg.inv, gt.linalg.pinv, lambda x: gt.cdist(x, x + 1)]
+)
+def test_an_f32_result_has_no_product_in_a_half_inside(function):
+    x = gt.randn((26, 26))
+    assert gt.autocast()(lambda: function(x))().tolist() == function(x).tolist()
 
 
 def test_merging_an_adapter_is_not_cast():
