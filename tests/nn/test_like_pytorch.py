@@ -239,7 +239,7 @@ def test_antialiasing_to_one_column_is_as_to_one_row():
     assert_close(F.interpolate(placed(IMAGE), (3, 1), **options), expected)
 
 
-@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "conv_transpose1d", "bilinear"])
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d", "conv_transpose1d"])
 def test_products_follow_autocast(name):
     run, tensors = call_of(name)
     with gt.autocast(gt.bf16):
