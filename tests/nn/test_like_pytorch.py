@@ -248,6 +248,13 @@ def test_products_follow_autocast(name):
     assert_close(out, to_torch(run(*tensors)))
 
 
+def test_bilinear_stays_in_f32_under_autocast():
+    run, tensors = call_of("bilinear")
+    with gt.autocast(gt.bf16):
+        out = run(*tensors)
+    assert out.dtype is gt.f32 and out.tolist() == run(*tensors).tolist()
+
+
 def test_conv3d_holds_no_unfolded_input():
     with gt.dry_run("h100") as run:
         x = gt.empty((2, 32, 32, 64, 64), dtype=gt.bf16)
