@@ -12,6 +12,8 @@ from gputensor import distributed, distributions, linalg, models, nn, optim, spe
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.custom import custom_op
 from gputensor.autograd.gradcheck import gradcheck
+from gputensor.autograd.jacobians import hessian, jacfwd, jacrev, jvp, vjp
+from gputensor.autograd.vmap import vmap
 from gputensor.backends.cuda.tuning.switch import set_tuning
 from gputensor.compiler import compile
 from gputensor.compiler.profile import profile
@@ -33,9 +35,11 @@ from gputensor.core.errors import (
     OutOfMemoryError,
     ShapeError,
     TraceError,
+    TransformError,
 )
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
 from gputensor.io import load, load_metadata, save
+from gputensor.nn.substitution import functional_call
 from gputensor.notebook import LossCurve
 from gputensor.ops.autocast import autocast
 from gputensor.ops.generator import Generator, default_generator, manual_seed
@@ -309,6 +313,7 @@ __all__ = [
     "ShapeError",
     "Tensor",
     "TraceError",
+    "TransformError",
     "__version__",
     "abs",
     "acos",
@@ -432,11 +437,13 @@ __all__ = [
     "from_vec_u8",
     "from_vec_u32",
     "full",
+    "functional_call",
     "gather",
     "grad",
     "gradcheck",
     "half",
     "heaviside",
+    "hessian",
     "histc",
     "hypot",
     "i8",
@@ -461,6 +468,9 @@ __all__ = [
     "isnan",
     "isneginf",
     "isposinf",
+    "jacfwd",
+    "jacrev",
+    "jvp",
     "kron",
     "kthvalue",
     "launch",
@@ -582,6 +592,8 @@ __all__ = [
     "value_and_grad",
     "var_mean",
     "vdot",
+    "vjp",
+    "vmap",
     "where",
     "xlogy",
     "zeros",

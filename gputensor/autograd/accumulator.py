@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, TypeAlias
 
 from gputensor.core import layout as layouts
+from gputensor.core.batched import levels_of
 from gputensor.core.dtypes import AnyDType
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import OutputGrad, RowsGrad, SliceGrad
@@ -22,6 +23,8 @@ from gputensor.ops.reductions import sum_to
 def joined_slices(slices: Sequence[SliceGrad], shape: layouts.Shape) -> TensorImpl | None:
     """The whole gradient by plain copies, if the slices cut one dim into pieces. None is empty."""
     if len({piece.values.dtype for piece in slices}) != 1:
+        return None
+    if levels_of(*[piece.values for piece in slices]):  # vmap would copy the unwritten whole
         return None
     slices = sorted(slices, key=lambda piece: piece.region.offset)
     for dim in range(len(shape)):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from gputensor.autograd.trees import map_leaves
-from gputensor.core.concurrency import uninterrupted
+from gputensor.core.batched import Level, mapping, samples_of, storage_over
+from gputensor.core.concurrency import setting, uninterrupted
 from gputensor.core.device import default_device
 from gputensor.core.dispatch import observing, watching_uploads
 from gputensor.core.dtypes import Bytes, Scalar
@@ -43,6 +44,20 @@ def checkpoint(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     segment = _Segment(partial(f, *held_args, **held_kwargs))
     with segment.first.watching(segment.defer):
         return f(*args, **kwargs)
+
+
+class _Surroundings(threading.local):
+    blocks: tuple[Callable[[], AbstractContextManager[None]], ...] = ()
+
+
+_surroundings = _Surroundings()
+
+
+@contextmanager
+def also_when_recomputed(block: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """`with block()`, which the second run of any checkpoint inside it is given again."""
+    with block(), setting(_surroundings, blocks=(*_surroundings.blocks, block)):
+        yield
 
 
 class _Updates(threading.local):
@@ -193,15 +208,26 @@ class _Segment:
         self.rerun, self.device = rerun, default_device()
         self.first, self.casting = _Run(), autocast_like(autocast_dtype())
         self.recomputed: dict[int, tuple[Storage, int]] = {}
+        self.blocks, self.levels = _surroundings.blocks, mapping.active
 
     def defer(self, tensor: TensorImpl) -> Fetch:
         self.first.note_saved(tensor)
-        return partial(self._fetch, len(self.first.saved) - 1)
+        return partial(self._fetch, len(self.first.saved) - 1, samples_of(tensor._storage).strides)
 
-    def _fetch(self, number: int) -> tuple[Storage, int]:
+    def _fetch(self, number: int, strides: Mapping[Level, int]) -> tuple[Storage, int]:
+        """A vmap in the second run is another level, and the graph knows the first one's."""
         if number not in self.recomputed:
             uninterrupted(self._recompute)  # or this thread's modes could stay switched
-        return self.recomputed.pop(number)
+        storage, version = self.recomputed.pop(number)
+        return storage_over(samples_of(storage)._replace(strides=strides)), version
+
+    def _rerun_as_before(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(setting(mapping, active=self.levels, forbids_draws=None))
+            stack.enter_context(setting(_surroundings, blocks=()))
+            for block in self.blocks:
+                stack.enter_context(also_when_recomputed(block))
+            self.rerun()
 
     def _recompute(self) -> None:
         first, second = self.first, _Run(self.first)
@@ -229,7 +255,7 @@ class _Segment:
         outer, _updates.kept_before = _updates.kept_before, second.first_own_serial
         try:
             with self.device, self.casting, set_grad_enabled(True), second.watching(keep):
-                self.rerun()
+                self._rerun_as_before()
         finally:
             _updates.kept_before = outer
         if second.saved != first.saved:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
-from gputensor.autograd.trees import leaves_in
+from gputensor.autograd.trees import leaves_in, map_leaves
+from gputensor.core.batched import Level, levels_of
 from gputensor.core.dispatch import observing
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.grad_mode import mode
 from gputensor.core.graph import edge_of, record_vjp, record_vjp_of_many, tracked
 from gputensor.core.tensor import TensorImpl, alias, empty, storage_serials
 from gputensor.core.tracing import tracing
+from gputensor.ops.batching.interceptor import rule_for
+from gputensor.ops.batching.levels import per_sample, per_sample_if_tracked, stacked, unstacked
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import check_same_device, describe, is_float_tensor
 from gputensor.ops.op import Op, tensors_in
@@ -28,6 +31,7 @@ def custom_op(
     *,
     name: str | None = None,
     higher_order: bool = False,
+    batchable: bool = False,
 ) -> Callable[P, T]:
     """A function that runs `forward`, and whose gradient is `backward`.
 
@@ -35,11 +39,13 @@ def custom_op(
     backward needs. `backward(grad, *saved)` gets a contiguous grad in the result's form, and gives
     one gradient for each argument; None for those that are no Float tensors, or nothing at the end.
     A second derivative raises, unless `higher_order` promises that backward is differentiable.
+    `gt.vmap` maps both functions op by op, unless `batchable` promises that they take tensors with
+    one more dim in front, and treat its entries apart; a kernel of your own needs that.
     """
     for role, function in (("forward", forward), ("backward", backward)):
         if not callable(function):
             raise KindError(f"custom_op: {role} must be a function, not {describe(function)}")
-    return _CustomOp(forward, backward, name, higher_order)
+    return _CustomOp(forward, backward, name, higher_order, batchable)
 
 
 class CustomCall(Op):
@@ -52,13 +58,48 @@ class CustomCall(Op):
         return inputs[0].run(inputs[1:], self.keywords)
 
 
+@rule_for(CustomCall)
+def _batched_call(op: CustomCall, level: Level, custom: Any, *given: Any) -> Any:
+    if not custom.batchable:
+        return op.apply(custom, *given)
+    return _on_stacks(partial(bind, op, custom), [level], given)
+
+
+def _on_stacks(function: Callable[..., Any], levels: Sequence[Level], given: Sequence[Any]) -> Any:
+    if not levels:
+        return function(*given)
+    *outer, level = levels
+
+    def each_tensor(change: Callable[[TensorImpl], TensorImpl], tree: Any) -> Any:
+        return map_leaves(lambda x: change(x) if isinstance(x, TensorImpl) else x, tree)
+
+    def stack(x: TensorImpl) -> TensorImpl:
+        return contiguous(stacked(x, level))
+
+    def unstack(x: TensorImpl) -> TensorImpl:
+        if x.shape[:1] != (level.size,):
+            raise ShapeError(
+                f"vmap: a batchable op must keep the first dim, of {level.size}, and it gave shape "
+                f"{x.shape}"
+            )
+        return unstacked(x, level)
+
+    return each_tensor(unstack, _on_stacks(function, outer, each_tensor(stack, given)))
+
+
 class _CustomOp(Generic[P, T]):
     def __init__(
-        self, forward: Callable[P, Any], backward: Any, name: str | None, higher_order: bool
+        self,
+        forward: Callable[P, Any],
+        backward: Any,
+        name: str | None,
+        higher_order: bool,
+        batchable: bool,
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.__name__: str = name or getattr(forward, "__name__", "custom_op")
         self.forward, self.backward, self.higher_order = forward, backward, higher_order
+        self.batchable = batchable
         self._signature = inspect.signature(forward)
 
     def __repr__(self) -> str:
@@ -110,6 +151,12 @@ class _CustomOp(Generic[P, T]):
                 "write to a copy() or a new tensor"
             )
         outputs = _unshared(results, first_serial)
+        if recording and (levels := levels_of(*given, *results, *saved)):
+            # The node is of one sample, so each needs its own inputs and results.
+            inputs = per_sample_if_tracked(inputs, levels)
+            outputs = [
+                x if levels_of(x) == levels else copy(per_sample(x, levels)) for x in outputs
+            ]
         floats = list(filter(is_float_tensor, outputs))
         if recording and floats:
             if len(floats) == 1:
@@ -193,7 +240,9 @@ class _Call:
         storages = {seed._storage: seed._storage._version for seed in seeds if seed is not None}
         first_serial = next(storage_serials)
         with observing(self._used.in_backward, must_see_all=False):
-            returned = self._op.backward(tuple(seeds) if is_tuple else seeds[0], *saved)
+            levels = levels_of(*seeds) if self._op.batchable else ()
+            given = tuple(seeds) if is_tuple else seeds[0], *saved
+            returned = _on_stacks(self._op.backward, levels, given)
         if any(storage._version != version for storage, version in storages.items()):
             raise AutogradError(
                 f"{name}: backward wrote in place to its grad, which other ops may share; "

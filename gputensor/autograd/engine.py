@@ -5,10 +5,13 @@ from operator import attrgetter
 from typing import Any
 
 from gputensor.autograd.accumulator import Sums, add_gradient, take_total
-from gputensor.core.errors import AutogradError
+from gputensor.core.batched import is_batched, mapping
+from gputensor.core.errors import AutogradError, TransformError
 from gputensor.core.grad_mode import mode, uncast
 from gputensor.core.graph import Saved, edge_of, tracked
 from gputensor.core.tensor import Node, TensorImpl
+from gputensor.ops.batching.interceptor import batching
+from gputensor.ops.batching.levels import levels_crossed
 from gputensor.ops.checks import check_same_device, check_same_dtype, check_same_shape
 from gputensor.ops.pointwise.elementwise import filled
 
@@ -64,6 +67,8 @@ def check_not_moved(
 
 
 def seed_for(output: TensorImpl, grad: TensorImpl | None) -> TensorImpl:
+    if is_batched(output) or is_batched(grad):
+        raise TransformError("backward: inside gt.vmap, take each sample's gradient with gt.grad")
     if grad is None:
         return filled(output, 1)
     check_same_dtype("backward", output, grad)
@@ -87,6 +92,10 @@ def propagate(
 
     Only rules on the way to a target run. With `widen`, half-precision targets get theirs in f32.
     """
+    if (levels := levels_crossed(nodes)) and not levels.issubset(mapping.readable):
+        with batching(levels):
+            options = {"retain_graph": retain_graph, "create_graph": create_graph, "widen": widen}
+            return propagate(nodes, seed, targets, receive, **options)
     steps, last_consumers = _schedule(nodes, targets)
     sums: Sums = {}
 

@@ -93,6 +93,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return unflatten(structure, iter([function(leaf) for leaf in leaves]))
 
 
+def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
+    """The same lists, tuples and dicts around other leaves, in the order of `leaves_in`."""
+    rest = iter(leaves)
+    return map_leaves(lambda _: next(rest), tree)
+
+
 class Contents:
     """A container's items as they are now. Averaging a GradStore in place is no change."""
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from gputensor.compiler.guards.watching import ANY_NAME, Reads
 from gputensor.core.backend import BufferView, Call
+from gputensor.core.batched import BatchedStorage
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import TraceError
@@ -107,7 +108,8 @@ class Recorder(Tracer[Storage, TensorImpl]):
     def survivors(self) -> dict[int, Storage]:
         """The storages made during the trace that something still holds."""
         alive = {buffer: reference() for buffer, reference in self._pending.items()}
-        return {buffer: storage for buffer, storage in alive.items() if storage is not None}
+        # One that vmap has replaced by a copy for each sample is no longer its buffer.
+        return {b: s for b, s in alive.items() if s is not None and type(s) is not BatchedStorage}
 
     def abandon(self) -> None:
         """Whatever never got its values becomes meta, so that using it is a clear error."""

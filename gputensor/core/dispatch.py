@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gputensor.core.batched import is_batched, refuse_read
 from gputensor.core.concurrency import setting
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Array, Bytes, Scalar, as_dtype, bool_
@@ -89,6 +90,8 @@ def upload(array: Array, device: Device) -> Any:
 
 def download(record: TensorImpl) -> Array:
     """A copy of a contiguous tensor that is not meta."""
+    if is_batched(record):
+        refuse_read("download")
     if tracing.tracer is not None:
         tracing.tracer.refuse_read()
     size = record.dtype.size_in_bytes

@@ -61,6 +61,10 @@ class MetaTensorError(Error, RuntimeError):
     """The values of a meta tensor were needed."""
 
 
+class TransformError(Error, RuntimeError):
+    """A function under `gt.vmap` did what cannot be done for all samples at once."""
+
+
 class TraceError(Error, RuntimeError):
     """A function does something that cannot be traced and replayed."""
 

@@ -29,11 +29,14 @@ class Storage:
         "_address",
         "_array",
         "_form",
+        "_samples",
         "_serial",
         "_version",
         "device",
         "nbytes",
     )
+
+    _samples: Any  # unset, unless this has become a `BatchedStorage`
 
     def __init__(
         self, device: Device, nbytes: int, meta: bool = False, form: TensorSpec | None = None
@@ -74,7 +77,8 @@ class Storage:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """A copy must not give the original's bytes back to the memory counter."""
-        return None, {name: getattr(self, name) for name in Storage.__slots__ if name[:2] != "__"}
+        names = [name for name in Storage.__slots__ if name[:2] != "__" and name != "_samples"]
+        return None, {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, overload
 
+from gputensor.core.concurrency import setting
 from gputensor.core.grad_mode import hooking, mode
 from gputensor.core.tensor import AnyKind, TensorImpl
 from gputensor.ops.op import Detach, Op, ShapePreserving, View, tensors_in
@@ -19,6 +20,8 @@ _MOST_INPUTS = 8
 
 class _Interceptors(threading.local):
     stack: tuple[Interceptor, ...] = ()
+    last: Interceptor | None = None
+    needs_ops = False
 
 
 _interceptors = _Interceptors()
@@ -84,7 +87,8 @@ def _bind_uncached(op: Op, inputs: tuple[Any, ...]) -> Any:
         return mode.autocast.bind(op, inputs)
     stack = _interceptors.stack
     if not stack:
-        return op.apply(*inputs)
+        last = _interceptors.last
+        return op.apply(*inputs) if last is None else last(op, *inputs)
     try:
         _interceptors.stack = stack[:-1]
         return stack[-1](op, *inputs)
@@ -93,7 +97,17 @@ def _bind_uncached(op: Op, inputs: tuple[Any, ...]) -> Any:
 
 
 def is_intercepted() -> bool:
-    return bool(_interceptors.stack)
+    return bool(_interceptors.stack or _interceptors.last or _interceptors.needs_ops)
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """Have compiled functions bind their ops in this thread, as they do for an interceptor."""
+    return setting(_interceptors, needs_ops=True)
+
+
+def intercepting_last(interceptor: Interceptor) -> AbstractContextManager[None]:
+    """Put `interceptor` in the place of `Op.apply`. It gets the ops that it binds itself too."""
+    return hooking(_interceptors, last=interceptor)
 
 
 def intercepting(interceptor: Interceptor) -> AbstractContextManager[None]:

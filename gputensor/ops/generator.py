@@ -30,6 +30,7 @@ from gputensor.core.layout import Layout, Shape, TensorSpec, check_limits, spec_
 from gputensor.core.primitives import Random, RandomPrimitive
 from gputensor.core.tensor import TensorImpl, empty
 from gputensor.core.tracing import traced_by, tracing
+from gputensor.ops.batching.levels import levels_that_draw, unstacked
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import as_int, as_scalar, as_size, check_tensor, describe, out_of_range
 from gputensor.ops.host import to_numpy
@@ -256,8 +257,13 @@ class Draws(NamedTuple):
         return Draws(as_generator(op, generator), x.shape, x.device, x.is_meta)
 
     def standard(self, distribution: Literal["bits", "uniform", "normal"], dtype: AnyDType) -> Any:
-        op = Draw(Random(distribution), spec_of(self.shape, dtype._compute))
-        return self.generator._draw(op, self.device, self.meta)
+        levels = levels_that_draw()
+        shape = (*[level.size for level in levels], *self.shape)
+        op = Draw(Random(distribution), spec_of(shape, dtype._compute))
+        values = self.generator._draw(op, self.device, self.meta)
+        for level in levels:
+            values = unstacked(values, level)
+        return values
 
     def normal(self, mean: Any, std: Any, dtype: AnyDType) -> Any:
         mean, std = as_scalar("randn", f64, mean), as_scalar("randn", f64, std)

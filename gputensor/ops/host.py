@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from gputensor.core.batched import is_batched, refuse_read
 from gputensor.core.device import Device, DeviceLike, usable_device
 from gputensor.core.dispatch import download, upload
 from gputensor.core.dtypes import Array
@@ -21,6 +22,8 @@ def to_numpy(op: str, x: TensorImpl) -> Array:
         raise MetaTensorError(
             f"{op}: a meta tensor (shape {x.shape}) has no values; give it some with copy_"
         )
+    if is_batched(x):
+        refuse_read(op)
     return download(contiguous(detach(x)))
 
 

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, TypeAlias, TypeVar
 
 from gputensor.core import primitives as prims
+from gputensor.core.batched import is_batched
 from gputensor.core.device import Device
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import AnyDType, Scalar, f32, f64
@@ -86,7 +87,7 @@ def apply_each(
     """`formula(*row, *shared)` for each row of tensors of one shape, computed in its dtype."""
     common = separate(shared)[0]
     every: list[TensorImpl] = [*common, *(tensor for row in rows for tensor in row)]
-    if tracked(*every) or any(tensor._storage._array is None for tensor in every):
+    if tracked(*every) or any(x._storage._array is None or is_batched(x) for x in every):
         return [apply(formula, *row, *shared, working=dtype) for row, dtype in zip(rows, dtypes)]
     name = name_of(formula)
     results: list[Any] = []

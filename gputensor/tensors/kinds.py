@@ -1,7 +1,7 @@
 """The tensor classes. Their methods live in this package's other modules, by topic."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 from gputensor.autograd import functional, grad_store
 from gputensor.core.dtypes import Kind
@@ -27,14 +27,24 @@ if TYPE_CHECKING:
     class GradStore(grad_store.GradStore["FloatTensor"]):
         """Gradients by tensor. An alias with a type argument would not pass in `isinstance`."""
 
+    _Loss: TypeAlias = Callable[..., "FloatTensor | tuple[FloatTensor, Any]"]
+
     def grad(
-        f: Callable[..., "FloatTensor"], argnums: int | Sequence[int] = 0
+        f: _Loss, argnums: int | Sequence[int] = 0, has_aux: bool = False
     ) -> Callable[..., Any]:
         """A function that gives the gradient of the sum of f's value, by its first argument."""
 
+    @overload
     def value_and_grad(
         f: Callable[..., "FloatTensor"], argnums: int | Sequence[int] = 0
-    ) -> Callable[..., tuple["FloatTensor", Any]]:
+    ) -> Callable[..., tuple["FloatTensor", Any]]: ...
+    @overload
+    def value_and_grad(
+        f: _Loss, argnums: int | Sequence[int] = 0, has_aux: bool = False
+    ) -> Callable[..., tuple[Any, Any]]: ...
+    def value_and_grad(
+        f: _Loss, argnums: int | Sequence[int] = 0, has_aux: bool = False
+    ) -> Callable[..., tuple[Any, Any]]:
         """Like `grad`, with f's value before the gradient."""
 
 else:

@@ -1,4 +1,4 @@
-"""Draws a program, and checks its gradients and its compiled form."""
+"""Draws a program, and checks its gradients, its compiled form and its transforms."""
 
 from collections import Counter
 from contextlib import suppress
@@ -9,6 +9,7 @@ import torch
 import gputensor as gt
 from tests.fuzz.shadow import FLOATS, TOLERANCES, Shadow, UnsuitableError, assert_close, wide
 from tests.fuzz.steps import STEPS
+from tests.fuzz.transforms import transforms_agree
 
 _GRADIENT_SLACK = 10  # rounding does build up along a backward pass
 
@@ -30,10 +31,12 @@ def check_program(seed):
         if compiled := seed % 4 == 0 or gt.default_device() != "cpu":
             s.attempt = "compile"
             _compiled_agrees(s, chosen, ends)
+        s.attempt = "transforms"
+        transformed = (seed % 2 or gt.default_device() != "cpu") and transforms_agree(s, chosen)
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}, at {s.attempt}, after:", *s.log]))
         raise
-    return Counter(
+    return Counter(transformed=int(transformed)) + Counter(
         programs=1, steps=len(s.steps), gradients=int(bool(ends)), compiled=int(compiled)
     )
 

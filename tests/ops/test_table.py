@@ -27,6 +27,8 @@ NOT_OPS = {
     "work on the graph": """requires_grad requires_grad_ set_requires_grad is_leaf op backward
         backward_into sorted_nodes gt.grad gt.value_and_grad gt.gradcheck gt.checkpoint
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
+    "transform a function": """gt.vmap gt.jvp gt.vjp gt.jacrev gt.jacfwd gt.hessian
+        gt.functional_call""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape
         gt.profile""",

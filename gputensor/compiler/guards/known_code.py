@@ -25,8 +25,8 @@ Contents = Callable[[Any], Sequence[object]]
 _TRUSTED = (
     *(f"gputensor.{layer}." for layer in ("autograd", "backends", "compiler", "core")),
     *(f"gputensor.{layer}." for layer in ("distributed", "ops", "optim", "tensors")),
-    *(f"gputensor.nn.{part}." for part in ("functional", "loading", "module")),
     *(f"gputensor.{module}." for module in ("linalg", "special")),
+    *(f"gputensor.nn.{part}." for part in ("functional", "loading", "module", "substitution")),
     "triton.",
 )
 _DEPENDENCIES = ("cupy", "ml_dtypes", "mpi4py", "namedtuple_")

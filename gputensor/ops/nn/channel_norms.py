@@ -16,11 +16,12 @@ from gputensor.core.tensor import TensorImpl
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, broadcast_shapes
 from gputensor.ops.indexing import views
+from gputensor.ops.indexing.joining import stack
 from gputensor.ops.indexing.views import channels_to_end, channels_to_front, is_channels_last
 from gputensor.ops.nn import norms
 from gputensor.ops.op import Op, has_kernel, tensors_in
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, copy, detach
+from gputensor.ops.pointwise.elementwise import PointwiseMany, apply, copy, detach, upcast
 from gputensor.ops.pointwise.expression import Expr, Formula
 from gputensor.ops.reductions import reduce, reduced_shapes, sum_to
 
@@ -187,6 +188,14 @@ class CenteredSums(Op):
 
     def primitive(self, *_: TensorImpl) -> prims.Primitive:
         return prims.CenteredSums(self.dims)
+
+    def decompose(self, grad: TensorImpl, x: TensorImpl, center: TensorImpl) -> TensorImpl:
+        terms = upcast(grad), apply(_times_deviation, center, grad, x)
+        return stack([reduce("sum", term, self.dims, keepdim=True) for term in terms])
+
+
+def _times_deviation(center: Expr, grad: Expr, x: Expr) -> Expr:
+    return grad * (x - center)
 
 
 def _input_gradient(grad: Expr, x: Expr, center: Expr, scale: Expr, a: Expr, b: Expr) -> Expr:

@@ -11,6 +11,7 @@ from gputensor.core.layout import Shape, TensorSpec, ceil_div, row_major, spec_o
 from gputensor.core.primitives import WORD_VALUES, Primitive, Random, RngKeys
 from gputensor.core.ranks import known_ranks
 from gputensor.core.tensor import TensorImpl, new_tensor
+from gputensor.ops.batching.levels import levels_that_draw, per_sample
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_scalar, check_tensor
 from gputensor.ops.generator import Draw, Generator, as_generator, taken
@@ -37,7 +38,8 @@ def as_rate(op: str, what: str, p: object) -> Rate:
 def draw_rng_key(generator: Generator, like: TensorImpl) -> TensorImpl:
     # Ranks share a seed so that they shuffle alike, but each needs masks of its own.
     op, salt = Draw(RngKeys(), spec_of((2,), i64)), known_ranks().rank
-    return taken(lambda: generator._draw(op, like.device, like.is_meta, salt))
+    levels = levels_that_draw()
+    return per_sample(taken(lambda: generator._draw(op, like.device, like.is_meta, salt)), levels)
 
 
 def dropout(x: R, p: float, training: bool, generator: Generator | None) -> R:

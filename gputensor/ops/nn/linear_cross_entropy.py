@@ -10,6 +10,7 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from gputensor.core import layout as layouts
+from gputensor.core.batched import is_batched
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f16, f64
 from gputensor.core.errors import ArgumentError, ShapeError
@@ -184,7 +185,7 @@ class LinearCrossEntropy(Op):
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], *saved: Any) -> Any:
         layer, labels, early = _Layer(*saved[:3]), cross_entropy.Labels(*saved[3:5]), saved[5:]
         x = layer.x
-        if mode.enabled or not has_kernel(self.primitive(), x):
+        if mode.enabled or is_batched(grad) or not has_kernel(self.primitive(), x):
             each = views.broadcast_as(grad, labels.indices.shape)
             raw = layer.logits()
             logits = soft_capped(raw, self.softcap)

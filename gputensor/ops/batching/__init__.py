@@ -1,0 +1,1 @@
+"""What `gt.vmap` does at `bind`."""
