@@ -24,6 +24,7 @@ from gputensor.core.program import LoweredExpr
 from gputensor.core.tensor import Storage, TensorImpl, alias, storage_serials
 from gputensor.core.tracing import tracing
 from gputensor.ops.autocast import autocast_like
+from gputensor.ops.batching.interceptor import batching
 from gputensor.ops.generator import taken, taped_by, taping
 
 P = ParamSpec("P")
@@ -223,6 +224,8 @@ class _Segment:
 
     def _rerun_as_before(self) -> None:
         with ExitStack() as stack:
+            if self.levels:
+                stack.enter_context(batching(self.levels))
             stack.enter_context(setting(mapping, active=self.levels, forbids_draws=None))
             stack.enter_context(setting(_surroundings, blocks=()))
             for block in self.blocks:

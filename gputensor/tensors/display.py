@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from gputensor.core.batched import is_batched
 from gputensor.core.device import StandIn
 from gputensor.core.dispatch import upload
 from gputensor.core.dtypes import Array, Kind, bf16, f64, i64, u8
@@ -47,6 +48,8 @@ def grad_state(x: TensorImpl) -> list[str]:
 def _values(x: TensorImpl, abridged: bool) -> str:
     if x.is_meta:
         return "meta"
+    if is_batched(x):
+        return "batched by vmap"
     # One element more than is shown along a dim makes NumPy print its "..." there.
     shown_shape = [min(size, 2 * _EDGE + 1) for size in x.shape]
     if prod(shown_shape) > _SHOWN_AT_MOST:
@@ -76,7 +79,7 @@ _OPEN_UP_TO = 100  # elements
 def tensor_html(tensor: TensorImpl) -> str | None:
     """None leaves a tensor to its text, where there is nothing to sum up."""
     x: Any = alias(tensor)
-    if not has_values(x) or x.numel() < 2:
+    if is_batched(x) or not has_values(x) or x.numel() < 2:
         return None
     size = size_text(x.numel() * x.dtype.size_in_bytes)
     details = [str(x.shape), str(x.dtype), str(x.device), size, *grad_state(tensor)]

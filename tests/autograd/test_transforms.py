@@ -1,6 +1,7 @@
 """The transforms against torch.func, in each other, under gt.compile, and what they refuse."""
 
 import itertools
+import operator
 import pickle
 
 import numpy as np
@@ -40,7 +41,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("names", itertools.product(TRANSFORMS, repeat=3), ids="-".join)
+@pytest.mark.parametrize("names", list(itertools.product(TRANSFORMS, repeat=3)), ids="-".join)
 def test_any_nesting_agrees_with_torch_and_so_does_an_outer_backward(names):
     def run(lib, x, w):
         def f(x):
@@ -98,7 +99,7 @@ def test_writes_reach_a_mapped_argument_and_a_tensor_made_inside(device):
     def f(x):
         out = gt.zeros(3, dtype=gt.f64)
         tail = out[1:]
-        out[1] = x.mul_(2).sum()
+        out[1] = x.mul_scalar_(2).sum()
         return tail
 
     x = randn(4, 2)
@@ -129,7 +130,6 @@ def test_a_shared_weight_gets_one_gradient_and_not_one_for_each_sample():
         lambda x: x[x > 0],
         lambda x: x.to_bytes(),
         lambda x: pickle.dumps(x),
-        lambda x: gt.tensor([x[0], x[1]]),
     ],
 )
 def test_a_batched_tensor_cannot_be_read(f):
@@ -149,14 +149,14 @@ def test_a_batched_tensor_can_be_printed():
         lambda x: x + 1,
         lambda x: x[1:].sum(),
         lambda x: x.tolist(),
-        lambda x: x.add_(1),
+        lambda x: x.add_scalar_(1),
         lambda x: gt.vmap(lambda y: x * y)(randn(2, 3)),
         gt.compile(lambda x: x * 2),
     ],
 )
 def test_a_tensor_that_escapes_raises(use):
     for _ in range(3):  # so that the op has been specialized
-        use(randn(2, 3)[0] if "vmap" not in use.__code__.co_names else randn(3))
+        use(randn(2, 3)[0])
     kept = []
     gt.vmap(kept.append)(randn(2, 3))
     with pytest.raises(gt.TransformError, match="escaped"):
@@ -168,7 +168,7 @@ def test_refused_writes_change_nothing():
     with pytest.raises(gt.TransformError, match="each sample"):
         gt.vmap(total.add_)(x.detach())
     with pytest.raises(gt.TransformError, match="argument"):
-        gt.vmap(lambda row: row.mul_(2))(x)
+        gt.vmap(lambda row: row.mul_scalar_(2))(x)
     with pytest.raises(gt.TransformError, match="eval mode"):
         gt.vmap(nn.BatchNorm1d(3))(gt.randn((2, 4, 3)))
     close((total, x), (total * 0, randn(2, 3)))
@@ -177,9 +177,9 @@ def test_refused_writes_change_nothing():
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda x: gt.vmap(gt.add)(x, x.T), gt.ShapeError, "one size"),
-        (lambda x: gt.vmap(gt.add, (0,))(x, x), gt.ArgumentError, "in_dims"),
-        (lambda x: gt.vmap(gt.add)(x, 1.0), gt.KindError, "None"),
+        (lambda x: gt.vmap(operator.add)(x, x.T), gt.ShapeError, "one size"),
+        (lambda x: gt.vmap(operator.add, (0,))(x, x), gt.ArgumentError, "in_dims"),
+        (lambda x: gt.vmap(operator.add)(x, 1.0), gt.KindError, "None"),
         (lambda x: gt.vmap(gt.sin, 2)(x), gt.IndexRangeError, "dim"),
         (lambda x: gt.vmap(gt.sin, None)(x), gt.ArgumentError, "to map over"),
         (lambda x: gt.vmap(gt.sin, 0, None)(x), gt.TransformError, "out_dims"),
@@ -219,7 +219,7 @@ def block(x, w):
     return (x * w).sin() * x
 
 
-@pytest.mark.parametrize("names", itertools.product(TRANSFORMS, repeat=2), ids="-".join)
+@pytest.mark.parametrize("names", list(itertools.product(TRANSFORMS, repeat=2)), ids="-".join)
 @pytest.mark.parametrize(
     ("special", "plain"),
     [

@@ -10,6 +10,7 @@ from gputensor.nn import functional as F
 
 attend = F.scaled_dot_product_attention
 HEADS, IMAGE = (2, 2, 3, 4), (2, 4, 4, 3)
+EXPERTS = nn.Experts(3, 2, 2, device="cpu")
 
 
 def ints(*values):
@@ -18,7 +19,7 @@ def ints(*values):
 
 def experts(x, ids, weights, gate_up, down):
     tensors = {"gate_up_proj": gate_up, "down_proj": down}
-    return gt.functional_call(nn.Experts(3, 2, 2), tensors, (x, ids, weights))
+    return gt.functional_call(EXPERTS, tensors, (x, ids, weights))
 
 
 # A function, and the shape of each Float argument or what makes any other.
