@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from gputensor.autograd.trees import leaves_in, map_leaves
-from gputensor.core.batched import Level, levels_of
+from gputensor.core.batched import Level, levels_of, mapping
+from gputensor.core.concurrency import setting
 from gputensor.core.dispatch import observing
 from gputensor.core.errors import AutogradError, DTypeError, KindError, ShapeError
 from gputensor.core.grad_mode import mode
@@ -151,7 +152,8 @@ class _CustomOp(Generic[P, T]):
                 "write to a copy() or a new tensor"
             )
         outputs = _unshared(results, first_serial)
-        if recording and (levels := levels_of(*given, *results, *saved)):
+        levels = levels_of(*given, *results, *saved)
+        if recording and levels:
             # The node is of one sample, so each needs its own inputs and results.
             inputs = per_sample_if_tracked(inputs, levels)
             outputs = [
@@ -164,7 +166,7 @@ class _CustomOp(Generic[P, T]):
             kept = [self._kept(value, originals, inputs) for value in saved]
             forms = tuple(map(_without_values, outputs))
             call = _Call(
-                self, forms if isinstance(result, tuple) else forms[0], given, places, used
+                self, forms if isinstance(result, tuple) else forms[0], given, places, used, levels
             )
             record_vjp_of_many(name, floats, inputs, call.vjp, *kept)
         whole: Any = getattr(result, "_make", tuple)(outputs) if results is result else outputs[0]
@@ -216,10 +218,16 @@ class _Call:
     """What backward must know of one call. It holds no values: those go through `saved`."""
 
     def __init__(
-        self, op: Any, result: Any, given: Sequence[Any], places: Sequence[int], used: _Used
+        self,
+        op: Any,
+        result: Any,
+        given: Sequence[Any],
+        places: Sequence[int],
+        used: _Used,
+        levels: Sequence[Level],
     ) -> None:
         self._op, self._name, self._result, self._places = op, op.__name__, result, places
-        self._count, self._used = len(given), used
+        self._count, self._used, self._levels = len(given), used, levels
         self._inputs = [_without_values(given[place]) for place in places]
         for stand_in, place in zip(self._inputs, places):
             stand_in._node = edge_of(given[place])
@@ -239,7 +247,9 @@ class _Call:
             seeds, saved = list(map(_constant, seeds)), tuple(map(_constant, saved))
         storages = {seed._storage: seed._storage._version for seed in seeds if seed is not None}
         first_serial = next(storage_serials)
-        with observing(self._used.in_backward, must_see_all=False):
+        # Backward is of one sample, as forward was, even if that vmap has returned.
+        active = tuple(dict.fromkeys([*self._levels, *mapping.active]))
+        with observing(self._used.in_backward, must_see_all=False), setting(mapping, active=active):
             levels = levels_of(*seeds) if self._op.batchable else ()
             given = tuple(seeds) if is_tuple else seeds[0], *saved
             returned = _on_stacks(self._op.backward, levels, given)

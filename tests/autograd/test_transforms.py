@@ -140,7 +140,7 @@ def test_a_batched_tensor_cannot_be_read(f):
 def test_a_batched_tensor_can_be_printed():
     seen = []
     gt.vmap(lambda x: seen.append(repr(x)))(randn(2, 3))
-    assert "vmap" in seen[0] and "(3,)" in seen[0]
+    assert "batched by vmap" in seen[0]
 
 
 @pytest.mark.parametrize(
@@ -238,6 +238,29 @@ def test_custom_ops_and_checkpoints(special, plain, names):
         return out, out.backward()[w]
 
     close(run(special), run(plain))
+
+
+def test_a_custom_backward_that_takes_a_gradient_takes_each_samples():
+    op = gt.custom_op(
+        lambda x, w: (block(x, w), (x, w)),
+        lambda g, x, w: gt.grad(lambda x, w: block(x, w) * g, (0, 1))(x, w),
+    )
+    x, w = randn(3, 2), randn(2).requires_grad_()
+    close(gt.vmap(op, (0, None), chunk_size=2)(x, w).backward()[w], block(x, w).backward()[w])
+
+
+def test_under_autocast():
+    model, x = network().to(gt.f32), gt.randn((2, 3))
+
+    def loss(w, x):
+        with gt.autocast(gt.bf16):
+            return gt.functional_call(model, {"0.weight": w}, x).sum()
+
+    w = model[0].weight
+    each = gt.vmap(gt.grad(loss), (None, 0))(w, x)
+    assert each.allclose(gt.stack([gt.grad(loss)(w, row) for row in x]), atol=0.02)
+    with gt.autocast(gt.bf16):
+        assert gt.vmap(model)(x).dtype is gt.jvp(model, (x,), (x,))[1].dtype is gt.bf16
 
 
 def test_a_checkpoint_repeats_each_samples_dropout():

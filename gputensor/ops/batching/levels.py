@@ -55,8 +55,8 @@ def _shared_gradient(grad: TensorImpl, needed: Sequence[bool], level: Level) -> 
     return (stacked(grad, level),)
 
 
-def levels_crossed(nodes: Iterable[Node]) -> set[Any]:
-    return {node._saved[0] for node in nodes if node.name is VMAP}
+def levels_crossed(nodes: Iterable[Node]) -> set[Level]:
+    return {x for node in nodes if node.name is VMAP for x in node._saved if isinstance(x, Level)}
 
 
 def per_sample(x: R, levels: Iterable[Level]) -> R:
