@@ -55,7 +55,7 @@ class BatchedStorage(Storage):
 
     @property
     def _version(self) -> int:
-        return self._samples.memory._version
+        return samples_of(self).memory._version
 
     @_version.setter
     def _version(self, version: int) -> None:

@@ -10,7 +10,14 @@ from gputensor.core.primitives import bad_expert
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.batching.interceptor import batches, refuse, rule_for
 from gputensor.ops.batching.levels import stacked
-from gputensor.ops.batching.rules import aligned, along_dim, by_parts, merged, parted
+from gputensor.ops.batching.rules import (
+    aligned,
+    along_dim,
+    by_parts,
+    merged,
+    over_leading_dims,
+    parted,
+)
 from gputensor.ops.bind import bind
 from gputensor.ops.indexing.gathering import Axis, put, take
 from gputensor.ops.indexing.joining import positions
@@ -40,6 +47,7 @@ from gputensor.ops.pointwise.expression import Expr, checked, ge, le, pick
 from gputensor.ops.reductions import argsort, cumsum, reduce
 
 batches(Softmax, SoftmaxBackward)(along_dim)
+batches(SwiGLU)(over_leading_dims)
 rule_for(Standardize, _SummedRaggedProduct, nf4.RaggedNF4)(by_parts)
 # A weight in 4 bits cannot be mapped over.
 rule_for(nf4.Quantize, nf4.Dequantize, nf4.Matvec)(refuse)
@@ -52,11 +60,6 @@ def _shared(level: Level, *values: Any) -> bool:
 def _first_shape(op: Op, *inputs: Any) -> Shape:
     shape: Shape = as_tuple(op.infer(*inputs))[0].shape
     return shape
-
-
-@batches(SwiGLU)
-def _swiglu(op: Op, level: Level, *inputs: TensorImpl) -> Any:
-    return bind(op, *[stacked(x, level) for x in inputs])
 
 
 @batches(LayerNorm, RmsNorm)

@@ -33,6 +33,7 @@ from gputensor.ops.indexing.writes import (
     write_is_recorded,
 )
 from gputensor.ops.launching import LaunchKernel
+from gputensor.ops.linalg import Factor
 from gputensor.ops.matmul import Product
 from gputensor.ops.op import Detach, Op, View, as_tuple, tensors_in
 from gputensor.ops.pointwise import expression
@@ -132,6 +133,11 @@ def _over_dims(op: Any, level: Level, x: TensorImpl) -> Any:
 @batches(Cumsum, Argsort, Cat)
 def along_dim(op: Any, level: Level, *inputs: TensorImpl) -> Any:
     return bind(replace(op, dim=op.dim + 1), *[stacked(x, level) for x in inputs])
+
+
+@batches(Factor)
+def over_leading_dims(op: Op, level: Level, *inputs: TensorImpl) -> Any:
+    return bind(op, *[stacked(x, level) for x in inputs])
 
 
 @batches(Transfer)

@@ -57,6 +57,15 @@ CASES = {
         lambda a, b, n: F.grouped_mm(a, b, offs=n.cumsum(0).cast(gt.i32)),
         *((5, 2), (3, 2, 2), ints(1, 0, 3)),
     ),
+    "conv3d": (F.conv3d, (1, 2, 3, 2, 2), (2, 2, 2, 1, 2)),
+    "instance_norm": (lambda x, w: F.instance_norm(x, weight=w), (2, 2, 3), (2,)),
+    "grid_sample": (lambda *xs: F.grid_sample(*xs, align_corners=True), (1, 2, 3, 3), (1, 2, 2, 2)),
+    "solve": (gt.linalg.solve, (3, 3), (3, 2)),
+    "factors": (
+        lambda a: gt.linalg.svdvals(a) * gt.linalg.det(gt.linalg.cholesky(a @ a.T)),
+        (2, 3),
+    ),
+    "cumprod": (lambda x: x.cumprod(1) + x.cummax(0)[0], (2, 3)),
     "experts": (experts, (3, 2), ints([0, 1], [2, 0], [0, 1]), (3, 2), (3, 4, 2), (3, 2, 2)),
 }
 
@@ -118,6 +127,11 @@ def test_the_number_of_launches_does_not_grow_with_the_batch(name):
         return len(seen)
 
     assert launches(1) == launches(4) > 0
+
+
+def test_a_recurrent_layer():
+    layer, x = nn.LSTM(2, 3, dtype=gt.f64), gt.randn((4, 5, 2), dtype=gt.f64)
+    close([gt.vmap(lambda x: layer(x)[0], 1, 1)(x)], [layer(x)[0]])
 
 
 def test_a_layer_in_4_bits():
