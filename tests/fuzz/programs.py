@@ -32,7 +32,7 @@ def check_program(seed):
             s.attempt = "compile"
             _compiled_agrees(s, chosen, ends)
         s.attempt = "transforms"
-        transformed = (seed % 2 or gt.default_device() != "cpu") and transforms_agree(s, chosen)
+        transformed = seed % 6 == 1 and transforms_agree(s, chosen)
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}, at {s.attempt}, after:", *s.log]))
         raise

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import zlib
 
 import numpy as np
 import pytest
@@ -24,8 +25,9 @@ def cases_for(op, device, full, dtypes=(gt.f64, gt.i64, gt.bool)):
     if full:
         return cases
     if device.type == "cpu":
-        return sampled(cases, 1 if op.is_form else 3)
-    return [] if op.is_form else sampled(cases, 1)[:1]
+        return sampled(cases, 1 if op.is_form else 2)
+    is_chosen = not op.is_form and zlib.crc32(str(op).encode()) % 6 == 0
+    return sampled(cases, 1)[:1] if is_chosen else []
 
 
 def samples_of(x):

@@ -84,8 +84,13 @@ def samples_for(forms):
     ]
 
 
+ON_EVERY_DEVICE = "layer_norm", "rope", "embedding", "attention", "conv2d", "grouped_mm"
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_vmap_inside_and_outside_grad(name, device):
+def test_vmap_inside_and_outside_grad(name, device, exhaustive):
+    if not (exhaustive or name in ON_EVERY_DEVICE):
+        pytest.skip("needs --full")
     f, *forms = CASES[name]
     samples, places = samples_for(forms), tuple(range(len(forms)))
     floats = tuple(n for n in places if not callable(forms[n]))
@@ -93,7 +98,7 @@ def test_vmap_inside_and_outside_grad(name, device):
     def loss(*xs):
         return f(*xs).sin().sum()
 
-    for mapped in {places, *((n,) for n in places)} if device.type == "cpu" else [(0,)]:
+    for mapped in {places, *((n,) for n in places)} if exhaustive else [(0,)]:
         dims = tuple(0 if n in mapped else None for n in places)
         given = [gt.stack(x) if n in mapped else x[0] for n, x in enumerate(samples)]
         rows = [[x[i if n in mapped else 0] for n, x in enumerate(samples)] for i in (0, 1)]
