@@ -83,7 +83,8 @@ def with_our_names(function: Any) -> Any:
     """One of the database's small wrappers, with `torch` standing for gputensor."""
     if not isinstance(function, types.FunctionType):
         return function
-    names = {"torch": gt, "wrapper_set_seed": lambda f, *args, **kwargs: f(*args, **kwargs)}
+    package = types.SimpleNamespace(**vars(gt) | {"Tensor": gt.FloatTensor})
+    names = {"torch": package, "wrapper_set_seed": lambda f, *args, **kwargs: f(*args, **kwargs)}
     scope = function.__globals__ | names
     return types.FunctionType(
         function.__code__, scope, None, function.__defaults__, function.__closure__

@@ -75,7 +75,7 @@ def signature(member: Any) -> str:
         for parameter in inspect.signature(member).parameters.values()
         if parameter.name not in ("self", "cls") and not parameter.name.startswith("_")
     ]
-    return str(inspect.Signature(parameters)).replace("*extra", "*")
+    return str(inspect.Signature(parameters))
 
 
 def row(name: str, member: Any, shown: str | None = None) -> str:

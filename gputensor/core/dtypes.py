@@ -54,6 +54,11 @@ class DType(Generic[T_co]):
         self._is_float = kind is Kind.FLOAT  # naming an enum's member takes several times longer
         _BY_NAME[name] = _BY_NAME[long_name] = self
 
+    @property
+    def is_floating_point(self) -> builtins.bool:
+        """Whether the kind is Float."""
+        return self._is_float
+
     @cached_property
     def _numpy(self) -> np.dtype[Any]:
         if not hasattr(np, self._long_name):

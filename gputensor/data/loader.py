@@ -19,7 +19,7 @@ from gputensor.ops.checks import as_count, as_int, describe
 from gputensor.ops.generator import taped_by
 from gputensor.tensors import Tensor
 from gputensor.tensors.creation import tensor
-from gputensor.tensors.function_forms import stack
+from gputensor.tensors.joining import stack
 
 
 class Dataset(Protocol):

@@ -17,7 +17,7 @@ from gputensor.ops.checks import as_count, as_ints, describe, python_number
 from gputensor.ops.generator import Generator
 from gputensor.tensors import FloatTensor, IntTensor, Tensor
 from gputensor.tensors.creation import tensor
-from gputensor.tensors.function_forms import cat
+from gputensor.tensors.joining import cat
 from gputensor.tensors.sampling import multinomial
 
 StopIds: TypeAlias = int | Iterable[int]

@@ -34,7 +34,7 @@ from gputensor.ops.generator import Generator
 from gputensor.ops.nn.cross_entropy import Labels, check_reduction, mean_over
 from gputensor.ops.nn.linear_cross_entropy import soft_capped
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor, Tensor
-from gputensor.tensors.function_forms import cat
+from gputensor.tensors.joining import cat
 
 C = TypeVar("C", bound=Config)
 Mask: TypeAlias = BoolTensor | IntTensor

@@ -15,7 +15,7 @@ from gputensor.nn import functional as F
 from gputensor.nn.parameter import unwritten
 from gputensor.ops.pointwise.elementwise import upcast
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
-from gputensor.tensors.function_forms import stack
+from gputensor.tensors.joining import stack
 from gputensor.tensors.ranges import arange
 
 # Each token's probability of every expert, and the experts that it went to.

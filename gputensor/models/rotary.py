@@ -15,7 +15,7 @@ from gputensor.ops.pointwise.elementwise import generate
 from gputensor.ops.pointwise.expression import Expr, position
 from gputensor.tensors import BoolTensor, FloatTensor, IntTensor
 from gputensor.tensors.creation import tensor
-from gputensor.tensors.function_forms import cat
+from gputensor.tensors.joining import cat
 
 Rotation: TypeAlias = tuple[FloatTensor, FloatTensor]
 Scaling: TypeAlias = Mapping[str, Any] | None

@@ -18,7 +18,8 @@ from gputensor.optim.line_search import Point, strong_wolfe
 from gputensor.optim.optimizer import Optimizer
 from gputensor.optim.updates import Batch
 from gputensor.tensors import FloatTensor, GradStore, Tensor
-from gputensor.tensors.function_forms import cat, zeros_like
+from gputensor.tensors.joining import cat
+from gputensor.tensors.like import zeros_like
 
 Closure: TypeAlias = Callable[[], FloatTensor | tuple[FloatTensor, GradStore]]
 

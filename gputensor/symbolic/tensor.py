@@ -76,6 +76,9 @@ _SIZES = "use shape(), rank() or size(), which are symbolic"
 _ONE_DEVICE = "a call runs on one device; move the result of eval(), and use cast for a dtype"
 _FIXES = {
     **dict.fromkeys(("dim", "dims", "ndim", "numel", "element_count"), _SIZES),
+    **dict.fromkeys(
+        ("tensor_split", "hsplit", "vsplit", "dsplit", "split_with_sizes"), "use split or chunk"
+    ),
     **dict.fromkeys(("to", "to_device", "cpu", "cuda"), _ONE_DEVICE),
     **dict.fromkeys(
         ("backward", "backward_into", "requires_grad", "requires_grad_", "set_requires_grad"),
@@ -242,6 +245,14 @@ class Tensor(_Casts, Node):
     unique = unique_consecutive = Lifted(_distinct)
     aminmax = Lifted(_extremes)
     cummax = cummin = kthvalue = Lifted(_ranked)
+    clip = clamp_min = clamp_max = square = reciprocal = floor_divide = where = Lifted(call)
+    t = swapaxes = swapdims = movedim = moveaxis = ravel = unflatten = select = Lifted(call)
+    view_as = reshape_as = expand_as = broadcast_to = unfold = repeat = tile = Lifted(call)
+    diagonal = diag = diag_embed = diagflat = roll = fliplr = flipud = rot90 = Lifted(call)
+    take = take_along_dim = index_copy = index_fill = index_put = index_reduce = Lifted(call)
+    scatter = scatter_reduce = select_scatter = slice_scatter = diagonal_scatter = Lifted(call)
+    masked_scatter = masked_select = argwhere = bernoulli = multinomial = Lifted(call)
+    new_zeros = new_ones = new_full = Lifted(call)
     sort = topk = Lifted(_ranked)
     split = unbind = chunk = Lifted(_pieces)
 

@@ -23,7 +23,7 @@ from gputensor.ops.pointwise.arithmetic import (
     same_shape,
 )
 from gputensor.ops.pointwise.elementwise import apply, copy
-from gputensor.ops.pointwise.expression import Formula
+from gputensor.ops.pointwise.expression import Expr, Formula
 from gputensor.ops.precision import widened
 from gputensor.tensors.reading import only_element
 
@@ -54,6 +54,31 @@ def _clamp_form(low: Any, high: Any) -> tuple[Formula, list[Any]]:
     return (fn.clamp_max, [high]) if low is None else (fn.clamp, [low, high])
 
 
+def _add_scaled(x: Expr, other: Expr, alpha: Expr) -> Expr:
+    return x + alpha * other
+
+
+def _sub_scaled(x: Expr, other: Expr, alpha: Expr) -> Expr:
+    return x - alpha * other
+
+
+def _div_trunc(x: Expr, other: Expr) -> Expr:
+    quotient = x / other
+    return ex.pick(quotient < 0, fn.ceil(quotient), fn.floor(quotient))
+
+
+SCALED: dict[Formula, Formula] = {ex.add: _add_scaled, ex.sub: _sub_scaled}
+
+
+def division(x: TensorImpl, rounding_mode: str | None) -> Formula:
+    if rounding_mode is None:
+        return ex.div
+    checks.check_choice("div", "rounding_mode", rounding_mode, ("trunc", "floor"))
+    if rounding_mode == "floor":
+        return fn.floor_div
+    return _div_trunc if x._dtype._is_float else ex.div
+
+
 def _true_divide(a: Any, b: Any) -> Any:
     """`/`, which gives f32 for Ints. One side is a tensor."""
     x = a if isinstance(a, TensorImpl) else b
@@ -69,12 +94,16 @@ def _true_divide(a: Any, b: Any) -> Any:
 class Arithmetic(TensorImpl, Generic[Number]):
     __slots__ = ()
 
-    def add(self, other: Self) -> Self:
-        """x + other, for equal shapes."""
+    def add(self, other: Self | Number, *, alpha: Number | None = None) -> Self:
+        """x + alpha · other, for equal shapes or a number."""
+        if alpha is not None:
+            return compute(SCALED[ex.add], self, same_shape(ex.add, self, other), alpha)
         return compute(ex.add, self, same_shape(ex.add, self, other))
 
-    def add_(self, other: Self) -> Self:
+    def add_(self, other: Self | Number, *, alpha: Number | None = None) -> Self:
         """`add` in place."""
+        if alpha is not None:
+            return compute_in_place(SCALED[ex.add], self, same_shape(ex.add, self, other), alpha)
         return compute_in_place(ex.add, self, same_shape(ex.add, self, other))
 
     def add_scalar(self, value: Number) -> Self:
@@ -89,12 +118,16 @@ class Arithmetic(TensorImpl, Generic[Number]):
         """x + other, broadcasting."""
         return compute(ex.add, self, other)
 
-    def sub(self, other: Self) -> Self:
-        """x - other, for equal shapes."""
+    def sub(self, other: Self | Number, *, alpha: Number | None = None) -> Self:
+        """x - alpha · other, for equal shapes or a number."""
+        if alpha is not None:
+            return compute(SCALED[ex.sub], self, same_shape(ex.sub, self, other), alpha)
         return compute(ex.sub, self, same_shape(ex.sub, self, other))
 
-    def sub_(self, other: Self) -> Self:
+    def sub_(self, other: Self | Number, *, alpha: Number | None = None) -> Self:
         """`sub` in place."""
+        if alpha is not None:
+            return compute_in_place(SCALED[ex.sub], self, same_shape(ex.sub, self, other), alpha)
         return compute_in_place(ex.sub, self, same_shape(ex.sub, self, other))
 
     def sub_scalar(self, value: Number) -> Self:
@@ -109,11 +142,11 @@ class Arithmetic(TensorImpl, Generic[Number]):
         """x - other, broadcasting."""
         return compute(ex.sub, self, other)
 
-    def mul(self, other: Self) -> Self:
-        """x * other, for equal shapes."""
+    def mul(self, other: Self | Number) -> Self:
+        """x * other, for equal shapes or a number."""
         return compute(ex.mul, self, same_shape(ex.mul, self, other))
 
-    def mul_(self, other: Self) -> Self:
+    def mul_(self, other: Self | Number) -> Self:
         """`mul` in place."""
         return compute_in_place(ex.mul, self, same_shape(ex.mul, self, other))
 
@@ -129,13 +162,15 @@ class Arithmetic(TensorImpl, Generic[Number]):
         """x * other, broadcasting."""
         return compute(ex.mul, self, other)
 
-    def div(self, other: Self) -> Self:
-        """x / other, for equal shapes. Ints truncate toward zero."""
-        return compute(ex.div, self, same_shape(ex.div, self, other))
+    def div(self, other: Self | Number, *, rounding_mode: str | None = None) -> Self:
+        """x / other, for equal shapes or a number. Ints truncate toward zero."""
+        return compute(division(self, rounding_mode), self, same_shape(ex.div, self, other))
 
-    def div_(self, other: Self) -> Self:
+    def div_(self, other: Self | Number, *, rounding_mode: str | None = None) -> Self:
         """`div` in place."""
-        return compute_in_place(ex.div, self, same_shape(ex.div, self, other))
+        return compute_in_place(
+            division(self, rounding_mode), self, same_shape(ex.div, self, other)
+        )
 
     def div_scalar(self, value: Number) -> Self:
         """x / a number. Ints truncate toward zero."""
@@ -249,12 +284,37 @@ class Arithmetic(TensorImpl, Generic[Number]):
         formula, operands = _clamp_form(min, max)
         return compute_in_place(formula, self, *operands)
 
+    def clamp_min(self, min: Self | Number) -> Self:
+        """`clamp` from below."""
+        return compute(fn.clamp_min, self, min)
+
+    def clamp_min_(self, min: Self | Number) -> Self:
+        """`clamp_min` in place."""
+        return compute_in_place(fn.clamp_min, self, min)
+
+    def clamp_max(self, max: Self | Number) -> Self:
+        """`clamp` from above."""
+        return compute(fn.clamp_max, self, max)
+
+    def clamp_max_(self, max: Self | Number) -> Self:
+        """`clamp_max` in place."""
+        return compute_in_place(fn.clamp_max, self, max)
+
+    def square(self) -> Self:
+        """x²."""
+        return compute(fn.sqr, self)
+
+    def floor_divide(self, other: Self | Number) -> Self:
+        """x // other."""
+        return compute(fn.floor_div, self, other)
+
     def matmul(self, other: Self) -> Self:
         """The matrix product, by NumPy's rules for vectors and batches."""
         return matmul(self, other)
 
     __neg__, __abs__, __matmul__ = neg, abs, matmul
     __pow__, __ipow__ = pow, pow_
+    clip, clip_ = clamp, clamp_
 
     def __add__(self, other: Self | Number) -> Self:
         return compute(ex.add, self, other)

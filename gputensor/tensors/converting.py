@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar, overload
 from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike
 from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
-from gputensor.core.errors import DTypeError
+from gputensor.core.errors import DTypeError, KindError
 from gputensor.core.tensor import AnyKind, Bools, Floats, Ints, TensorImpl, published
-from gputensor.ops.checks import ShapeLike, as_operand, check_tensor, dtype_of_kind
+from gputensor.ops.checks import ShapeLike, as_operand, check_choice, check_tensor, dtype_of_kind
 from gputensor.ops.host import move, to_device
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.writes import assign, copy_into
@@ -20,6 +20,7 @@ from gputensor.tensors.host_data import Buffer, decode_bytes
 from gputensor.tensors.interop.exporting import Sharing
 
 T = TypeVar("T")
+CONTIGUOUS = "contiguous_format"  # the one memory format
 
 
 class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
@@ -70,19 +71,58 @@ class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
         return to_device(self, "cuda" if index is None else f"cuda:{index}")
 
     @overload
-    def to(self, target: DType[T], /) -> T: ...
+    def to(self, target: DType[T], /, *, non_blocking: bool = ..., copy: bool = ...) -> T: ...
     @overload
-    def to(self, target: Device, /) -> Self: ...
+    def to(self, target: Device, /, *, non_blocking: bool = ..., copy: bool = ...) -> Self: ...
     @overload
-    def to(self, target: DeviceLike | DTypeLike, /) -> Any: ...
+    def to(
+        self,
+        target: DeviceLike | DTypeLike | TensorImpl,
+        /,
+        *,
+        non_blocking: bool = ...,
+        copy: bool = ...,
+    ) -> Any: ...
     @overload
-    def to(self, device: DeviceLike | None = None, dtype: DTypeLike | None = None) -> Any: ...
-    def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Any:
-        """A differentiable move, `cast`, or both. A dtype may also be the only argument."""
-        if dtype is None and names_a_dtype(device):
+    def to(
+        self,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        non_blocking: bool = ...,
+        copy: bool = ...,
+    ) -> Any: ...
+    def to(
+        self,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        non_blocking: bool = False,
+        copy: bool = False,
+    ) -> Any:
+        """A differentiable move, `cast`, or both. A dtype, or a tensor to match, may stand alone.
+
+        `copy` rules out this very tensor as the result. `non_blocking` permits a move not to wait.
+        """
+        if dtype is None and isinstance(device, TensorImpl):
+            device, dtype = device.device, device.dtype
+        elif dtype is None and names_a_dtype(device):
             device, dtype = None, device
         moved = self if dtype is None else cast(self, as_dtype(dtype))
-        return moved if device is None else move(moved, device)
+        moved = moved if device is None else move(moved, device)
+        return self.copy() if copy and moved is self else moved
+
+    @property
+    def data(self) -> Self:
+        """`detach()`. To replace a tensor's values, use `data.copy_(values)`."""
+        return detach(self)
+
+    @data.setter
+    def data(self, value: Self) -> None:
+        # `x.data -= y` has written already, and assigns the same elements back.
+        is_tensor = isinstance(value, TensorImpl)
+        if not (is_tensor and value._storage is self._storage and value._layout == self._layout):
+            raise KindError("data: a tensor keeps its storage; write with x.data.copy_(values)")
 
     def detach(self) -> Self:
         """The same memory, outside the graph."""
@@ -92,12 +132,15 @@ class Converting(Sharing, Generic[AnyKind, Floats, Ints, Bools]):
         """A contiguous copy, which is differentiable."""
         return copy(self)
 
-    def clone(self) -> Self:
+    def clone(self, *, memory_format: str = CONTIGUOUS) -> Self:
         """`copy`."""
+        check_choice("clone", "memory_format", memory_format, (CONTIGUOUS,))
         return copy(self)
 
-    def contiguous(self) -> Self:
+    def contiguous(self, memory_format: str = CONTIGUOUS) -> Self:
         """This very tensor if it is contiguous, else a copy."""
+        if memory_format is not CONTIGUOUS:
+            check_choice("contiguous", "memory_format", memory_format, (CONTIGUOUS,))
         return contiguous(self)
 
     def zeros_like(self) -> Self:

@@ -8,42 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from gputensor.core import dtypes
 from gputensor.core.device import Device, DeviceLike, default_device, usable_device
-from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, Scalar, as_dtype
-from gputensor.core.errors import KindError, ShapeError
+from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Scalar, as_dtype
+from gputensor.core.errors import ShapeError
 from gputensor.core.tensor import TensorImpl, published
 from gputensor.core.tensor import empty as unwritten
-from gputensor.ops.checks import ShapeLike, as_scalar, as_shape, dtype_of_numbers, python_number
+from gputensor.ops.checks import ShapeLike, as_shape, dtype_of_numbers
 from gputensor.ops.indexing import views
-from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import generate
 from gputensor.tensors.host_data import Buffer, decode_bytes, from_data
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
+from gputensor.tensors.making import Options, as_leaf, constant, dtype_or
+from gputensor.tensors.spelling import also_named
 
 T = TypeVar("T", bound=Tensor)
 T_co = TypeVar("T_co", covariant=True)
 E = TypeVar("E")
 E_contra = TypeVar("E_contra", contravariant=True)
 Nested: TypeAlias = "E | Sequence[Nested[E]]"
-
-
-class Options(TypedDict, total=False):
-    device: DeviceLike | None
-    requires_grad: bool
-
-
-def as_leaf(op: str, x: TensorImpl, requires_grad: bool) -> Any:
-    if requires_grad and x.dtype.kind is not Kind.FLOAT:
-        raise KindError(f"{op}: only Float tensors can require grad, and this one is {x.dtype}")
-    x._requires_grad, x._base = bool(requires_grad), None
-    return x
-
-
-def dtype_or(default: AnyDType, dtype: DTypeLike | None) -> AnyDType:
-    return default if dtype is None else as_dtype(dtype)
 
 
 @overload
@@ -182,71 +166,75 @@ def from_bytes(
 def _constant(
     op: str, shape: ShapeLike, value: Any, dtype: AnyDType, device: DeviceLike | None
 ) -> Any:
-    number = python_number(value)
-    if dtype.kind is not Kind.FLOAT and number is not None and number % 1 == 0:
-        value = bool(number) if dtype.kind is Kind.BOOL and number in (0, 1) else int(number)
-    value = as_scalar(op, dtype, value)
-    return generate(functions.copy, as_shape(op, shape), dtype, usable_device(device), value)
-
-
-def one_shape(op: str, shape: Any, extra: tuple[Any, ...]) -> None:
-    if extra:
-        raise KindError(f"{op}: takes its shape as one argument; write {op}({(shape, *extra)})")
+    return constant(op, shape, value, dtype, usable_device(device))
 
 
 @overload
-def zeros(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
-@overload
-def zeros(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
-@overload
-def zeros(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
 def zeros(
-    shape: ShapeLike,
-    *extra: Any,
+    shape: ShapeLike, *sizes: int, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def zeros(shape: ShapeLike, *sizes: int, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def zeros(
+    shape: ShapeLike, *sizes: int, dtype: DTypeLike, **options: Unpack[Options]
+) -> Tensor: ...
+@also_named(size="shape")
+def zeros(
+    shape: Any,
+    *sizes: int,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
     """Zeros, f32 by default."""
-    one_shape("zeros", shape, extra)
+    shape = (shape, *sizes) if sizes else shape
     made = _constant("zeros", shape, 0, dtype_or(dtypes.f32, dtype), device)
     return as_leaf("zeros", made, requires_grad)
 
 
 @overload
-def empty(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
-@overload
-def empty(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
-@overload
-def empty(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
 def empty(
-    shape: ShapeLike,
-    *extra: Any,
+    shape: ShapeLike, *sizes: int, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def empty(shape: ShapeLike, *sizes: int, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def empty(
+    shape: ShapeLike, *sizes: int, dtype: DTypeLike, **options: Unpack[Options]
+) -> Tensor: ...
+@also_named(size="shape")
+def empty(
+    shape: Any,
+    *sizes: int,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
     """A tensor for a kernel to fill. Until then it holds anything; on `emulated`, NaN or -1."""
-    one_shape("empty", shape, extra)
+    shape = (shape, *sizes) if sizes else shape
     made = unwritten(as_shape("empty", shape), dtype_or(dtypes.f32, dtype), usable_device(device))
     return as_leaf("empty", made, requires_grad)
 
 
 @overload
-def ones(shape: ShapeLike, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
-@overload
-def ones(shape: ShapeLike, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
-@overload
-def ones(shape: ShapeLike, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
 def ones(
-    shape: ShapeLike,
-    *extra: Any,
+    shape: ShapeLike, *sizes: int, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
+@overload
+def ones(shape: ShapeLike, *sizes: int, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+@overload
+def ones(shape: ShapeLike, *sizes: int, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+@also_named(size="shape")
+def ones(
+    shape: Any,
+    *sizes: int,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
     """Ones, f32 by default."""
-    one_shape("ones", shape, extra)
+    shape = (shape, *sizes) if sizes else shape
     made = _constant("ones", shape, 1, dtype_or(dtypes.f32, dtype), device)
     return as_leaf("ones", made, requires_grad)
 
@@ -269,6 +257,7 @@ def full(shape: ShapeLike, value: Scalar, *, dtype: DType[T], **options: Unpack[
 def full(
     shape: ShapeLike, value: Scalar, *, dtype: DTypeLike, **options: Unpack[Options]
 ) -> Tensor: ...
+@also_named(size="shape", fill_value="value")
 def full(
     shape: ShapeLike,
     value: Scalar,

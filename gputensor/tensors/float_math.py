@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from gputensor.autograd.engine import root_of, sorted_nodes
 from gputensor.autograd.grad_store import GradStore, backward
+from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import AutogradError, warn_if_dropped
 from gputensor.core.tensor import Bools, Node, TensorImpl, published
 from gputensor.ops.checks import R
@@ -16,6 +17,7 @@ from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected, holds
 from gputensor.ops.pointwise.expression import Formula, div
+from gputensor.tensors.reducing import in_dtype
 
 
 def _in_place(name: str, formula: Formula) -> Callable[[R], R]:
@@ -104,6 +106,8 @@ class FloatMath(TensorImpl, Generic[Bools]):
         """The nearest whole number. Halves go to the even one."""
         return compute(fn.round_, self)
 
+    reciprocal = recip
+
     exp_ = _in_place("exp", fn.exp)
     ln_ = _in_place("ln", fn.ln)
     log_ = _in_place("log", fn.ln)
@@ -159,13 +163,13 @@ class FloatMath(TensorImpl, Generic[Bools]):
         out: Bools = holds(fn.isfinite, self)
         return out
 
-    def softmax(self, dim: int) -> Self:
+    def softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
         """eˣ / Σ eˣ along a dim. A row of only -inf gives NaN."""
-        return softmax(self, dim)
+        return softmax(in_dtype("softmax", self, dtype), dim)
 
-    def log_softmax(self, dim: int) -> Self:
+    def log_softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
         """x - ln Σ eˣ along a dim."""
-        return softmax(self, dim, log=True)
+        return softmax(in_dtype("log_softmax", self, dtype), dim, log=True)
 
     def rms_norm(self, weight: Self, eps: float) -> Self:
         """x / √(mean(x²) + eps) · weight, over the last dim. A half may have an f32 weight."""

@@ -15,39 +15,16 @@ _HABITS = {
     "grad": _GRADS,
     "grad_fn": "use `op`",
     "retain_grad": "to get the gradient by an inner value, use gt.grad on a function of it",
-    "data": "use detach(), or write inside `with gt.no_grad():`",
     "astype": "use cast(dtype)",
-    "t": "use `T`",
-    "repeat": "use repeat_dim(dim, times) to tile, or repeat_interleave(times, dim)",
-    "expand_as": "use broadcast_as(other.shape)",
-    "view_as": "use view(other.shape)",
-    "ravel": "use flatten_all()",
-    "where": "use mask.pick(on_true, on_false)",
-    "clip": "use clamp(min, max)",
-    "square": "use sqr()",
-    "reciprocal": "use recip()",
-    "scatter": "assign with x[indices] = values, or use scatter_add(indices, src, dim)",
-    "scatter_": "assign with x[indices] = values",
-    "masked_fill_": "assign with x[mask] = value",
-    "normal_": "use copy_(x.randn_like(mean, std))",
-    "uniform_": "use copy_(x.rand_like(lo, hi))",
-    "is_cuda": "use device.type == 'cuda'",
 }
 _FUNCTION_HABITS = {
     "array": "use gt.tensor(data)",
-    "from_numpy": "use gt.asarray(array), or gt.tensor(array) for a copy",
-    "as_tensor": "use gt.asarray(data)",
-    "full_like": "use gt.full(x.shape, value, dtype=x.dtype, device=x.device)",
-    "normal": "use gt.randn(mean, std, shape)",
-    "concatenate": "use gt.cat(tensors, dim)",
-    "device": "use gt.Device(name)",
     "cuda": "see gt.default_device(), gt.synchronize() and gt.memory_stats()",
     "get_rng_state": "use gt.default_generator.state_dict()",
     "set_rng_state": "use gt.default_generator.load_state_dict(state)",
     "inference_mode": "use gt.no_grad()",
     "enable_grad": "use gt.set_grad_enabled(True)",
 }
-_MASK_FIXES = {"sum": "count with true_count(), or use cast_int().sum()"}
 _OPERATORS = {
     "add": "+",
     "sub": "-",
@@ -117,7 +94,7 @@ class Hinted(TensorImpl, metaclass=_Listed):
 def explain_missing_attributes() -> None:
     names = {name for cls in KIND_CLASSES.values() for name in dir(cls) if name[0] != "_"}
     for name in (names | _HABITS.keys()) - set(dir(TensorImpl)):
-        setattr(Hinted, name, _Refused(name) if name in ("grad", "data") else _Missing(name))
+        setattr(Hinted, name, _Refused(name) if name == "grad" else _Missing(name))
 
 
 def missing_function(name: str) -> AttributeError:
@@ -139,7 +116,7 @@ def _wrong_kind(
     else:
         fix = f"convert it with cast_{owners[0]}()"
     if x.dtype.kind is Kind.BOOL:
-        fix = _MASK_FIXES.get(name, f"{fix}, or choose values with mask.pick(x, 0)")
+        fix = f"{fix}, or choose values with mask.pick(x, 0)"
     return WrongKindError(
         f"{shown}: needs a tensor of {' or '.join(map(kind_name, owners))}, and this one is "
         f"{kind_name(x.dtype.kind)} ({x.dtype}); {fix}"

@@ -22,11 +22,11 @@ from gputensor.core.errors import (
     bad_index,
 )
 from gputensor.core.layout import MAX_RANK, Layout, Shape, check_limits, row_major
-from gputensor.core.tensor import AnyKind, Bools, Ints, TensorImpl
+from gputensor.core.tensor import AnyKind, TensorImpl
 from gputensor.ops import checks
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R
-from gputensor.ops.indexing import gathering, views
+from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import Axis, flip, put, put_in_place, row_numbers, take
 from gputensor.ops.indexing.writes import Update, assign, check_writable, write_is_recorded
 from gputensor.ops.pointwise import arithmetic
@@ -167,7 +167,26 @@ def parse(op: str, shape: Shape, items: Sequence[Any]) -> Key:
         check_limits(tuple([stepping.size for stepping in key.steppings]))
     if key.picks and max(picking) - min(picking) + 1 == len(picking):
         key.picked_dim = picking[min(picking)]
+    _refuse_if_ambiguous(op, key)
     return key
+
+
+def _refuse_if_ambiguous(op: str, key: Key) -> None:
+    """PyTorch applies ints first, so the picked dims may land elsewhere than in NumPy."""
+    lists = [pick for pick in key.picks if pick.indices.shape]
+    if not lists:
+        return
+    picked = {dim for pick in key.picks for dim in pick.dims}
+    first, last = (
+        len([dim for dim in range(pick.dims.start) if dim not in picked])
+        for pick in (lists[0], lists[-1])
+    )
+    if key.picked_dim != (first if first == last else 0):
+        raise IndexRangeError(
+            f"{op}: with an int and a list apart, as in x[0, :, [1, 2]], NumPy puts the picked dim "
+            "first and PyTorch leaves it in place; write x[0][:, [1, 2]] for PyTorch's result, or "
+            "x[[0], :, [1, 2]] for NumPy's"
+        )
 
 
 def _add_slice(op: str, key: Key, item: slice, dim: int, size: int) -> None:
@@ -279,11 +298,13 @@ def _masked_write(x: Expr, mask: Expr, value: Expr) -> Expr:
     return pick(mask, value, x)
 
 
-def setitem(x: TensorImpl, expression: Any, value: Any) -> None:
+def setitem(x: TensorImpl, expression: Any, value: Any, accumulate: bool = False) -> None:
     op = "setitem"
     check_writable(op, x)  # even one row of a broadcast view is every other row too
     items, value = _items(op, x, expression), _as_value(op, x, value)
-    if len(items) == 1 and is_mask(items[0]) and not checks.has_dims(value):
+    if accumulate and is_mask(x):
+        raise KindError("index_put: Bools do not add; convert them with cast_int()")
+    if len(items) == 1 and is_mask(items[0]) and not (accumulate or checks.has_dims(value)):
         mask = items[0]
         if mask.shape == x.shape[: len(mask.shape)]:  # no count is needed, so nothing waits
             mask = views.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
@@ -304,9 +325,9 @@ def setitem(x: TensorImpl, expression: Any, value: Any) -> None:
     recorded = write_is_recorded(op, x, (x, source))
     target = views.permute(views.select(op, x if recorded else detach(x), key.view_of), order)
     if recorded:
-        assign(op, x, put(axis, target, rows, source, accumulate=False), region)
+        assign(op, x, put(axis, target, rows, source, accumulate), region)
     else:
-        put_in_place(axis, target, rows, source, accumulate=False)
+        put_in_place(axis, target, rows, source, accumulate)
 
 
 def _as_value(op: str, x: TensorImpl, value: Any) -> Any:
@@ -332,7 +353,7 @@ def _fitted(op: str, value: Any, shape: Shape, reversed_dims: Sequence[int]) -> 
     return flip(value, dims) if dims else value
 
 
-class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
+class Selecting(Reading[AnyKind], Generic[AnyKind]):
     __slots__ = ()
 
     __getitem__, __setitem__ = getitem, setitem
@@ -359,26 +380,3 @@ class Selecting(Reading[AnyKind], Generic[AnyKind, Ints, Bools]):
     def i(self, *indexers: Any) -> Self:
         """`indexes`, with the indexers as separate arguments."""
         return get_each(self, indexers)
-
-    def index_select(self, indices: Ints, dim: int) -> Self:
-        """The entries along a dim that 1-D indices name."""
-        return gathering.index_select(self, indices, dim)
-
-    def gather(self, indices: Ints, dim: int) -> Self:
-        """Elements by indices of the same rank: for dim 1, `out[i, j] = x[i, indices[i, j]]`."""
-        return gathering.gather(self, indices, dim)
-
-    def index_add(self, indices: Ints, src: Self, dim: int) -> Self:
-        """A copy with src's entries added where `index_select` would read. Repeats add up."""
-        return gathering.index_add(self, indices, src, dim)
-
-    def scatter_add(self, indices: Ints, src: Self, dim: int) -> Self:
-        """A copy with src's elements added where `gather` would read. Repeats add up."""
-        return gathering.scatter_add(self, indices, src, dim)
-
-    def masked_fill(self, mask: Bools, value: Scalar) -> Self:
-        """A copy with `value` where the mask, which broadcasts to this shape, is true."""
-        checks.check_tensor("masked_fill", mask, what="the mask")
-        checks.check_broadcasts_to("masked_fill", mask.shape, self.shape)
-        out: Self = arithmetic.pick("masked_fill", mask, value, self)
-        return out

@@ -15,8 +15,11 @@ from gputensor.tensors.elementary import Bitwise, Elementary, IntBits, Logical, 
 from gputensor.tensors.float_math import Differentiable, FloatMath
 from gputensor.tensors.indexing import Selecting
 from gputensor.tensors.logic import Equality, Logic, Ordering
+from gputensor.tensors.making import Drawing, Making
 from gputensor.tensors.products import Products, SquareMatrices
+from gputensor.tensors.rearranging import Rearranging
 from gputensor.tensors.reducing import FloatReducing, Reducing
+from gputensor.tensors.scattering import Scattering
 from gputensor.tensors.searching import Bincount, Distinct, Histograms
 from gputensor.tensors.shaping import Shaping
 from gputensor.tensors.statistics import Counting, Ranking, Statistics
@@ -54,7 +57,10 @@ else:
 
 class Tensor(
     Shaping,
-    Selecting["Tensor", "IntTensor", "BoolTensor"],
+    Rearranging,
+    Making,
+    Selecting["Tensor"],
+    Scattering["IntTensor", "BoolTensor"],
     Equality["BoolTensor"],
     Logical["BoolTensor"],
     Counting["IntTensor"],
@@ -82,6 +88,7 @@ class Tensor(
 class FloatTensor(
     Differentiable[GradStore],
     FloatMath["BoolTensor"],
+    Drawing["IntTensor"],
     Elementary["BoolTensor"],
     Statistics["IntTensor"],
     Ranking["IntTensor"],

@@ -9,9 +9,9 @@ import numbers
 from math import prod
 from typing import Any, Generic, Self, TypeVar, overload
 
-from gputensor.core.dtypes import Scalar
+from gputensor.core.dtypes import DTypeLike, Kind, Scalar, i64
 from gputensor.core.tensor import Bools, Floats, Ints, TensorImpl
-from gputensor.ops.checks import Dims
+from gputensor.ops.checks import Dims, dtype_of_kind
 from gputensor.ops.pointwise import expression as ex
 from gputensor.ops.pointwise.arithmetic import (
     compare,
@@ -21,7 +21,8 @@ from gputensor.ops.pointwise.arithmetic import (
     pick,
     same_shape,
 )
-from gputensor.ops.reductions import nonzero, reduce, truth
+from gputensor.ops.pointwise.elementwise import cast
+from gputensor.ops.reductions import reduce, truth
 from gputensor.tensors.reading import only_element
 
 Number = TypeVar("Number", int, float)
@@ -41,8 +42,8 @@ class Equality(TensorImpl, Generic[Bools]):
         out: Bools = compare(test, self, other)
         return out
 
-    def eq(self, other: Self) -> Bools:
-        """x == other, for equal shapes."""
+    def eq(self, other: Self | Scalar) -> Bools:
+        """x == other, for equal shapes or a number."""
         return self._compare(ex.eq, same_shape(ex.eq, self, other))
 
     def eq_scalar(self, value: Scalar) -> Bools:
@@ -53,8 +54,8 @@ class Equality(TensorImpl, Generic[Bools]):
         """x == other, broadcasting."""
         return self._compare(ex.eq, other)
 
-    def ne(self, other: Self) -> Bools:
-        """x != other, for equal shapes."""
+    def ne(self, other: Self | Scalar) -> Bools:
+        """x != other, for equal shapes or a number."""
         return self._compare(ex.ne, same_shape(ex.ne, self, other))
 
     def ne_scalar(self, value: Scalar) -> Bools:
@@ -77,8 +78,8 @@ class Equality(TensorImpl, Generic[Bools]):
 class Ordering(Equality[Bools], Generic[Number, Bools]):
     __slots__ = ()
 
-    def lt(self, other: Self) -> Bools:
-        """x < other, for equal shapes."""
+    def lt(self, other: Self | Number) -> Bools:
+        """x < other, for equal shapes or a number."""
         return self._compare(ex.lt, same_shape(ex.lt, self, other))
 
     def lt_scalar(self, value: Number) -> Bools:
@@ -89,8 +90,8 @@ class Ordering(Equality[Bools], Generic[Number, Bools]):
         """x < other, broadcasting."""
         return self._compare(ex.lt, other)
 
-    def le(self, other: Self) -> Bools:
-        """x <= other, for equal shapes."""
+    def le(self, other: Self | Number) -> Bools:
+        """x <= other, for equal shapes or a number."""
         return self._compare(ex.le, same_shape(ex.le, self, other))
 
     def le_scalar(self, value: Number) -> Bools:
@@ -101,8 +102,8 @@ class Ordering(Equality[Bools], Generic[Number, Bools]):
         """x <= other, broadcasting."""
         return self._compare(ex.le, other)
 
-    def gt(self, other: Self) -> Bools:
-        """x > other, for equal shapes."""
+    def gt(self, other: Self | Number) -> Bools:
+        """x > other, for equal shapes or a number."""
         return self._compare(ex.gt, same_shape(ex.gt, self, other))
 
     def gt_scalar(self, value: Number) -> Bools:
@@ -113,8 +114,8 @@ class Ordering(Equality[Bools], Generic[Number, Bools]):
         """x > other, broadcasting."""
         return self._compare(ex.gt, other)
 
-    def ge(self, other: Self) -> Bools:
-        """x >= other, for equal shapes."""
+    def ge(self, other: Self | Number) -> Bools:
+        """x >= other, for equal shapes or a number."""
         return self._compare(ex.ge, same_shape(ex.ge, self, other))
 
     def ge_scalar(self, value: Number) -> Bools:
@@ -184,9 +185,10 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
         """The number of false elements."""
         return prod(self.shape) - self.true_count()
 
-    def nonzero(self) -> Ints:
-        """The i64 coordinates of the true elements, one a row. It waits for the device."""
-        out: Ints = nonzero(self)
+    def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = i64) -> Ints:
+        """The number of true elements over `dim`, in an Int dtype."""
+        counts: Any = reduce("sum", self, dim, keepdim)
+        out: Ints = cast(counts, dtype_of_kind("sum", dtype, Kind.INT))
         return out
 
     @overload

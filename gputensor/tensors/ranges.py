@@ -8,16 +8,16 @@ from typing import Any, TypeVar, Unpack, overload
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import AnyDType, DType, DTypeLike, Kind, f32, f64, i64
-from gputensor.core.errors import ArgumentError, KindError, ShapeError
-from gputensor.core.layout import Layout
+from gputensor.core.errors import ArgumentError, KindError
 from gputensor.ops import checks
 from gputensor.ops.checks import as_size, describe, dtype_of_kind, dtype_of_numbers
 from gputensor.ops.indexing import joining
-from gputensor.ops.indexing.writes import embed_in_zeros
 from gputensor.ops.pointwise.elementwise import generate
 from gputensor.ops.pointwise.expression import Expr, pick, position
-from gputensor.tensors.creation import Options, as_leaf, dtype_or, tensor
+from gputensor.tensors.creation import tensor, trues
 from gputensor.tensors.kinds import BoolTensor, FloatTensor, IntTensor, Tensor
+from gputensor.tensors.making import Options, as_leaf, dtype_or
+from gputensor.tensors.spelling import also_named
 
 T = TypeVar("T", bound=Tensor)
 
@@ -97,6 +97,7 @@ def _linspace(start: Expr, stop: Expr, step: Expr, last: Expr) -> Expr:
     return pick(2 * position <= last, start + position * step, stop - (last - position) * step)
 
 
+@also_named(end="stop", steps="n")
 def linspace(
     start: float,
     stop: float,
@@ -123,12 +124,16 @@ def _square(
     dtype: DTypeLike | None,
     device: DeviceLike | None,
     requires_grad: bool,
+    m: int | None = None,
 ) -> Any:
-    if isinstance(n, Tensor) and n.shape and op != "eye":
-        raise KindError(f"{op}: makes a matrix of ones from its size; for a tensor use x.{op}()")
-    n = as_size(op, "n", n)
-    made = joining.band((n, n), *diagonals, dtype_or(f32, dtype), usable_device(device))
+    shape = as_size(op, "n", n), as_size(op, "m", n if m is None else m)
+    made = joining.band(shape, *diagonals, dtype_or(f32, dtype), usable_device(device))
     return as_leaf(op, made, requires_grad)
+
+
+def _moved(op: str, x: Tensor, dtype: Any, device: Any, requires_grad: bool) -> Any:
+    made = x.to(device, dtype)
+    return made if made._node else as_leaf(op, made, requires_grad)
 
 
 def _gap(op: str, diagonal: bool) -> int:
@@ -141,22 +146,29 @@ def _gap(op: str, diagonal: bool) -> int:
 
 
 @overload
-def eye(n: int, *, dtype: None = None, **options: Unpack[Options]) -> FloatTensor: ...
+def eye(
+    n: int, m: int | None = None, *, dtype: None = None, **options: Unpack[Options]
+) -> FloatTensor: ...
 @overload
-def eye(n: int, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+def eye(n: int, m: int | None = None, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
 @overload
-def eye(n: int, *, dtype: DTypeLike, **options: Unpack[Options]) -> Tensor: ...
+def eye(
+    n: int, m: int | None = None, *, dtype: DTypeLike, **options: Unpack[Options]
+) -> Tensor: ...
 def eye(
     n: int,
+    m: int | None = None,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
-    """The n × n identity matrix."""
-    return _square("eye", n, (0, 0), dtype, device, requires_grad)
+    """An n × n, or n × m, matrix with ones on its diagonal."""
+    return _square("eye", n, (0, 0), dtype, device, requires_grad, m)
 
 
+@overload
+def tril(n: T, diagonal: int = 0) -> T: ...
 @overload
 def tril(
     n: int, diagonal: bool = True, *, dtype: None = None, **options: Unpack[Options]
@@ -168,17 +180,26 @@ def tril(
     n: int, diagonal: bool = True, *, dtype: DTypeLike, **options: Unpack[Options]
 ) -> Tensor: ...
 def tril(
-    n: int,
-    diagonal: bool = True,
+    n: Any,
+    diagonal: Any = True,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
-    """An n × n matrix with ones below the main diagonal, and on it if `diagonal` is true."""
+    """An n × n matrix with ones below the main diagonal, and on it if `diagonal` is true.
+
+    Of a tensor, it is `x.tril(diagonal)`, from the main diagonal by default.
+    """
+    if isinstance(n, Tensor) and n.shape:
+        return _moved(
+            "tril", n.tril(0 if diagonal is True else diagonal), dtype, device, requires_grad
+        )
     return _square("tril", n, (-math.inf, -_gap("tril", diagonal)), dtype, device, requires_grad)
 
 
+@overload
+def triu(n: T, diagonal: int = 0) -> T: ...
 @overload
 def triu(
     n: int, diagonal: bool = True, *, dtype: None = None, **options: Unpack[Options]
@@ -190,51 +211,68 @@ def triu(
     n: int, diagonal: bool = True, *, dtype: DTypeLike, **options: Unpack[Options]
 ) -> Tensor: ...
 def triu(
-    n: int,
-    diagonal: bool = True,
+    n: Any,
+    diagonal: Any = True,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
-    """An n × n matrix with ones above the main diagonal, and on it if `diagonal` is true."""
+    """An n × n matrix with ones above the main diagonal, and on it if `diagonal` is true.
+
+    Of a tensor, it is `x.triu(diagonal)`, from the main diagonal by default.
+    """
+    if isinstance(n, Tensor) and n.shape:
+        return _moved(
+            "triu", n.triu(0 if diagonal is True else diagonal), dtype, device, requires_grad
+        )
     return _square("triu", n, (_gap("triu", diagonal), math.inf), dtype, device, requires_grad)
 
 
 @overload
-def diag(values: T, *, dtype: None = None, **options: Unpack[Options]) -> T: ...
+def diag(values: T, diagonal: int = 0, *, dtype: None = None, **options: Unpack[Options]) -> T: ...
 @overload
 def diag(
-    values: Sequence[bool], *, dtype: None = None, **options: Unpack[Options]
+    values: Sequence[bool], diagonal: int = 0, *, dtype: None = None, **options: Unpack[Options]
 ) -> BoolTensor: ...
 @overload
-def diag(values: Sequence[int], *, dtype: None = None, **options: Unpack[Options]) -> IntTensor: ...
+def diag(
+    values: Sequence[int], diagonal: int = 0, *, dtype: None = None, **options: Unpack[Options]
+) -> IntTensor: ...
 @overload
 def diag(
-    values: Sequence[float], *, dtype: None = None, **options: Unpack[Options]
+    values: Sequence[float], diagonal: int = 0, *, dtype: None = None, **options: Unpack[Options]
 ) -> FloatTensor: ...
 @overload
-def diag(values: object, *, dtype: DType[T], **options: Unpack[Options]) -> T: ...
+def diag(
+    values: object, diagonal: int = 0, *, dtype: DType[T], **options: Unpack[Options]
+) -> T: ...
 @overload
 def diag(
-    values: object, *, dtype: DTypeLike | None = None, **options: Unpack[Options]
+    values: object, diagonal: int = 0, *, dtype: DTypeLike | None = None, **options: Unpack[Options]
 ) -> Tensor: ...
 def diag(
     values: object,
+    diagonal: int = 0,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Any:
-    """A square matrix with these values on its diagonal. From a tensor it is differentiable."""
-    if isinstance(values, Tensor):
-        x: Tensor = values.to(device, dtype)
-    else:
-        x = tensor(values, dtype=dtype, device=device)
-    if x.rank != 1:
-        raise ShapeError(
-            f"diag: needs a list of values, not shape {x.shape}; "
-            "for the diagonal of a matrix use gt.einsum('ii->i', x)"
-        )
-    made = embed_in_zeros(x, Layout(x.shape, (len(x) + 1,), 0), x.shape * 2)
-    return made if made._node else as_leaf("diag", made, requires_grad)
+    """A matrix with these values on a diagonal, or a matrix's diagonal. It is differentiable."""
+    x = values if isinstance(values, Tensor) else tensor(values, dtype=dtype, device=device)
+    return _moved("diag", x.diag(diagonal), dtype, device, requires_grad)
+
+
+def tril_indices(
+    row: int, col: int, offset: int = 0, *, dtype: DTypeLike = i64, device: DeviceLike | None = None
+) -> IntTensor:
+    """The rows, then the columns, of a matrix's lower triangle. It waits for the device."""
+    return trues((row, col), device=device).tril(offset).nonzero().T.cast_int(dtype)
+
+
+def triu_indices(
+    row: int, col: int, offset: int = 0, *, dtype: DTypeLike = i64, device: DeviceLike | None = None
+) -> IntTensor:
+    """The rows, then the columns, of a matrix's upper triangle. It waits for the device."""
+    return trues((row, col), device=device).triu(offset).nonzero().T.cast_int(dtype)

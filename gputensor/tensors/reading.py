@@ -136,6 +136,19 @@ class Reading(TensorImpl, Generic[AnyKind]):
         """`element_count`."""
         return self.element_count()
 
+    def element_size(self) -> int:
+        """The bytes in one element."""
+        return self._dtype.size_in_bytes
+
+    def is_floating_point(self) -> bool:
+        """Whether this is a Float tensor."""
+        return self._dtype._is_float
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether this tensor is on a GPU."""
+        return self.device.type == "cuda"
+
     def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order with no gaps."""
         return is_contiguous(self._layout)
@@ -221,6 +234,10 @@ class Reading(TensorImpl, Generic[AnyKind]):
         else:
             agrees = apply(eq, self, other)
         return bool(only_element("allclose", truth("all", agrees, None, False)))
+
+    def equal(self, other: Self) -> bool:
+        """Whether the shapes and all the elements are equal."""
+        return self.allclose(other, 0, 0)
 
     def broadcast_iter(self, other: AnyKind) -> BroadcastIter | None:
         """Pairs of both tensors' values as they broadcast; or None if their shapes clash."""

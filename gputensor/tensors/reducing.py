@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from gputensor.core.errors import KindError
+from gputensor.core.dtypes import DTypeLike
+from gputensor.core.errors import ArgumentError, KindError
 from gputensor.core.tensor import Ints, TensorImpl
 from gputensor.ops import reductions
-from gputensor.ops.checks import Dims
+from gputensor.ops.checks import Dims, R, dtype_of_kind
+from gputensor.ops.pointwise.elementwise import cast
 from gputensor.ops.reductions import find_extreme, logsumexp, norm, reduce, variance
 
 T = TypeVar("T")
@@ -31,12 +33,28 @@ def _not_an_operand(op: str, dim: Dims) -> Dims:
     return dim
 
 
+def in_dtype(op: str, x: R, dtype: DTypeLike | None) -> R:
+    """For an op's `dtype` argument, which may not change the kind."""
+    out: R = x if dtype is None else cast(x, dtype_of_kind(op, dtype, x._dtype.kind))
+    return out
+
+
+def _correction(op: str, correction: float, unbiased: bool | None) -> float:
+    if unbiased is not None and correction:
+        raise ArgumentError(f"{op}: takes either unbiased or correction")
+    return correction if unbiased is None else int(unbiased)
+
+
 class Reducing(TensorImpl, Generic[Ints]):
     __slots__ = ()
 
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> Self:
+    def sum(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+    ) -> Self:
         """The sum over `dim`: an int, several, or None for all. Ints give i64."""
-        return reduce("sum", self, dim, keepdim)
+        if dtype is None:
+            return reduce("sum", self, dim, keepdim)
+        return in_dtype("sum", in_dtype("sum", self, dtype).sum(dim, keepdim), dtype)
 
     def sum_keepdim(self, dim: Dims) -> Self:
         """`sum`, leaving each reduced dim at size 1."""
@@ -46,9 +64,13 @@ class Reducing(TensorImpl, Generic[Ints]):
         """`sum` of all elements, at rank 0."""
         return self.sum()
 
-    def prod(self, dim: Dims = None, keepdim: bool = False) -> Self:
+    def prod(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+    ) -> Self:
         """The product over `dim`. Ints give i64."""
-        return reduce("prod", self, dim, keepdim)
+        if dtype is None:
+            return reduce("prod", self, dim, keepdim)
+        return in_dtype("prod", in_dtype("prod", self, dtype).prod(dim, keepdim), dtype)
 
     def prod_keepdim(self, dim: Dims) -> Self:
         """`prod`, leaving each reduced dim at size 1."""
@@ -104,30 +126,40 @@ class Reducing(TensorImpl, Generic[Ints]):
         """`argmin`, leaving the dim at size 1."""
         return self.argmin(dim, keepdim=True)
 
-    def cumsum(self, dim: int) -> Self:
+    def cumsum(self, dim: int, *, dtype: DTypeLike | None = None) -> Self:
         """Running sums along a dim. Ints give i64."""
-        return reductions.cumsum(self, dim)
+        return in_dtype("cumsum", reductions.cumsum(in_dtype("cumsum", self, dtype), dim), dtype)
 
-    def sort(self, dim: int = -1, descending: bool = False) -> Ranked[Self, Ints]:
-        """The sorted values and their indices. Ties keep their order, and NaN is the greatest."""
+    def sort(
+        self, dim: int = -1, descending: bool = False, *, stable: bool = True
+    ) -> Ranked[Self, Ints]:
+        """The sorted values and their indices. It is always stable, and NaN is the greatest."""
         return Ranked(*reductions.sort(self, dim, descending))
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Ints:
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Ints:
         """The indices of `sort`."""
         out: Ints = reductions.argsort(self, dim, descending)
         return out
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Ranked[Self, Ints]:
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> Ranked[Self, Ints]:
         """The first k values and indices of `sort`, from the greatest unless `largest` is off."""
+        if not self.shape and k == 1:
+            return self.sort(dim)
         return Ranked(*reductions.topk(self, k, dim, largest))
 
 
 class FloatReducing(Reducing[Ints]):
     __slots__ = ()
 
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> Self:
+    def mean(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
+    ) -> Self:
         """The mean over `dim`. That of no elements is NaN."""
-        return reduce("mean", self, dim, keepdim)
+        if dtype is None:
+            return reduce("mean", self, dim, keepdim)
+        return in_dtype("mean", in_dtype("mean", self, dtype).mean(dim, keepdim), dtype)
 
     def mean_keepdim(self, dim: Dims) -> Self:
         """`mean`, leaving each reduced dim at size 1."""
@@ -137,9 +169,16 @@ class FloatReducing(Reducing[Ints]):
         """`mean` of all elements, at rank 0."""
         return self.mean()
 
-    def var(self, dim: Dims = None, keepdim: bool = False, *, correction: float = 0) -> Self:
+    def var(
+        self,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 0,
+        unbiased: bool | None = None,
+    ) -> Self:
         """Σ (x - mean)² / (n - correction) over `dim`."""
-        return variance("var", self, dim, keepdim, correction)
+        return variance("var", self, dim, keepdim, _correction("var", correction, unbiased))
 
     def var_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
         """`var`, leaving each reduced dim at size 1."""
@@ -161,9 +200,16 @@ class FloatReducing(Reducing[Ints]):
         """`var_unbiased` of all elements, at rank 0."""
         return self.var_unbiased()
 
-    def std(self, dim: Dims = None, keepdim: bool = False, *, correction: float = 0) -> Self:
+    def std(
+        self,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 0,
+        unbiased: bool | None = None,
+    ) -> Self:
         """The square root of `var`."""
-        return variance("std", self, dim, keepdim, correction)
+        return variance("std", self, dim, keepdim, _correction("std", correction, unbiased))
 
     def std_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
         """`std`, leaving each reduced dim at size 1."""

@@ -1,14 +1,25 @@
 """Functions that make random tensors. A seed gives the same draws on every device."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 from gputensor.core.device import DeviceLike, usable_device
 from gputensor.core.dtypes import DTypeLike, Kind, f32, i64
 from gputensor.core.errors import KindError
-from gputensor.ops.checks import ShapeLike, as_shape, as_size, dtype_of_kind, python_number
+from gputensor.ops.checks import (
+    ShapeLike,
+    as_shape,
+    as_size,
+    check_tensor,
+    dtype_of_kind,
+    has_dims,
+    python_number,
+)
 from gputensor.ops.generator import Draws, Generator, as_generator, weighted_indices
-from gputensor.tensors.creation import as_leaf, dtype_or
-from gputensor.tensors.kinds import FloatTensor, IntTensor
+from gputensor.tensors.joining import broadcast_shapes
+from gputensor.tensors.kinds import FloatTensor, IntTensor, Tensor
+from gputensor.tensors.making import as_leaf, dtype_or
+from gputensor.tensors.spelling import also_named
 
 
 class _Options(TypedDict, total=False):
@@ -28,6 +39,12 @@ def _parameters(
     op: str, names: tuple[str, str], args: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[Any, Any, Any]:
     """Two numbers and a shape, from `op(shape)`, `op(a, b, shape)` or keywords."""
+    if (
+        len(args) > 1
+        and named["shape"] is None
+        and all(hasattr(a, "__index__") and not has_dims(a) for a in args)
+    ):
+        args = (args,)  # the sizes, as separate arguments
     positional = ("shape",) if len(args) == 1 and named["shape"] is None else (*names, "shape")
     given = {name: value for name, value in named.items() if value is not None}
     values = {names[0]: 0.0, names[1]: 1.0, **given, **dict(zip(positional, args))}
@@ -38,20 +55,19 @@ def _parameters(
         or "shape" not in values
         or given.keys() & positional[: len(args)]
     ):
-        example = args if sizes_apart and all(type(arg) is int for arg in args) else (2, 3)
         raise KindError(
-            f"{op}: takes {op}(shape) or {op}({names[0]}, {names[1]}, shape), with the shape as "
-            f"one sequence; write {op}({example})"
+            f"{op}: takes {op}(2, 3), {op}((2, 3)) or {op}({names[0]}, {names[1]}, (2, 3))"
         )
     return values[names[0]], values[names[1]], values["shape"]
 
 
 @overload
 def rand(
-    shape: ShapeLike, *, lo: float = 0.0, hi: float = 1.0, **options: Unpack[_Options]
+    shape: ShapeLike, *sizes: int, lo: float = 0.0, hi: float = 1.0, **options: Unpack[_Options]
 ) -> FloatTensor: ...
 @overload
 def rand(lo: float, hi: float, shape: ShapeLike, **options: Unpack[_Options]) -> FloatTensor: ...
+@also_named(size="shape")
 def rand(
     *args: Any,
     lo: float | None = None,
@@ -71,12 +87,13 @@ def rand(
 
 @overload
 def randn(
-    shape: ShapeLike, *, mean: float = 0.0, std: float = 1.0, **options: Unpack[_Options]
+    shape: ShapeLike, *sizes: int, mean: float = 0.0, std: float = 1.0, **options: Unpack[_Options]
 ) -> FloatTensor: ...
 @overload
 def randn(
     mean: float, std: float, shape: ShapeLike, **options: Unpack[_Options]
 ) -> FloatTensor: ...
+@also_named(size="shape")
 def randn(
     *args: Any,
     mean: float | None = None,
@@ -95,19 +112,71 @@ def randn(
     return as_leaf("randn", drawn, requires_grad)
 
 
+@also_named(low="lo", high="hi", size="shape")
 def randint(
-    lo: int,
-    hi: int,
-    shape: ShapeLike,
+    lo: int = 0,
+    hi: Any = None,
+    shape: ShapeLike | None = None,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     generator: Generator | None = None,
 ) -> IntTensor:
-    """Uniform ints from [lo, hi), i64 by default."""
+    """Uniform ints from [lo, hi), i64 by default. `randint(hi, shape)` starts at 0."""
+    if hi is None:
+        lo, hi = 0, lo
+    elif shape is None and isinstance(hi, Sequence):
+        lo, hi, shape = 0, lo, hi
+    if shape is None:
+        raise KindError("randint: takes randint(hi, (2, 3)) or randint(lo, hi, (2, 3))")
     chosen = dtype_of_kind("randint", dtype_or(i64, dtype), Kind.INT)
     out: IntTensor = _draws("randint", shape, device, generator).integers(lo, hi, chosen)
     return out
+
+
+def _like(op: str, x: Tensor, options: Any) -> Any:
+    check_tensor(op, x)
+    return {"dtype": x.dtype, "device": x.device} | {
+        k: v for k, v in options.items() if v is not None
+    }
+
+
+def rand_like(x: Tensor, **options: Unpack[_Options]) -> FloatTensor:
+    """`rand` in x's shape, with its dtype and device unless they are given."""
+    chosen: _Options = _like("rand_like", x, options)
+    return rand(x.shape, **chosen)
+
+
+def randn_like(x: Tensor, **options: Unpack[_Options]) -> FloatTensor:
+    """`randn` in x's shape, with its dtype and device unless they are given."""
+    chosen: _Options = _like("randn_like", x, options)
+    return randn(x.shape, **chosen)
+
+
+def randint_like(
+    x: Tensor, low: int = 0, high: int | None = None, **options: Unpack[_Options]
+) -> Any:
+    """`randint` in x's shape, with its dtype, of any kind, and device unless they are given."""
+    chosen = _like("randint_like", x, options)
+    dtype, requires_grad = chosen.pop("dtype"), chosen.pop("requires_grad", False)
+    return as_leaf("randint_like", randint(low, high, x.shape, **chosen).cast(dtype), requires_grad)
+
+
+def normal(
+    mean: FloatTensor | float = 0.0,
+    std: FloatTensor | float = 1.0,
+    size: ShapeLike | None = None,
+    **options: Unpack[_Options],
+) -> FloatTensor:
+    """Normal draws of a size, or one for each element of a mean or std. They have no gradient."""
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if not tensors and size is not None:
+        return randn(float(mean), float(std), as_shape("normal", size), **options)
+    if not tensors or size is not None:
+        raise KindError("normal: takes two numbers and a size, or a tensor for the mean or the std")
+    chosen: _Options = _like("normal", tensors[0], options)
+    noise = randn(broadcast_shapes(*[x.shape for x in tensors]), **chosen)
+    return (noise * std + mean).detach()
 
 
 def randperm(
@@ -124,6 +193,7 @@ def randperm(
     return out
 
 
+@also_named(input="probs", num_samples="n")
 def multinomial(
     probs: FloatTensor,
     n: int,

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from gputensor.core.dtypes import Scalar
-from gputensor.core.errors import KindError
+from gputensor.core.errors import KindError, ShapeError
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import Dims, ShapeLike, as_ints
 from gputensor.ops.indexing import joining, views
 from gputensor.ops.indexing.gathering import flip
 from gputensor.ops.indexing.joining import triangle
+from gputensor.ops.indexing.scattering import repeat_each
+from gputensor.tensors.spelling import also_named
 
 
 def _one_or_many(op: str, first: Any, rest: tuple[Any, ...]) -> tuple[int, ...]:
@@ -128,22 +130,37 @@ class Shaping(TensorImpl):
         """A copy tiled along a dim: [1, 2] gives [1, 2, 1, 2]."""
         return joining.repeat("repeat_dim", self, dim, times, interleave=False)
 
-    def repeat_interleave(self, times: int, dim: int) -> Self:
-        """A copy with each entry along a dim repeated: [1, 2] gives [1, 1, 2, 2]."""
-        return joining.repeat("repeat_interleave", self, dim, times, interleave=True)
+    @also_named(repeats="times")
+    def repeat_interleave(
+        self, times: int | TensorImpl, dim: int | None = None, *, output_size: int | None = None
+    ) -> Self:
+        """A copy with each entry along a dim, or each element, repeated: [1, 2] gives [1, 1, 2, 2].
 
-    def flip(self, dim: int | Sequence[int]) -> Self:
+        With a tensor of counts it waits for the device, unless `output_size` gives their sum.
+        """
+        x, dim = (views.flatten(self), 0) if dim is None else (self, dim)
+        if isinstance(times, TensorImpl):
+            return repeat_each(x, times, dim, output_size)
+        out = joining.repeat("repeat_interleave", x, dim, times, interleave=True)
+        if output_size not in (None, size := out.shape[dim]):
+            raise ShapeError(f"repeat_interleave: output_size must be {size}, not {output_size}")
+        return out
+
+    @also_named(dims="dim")
+    def flip(self, dim: int | Sequence[int], *more: int) -> Self:
         """A copy reversed along one dim or several."""
-        return flip(self, dim)
+        return flip(self, _one_or_many("flip", dim, more))
 
     def pad(self, widths: int | Sequence[int] | Sequence[Sequence[int]], value: Scalar = 0) -> Self:
         """A copy with a border: a (before, after) pair for each dim, or one width for all."""
         return joining.pad(self, widths, value)
 
+    @also_named(diagonal="k")
     def tril(self, k: int = 0) -> Self:
         """A copy with zeros above diagonal k of the last two dims."""
         return triangle("tril", self, k)
 
+    @also_named(diagonal="k")
     def triu(self, k: int = 0) -> Self:
         """A copy with zeros below diagonal k of the last two dims."""
         return triangle("triu", self, k)

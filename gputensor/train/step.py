@@ -16,7 +16,7 @@ from gputensor.ops.checks import check_tensor, describe
 from gputensor.ops.pointwise.elementwise import filled
 from gputensor.optim import LossScaler, Optimizer, Schedule
 from gputensor.tensors import FloatTensor, GradStore, Tensor
-from gputensor.tensors.function_forms import stack
+from gputensor.tensors.joining import stack
 
 STATISTICS = ("loss", "lr", "grad_norm")
 

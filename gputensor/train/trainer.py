@@ -24,7 +24,7 @@ from gputensor.ops.generator import manual_seed
 from gputensor.optim import LossScaler, Optimizer, Schedule
 from gputensor.optim.checks import as_setting
 from gputensor.tensors import FloatTensor, Tensor
-from gputensor.tensors.function_forms import stack
+from gputensor.tensors.joining import stack
 from gputensor.train.checkpoints import Stateful
 from gputensor.train.reporting import Diverged, Progress, TrainingError
 from gputensor.train.run import Run

@@ -57,6 +57,37 @@ SPECIAL = {
     "median": lambda x: (x.median(), *x.median(1)),
     "unique": lambda x: (x.unique(), *x.floor().unique(return_counts=True)),
     "cross": lambda x: x.cross(x.flip(1)),
+    "type_as": lambda x: x.type_as(x.argmax()),
+    "clamp_min": lambda x: x.clamp_min(1.0),
+    "clamp_max": lambda x: x.clamp_max(1.0),
+    "where": lambda x: x.where(x.gt(1), 0),
+    "swapaxes": lambda x: x.swapaxes(0, 1),
+    "swapdims": lambda x: x.swapdims(0, 1),
+    "movedim": lambda x: x.movedim(0, 1),
+    "moveaxis": lambda x: x.moveaxis(0, 1),
+    "unflatten": lambda x: x.unflatten(1, (2, -1)),
+    "select": lambda x: x.select(1, 2),
+    "broadcast_to": lambda x: x.broadcast_to((2, 3, 4)),
+    "unfold": lambda x: x.unfold(1, 2, 1),
+    "repeat": lambda x: x.repeat(2, 1),
+    "roll": lambda x: x.roll(1, 1),
+    "take": lambda x: x.take(x.argsort()),
+    "take_along_dim": lambda x: x.take_along_dim(x.argsort(), 1),
+    "index_copy": lambda x: x.index_copy(1, x.argmax(0), -x),
+    "index_fill": lambda x: x.index_fill(1, x.argmax(0), 0),
+    "index_put": lambda x: x.index_put((x.argmax(0),), -x[0]),
+    "index_reduce": lambda x: x.index_reduce(1, x.argmax(0), x, "mean"),
+    "scatter": lambda x: x.scatter(1, x.argsort(), x),
+    "scatter_reduce": lambda x: x.scatter_reduce(1, x.argsort(), x, "amax"),
+    "select_scatter": lambda x: x.select_scatter(x[0], 0, 1),
+    "slice_scatter": lambda x: x.slice_scatter(x[:2], 0, 1),
+    "diagonal_scatter": lambda x: x.diagonal_scatter(x[:, 0]),
+    "masked_scatter": lambda x: x.masked_scatter(x.gt(1), -x),
+    "masked_select": lambda x: x.masked_select(x.gt(1)),
+    "multinomial": lambda x: x.multinomial(2),
+    "new_zeros": lambda x: x.new_zeros(2, 3),
+    "new_ones": lambda x: x.new_ones(x.shape() if isinstance(x, sym.Tensor) else x.shape),
+    "new_full": lambda x: x.new_full((2,), 3.0),
     "i": lambda x: x.i(1, [0, 2]),
     "masked_fill": lambda x: x.masked_fill(x.gt_scalar(1), 0),
     "index_select": lambda x: x.index_select(x.argmax(0), 1),
@@ -119,7 +150,8 @@ def test_every_pure_eager_method_is_there():
     reads = """all_all allclose any_all backward backward_into broadcast_iter cpu cuda device dim
         dims dims0 dims1 dims2 dims3 dims4 dims5 dtype element_count false_count from_bytes id
         item layout ndim numel numpy op requires_grad set_requires_grad sorted_nodes storage stride
-        to to_bytes to_device to_scalar to_vec tolist true_count cupy"""
+        to to_bytes to_device to_scalar to_vec tolist true_count cupy data equal element_size
+        new_empty new_tensor tensor_split hsplit vsplit dsplit split_with_sizes"""
     pure = {
         name
         for name in EAGER

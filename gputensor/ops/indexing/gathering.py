@@ -183,10 +183,7 @@ def row_numbers(op: str, indices: Sequence[TensorImpl], sizes: Sequence[int]) ->
     return rows
 
 
-def _checked_dim(op: str, x: TensorImpl, indices: TensorImpl, dim: int, rank: int) -> int:
-    if isinstance(indices, int):
-        order = "indices, dim" if op in ("gather", "index_select") else "indices, src, dim"
-        raise KindError(f"{op}: the dim comes last, as in {op}({order})")
+def checked_dim(op: str, x: TensorImpl, indices: TensorImpl, dim: int, rank: int) -> int:
     checks.check_tensor(op, indices, Kind.INT, "indices")
     if len(indices.shape) != rank:
         raise ShapeError(
@@ -197,11 +194,14 @@ def _checked_dim(op: str, x: TensorImpl, indices: TensorImpl, dim: int, rank: in
 
 
 def index_select(x: R, indices: TensorImpl, dim: int) -> R:
-    return take(Axis("index_select", _checked_dim("index_select", x, indices, dim, 1)), x, indices)
+    checks.check_tensor("index_select", indices, Kind.INT, "indices")
+    whole, rows = views.with_dims(x), views.with_dims(indices)
+    out = take(Axis("index_select", checked_dim("index_select", whole, rows, dim, 1)), whole, rows)
+    return out if x.shape else views.reshape(out, ())
 
 
 def index_add(x: R, indices: TensorImpl, source: TensorImpl, dim: int) -> R:
-    axis = Axis("index_add", _checked_dim("index_add", x, indices, dim, 1))
+    axis = Axis("index_add", checked_dim("index_add", x, indices, dim, 1))
     _check_source(axis.op, x, source, axis.resized(x.shape, *indices.shape))
     return put(axis, x, indices, source, accumulate=True)
 
@@ -224,9 +224,16 @@ def _element_along_dim(op: str) -> Callable[..., Expr]:
     return formula
 
 
-def _elements(op: str, x: R, indices: TensorImpl, dim: int) -> tuple[R, TensorImpl]:
-    """The part of x that the indices cover, and the row-major number in it that each names."""
-    dim = _checked_dim(op, x, indices, dim, len(x.shape))
+def elements(op: str, x: R, indices: TensorImpl, dim: int) -> tuple[R, TensorImpl, Shape]:
+    """The part of x that the indices cover, the row-major number in it that each names, and
+    their shape. Rank 0 counts as shape (1,).
+    """
+    checks.check_tensor(op, indices, Kind.INT, "indices")
+    x, indices = views.with_dims(x), views.with_dims(indices)
+    if 0 in indices.shape:
+        checks.as_dim(op, x, dim)
+        return x, views.flatten(indices), indices.shape
+    dim = checked_dim(op, x, indices, dim, len(x.shape))
     for other, (size, wanted) in enumerate(zip(x.shape, indices.shape)):
         if other != dim and wanted > size:
             raise ShapeError(
@@ -237,23 +244,14 @@ def _elements(op: str, x: R, indices: TensorImpl, dim: int) -> tuple[R, TensorIm
             x = views.narrow(x, other, 0, wanted)
     inner, per_outer = prod(indices.shape[dim + 1 :]), prod(indices.shape[dim:])
     rows = apply(_element_along_dim(op), indices, x.shape[dim], inner, per_outer, working=i64)
-    return x, views.flatten(rows)
+    return x, views.flatten(rows), indices.shape
 
 
 def gather(x: R, indices: TensorImpl, dim: int, unique: bool = False) -> R:
-    part, rows = _elements("gather", x, indices, dim)
-    return views.reshape(take(Axis("gather", 0, len(x.shape), unique), part, rows), indices.shape)
-
-
-def scatter_add(x: R, indices: TensorImpl, source: TensorImpl, dim: int) -> R:
-    part, rows = _elements("scatter_add", x, indices, dim)
-    _check_source("scatter_add", x, source, indices.shape)
-    axis = Axis("scatter_add", 0, len(x.shape))
-    added = put(axis, part, rows, views.flatten(source), accumulate=True)
-    if part is x:
-        return added
-    out = copy_for(x, added)
-    return assign("scatter_add", out, added, out._layout._replace(shape=part.shape))
+    part, rows, _ = elements("gather", x, indices, dim)
+    return views.reshape(
+        take(Axis("gather", 0, len(part.shape), unique), part, rows), indices.shape
+    )
 
 
 def _reversed_position(last: Expr) -> Expr:

@@ -22,7 +22,7 @@ from gputensor.ops.pointwise.elementwise import apply, copy, filled, generate
 from gputensor.ops.pointwise.expression import Expr, pick, position
 
 
-def _alike(op: str, tensors: Sequence[R]) -> R:
+def alike(op: str, tensors: Sequence[R]) -> R:
     if not isinstance(tensors, Sequence):
         raise KindError(f"{op}: needs a list of tensors, not {checks.describe(tensors)}")
     if not tensors:
@@ -34,7 +34,7 @@ def _alike(op: str, tensors: Sequence[R]) -> R:
 
 
 def cat(tensors: Sequence[R], dim: int = 0, op: str = "cat") -> R:
-    out: R = bind(Cat(op, checks.as_dim(op, _alike(op, tensors), dim)), *tensors)
+    out: R = bind(Cat(op, checks.as_dim(op, alike(op, tensors), dim)), *tensors)
     return out
 
 
@@ -70,7 +70,7 @@ class Cat(Op):
 
 
 def stack(tensors: Sequence[R], dim: int = 0) -> R:
-    first = _alike("stack", tensors)
+    first = alike("stack", tensors)
     for tensor in tensors:
         checks.check_same_shape("stack", first, tensor, "to join along an existing dim, use gt.cat")
     return cat([views.unsqueeze(tensor, dim, "stack") for tensor in tensors], dim, "stack")
@@ -150,6 +150,6 @@ def triangle(op: str, x: R, k: int) -> R:
     if len(x.shape) < 2:
         raise ShapeError(f"{op}: needs at least two dims, not shape {x.shape}")
     k = as_int(op, "k", k)
-    lowest, highest = (-math.inf, k) if op == "tril" else (k, math.inf)
+    lowest, highest = (-math.inf, k) if op.startswith("tril") else (k, math.inf)
     kept: R = band((x.shape[-2], x.shape[-1]), lowest, highest, bool_, x.device, x.is_meta)
     return apply(pick, kept, x, 0, working=x.dtype)

@@ -95,6 +95,16 @@ def in_shape(x: R, shape: Shape) -> R:
     return x if x._layout.shape == shape else reshape(x, shape)
 
 
+def with_dims(x: R) -> R:
+    """x, or at rank 0 a vector of its one element."""
+    return x if x._layout.shape else reshape(x, (1,))
+
+
+def fitted_shape(op: str, old: Shape, sizes: checks.ShapeLike) -> Shape:
+    """The sizes, with any -1 worked out, if they hold as many elements as the old shape."""
+    return _reshaped(op, row_major(old), checks.as_ints(op, "a size", sizes))[0]
+
+
 @lru_cache(maxsize=4096)
 def _reshaped(op: str, layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
     count, known = prod(layout.shape), prod([size for size in shape if size != -1])
@@ -113,6 +123,8 @@ def permute(x: R, dims: Sequence[int], op: str = "permute") -> R:
 
 
 def transpose(x: R, a: int = -2, b: int = -1) -> R:
+    if not x._layout.shape and a in (0, -1) and b in (0, -1):
+        return permute(x, (), "transpose")
     a, b = checks.as_dim("transpose", x, a), checks.as_dim("transpose", x, b)
     return bind(_swap(len(x._layout.shape), a, b), x)
 
@@ -155,11 +167,32 @@ def narrow(x: R, dim: int, start: int, length: int) -> R:
     return slice_("narrow", x, dim, start, start + checks.as_size("narrow", "length", length))
 
 
+def diagonal_of(op: str, x: TensorImpl, offset: int, a: int, b: int) -> Callable[[Layout], Layout]:
+    """What `select` needs for a diagonal of dims a and b, as the last dim."""
+    a, b, up = checks.as_dim(op, x, a), checks.as_dim(op, x, b), checks.as_int(op, "offset", offset)
+    if a == b:
+        raise ShapeError(f"{op}: needs two different dims of shape {x.shape}, not {a} twice")
+    row, column = max(-up, 0), max(up, 0)
+    length = max(min(x.shape[a] - row, x.shape[b] - column), 0)
+    others = [dim for dim in range(len(x.shape)) if dim not in (a, b)]
+    shape = (*[x.shape[dim] for dim in others], length)
+
+    def choose(layout: Layout) -> Layout:
+        _, strides, start = layout
+        start += 0 if 0 in shape else row * strides[a] + column * strides[b]
+        return Layout(shape, (*[strides[dim] for dim in others], strides[a] + strides[b]), start)
+
+    return choose
+
+
 def squeeze(x: R, dims: Any = None) -> R:
     ones = [dim for dim, size in enumerate(x.shape) if size == 1]
     dropped = ones if dims is None else checks.as_dims("squeeze", x, dims)
     if not set(dropped) <= set(ones):
-        raise ShapeError(f"squeeze: dim {dims} of shape {x.shape} does not have size 1")
+        raise ShapeError(
+            f"squeeze: dim {dims} of shape {x.shape} does not have size 1; "
+            "gt.squeeze(x, dim) leaves such a dim as it is"
+        )
     return reshape(x, [size for dim, size in enumerate(x.shape) if dim not in dropped], "squeeze")
 
 
@@ -197,9 +230,10 @@ def split(x: R, sizes: int | Sequence[int], dim: int, op: str = "split") -> tupl
 
 def chunk(x: R, chunks: int, dim: int) -> tuple[R, ...]:
     total = x.shape[checks.as_dim("chunk", x, dim)]
-    return split(
-        x, ceil_div(total, checks.as_count("chunk", "chunks", chunks, 1)) or 1, dim, "chunk"
-    )
+    chunks = checks.as_count("chunk", "chunks", chunks, 1)
+    if not total:
+        checks.check_length("chunk", range(chunks))
+    return split(x, ceil_div(total, chunks) or [0] * chunks, dim, "chunk")
 
 
 def slices(op: str, x: R, dim: int) -> tuple[R, ...]:

@@ -53,13 +53,13 @@ _ABSENT = object()  # defaults are quicker than `*others`, and None must be refu
 _pointwise = lru_cache(maxsize=1024)(Arithmetic)  # quicker than calling the class
 
 
-def same_shape(formula: Formula, x: TensorImpl, other: R) -> R:
+def same_shape(formula: Formula, x: TensorImpl, other: Any) -> Any:
     """The operand of a plain named method, which refuses to broadcast. The op checks dtypes."""
     if isinstance(other, TensorImpl) and other._layout.shape == x._layout.shape:
         return other
-    op = name_of(formula)
     if checks.python_number(other) is not None:
-        raise KindError(f"{op}: needs a tensor; for a number use the operator or {op}_scalar")
+        return other
+    op = name_of(formula)
     checks.check_same_or_autocast(op, x, other)
     fix = "use the operator" if x._dtype is bool_ else f"use broadcast_{op} or the operator"
     checks.check_same_shape(op, x, other, f"to broadcast, {fix}")
