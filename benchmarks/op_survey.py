@@ -12,9 +12,9 @@ PyTorch supports. Samples that PyTorch itself refuses are left out. The verdicts
   differs    Some sample silently gives another result.
   unchecked  Shapes and dtypes agree, but the values are random or unwritten. It is not a pass.
 
-Values agree within 1e-6 in f64 and 1e-4 in f32, relative and absolute. Gradients are taken by every
-Float input, from a random gradient of every result. Methods whose other meaning is kept on purpose
-are in KEPT; they are not called, and their functions must pass.
+Values agree within 1e-6, relative and absolute, or 1e-4 if the result or an input is f32. Gradients
+are taken by every Float input, from a random gradient of every result. Methods whose other meaning
+is kept on purpose are in KEPT; they are not called, and their functions must pass.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,8 @@ def ours(value: Any) -> Any:
         return gt.tensor(value.detach(), device="cpu", requires_grad=value.requires_grad)
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
         return getattr(gt, str(value).removeprefix("torch."), str(value))
+    if isinstance(value, torch.nn.PairwiseDistance):
+        return gt.nn.PairwiseDistance(value.norm, value.eps, value.keepdim)
     return str(value) if isinstance(value, torch.device) else value
 
 
@@ -133,12 +136,12 @@ def other_forms(op: Any, dtype: torch.dtype) -> Iterator[tuple[str, Any, Any]]:
             yield f"x.{name}", call, call
 
 
-def compare(what: str, got: Any, expected: Any, values: bool = True) -> None:
+def compare(what: str, got: Any, expected: Any, values: bool = True, slack: float = 0) -> None:
     if isinstance(expected, tuple | list):
         if not isinstance(got, tuple | list) or len(got) != len(expected):
             raise DiffersError(f"{what}: not a sequence of {len(expected)}")
         for ours_, theirs in zip(got, expected):
-            compare(what, ours_, theirs, values)
+            compare(what, ours_, theirs, values, slack)
     elif not isinstance(expected, torch.Tensor):
         if isinstance(got, gt.Tensor) or got != expected:
             raise DiffersError(f"{what}: {got!r}, not {expected!r}")
@@ -150,11 +153,18 @@ def compare(what: str, got: Any, expected: Any, values: bool = True) -> None:
     elif values:
         a, b = got.numpy(), expected.detach().to_dense()
         if limit := TOLERANCES.get(name_of(b.dtype)):
+            limit = max(limit, slack)
             same = np.allclose(a.astype(float), b.double().numpy(), limit, limit, equal_nan=True)
         else:
             same = np.array_equal(a, b.numpy())
         if not same:
             raise DiffersError(f"{what}: other values")
+
+
+def slack_of(inputs: Any) -> float:
+    """The tolerance of the narrowest Float input, in which PyTorch may do part of the work."""
+    names = [name_of(x.dtype) for x in leaves(inputs) if isinstance(x, torch.Tensor)]
+    return max([TOLERANCES.get(name, 0) for name in names], default=0)
 
 
 def compare_gradients(got: Any, expected: Any, our_inputs: Any, inputs: Any) -> None:
@@ -176,7 +186,8 @@ def compare_gradients(got: Any, expected: Any, our_inputs: Any, inputs: Any) -> 
             result.backward_into(store, ours(seed), retain_graph=True)
     for (source, theirs), gradient in zip(sources, wanted):
         found = store[source] if source in store else source.zeros_like()
-        compare("gradient", found, torch.zeros_like(theirs) if gradient is None else gradient)
+        gradient = torch.zeros_like(theirs) if gradient is None else gradient
+        compare("gradient", found, gradient, slack=slack_of(inputs))
 
 
 def has_fixed_values(op: Any) -> bool:
@@ -204,13 +215,13 @@ def try_sample(op: Any, sample: Any, theirs: Any, function: Any, in_place: bool)
         got = function(*our_inputs[0], **our_inputs[1])
         # Random draws differ, and so does what the database calls dropout's result.
         fixed = has_fixed_values(op) and not sample.kwargs.get("dropout_p")
-        compare("result", got, expected, fixed and op.name not in UP_TO_SIGN)
+        compare("result", got, expected, fixed and op.name not in UP_TO_SIGN, slack_of(inputs))
         if in_place:
             compare("the written tensor", our_inputs[0][0], args[0], fixed)
         elif fixed:
             process = sample.output_process_fn_grad
             got, expected = with_our_names(process)(got), process(expected)
-            compare("result", got, expected)
+            compare("result", got, expected, slack=slack_of(inputs))
             compare_gradients(got, expected, our_inputs, inputs)
     except DiffersError as error:
         return "differs", str(error)
@@ -260,6 +271,7 @@ def main() -> None:
     add("pattern", nargs="?", default="", help="only ops with this regular expression in the name")
     add("--samples", type=int, metavar="N", help="only the first N samples of each op")
     add("--dtype", choices=[*TOLERANCES, "int64", "int32", "uint8", "bool"])
+    add("--save", type=Path, metavar="FILE", help="write the names of the ops that pass")
     arguments = parser.parse_args()
     gt.set_default_device("cpu")
     dtype = arguments.dtype and getattr(torch, arguments.dtype)
@@ -270,6 +282,8 @@ def main() -> None:
             print(f"{verdicts[name]:8}{name}: {reason}", flush=True)
     for verdict in VERDICTS:
         print(f"\n{verdict}:", *(name for name in verdicts if verdicts[name] == verdict))
+    if arguments.save:
+        arguments.save.write_text("".join(f"{n}\n" for n in verdicts if verdicts[n] == "passes"))
     counts = Counter(verdicts.values())
     print(f"\nOf {len(verdicts)} ops:", ", ".join(f"{counts[v]} {v}" for v in VERDICTS))
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections import Counter
+from pathlib import Path
 
 import gputensor as gt
 from gputensor.backends.cuda.planners.elementwise import BLOCK
@@ -13,17 +14,21 @@ from tests.ops.table.op import ALL
 from tests.tensors.test_math import COMPOSED
 
 CLASSES = (gt.FloatTensor, gt.IntTensor, gt.BoolTensor)
+# `python -m benchmarks.op_survey --save` writes this list, and test_op_survey.py holds it.
+SURVEYED = Path(__file__).with_name("surveyed.txt").read_text().split()
 
 # Public names that neither compute on the device nor make a view. They have tests of their own.
 NOT_OPS = {
     "describe a tensor": """id dtype device layout shape dims rank ndim is_meta stride dim size
-        element_count numel is_contiguous storage __len__ __hash__""",
+        element_count numel is_contiguous storage __len__ __hash__ element_size is_cuda
+        is_floating_point gt.is_tensor""",
     "read it on the host": """to_vec tolist to_scalar item to_bytes numpy allclose broadcast_iter
         __array__ __bool__ __float__ __int__ __index__ __repr__ __format__ __reduce__""",
     "move it, or make it from host data": """to_device cpu cuda from_bytes gt.tensor gt.from_slice
-        gt.from_bytes gt.phantom gt.save gt.load gt.load_metadata""",
+        gt.from_bytes gt.phantom gt.save gt.load gt.load_metadata new_tensor gt.as_tensor""",
     "draw random numbers": """rand_like randn_like gt.rand gt.randn gt.randint gt.randperm
-        gt.multinomial gt.manual_seed""",
+        gt.multinomial gt.manual_seed multinomial uniform_ normal_ exponential_ bernoulli bernoulli_
+        gt.normal gt.rand_like gt.randn_like gt.randint_like""",
     "work on the graph": """requires_grad requires_grad_ set_requires_grad is_leaf op backward
         backward_into sorted_nodes gt.grad gt.value_and_grad gt.gradcheck gt.checkpoint
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
@@ -31,9 +36,9 @@ NOT_OPS = {
         gt.functional_call""",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape
-        gt.profile""",
-    "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like",
-    "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack",
+        gt.profile gt.finfo gt.iinfo gt.get_default_dtype""",
+    "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like new_empty",
+    "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack gt.from_numpy",
     "only raise, or list names": "__new__ __dir__",
 }
 FAMILIES_OF_NOT_OPS = re.compile(
@@ -67,10 +72,17 @@ def is_function_form(name):
     return name.startswith("gt.") and hasattr(getattr(gt, name[3:]), "form_of")
 
 
+def is_surveyed(name):
+    """It is composed of ops in the table, and compared with PyTorch under this name or another."""
+    member = getattr(gt, name[3:]) if name.startswith("gt.") else None
+    names = {other for other in gt.__all__ if getattr(gt, other) is member} or {name.rstrip("_")}
+    return any(surveyed.partition(".")[0] in names for surveyed in SURVEYED)
+
+
 def test_every_public_op_is_in_the_table():
     listed = {name for names in NOT_OPS.values() for name in names.split()}
     missing = public_names() - {op.name for op in OPS} - listed - COMPOSED
-    missing = {name for name in missing if not is_function_form(name)}
+    missing = {name for name in missing if not (is_function_form(name) or is_surveyed(name))}
     assert not {name for name in missing if not FAMILIES_OF_NOT_OPS.fullmatch(name)}
 
 

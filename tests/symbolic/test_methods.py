@@ -159,7 +159,9 @@ def test_every_pure_eager_method_is_there():
         and not name.startswith(("as_", "is_", "into_"))
     }
     assert pure - set(reads.split()) - set(dir(sym.Tensor)) == set()
-    assert "softmax(self, dim)" in pydoc.render_doc(sym.Tensor, renderer=pydoc.plaintext)
+    assert "softmax(self, dim, dtype=None)" in pydoc.render_doc(
+        sym.Tensor, renderer=pydoc.plaintext
+    )
     assert sym.Tensor.exp.__doc__ == gt.FloatTensor.exp.__doc__
 
 

@@ -83,7 +83,7 @@ MISUSE = [
     ("gt.randn(0.0, 1.0, 4)", gt.KindError, ["randn(mean, std, (2, 3))"]),
     ("x[None][0, :, [1, 2]]", gt.IndexRangeError, ["x[0][:, [1, 2]]", "x[[0], :, [1, 2]]"]),
     ("x.repeat(2)", gt.ShapeError, ["repeat", "tile", "repeat_interleave"]),
-    ("x.scatter_(1, ints * 3, 5.0)", gt.IndexRangeError, ["scatter_", "index 3"]),
+    ("x.scatter_(1, ints * 3, 5.0)", gt.IndexRangeError, ["scatter", "index 3"]),
     ("x.scatter(1, ints, x[:1])", gt.ShapeError, ["scatter", "(2, 3)", "(1, 3)"]),
     ("x.masked_scatter(mask, x[0])", gt.IndexRangeError, ["masked_scatter"]),
     ("x.repeat_interleave(-ints[0], 1)", gt.ShapeError, ["repeat_interleave", "at least 0"]),

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,6 +64,24 @@ def ours(key, rng):
     return tuple(map(spelled, key))
 
 
+def is_refused(array, key):
+    """Where NumPy and PyTorch put the picked dims in different places. Else they must agree."""
+    try:
+        gt.tensor(array)[key]
+    except gt.IndexRangeError as error:
+        assert "NumPy puts the picked dim first" in str(error)
+        return True
+    if not any(isinstance(item, slice) and (item.step or 1) < 0 for item in key) and array.size:
+        items = [
+            torch.tensor(i if i.dtype == bool else i.astype(int))
+            if isinstance(i, np.ndarray)
+            else i
+            for i in key
+        ]
+        assert torch.tensor(array)[tuple(items)].shape == np.shape(array[key])
+    return False
+
+
 def check_get(case):
     array, key, rng = case
     x = strided(array, rng).requires_grad_()
@@ -71,6 +90,8 @@ def check_get(case):
     except IndexError:
         with pytest.raises((gt.IndexRangeError, gt.ShapeError)):
             x[ours(key, rng)].numpy()
+        return
+    if is_refused(array, key):
         return
     got = x[ours(key, rng)]
     np.testing.assert_array_equal(got.numpy(), expected, strict=True)
@@ -86,6 +107,8 @@ def check_set(case, recorded):
     try:
         shape = np.shape(array[key])
     except IndexError:
+        return
+    if is_refused(array, key):
         return
     shape = tuple(size if rng.random() < 0.8 else 1 for size in shape[rng.integers(0, 2) :])
     values = array.size + np.arange(math.prod(shape), dtype=np.float64).reshape(shape)

@@ -121,7 +121,7 @@ def truths():
         ("false_count", lambda x: np.count_nonzero(~x), int),
     ):
         yield op(name, reference, (X,), BOOLS, gives=always(kind), reads_values=True)
-    yield op("nonzero", np.argwhere, (X,), BOOLS, gives=TO_I64, reads_values=True)
+    yield op("nonzero", np.argwhere, gives=TO_I64, reads_values=True)
 
 
 def sorted_by_torch(x, dim, descending):

@@ -121,7 +121,12 @@ def views():
         (X, uneven),
         min_rank=1,
     )
-    yield op_with("chunk", (3, -1), lambda x: pieces(x, -(-x.shape[-1] // 3) or 1, -1), min_rank=1)
+    yield op_with(
+        "chunk",
+        (3, -1),
+        lambda x: pieces(x, -(-x.shape[-1] // 3), -1) if x.shape[-1] else (x, x, x),
+        min_rank=1,
+    )
     yield op("unbind", lambda x: each(x, 0), min_rank=1)
     yield op("__iter__", lambda x: each(x, 0), call=tuple, min_rank=1)
 

@@ -1,14 +1,24 @@
 """PyTorch's spellings of views, rearranged copies, writes by index, and arithmetic."""
 
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
 import gputensor as gt
 from tests.ops.table import elementwise, reductions, shapes
-from tests.ops.table.op import MASK, NUMBER, NUMBERS, Indices, Values, X, always, calling, op
-from tests.ops.table.op import op_with, same
+from tests.ops.table.op import (
+    BOOLS,
+    MASK,
+    NUMBER,
+    NUMBERS,
+    Indices,
+    X,
+    always,
+    calling,
+    op,
+    op_with,
+    same,
+)
 
 ROWS = [*elementwise.OPS, *reductions.OPS, *shapes.OPS]
 
@@ -23,6 +33,8 @@ def forms():
     yield first("broadcast_as").form("broadcast_to")
     yield first("detach").form("data", lambda x: x.data)
     yield first("__floordiv__").form("floor_divide")
+    yield op("bool", same, dtypes=BOOLS, views=True, note="own dtype")
+    yield op("sum", np.count_nonzero, dtypes=BOOLS, gives=always(gt.i64), note="of a mask")
     yield op("square", lambda x: x * x, dtypes=NUMBERS, ulps=1)
     for row in ROWS:
         if row.name in ("clamp", "clamp_") and not row.note:
