@@ -24,6 +24,7 @@ __all__ = [
     "cond",
     "cross",
     "det",
+    "diagonal",
     "eigh",
     "eigvalsh",
     "inv",
@@ -327,6 +328,12 @@ def vecdot(x: FloatTensor, y: FloatTensor, *, dim: int = -1) -> FloatTensor:
     checks.check_same_dtype("vecdot", x, y)
     wide: Any = x.dtype._compute
     return (x.cast(wide) * y.cast(wide)).sum(dim).cast(x.dtype)  # type: ignore[no-any-return]
+
+
+def diagonal(A: FloatTensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> FloatTensor:
+    """`A.diagonal`, of the last two dims by default."""
+    checks.check_tensor("diagonal", A)
+    return A.diagonal(offset, dim1, dim2)
 
 
 def vander(x: FloatTensor, *, N: int | None = None) -> FloatTensor:

@@ -47,6 +47,11 @@ def _operands(formula: Formula, x: TensorImpl, *others: Any) -> list[Any]:
     return [x, *(checks.as_operand(name_of(formula), x, other) for other in rest)]
 
 
+def _applied(formula: Formula, x: R, *others: Any) -> R:
+    out: R = apply(formula, *_operands(formula, x, *others))
+    return out
+
+
 def _update(formula: Formula, x: R, *others: Any) -> R:
     operands = [checks.as_operand(name_of(formula), x, fitted(other, x)) for other in others]
     out: R = bind(Update(f"{name_of(formula)}_", formula), x, *operands)
@@ -108,7 +113,7 @@ class Elementary(TensorImpl, Generic[Bools]):
 
     def addcmul(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """x + value · tensor1 · tensor2."""
-        return apply(special.addcmul, *_operands(special.addcmul, self, tensor1, tensor2, value))
+        return _applied(special.addcmul, self, tensor1, tensor2, value)
 
     def addcmul_(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """`addcmul` in place."""
@@ -116,7 +121,7 @@ class Elementary(TensorImpl, Generic[Bools]):
 
     def addcdiv(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """x + value · tensor1 / tensor2."""
-        return apply(special.addcdiv, *_operands(special.addcdiv, self, tensor1, tensor2, value))
+        return _applied(special.addcdiv, self, tensor1, tensor2, value)
 
     def addcdiv_(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """`addcdiv` in place."""
@@ -129,7 +134,7 @@ class Elementary(TensorImpl, Generic[Bools]):
         most = _GREATEST[self._dtype]
         defaults = (0.0, most, -most)
         numbers = [d if n is None else n for n, d in zip((nan, posinf, neginf), defaults)]
-        return apply(special.nan_to_num, *_operands(special.nan_to_num, self, *numbers))
+        return _applied(special.nan_to_num, self, *numbers)
 
     def isclose(
         self, other: Self, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -215,11 +220,25 @@ class IntBits(Bitwise):
         """x >> other, keeping the sign. A count out of range shifts every bit out."""
         return compute(special.right_shift, self, other)
 
-    __and__ = __rand__ = Bitwise.bitwise_and
-    __or__ = __ror__ = Bitwise.bitwise_or
-    __xor__ = __rxor__ = Bitwise.bitwise_xor
-    __invert__ = Bitwise.bitwise_not
-    __lshift__, __rshift__ = bitwise_left_shift, bitwise_right_shift
+    def __and__(self, other: Self | int) -> Self:
+        return compute(ex.and_, self, other)
+
+    def __or__(self, other: Self | int) -> Self:
+        return compute(ex.or_, self, other)
+
+    def __xor__(self, other: Self | int) -> Self:
+        return compute(ex.xor, self, other)
+
+    def __lshift__(self, other: Self | int) -> Self:
+        return compute(special.left_shift, self, other)
+
+    def __rshift__(self, other: Self | int) -> Self:
+        return compute(special.right_shift, self, other)
+
+    def __invert__(self) -> Self:
+        return self.bitwise_not()
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __rlshift__(self, other: int) -> Self:
         return compute_reflected(special.left_shift, self, other)

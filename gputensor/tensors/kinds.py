@@ -14,6 +14,7 @@ from gputensor.tensors.converting import Converting, Narrowing
 from gputensor.tensors.elementary import Bitwise, Elementary, IntBits, Logical, NumberMath
 from gputensor.tensors.float_math import Differentiable, FloatMath
 from gputensor.tensors.indexing import Selecting
+from gputensor.tensors.interop.protocols import Namespaced, offer_to_einops
 from gputensor.tensors.logic import Equality, Logic, Ordering
 from gputensor.tensors.making import Drawing, Making
 from gputensor.tensors.products import Products, SquareMatrices
@@ -65,6 +66,7 @@ class Tensor(
     Logical["BoolTensor"],
     Counting["IntTensor"],
     Distinct,
+    Namespaced,
     Converting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Narrowing["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
     Casting["Tensor", "FloatTensor", "IntTensor", "BoolTensor"],
@@ -135,3 +137,4 @@ DynTensor = Tensor
 KIND_CLASSES.update({Kind.FLOAT: FloatTensor, Kind.INT: IntTensor, Kind.BOOL: BoolTensor})
 hints.explain_missing_attributes()
 hints.refuse_missing_operators()
+offer_to_einops()

@@ -80,12 +80,12 @@ def isin(
     first: Any = elements if isinstance(elements, Tensor) else test_elements
     x, tests = (_beside("isin", first, each).detach() for each in (elements, test_elements))
     tests = tests.flatten().sort().values
-    found: BoolTensor
     if tests.shape[0]:
         found = tests[search(tests[:-1], x.flatten(), right=False)].reshape(x.shape) == x
     else:
         found = x.zeros_like().cast_bool()
-    return ~found if invert else found
+    out: BoolTensor = ~found if invert else found
+    return out
 
 
 def msort(input: N) -> N:
@@ -98,7 +98,7 @@ def float_power(input: Tensor | float, exponent: Tensor | float) -> FloatTensor:
     """`pow` in f64."""
     a, b = (x.cast(f64) if isinstance(x, Tensor) else x for x in (input, exponent))
     checks.check_tensor("float_power", a if isinstance(a, Tensor) else b)
-    out: FloatTensor = a**b  # type: ignore[assignment]
+    out: FloatTensor = a**b
     return out
 
 

@@ -39,7 +39,7 @@ NOT_OPS = {
         gt.profile gt.finfo gt.iinfo gt.get_default_dtype""",
     "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like new_empty",
     "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack gt.from_numpy",
-    "only raise, or list names": "__new__ __dir__",
+    "only raise, or list names": "__new__ __dir__ __array_namespace__",
 }
 FAMILIES_OF_NOT_OPS = re.compile(
     r"dims\d|(is|as|into)_(float|int|bool|tensor|b?[fiu]\d+)|gt\.from_vec_\w+"

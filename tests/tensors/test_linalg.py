@@ -5,6 +5,7 @@ import pytest
 
 import gputensor as gt
 from gputensor import linalg
+from tests import fake_driver
 
 
 def matrices(*shape, dtype=gt.f64):
@@ -130,3 +131,16 @@ def test_autocast_leaves_linear_algebra_in_f32():
         with gt.autocast(gt.bf16):
             got = f(a)
         assert got.tolist() == f(a).tolist()
+
+
+def test_a_gpu_without_cusolver_says_what_to_install():
+    code = """if True:
+        import gputensor as gt
+        try:
+            gt.linalg.cholesky(gt.tensor([[4.0]], device="cuda"))
+        except gt.DeviceError as error:
+            print(error)
+    """
+    result = fake_driver.run("-c", code, hide=["cupy_backends.cuda.libs.cusolver"])
+    assert result.returncode == 0, result.stderr
+    assert "cholesky: CuPy could not run cuSOLVER" in result.stdout and "[ctk]" in result.stdout

@@ -138,3 +138,23 @@ def test_values_that_plainer_formulas_lose(device):
 def test_misuse(code, error, words, device):
     with pytest.raises(error, match=words):
         eval(code, {"gt": gt, "x": gt.ones((2, 3))})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x.cumprod(1) + x.cummax(0).values + x.logcumsumexp(1)",
+        "x.median() + x.median(1).values + x.kthvalue(2).values + x.nanquantile(0.3, 0)",
+        "x * gt.searchsorted(x[0].sort().values, x).double() + x.histc(3) + x.nanmean()",
+        "x.kron(x).trace() + x.cross(x.T).addmm(x, x) + gt.cdist(x, x.T + 1) + gt.corrcoef(x)",
+        "gt.trapezoid(x, x[0]) + gt.linalg.norm(x, -1, 0) + gt.linalg.pinv(x, rtol=0.01)",
+    ],
+)
+def test_vmap_matches_a_loop_and_forward_mode_matches_reverse(code):
+    def f(x):
+        return eval(code, {"gt": gt, "x": x})
+
+    xs = gt.randn((2, 3, 3), dtype=gt.f64, generator=gt.Generator(0))
+    for g in (f, gt.grad(f)):
+        np.testing.assert_allclose(gt.vmap(g)(xs).numpy(), [g(x).numpy() for x in xs], atol=1e-9)
+    np.testing.assert_allclose(gt.jacfwd(f)(xs[0]).numpy(), gt.jacrev(f)(xs[0]).numpy(), atol=1e-9)

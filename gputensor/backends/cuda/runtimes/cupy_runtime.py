@@ -1,4 +1,4 @@
-"""A real GPU. CuPy supplies its memory, its stream, copies and launches, and computes nothing."""
+"""A real GPU. CuPy supplies its memory, its stream, copies and launches."""
 
 import atexit
 import ctypes
