@@ -163,13 +163,11 @@ def svdvals(A: FloatTensor) -> FloatTensor:
     return svd(A, full_matrices=False).S
 
 
-def _for_rank(
+def _tolerances(
     op: str, A: FloatTensor, atol: Tolerance, rtol: Tolerance, hermitian: bool
 ) -> list[FloatTensor]:
-    """The matrices, and each one's two tolerances."""
+    """Each matrix's atol and rtol, of shape (1, 1)."""
     linalg.check_matrices(op, A, square=hermitian)
-    if hermitian:  # only the lower triangle is read
-        A = (A.tril() + A.tril(-1).mT).detach() + (A - A.detach())
 
     def as_tensor(x: float | FloatTensor) -> FloatTensor:
         if isinstance(x, FloatTensor):
@@ -179,7 +177,7 @@ def _for_rank(
     atol = as_tensor(0 if atol is None else atol)
     default = float(np.finfo(A.dtype._numpy).eps) * max(A.shape[-2:])
     rtol = (atol > 0).pick(0, as_tensor(default)) if rtol is None else as_tensor(rtol)
-    return [A, *(x.detach().broadcast_as(A.shape[:-2])[..., None, None] for x in (atol, rtol))]
+    return [x.detach().broadcast_as(A.shape[:-2])[..., None, None] for x in (atol, rtol)]
 
 
 def pinv(
@@ -193,8 +191,8 @@ def pinv(
     """The pseudoinverse, without the singular values that `matrix_rank` would not count."""
     if rcond is not None and rtol is not None:
         raise ArgumentError("pinv: rcond is another name for rtol; give one of them")
-    relative = rtol if rcond is None else rcond
-    return linalg.factor("pinv", "pinv", *_for_rank("pinv", A, atol, relative, hermitian))
+    tolerances = _tolerances("pinv", A, atol, rtol if rcond is None else rcond, hermitian)
+    return linalg.factor("pinv", "pinvh" if hermitian else "pinv", A, *tolerances)
 
 
 def matrix_rank(
@@ -204,7 +202,8 @@ def matrix_rank(
 
     With neither given, rtol is the dtype's epsilon times the longer side.
     """
-    A, atol, rtol = _for_rank("matrix_rank", A, atol, rtol, hermitian)
+    atol, rtol = _tolerances("matrix_rank", A, atol, rtol, hermitian)
+    A = A.tril() + A.tril(-1).mT if hermitian else A
     S = svdvals(A.detach()).unsqueeze(-2)
     return ((atol < S) & (rtol * S[..., :1] < S)).cast_int().sum((-2, -1))
 

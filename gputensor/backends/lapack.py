@@ -36,6 +36,8 @@ def _packed(xp: Any, routine: MatrixRoutine, a: Any, *others: Any) -> Any:
         case "eigh":
             values, vectors = linalg.eigh(a)
             return xp.concatenate((values[..., None, :], vectors), -2)
+        case "pinvh":
+            a = xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)
     u, s, vh = linalg.svd(a, full_matrices=False)
     s = s[..., None, :]
     if routine == "svd":

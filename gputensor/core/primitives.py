@@ -739,7 +739,7 @@ class UserKernel(Primitive):
 
 
 MatrixRoutine = Literal[
-    "solve", "cholesky", "det", "slogdet", "qr", "complement", "eigh", "svd", "pinv"
+    "solve", "cholesky", "det", "slogdet", "qr", "complement", "eigh", "svd", "pinv", "pinvh"
 ]
 
 
@@ -757,6 +757,7 @@ class Lapack(Primitive):
     eigh        a (n, n), of which the lower triangle is read -> values (1, n), vectors (n, n)
     svd         a (m, n), m ≥ n -> U (m, n), S (1, n), Vh (n, n)
     pinv        a (m, n), atol (1, 1), rtol (1, 1) -> the pseudoinverse (n, m)
+    pinvh       the same for a symmetric a, of which the lower triangle is read
     """
 
     op: str

@@ -57,7 +57,8 @@ class Factor(Op):
         *batch, m, n = a.shape
         shapes = {
             "det": (1, 1), "slogdet": (2, 1), "qr": (m + n, n), "complement": (m, m - n),
-            "eigh": (1 + n, n), "svd": (m + 1 + n, n), "pinv": (n, m), "cholesky": (n, n),
+            "eigh": (1 + n, n), "svd": (m + 1 + n, n), "pinv": (n, m), "pinvh": (n, n),
+            "cholesky": (n, n),
         }  # fmt: skip
         shape = others[0].shape if self.routine == "solve" else (*batch, *shapes[self.routine])
         return spec_of(shape, a.dtype)
@@ -224,6 +225,7 @@ _GRADIENTS: dict[str, Callable[..., TensorImpl]] = {
     "eigh": _eigh_gradient,
     "svd": _svd_gradient,
     "pinv": _pinv_gradient,
+    "pinvh": _pinv_gradient,
 }
 
 

@@ -207,10 +207,15 @@ def cov(
     fweights: IntTensor | None = None,
     aweights: FloatTensor | None = None,
 ) -> FloatTensor:
-    """The covariances of the rows. Each column occurs `fweights` times, and weighs `aweights`."""
+    """The covariances of the rows. Each column occurs `fweights` times, and weighs `aweights`.
+
+    A negative weight makes the result NaN.
+    """
     checks.check_tensor("cov", input, Kind.FLOAT)
     if len(input.shape) > 2:
         raise ShapeError(f"cov: needs a row for each variable, not shape {input.shape}")
+    if aweights is not None:
+        checks.check_same_dtype("cov", input, aweights)
     x = upcast(input if len(input.shape) == 2 else input.reshape(1, input.numel()))
     weights = scale = filled(x, 1, x.shape[1:])
     for name, given, kind in (("fweights", fweights, Kind.INT), ("aweights", aweights, Kind.FLOAT)):

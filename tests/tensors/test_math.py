@@ -18,6 +18,7 @@ COMPOSED = {*METHODS.split(), *(f"gt.{name}" for name in FUNCTIONS.split())}
 SURVEYED = [
     *sorted({*METHODS.split(), *FUNCTIONS.split()} - {"det", "inverse", "matrix_power"}),
     *(f"linalg.{name}" for name in gt.linalg.__all__ if name not in ("LinAlgError", "matmul")),
+    "linalg.pinv.hermitian",
     *(f"special.{name}" for name in ("entr", "ndtr", "ndtri", "xlog1py")),
 ]
 NAN, INF = math.nan, math.inf
@@ -27,7 +28,8 @@ NAN, INF = math.nan, math.inf
 def test_pytorchs_samples_give_its_values_and_gradients(name):
     from benchmarks.op_survey import survey  # which takes seconds to import
 
-    assert survey(name, 12) == ("passes", "")
+    dtype = torch.float32 if name == "cov" else None  # its samples' weights are always f32
+    assert survey(name, 12, dtype) == ("passes", "")
 
 
 def assert_same(got, expected):
