@@ -3,7 +3,6 @@
 Only an op's first result has a gradient, so a routine's results are stacked in one tensor.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ from gputensor.ops.indexing.views import transpose
 from gputensor.ops.matmul import matmul
 from gputensor.ops.op import Op
 from gputensor.ops.pointwise.elementwise import apply
-from gputensor.ops.pointwise.expression import Expr, add, eq, mul, neg, pick, sub
+from gputensor.ops.pointwise.expression import Expr, ScalarOp, add, mul, neg, pick, sub
 
 
 def check_matrices(op: str, a: TensorImpl, square: bool = False) -> None:
@@ -150,9 +149,14 @@ def _antisymmetric(x: R) -> R:
     return apply(sub, x, transpose(x))
 
 
-def _ratio(x: Expr, gap: Expr) -> Expr:
-    """0 / 0 is 0: equal eigenvalues do no harm unless the loss tells their vectors apart."""
-    return x / pick(eq(x, 0) & eq(gap, 0), math.inf, gap)
+# 0 / 0 is 0, in its derivatives too: equal eigenvalues do no harm unless the loss tells their
+# vectors apart, and then the gradient is not finite.
+_ratio: ScalarOp = ScalarOp(
+    "ratio",
+    lambda x, gap: x / np.where((x == 0) & (gap == 0), np.ones_like(gap), gap),
+    "scalar_math.divide({0}, tl.where(({0} == 0) & ({1} == 0), 1.0, {1}))",
+    derivative=lambda g, y, x, gap: (_ratio(g, gap), -_ratio(g * y, gap)),
+)
 
 
 def _eigh_core(eye: Expr, by_value: Expr, turn: Expr, column: Expr, row: Expr) -> Expr:

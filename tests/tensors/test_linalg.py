@@ -89,6 +89,13 @@ def test_repeated_values_have_gradients():
     assert_close(gt.grad(linalg.pinv)(eye), -np.ones((3, 3)))
 
 
+def test_what_repeated_values_leave_undefined_is_not_finite():
+    eye, direction = gt.eye(3, dtype=gt.f64), positive(matrices(3, 3))
+    _, (values, vectors) = gt.jvp(lambda a: tuple(linalg.eigh(a)), (eye,), (direction,))
+    assert_close(values.sum(), direction.trace().numpy())
+    assert not vectors.isfinite().all()
+
+
 def test_bad_matrices_raise(device):
     singular = gt.stack([gt.eye(2), gt.ones((2, 2))])
     with pytest.raises(linalg.LinAlgError, match="inv: a matrix is singular"):
