@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import gputensor as gt
 from gputensor.array_api.promotion import promoted
+from gputensor.core import errors
 from gputensor.core.device import DeviceLike
 from gputensor.core.dtypes import AnyDType
 from gputensor.ops.checks import Dims, ShapeLike, as_ints
 from gputensor.ops.indexing.joining import band
+from gputensor.tensors import creation, function_forms, joining, math_functions, ranges
+from gputensor.tensors.interop import importing
 
 __all__ = [
     "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "broadcast_arrays",
@@ -23,8 +25,8 @@ __all__ = [
 DType = AnyDType | None
 Where = DeviceLike | None
 
-asarray, from_dlpack = gt.asarray, gt.from_dlpack
-empty, ones, zeros = gt.empty, gt.ones, gt.zeros
+asarray, from_dlpack = importing.asarray, importing.from_dlpack
+empty, ones, zeros = creation.empty, creation.ones, creation.zeros
 
 
 def arange(
@@ -36,7 +38,7 @@ def arange(
     dtype: DType = None,
     device: Where = None,
 ) -> Any:
-    return gt.arange(start, stop, step, dtype=dtype, device=device)
+    return ranges.arange(start, stop, step, dtype=dtype, device=device)
 
 
 def linspace(
@@ -49,7 +51,7 @@ def linspace(
     device: Where = None,
     endpoint: bool = True,
 ) -> Any:
-    return gt.linspace(start, stop, num + (not endpoint), dtype=dtype, device=device)[:num]
+    return ranges.linspace(start, stop, num + (not endpoint), dtype=dtype, device=device)[:num]
 
 
 def eye(
@@ -61,32 +63,34 @@ def eye(
     dtype: DType = None,
     device: Where = None,
 ) -> Any:
-    like = gt.empty((n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device)
+    like = creation.empty(
+        (n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device
+    )
     return band((like.shape[0], like.shape[1]), k, k, like.dtype, like.device)
 
 
 def full(shape: ShapeLike, fill_value: Any, *, dtype: DType = None, device: Where = None) -> Any:
-    return gt.full(shape, fill_value, dtype=dtype, device=device)
+    return creation.full(shape, fill_value, dtype=dtype, device=device)
 
 
 def full_like(x: Any, /, fill_value: Any, *, dtype: DType = None, device: Where = None) -> Any:
-    return gt.full(x.shape, fill_value, dtype=dtype or x.dtype, device=device or x.device)
+    return creation.full(x.shape, fill_value, dtype=dtype or x.dtype, device=device or x.device)
 
 
 def empty_like(x: Any, /, *, dtype: DType = None, device: Where = None) -> Any:
-    return gt.empty(x.shape, dtype=dtype or x.dtype, device=device or x.device)
+    return creation.empty(x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
 def ones_like(x: Any, /, *, dtype: DType = None, device: Where = None) -> Any:
-    return gt.ones(x.shape, dtype=dtype or x.dtype, device=device or x.device)
+    return creation.ones(x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
 def zeros_like(x: Any, /, *, dtype: DType = None, device: Where = None) -> Any:
-    return gt.zeros(x.shape, dtype=dtype or x.dtype, device=device or x.device)
+    return creation.zeros(x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Any]:
-    return list(gt.meshgrid(*arrays, indexing=indexing))
+    return list(joining.meshgrid(*arrays, indexing=indexing))
 
 
 def tril(x: Any, /, *, k: int = 0) -> Any:
@@ -98,7 +102,7 @@ def triu(x: Any, /, *, k: int = 0) -> Any:
 
 
 def broadcast_arrays(*arrays: Any) -> list[Any]:
-    shape = gt.broadcast_shapes(*(x.shape for x in arrays))
+    shape = joining.broadcast_shapes(*(x.shape for x in arrays))
     return [x.broadcast_as(shape) for x in arrays]
 
 
@@ -107,11 +111,11 @@ def broadcast_to(x: Any, /, shape: ShapeLike) -> Any:
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
-    return gt.cat([x.flatten() if axis is None else x for x in promoted(*arrays)], axis or 0)
+    return joining.cat([x.flatten() if axis is None else x for x in promoted(*arrays)], axis or 0)
 
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
-    return gt.stack(promoted(*arrays), axis)
+    return joining.stack(promoted(*arrays), axis)
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> Any:
@@ -125,7 +129,7 @@ def expand_dims(x: Any, /, axis: int = 0) -> Any:
 def squeeze(x: Any, /, axis: Dims) -> Any:
     for dim in as_ints("squeeze", "axis", axis):
         if x.size(dim) != 1:
-            raise gt.ShapeError(f"squeeze: axis {dim} of shape {x.shape} does not have size 1")
+            raise errors.ShapeError(f"squeeze: axis {dim} of shape {x.shape} does not have size 1")
     return x.squeeze(axis)
 
 
@@ -164,17 +168,17 @@ def tile(x: Any, repetitions: Sequence[int], /) -> Any:
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     if axis is None and x.ndim != 1:
-        raise gt.ArgumentError(f"take: shape {x.shape} needs an axis")
+        raise errors.ArgumentError(f"take: shape {x.shape} needs an axis")
     return x.index_select(indices, axis or 0)
 
 
 def matmul(x1: Any, x2: Any, /) -> Any:
-    return gt.matmul(*promoted(x1, x2))
+    return function_forms.matmul(*promoted(x1, x2))
 
 
 def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Sequence[int]] = 2) -> Any:
     a, b = promoted(x1, x2)
-    return gt.tensordot(a, b, axes)
+    return math_functions.tensordot(a, b, axes)
 
 
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
@@ -195,7 +199,7 @@ def nonzero(x: Any, /) -> Any:
 
 
 def searchsorted(x1: Any, x2: Any, /, *, side: Any = "left", sorter: Any = None) -> Any:
-    return gt.searchsorted(*promoted(x1, x2), side=side, sorter=sorter)
+    return math_functions.searchsorted(*promoted(x1, x2), side=side, sorter=sorter)
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
@@ -258,7 +262,7 @@ def cumulative_sum(
     x: Any, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Any:
     if axis is None and x.ndim != 1:
-        raise gt.ArgumentError(f"cumulative_sum: shape {x.shape} needs an axis")
+        raise errors.ArgumentError(f"cumulative_sum: shape {x.shape} needs an axis")
     out, dim = _accumulated("cumsum", x, dtype, axis or 0), (axis or 0) % x.ndim
     return out.pad([(int(d == dim), 0) for d in range(x.ndim)]) if include_initial else out
 
