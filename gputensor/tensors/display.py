@@ -30,7 +30,7 @@ def show(x: TensorImpl) -> str:
     count = prod(x.shape)
     abridged = count > _SHOWN_WHOLE
     details = [f"dtype={x.dtype}", f"device={x.device}"]
-    if x.is_meta or abridged or not count:
+    if x.is_meta or is_batched(x) or abridged or not count:
         details.insert(0, f"shape={x.shape}")
     return f"{_OPENING}{_values(x, abridged)}, {', '.join(details + grad_state(x))})"
 

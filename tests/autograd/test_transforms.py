@@ -140,7 +140,7 @@ def test_a_batched_tensor_cannot_be_read(f):
 def test_a_batched_tensor_can_be_printed():
     seen = []
     gt.vmap(lambda x: seen.append(repr(x)))(randn(2, 3))
-    assert "batched by vmap" in seen[0]
+    assert "batched by vmap, shape=(3,)" in seen[0]
 
 
 @pytest.mark.parametrize(
