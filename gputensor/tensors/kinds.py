@@ -44,8 +44,10 @@ if TYPE_CHECKING:
     ) -> Callable[..., tuple["FloatTensor", Any]]: ...
     @overload
     def value_and_grad(
-        f: _Loss, argnums: int | Sequence[int] = 0, has_aux: bool = False
+        f: _Loss, argnums: int | Sequence[int], has_aux: bool
     ) -> Callable[..., tuple[Any, Any]]: ...
+    @overload
+    def value_and_grad(f: _Loss, *, has_aux: bool) -> Callable[..., tuple[Any, Any]]: ...
     def value_and_grad(
         f: _Loss, argnums: int | Sequence[int] = 0, has_aux: bool = False
     ) -> Callable[..., tuple[Any, Any]]:

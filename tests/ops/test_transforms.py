@@ -48,13 +48,14 @@ def check_against_a_loop(case, mapped):
     def call(*given):
         return as_tuple(op.call(given[0].copy(), *given[1:]) if op.in_place else op.call(*given))
 
+    batched = gt.vmap(call, tuple(-1 if n in mapped else None for n in range(len(stacks))))
     rows = [[x[..., i] if n in mapped else x for n, x in enumerate(stacks)] for i in range(SAMPLES)]
     try:
         each = [call(*row) for row in rows]
-    except gt.ShapeError:
-        assert op.may_refuse
+    except (gt.ShapeError, gt.IndexRangeError) as refusal:
+        with pytest.raises(type(refusal)):
+            batched(*stacks)
         return
-    batched = gt.vmap(call, tuple(-1 if n in mapped else None for n in range(len(stacks))))
     if not all(isinstance(x, gt.Tensor) for x in each[0]):
         return  # a Python value cannot be stacked
     try:
