@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Other modules are free to change.
 
 import importlib as _importlib
 import typing as _typing
-from math import inf
+from math import inf, nan, pi
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
 from gputensor import distributed, distributions, linalg, models, nn, optim, special, symbolic
@@ -700,6 +700,7 @@ __all__ = [
     "multinomial",
     "multiply",
     "mv",
+    "nan",
     "nan_to_num",
     "nanmean",
     "nanmedian",
@@ -722,6 +723,7 @@ __all__ = [
     "outer",
     "permute",
     "phantom",
+    "pi",
     "pow",
     "prod",
     "profile",

@@ -17,9 +17,6 @@ T = TypeVar("T")
 class Casting(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
     __slots__ = ()
 
-    def _cast(self, dtype: DType[T]) -> T:
-        return cast(self, dtype)
-
     @overload
     def type(self, dtype: DType[T]) -> T: ...
     @overload
@@ -36,40 +33,50 @@ class Casting(TensorImpl, Generic[AnyKind, Floats, Ints, Bools]):
 
     def float(self) -> Floats:
         """`cast` to f32."""
-        return self._cast(dtypes.f32)
+        out: Floats = cast(self, dtypes.f32)
+        return out
 
     def double(self) -> Floats:
         """`cast` to f64."""
-        return self._cast(dtypes.f64)
+        out: Floats = cast(self, dtypes.f64)
+        return out
 
     def half(self) -> Floats:
         """`cast` to f16."""
-        return self._cast(dtypes.f16)
+        out: Floats = cast(self, dtypes.f16)
+        return out
 
     def bfloat16(self) -> Floats:
         """`cast` to bf16."""
-        return self._cast(dtypes.bf16)
+        out: Floats = cast(self, dtypes.bf16)
+        return out
 
     def long(self) -> Ints:
         """`cast` to i64."""
-        return self._cast(dtypes.i64)
+        out: Ints = cast(self, dtypes.i64)
+        return out
 
     def int(self) -> Ints:
         """`cast` to i32."""
-        return self._cast(dtypes.i32)
+        out: Ints = cast(self, dtypes.i32)
+        return out
 
     def short(self) -> Ints:
         """`cast` to i16."""
-        return self._cast(dtypes.i16)
+        out: Ints = cast(self, dtypes.i16)
+        return out
 
     def char(self) -> Ints:
         """`cast` to i8."""
-        return self._cast(dtypes.i8)
+        out: Ints = cast(self, dtypes.i8)
+        return out
 
     def byte(self) -> Ints:
         """`cast` to u8."""
-        return self._cast(dtypes.u8)
+        out: Ints = cast(self, dtypes.u8)
+        return out
 
     def bool(self) -> Bools:
         """Where x is not 0."""
-        return self._cast(dtypes.bool_)
+        out: Bools = cast(self, dtypes.bool_)
+        return out

@@ -8,15 +8,15 @@ from typing import Any, Generic, Self, TypeVar
 from gputensor.autograd.engine import root_of, sorted_nodes
 from gputensor.autograd.grad_store import GradStore, backward
 from gputensor.core.dtypes import DTypeLike
-from gputensor.core.errors import AutogradError, warn_if_dropped
+from gputensor.core.errors import ArgumentError, AutogradError, warn_if_dropped
 from gputensor.core.tensor import Bools, Node, TensorImpl, published
-from gputensor.ops.checks import R
+from gputensor.ops.checks import R, as_int
 from gputensor.ops.generator import Draws, Generator
 from gputensor.ops.nn.norms import rms_norm
 from gputensor.ops.nn.softmax import softmax
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected, holds
-from gputensor.ops.pointwise.expression import Formula, div
+from gputensor.ops.pointwise.expression import Expr, Formula, div
 from gputensor.tensors.reducing import in_dtype
 
 
@@ -25,6 +25,14 @@ def _in_place(name: str, formula: Formula) -> Callable[[R], R]:
         return compute_in_place(formula, self)
 
     return published(method, __name__, f"FloatMath.{name}_", f"`{name}` in place.")
+
+
+def _round_finer(x: Expr, scale: Expr) -> Expr:
+    return fn.round_(x * scale) / scale
+
+
+def _round_coarser(x: Expr, scale: Expr) -> Expr:
+    return fn.round_(x / scale) * scale
 
 
 class FloatMath(TensorImpl, Generic[Bools]):
@@ -102,9 +110,13 @@ class FloatMath(TensorImpl, Generic[Bools]):
         """The nearest whole number at or above x."""
         return compute(fn.ceil, self)
 
-    def round(self) -> Self:
-        """The nearest whole number. Halves go to the even one."""
-        return compute(fn.round_, self)
+    def round(self, *, decimals: int = 0) -> Self:
+        """The nearest whole number, or multiple of 10 ** -decimals. Halves go to the even one."""
+        if not (places := as_int("round", "decimals", decimals)):
+            return compute(fn.round_, self)
+        if abs(places) > 38:
+            raise ArgumentError(f"round: decimals must be from -38 to 38, not {places}")
+        return compute(_round_finer if places > 0 else _round_coarser, self, 10.0 ** abs(places))
 
     reciprocal = recip
 

@@ -128,7 +128,7 @@ def finfo(dtype: DTypeLike = dtypes.f32) -> FloatInfo:
     import ml_dtypes  # slow to import
 
     chosen = dtype_of_kind("finfo", dtype, Kind.FLOAT)
-    found = ml_dtypes.finfo(chosen._numpy)
+    found = ml_dtypes.finfo(chosen._numpy)  # type: ignore[no-untyped-call]
     eps, most, tiny = (float(value) for value in (found.eps, found.max, found.tiny))
     return FloatInfo(
         found.bits, eps, most, -most, tiny, tiny, 10.0 ** -int(found.precision), chosen

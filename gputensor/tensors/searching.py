@@ -47,7 +47,8 @@ def _runs(op: str, x: TensorImpl, dim: int | None, sort: bool, inverse: bool, co
     """Each run of equal entries once; then, if asked, each entry's run and each run's length."""
     whole = views.flatten(detach(x)) if dim is None else detach(x)
     along = 0 if dim is None else checks.as_dim(op, x, dim)
-    keys = views.flatten(views.unsqueeze(views.transpose(whole, 0, along), -1), 1)
+    others = [other for other in range(len(whole.shape)) if other != along]
+    keys = views.flatten(views.unsqueeze(views.permute(whole, [along, *others]), -1), 1)
     keys = cast(keys, u8) if x.dtype is bool_ else keys
     size = keys.shape[0]
     order: Any = positions((size,), x)

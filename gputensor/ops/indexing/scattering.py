@@ -13,6 +13,7 @@ from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import Axis, checked_dim, elements, put, put_in_place, take
 from gputensor.ops.indexing.joining import cat
 from gputensor.ops.indexing.writes import assign, write_is_recorded
+from gputensor.ops.pointwise import arithmetic
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply, cast, copy_for, detach, filled, upcast
 from gputensor.ops.pointwise.expression import Expr, eq, pick, position
@@ -116,6 +117,7 @@ def scatter_reduce(
     if x.dtype.kind is Kind.BOOL:
         raise KindError(f"{op}: needs numbers, not a mask; convert it with cast_int()")
     part, rows, values = _scattered(op, x, indices, source, dim)
+    new: TensorImpl
     old, values, axis = upcast(views.flatten(part)), upcast(values), Axis(op, 0)
     counts = _added_up(axis, old, rows, filled(rows, 1))
     kept = apply(_is_kept, counts, int(include_self))
@@ -153,7 +155,9 @@ def _quotient(total: Expr, count: Expr) -> Expr:
     return total / fn.maximum(count, 1)
 
 
-def _running_products(axis: Axis, rows: TensorImpl, values: R) -> tuple[TensorImpl, R]:
+def _running_products(
+    axis: Axis, rows: TensorImpl, values: TensorImpl
+) -> tuple[TensorImpl, TensorImpl]:
     """Sorted by row, so that the last of each row holds its product. It takes log₂ n passes."""
     order = argsort(rows, 0, False)
     rows, values = take(axis, rows, order), take(axis, values, order)
@@ -167,8 +171,13 @@ def _running_products(axis: Axis, rows: TensorImpl, values: R) -> tuple[TensorIm
 
 
 def _extremes(
-    axis: Axis, old: R, kept: TensorImpl, rows: TensorImpl, values: R, greatest: bool
-) -> R:
+    axis: Axis,
+    old: TensorImpl,
+    kept: TensorImpl,
+    rows: TensorImpl,
+    values: TensorImpl,
+    greatest: bool,
+) -> TensorImpl:
     # The last write wins, so the values go in sorted, with NaN last.
     fixed, is_float = detach(values), old.dtype._is_float
     negated = is_float and not greatest
@@ -214,7 +223,7 @@ def _source_row(mask: Expr, trues_so_far: Expr, size: Expr) -> Expr:
 def masked_scatter(op: str, x: R, mask: TensorImpl, source: R) -> R:
     """It does not wait to count the mask: a source that is too short gives a bad index."""
     checks.check_tensor(op, mask, Kind.BOOL, "the mask")
-    checks.check_same_dtype(op, x, source)
+    checks.check_same_dtype(op, x, source := fitted(source, x))
     shape = checks.broadcast_shapes(op, x.shape, mask.shape)
     flat, values = views.flatten(views.broadcast_as(mask, shape)), views.flatten(source)
     if values.shape[0]:
@@ -222,7 +231,8 @@ def masked_scatter(op: str, x: R, mask: TensorImpl, source: R) -> R:
     else:
         values, rows = cat([values, filled(values, 0, (1,))]), cast(flat, i64)
     taken = views.reshape(take(Axis(op, 0), values, rows), shape)
-    return apply(pick, mask, taken, x, working=x.dtype)
+    out: R = arithmetic.pick(op, mask, taken, x)
+    return out
 
 
 def _end_of_run(times: Expr, end: Expr, total: Expr) -> Expr:
