@@ -37,6 +37,7 @@ NOT_OPS = {
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape
         gt.profile gt.finfo gt.iinfo gt.get_default_dtype""",
+    "are composed, and tested in test_spellings.py": "fill_diagonal_",
     "serve a user's kernel": "gt.launch gt.custom_op gt.empty gt.empty_like new_empty",
     "share memory": "cupy __dlpack__ __dlpack_device__ gt.asarray gt.from_dlpack gt.from_numpy",
     "only raise, or list names": "__new__ __dir__ __array_namespace__",

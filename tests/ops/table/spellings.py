@@ -36,9 +36,9 @@ def forms():
     yield op("bool", same, dtypes=BOOLS, views=True, note="own dtype")
     yield op("sum", np.count_nonzero, dtypes=BOOLS, gives=always(gt.i64), note="of a mask")
     yield op("square", lambda x: x * x, dtypes=NUMBERS, ulps=1)
-    for row in ROWS:
-        if row.name in ("clamp", "clamp_") and not row.note:
-            yield row.form(row.name.replace("clamp", "clip"))
+    for name in ("clip", "clip_"):
+        row = first(name.replace("clip", "clamp"))
+        yield row.form(name)
     for name, reference in (("clamp_min", np.maximum), ("clamp_max", np.minimum)):
         row = op(name, reference, (X, NUMBER), NUMBERS, signed_zero=False)
         yield from (row, row.form_in_place())
@@ -50,7 +50,7 @@ def views():
     move = op_with("movedim", (0, -1), lambda x: np.moveaxis(x, 0, -1), min_rank=1)
     yield from (move, move.form("moveaxis", calling("moveaxis", 0, -1)))
     yield op_with("unflatten", (0, (1, -1)), lambda x: x[None], min_rank=1)
-    yield op_with("select", (-1, 0), lambda x: x[..., 0], min_rank=1)
+    yield op_with("select", (0, -1), lambda x: x[-1, ...], min_rank=1)
     yield op_with("diagonal", (1, -1, 0), lambda x: x.diagonal(1, -1, 0), min_rank=2)
     yield op_with("tensor_split", (3,), lambda x: tuple(np.array_split(x, 3)), min_rank=1)
 
