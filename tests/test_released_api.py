@@ -28,6 +28,8 @@ def public_api(inherited=False):
 
 def still_accepts(old, new):
     """Whether only parameters with defaults were added, after the old ones of their sort."""
+    if not old:  # it was not to be called
+        return True
     if not re.search(r"[( ]\*\w", old):  # further positional arguments may be taken
         new = re.sub(r"(?<=[( ])\*\w+", "*", new)
     sorts = [[part.split(", ") for part in text[1:-1].partition("*")[::2]] for text in (old, new)]

@@ -29,6 +29,12 @@ INFERRED = {
         "ints / 2",
         "ints.cast(gt.float16)",
         "mask.pick(floats, 0)",
+        "gt.zeros(2, 3)",
+        "ints.float()",
+        "gt.sum(floats, 0)",
+        "gt.max(floats, 0).values",
+        "floats.gather(0, ints)",
+        "ints.type_as(floats)",
         "gt.where(mask, 1.0, floats)",
         "gt.cat([floats, floats])",
         "gt.maximum(floats, 0)",
@@ -91,7 +97,6 @@ REJECTED = [
     "floats.backward()[ints]",
     "unknown.sum()",
     "gt.exp(ints)",
-    "gt.zeros(2, 3)",
     "gt.where(floats, floats, floats)",
 ]
 
