@@ -33,6 +33,7 @@ from gputensor.tensors.shaping import Shaping
 from gputensor.tensors.spelling import also_named, function_form
 
 T = TypeVar("T", bound=Tensor)
+T_co = TypeVar("T_co", covariant=True)
 N = TypeVar("N", FloatTensor, IntTensor)
 
 
@@ -279,24 +280,35 @@ def squeeze(input: T, dim: Dims = None) -> T:
     return input.squeeze([d for d in as_dims("squeeze", input, dim) if input.shape[d] == 1])
 
 
-exp = function_form(FloatTensor.exp)
-log = function_form(FloatTensor.log)
-sin = function_form(FloatTensor.sin)
-cos = function_form(FloatTensor.cos)
-tanh = function_form(FloatTensor.tanh)
-sqrt = function_form(FloatTensor.sqrt)
-rsqrt = function_form(FloatTensor.rsqrt)
-sigmoid = function_form(FloatTensor.sigmoid)
-relu = function_form(FloatTensor.relu)
-erf = function_form(FloatTensor.erf)
-floor = function_form(FloatTensor.floor)
-ceil = function_form(FloatTensor.ceil)
+class _OfFloats(Protocol[T_co]):
+    def __call__(self, x: FloatTensor) -> T_co: ...
+
+
+def _of_floats(method: Callable[[FloatTensor], T]) -> _OfFloats[T]:
+    """`function_form`, typed so that its one argument may be named."""
+    form: Any = function_form(method)
+    out: _OfFloats[T] = form
+    return out
+
+
+exp = _of_floats(FloatTensor.exp)
+log = _of_floats(FloatTensor.log)
+sin = _of_floats(FloatTensor.sin)
+cos = _of_floats(FloatTensor.cos)
+tanh = _of_floats(FloatTensor.tanh)
+sqrt = _of_floats(FloatTensor.sqrt)
+rsqrt = _of_floats(FloatTensor.rsqrt)
+sigmoid = _of_floats(FloatTensor.sigmoid)
+relu = _of_floats(FloatTensor.relu)
+erf = _of_floats(FloatTensor.erf)
+floor = _of_floats(FloatTensor.floor)
+ceil = _of_floats(FloatTensor.ceil)
 round = function_form(FloatTensor.round)
-log1p = function_form(FloatTensor.log1p)
-expm1 = function_form(FloatTensor.expm1)
-isnan = function_form(FloatTensor.isnan)
-isinf = function_form(FloatTensor.isinf)
-isfinite = function_form(FloatTensor.isfinite)
+log1p = _of_floats(FloatTensor.log1p)
+expm1 = _of_floats(FloatTensor.expm1)
+isnan = _of_floats(FloatTensor.isnan)
+isinf = _of_floats(FloatTensor.isinf)
+isfinite = _of_floats(FloatTensor.isfinite)
 softmax = function_form(FloatTensor.softmax)
 log_softmax = function_form(FloatTensor.log_softmax)
 mean = function_form(FloatTensor.mean)

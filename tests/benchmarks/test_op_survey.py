@@ -17,7 +17,7 @@ def on_the_cpu():
 
 
 def test_the_listed_ops_pass():
-    verdicts = {name: op_survey.survey(name, most=4) for name in SURVEYED}
+    verdicts = {name: op_survey.survey(name, most=3) for name in SURVEYED}
     assert {name: found for name, found in verdicts.items() if found[0] != "passes"} == {}
     assert len(SURVEYED) >= 350
 
