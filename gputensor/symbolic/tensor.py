@@ -21,6 +21,7 @@ from gputensor.symbolic.node import Node, Sizes, as_tensor, node_list, piece_cou
 from gputensor.symbolic.ops import Constant, Custom, UserOp, Variable
 from gputensor.tensors import creation
 from gputensor.tensors.hints import WrongKindError
+from gputensor.tensors.statistics import Extremes
 
 Result = TypeVar("Result")
 _TENSORS_ONLY = ("Self", "Ints", "Bools")  # as the eager methods annotate such parameters
@@ -75,6 +76,9 @@ _SIZES = "use shape(), rank() or size(), which are symbolic"
 _ONE_DEVICE = "a call runs on one device; move the result of eval(), and use cast for a dtype"
 _FIXES = {
     **dict.fromkeys(("dim", "dims", "ndim", "numel", "element_count"), _SIZES),
+    **dict.fromkeys(
+        ("tensor_split", "hsplit", "vsplit", "dsplit", "split_with_sizes"), "use split or chunk"
+    ),
     **dict.fromkeys(("to", "to_device", "cpu", "cuda"), _ONE_DEVICE),
     **dict.fromkeys(
         ("backward", "backward_into", "requires_grad", "requires_grad_", "set_requires_grad"),
@@ -125,6 +129,24 @@ def _ranked(name: str, *args: Any, **kwargs: Any) -> Ranked:
     return Ranked(values, indices)
 
 
+def _median(
+    name: str, run: Callable[..., Any], x: Any, dim: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    return (call if dim is None else _ranked)(name, run, x, dim, *args, **kwargs)
+
+
+def _extremes(name: str, *args: Any, **kwargs: Any) -> Extremes[Tensor]:
+    return Extremes(*_ranked(name, *args, **kwargs))
+
+
+def _distinct(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(eager_member(name)).bind(*args, **kwargs).arguments
+    count = 1 + sum(bool(given.get(flag)) for flag in ("return_inverse", "return_counts"))
+    whole = call(name, run, *args, **kwargs)
+    parts = (call(name, operator.getitem, whole, number) for number in range(count))
+    return whole if count == 1 else tuple(parts)
+
+
 def _pieces(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     pieces = call(name, run, *args, **kwargs)
     total = piece_count(pieces)
@@ -162,8 +184,17 @@ def _refused(what: str, fix: str = "it has no value yet; call eval() first") -> 
     return refuse
 
 
+class _Casts:
+    """Apart from `Tensor`, whose annotations need the builtins of these names."""
+
+    __slots__ = ()
+
+    float = double = half = bfloat16 = long = int = short = char = byte = bool = Lifted(call)
+    type = type_as = Lifted(call)
+
+
 @total_ordering
-class Tensor(Node):
+class Tensor(_Casts, Node):
     """A node of a symbolic graph, with the operators and pure methods of eager tensors.
 
     It is equal, hashed and ordered by identity, older nodes first; `lt(t)` and its kin compare
@@ -184,6 +215,13 @@ class Tensor(Node):
     exp = expm1 = ln = log = log1p = sin = cos = tanh = sqr = sqrt = rsqrt = recip = Lifted(call)
     gelu = gelu_erf = erf = relu = leaky_relu = silu = sigmoid = softplus = Lifted(call)
     floor = ceil = round = isnan = isinf = isfinite = Lifted(call)
+    tan = asin = acos = atan = sinh = cosh = asinh = acosh = atanh = atan2 = hypot = Lifted(call)
+    exp2 = log2 = log10 = trunc = frac = deg2rad = rad2deg = sinc = logit = ldexp = Lifted(call)
+    erfc = erfinv = lgamma = digamma = copysign = xlogy = logaddexp = logaddexp2 = Lifted(call)
+    lerp = addcmul = addcdiv = nan_to_num = isclose = signbit = isposinf = isneginf = Lifted(call)
+    remainder = fmod = fmax = fmin = heaviside = Lifted(call)
+    logical_and = logical_or = logical_xor = logical_not = bitwise_not = Lifted(call)
+    bitwise_and = bitwise_or = bitwise_xor = bitwise_left_shift = bitwise_right_shift = Lifted(call)
     softmax = log_softmax = rms_norm = Lifted(call)
     and_ = or_ = xor = not_ = all = any = nonzero = pick = pick_true = pick_false = Lifted(call)
     sum = sum_keepdim = sum_all = sum_dims = prod = prod_keepdim = prod_all = Lifted(call)
@@ -199,6 +237,22 @@ class Tensor(Node):
     indexes = i = index_select = gather = index_add = scatter_add = Lifted(call)
     cast = cast_float = cast_int = cast_bool = detach = copy = clone = contiguous = Lifted(call)
     zeros_like = ones_like = rand_like = randn_like = Lifted(call)
+    amax = amin = count_nonzero = diff = cumprod = logcumsumexp = histc = bincount = Lifted(call)
+    nansum = nanmean = quantile = nanquantile = inverse = det = logdet = Lifted(call)
+    mm = bmm = mv = dot = outer = inner = kron = cross = trace = Lifted(call)
+    addmm = addmv = addr = baddbmm = addbmm = Lifted(call)
+    median = nanmedian = Lifted(_median)
+    unique = unique_consecutive = Lifted(_distinct)
+    aminmax = Lifted(_extremes)
+    cummax = cummin = kthvalue = Lifted(_ranked)
+    clip = clamp_min = clamp_max = square = reciprocal = floor_divide = where = Lifted(call)
+    t = swapaxes = swapdims = movedim = moveaxis = ravel = unflatten = select = Lifted(call)
+    view_as = reshape_as = expand_as = broadcast_to = unfold = repeat = tile = Lifted(call)
+    diagonal = diag = diag_embed = diagflat = roll = fliplr = flipud = rot90 = Lifted(call)
+    take = take_along_dim = index_copy = index_fill = index_put = index_reduce = Lifted(call)
+    scatter = scatter_reduce = select_scatter = slice_scatter = diagonal_scatter = Lifted(call)
+    masked_scatter = masked_select = argwhere = bernoulli = multinomial = Lifted(call)
+    new_zeros = new_ones = new_full = Lifted(call)
     sort = topk = Lifted(_ranked)
     split = unbind = chunk = Lifted(_pieces)
 
@@ -213,6 +267,8 @@ class Tensor(Node):
     __and__, __rand__ = _operator("and"), _operator("and", reflected=True)
     __or__, __ror__ = _operator("or"), _operator("or", reflected=True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", reflected=True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", reflected=True)
 
     __neg__, __pos__ = _unary_operator("neg"), _unary_operator("pos")
     __abs__, __invert__ = _unary_operator("abs"), _unary_operator("invert")

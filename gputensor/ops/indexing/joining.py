@@ -22,19 +22,19 @@ from gputensor.ops.pointwise.elementwise import apply, copy, filled, generate
 from gputensor.ops.pointwise.expression import Expr, pick, position
 
 
-def _alike(op: str, tensors: Sequence[R]) -> R:
+def alike(op: str, tensors: Sequence[R]) -> R:
     if not isinstance(tensors, Sequence):
         raise KindError(f"{op}: needs a list of tensors, not {checks.describe(tensors)}")
     if not tensors:
         raise ArgumentError(f"{op}: needs at least one tensor")
     checks.check_tensor(op, tensors[0], what="each item")
     for tensor in tensors:
-        checks.check_same_dtype(op, tensors[0], tensor)
+        checks.check_same_or_autocast(op, tensors[0], tensor)
     return tensors[0]
 
 
 def cat(tensors: Sequence[R], dim: int = 0, op: str = "cat") -> R:
-    out: R = bind(Cat(op, checks.as_dim(op, _alike(op, tensors), dim)), *tensors)
+    out: R = bind(Cat(op, checks.as_dim(op, alike(op, tensors), dim)), *tensors)
     return out
 
 
@@ -45,6 +45,8 @@ class Cat(Op):
     def infer(self, *tensors: TensorImpl) -> TensorSpec:
         first, dim = tensors[0].shape, self.dim
         before, after = first[:dim], first[dim + 1 :]
+        for tensor in tensors:
+            checks.check_same_dtype(self.name, tensors[0], tensor)
         for shape in (tensor.shape for tensor in tensors):
             if len(shape) != len(first) or (shape[:dim], shape[dim + 1 :]) != (before, after):
                 raise ShapeError(
@@ -68,7 +70,7 @@ class Cat(Op):
 
 
 def stack(tensors: Sequence[R], dim: int = 0) -> R:
-    first = _alike("stack", tensors)
+    first = alike("stack", tensors)
     for tensor in tensors:
         checks.check_same_shape("stack", first, tensor, "to join along an existing dim, use gt.cat")
     return cat([views.unsqueeze(tensor, dim, "stack") for tensor in tensors], dim, "stack")
@@ -148,6 +150,6 @@ def triangle(op: str, x: R, k: int) -> R:
     if len(x.shape) < 2:
         raise ShapeError(f"{op}: needs at least two dims, not shape {x.shape}")
     k = as_int(op, "k", k)
-    lowest, highest = (-math.inf, k) if op == "tril" else (k, math.inf)
+    lowest, highest = (-math.inf, k) if op.startswith("tril") else (k, math.inf)
     kept: R = band((x.shape[-2], x.shape[-1]), lowest, highest, bool_, x.device, x.is_meta)
     return apply(pick, kept, x, 0, working=x.dtype)

@@ -10,6 +10,7 @@ from math import inf, prod
 from typing import Any, NamedTuple
 
 from gputensor.core import layout as layouts
+from gputensor.core.batched import is_batched
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import Kind, f16, f64
 from gputensor.core.errors import ArgumentError, ShapeError
@@ -114,7 +115,6 @@ def _check(x: TensorImpl, weight: TensorImpl, target: TensorImpl, bias: TensorIm
     checks.check_tensor(_OP, x, Kind.FLOAT)
     checks.check_tensor(_OP, weight, Kind.FLOAT, "the weight")
     checks.check_tensor(_OP, target, Kind.INT, "the target")
-    checks.check_same_dtype(_OP, x, weight)
     checks.check_same_device(_OP, x, weight)
     checks.check_same_device(_OP, x, target)
     if len(weight.shape) != 2 or weight.shape[1:] != x.shape[-1:] or not weight.shape[0]:
@@ -128,7 +128,7 @@ def _check(x: TensorImpl, weight: TensorImpl, target: TensorImpl, bias: TensorIm
             f"not {target.shape}"
         )
     if bias is not None:
-        checks.check_companion(_OP, x, bias, "the bias")
+        checks.check_tensor(_OP, bias, Kind.FLOAT, "the bias")
         if bias.shape != weight.shape[:1]:
             raise ShapeError(
                 f"{_OP}: a weight of shape {weight.shape} needs a bias of shape "
@@ -152,6 +152,9 @@ class LinearCrossEntropy(Op):
 
     def infer(self, *inputs: Any) -> tuple[TensorSpec | None, ...]:
         x, compute = inputs[0], inputs[0].dtype._compute
+        checks.check_same_dtype(_OP, x, inputs[1])
+        if inputs[2] is not None:
+            checks.check_companion(_OP, x, inputs[2], "the bias")
         grads = [
             spec_of(tensor.shape, compute) if wanted else None
             for tensor, wanted in zip(inputs, self._wanted(inputs))
@@ -182,7 +185,7 @@ class LinearCrossEntropy(Op):
     def vjp(self, grad: TensorImpl, needed: Sequence[bool], *saved: Any) -> Any:
         layer, labels, early = _Layer(*saved[:3]), cross_entropy.Labels(*saved[3:5]), saved[5:]
         x = layer.x
-        if mode.enabled or not has_kernel(self.primitive(), x):
+        if mode.enabled or is_batched(grad) or not has_kernel(self.primitive(), x):
             each = views.broadcast_as(grad, labels.indices.shape)
             raw = layer.logits()
             logits = soft_capped(raw, self.softcap)
