@@ -263,7 +263,7 @@ def launches_of(gpu, shape, dtype, weighted=False, **options):
         x, target = unwritten(shape, dtype, True), unwritten(shape[:1] + shape[2:], i64)
         weight = unwritten(shape[1:2], f32) if weighted else None
         cross_entropy(x, target, weight, **options).backward()
-    return [launch for launch in launches if "cross_entropy" in launch.kernel.fn.__module__]
+    return [launch for launch in launches if launch.kernel.fn.__module__.endswith(".softmax")]
 
 
 @pytest.mark.parametrize("shape", [(1, 2**24), (64, 2**18), (2**21, 8), (16, 16, 2**16)], ids=str)

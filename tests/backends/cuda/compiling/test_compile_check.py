@@ -39,6 +39,7 @@ def test_the_cpu_decomposes_no_fused_op_that_has_kernels():
     backend = Device("cpu")._backend
     decomposed = {kind for kind in PLANNERS if not backend.supports(object.__new__(kind))}
     savers = {"PointwiseEach", "MatmulGroup", "PaddedMatmul", "Projections", "RotateAndScatter"}
+    savers |= {"MatvecNF4", "WeightedSwiGLU", "WeightedSwiGLUBackward"}
     assert {kind.__name__ for kind in decomposed - {UserKernel}} == savers
 
 
