@@ -13,8 +13,9 @@ from pathlib import Path
 from gputensor.backends.cuda.tuning.switch import is_tuning, set_tuning
 from gputensor.cli import flags, preview, settings
 from gputensor.cli.generate import show
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import usable_device
-from gputensor.core.ranks import DistributedError, ProcessGroup, job, known_ranks
+from gputensor.core.ranks import ProcessGroup, job, known_ranks
 from gputensor.data import PackedBatches, Summary
 from gputensor.data.examples import IGNORED
 from gputensor.distributed.startup import join, launched_ranks

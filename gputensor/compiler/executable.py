@@ -24,12 +24,12 @@ from gputensor.core.backend import (
     LaunchSummary,
     PreparedCalls,
 )
+from gputensor.core.collectives import Collective
 from gputensor.core.concurrency import new_lock, uninterrupted
 from gputensor.core.device import Device, default_device
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
 from gputensor.core.layout import Layout
-from gputensor.core.ranks import Collective
 from gputensor.core.tensor import Place, Storage, TensorImpl, new_tensor
 from gputensor.ops.pointwise import functions
 from gputensor.ops.pointwise.expression import lower

@@ -11,12 +11,12 @@ from typing import NoReturn
 from gputensor.compiler.guards.watching import ANY_NAME, Reads
 from gputensor.core.backend import BufferView, Call
 from gputensor.core.batched import BatchedStorage
+from gputensor.core.collectives import Collective
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import TraceError
 from gputensor.core.primitives import MatmulGroup, Primitive, UserKernel
 from gputensor.core.program import LoweredExpr
-from gputensor.core.ranks import Collective
 from gputensor.core.tensor import Storage, TensorImpl, new_tensor
 from gputensor.core.tracing import Tracer, traced_by
 from gputensor.ops.indexing.writes import store

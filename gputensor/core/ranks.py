@@ -1,4 +1,4 @@
-"""The processes of a job, as far as this one knows them, and the primitive that joins them."""
+"""The processes of a job, as far as this one knows them."""
 
 import itertools
 import os
@@ -7,50 +7,13 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from gputensor.core.collectives import Carrier, DistributedError
 from gputensor.core.concurrency import setting
 from gputensor.core.device import Device
-from gputensor.core.dtypes import AnyDType
-from gputensor.core.errors import Error
-from gputensor.core.primitives import Primitive
 from gputensor.core.tensor import TensorImpl
 from gputensor.core.tracing import tracing
-
-Pattern: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
-
-# Queues a collective behind the device's other work, given its input's and its output's address.
-Carrier: TypeAlias = Callable[["Collective", int, int], None]
-
-
-class DistributedError(Error, RuntimeError):
-    """The ranks cannot start, differ where they must agree, or one of them has failed."""
-
-
-class Collective(Primitive):
-    """x -> out, both contiguous, on every rank at once. x holds `count` elements of `dtype`.
-
-    A reduction is a sum of f32, f64 or i64, and the others move bytes. x may be out itself where
-    they have one size. `purpose` is text that must be the same on every rank.
-
-    The other ranks wait for it, so it is never dropped, merged or moved past another. Nor is it
-    captured in a CUDA graph: NCCL would need all ranks to capture at once, and one may be tracing.
-    """
-
-    pattern: Pattern
-    dtype: AnyDType
-    count: int
-    purpose: str
-    carrier: Carrier
-    root: int = 0
-
-    @property
-    def nbytes(self) -> int:
-        return self.count * self.dtype.size_in_bytes
-
-    def launch(self, addresses: Sequence[int], _scalars: object) -> None:
-        self.carrier(self, addresses[0], addresses[1])
-
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ processes, reading them before `init()` raises, and so does importing them by na
 import typing as _typing
 
 from gputensor.core import ranks as _ranks
-from gputensor.core.ranks import DistributedError
+from gputensor.core.collectives import DistributedError
 from gputensor.distributed.collectives import (
     all_gather,
     all_reduce,

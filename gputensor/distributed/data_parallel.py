@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import inf, prod
 from typing import Any, TypeVar
 
+from gputensor.core.collectives import DistributedError
 from gputensor.core.dtypes import f64
 from gputensor.core.errors import AutogradError, KindError, MetaTensorError, ShapeError, TraceError
 from gputensor.core.layout import Layout, ceil_div
-from gputensor.core.ranks import DistributedError, ProcessGroup, ReplicatedModel, current_ranks
+from gputensor.core.ranks import ProcessGroup, ReplicatedModel, current_ranks
 from gputensor.core.tensor import TensorImpl, alias, empty
 from gputensor.core.tracing import tracing
 from gputensor.nn import Module

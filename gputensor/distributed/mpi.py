@@ -17,10 +17,11 @@ from typing import Any, NoReturn, TypeVar
 from mpi4py import MPI
 
 from gputensor.backends.cuda.runtimes.nccl import NcclLink
+from gputensor.core.collectives import Carrier, Collective, DistributedError
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f32, f64, i64
 from gputensor.core.errors import DeviceError
-from gputensor.core.ranks import Carrier, Collective, DistributedError, ProcessGroup
+from gputensor.core.ranks import ProcessGroup
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.driver import NoGpuError, find_driver
 from gputensor.backends.cuda.runtimes import nccl
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import (
     Device,
     DeviceLike,
@@ -18,7 +19,7 @@ from gputensor.core.device import (
     usable_device,
     use_gpu,
 )
-from gputensor.core.ranks import DistributedError, job, launched_size
+from gputensor.core.ranks import job, launched_size
 
 if TYPE_CHECKING:
     from gputensor.distributed.mpi import MpiProcessGroup

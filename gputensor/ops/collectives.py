@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, Literal
 
+from gputensor.core.collectives import Collective, Pattern
 from gputensor.core.dispatch import dispatch
 from gputensor.core.dtypes import i64
 from gputensor.core.errors import IndexRangeError, KindError, MetaTensorError, ShapeError
 from gputensor.core.layout import Shape, TensorSpec, spec_of
-from gputensor.core.ranks import Collective, Pattern, ProcessGroup, current_ranks
+from gputensor.core.ranks import ProcessGroup, current_ranks
 from gputensor.core.tensor import TensorImpl, empty
 from gputensor.ops.bind import bind
 from gputensor.ops.checks import R, as_int, check_choice, check_tensor

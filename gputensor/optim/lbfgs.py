@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+from gputensor.core.collectives import DistributedError
 from gputensor.core.concurrency import uninterrupted
 from gputensor.core.dtypes import f32, f64
 from gputensor.core.errors import ArgumentError, DTypeError, FormatError, KindError, TraceError
 from gputensor.core.grad_mode import set_grad_enabled
-from gputensor.core.ranks import DistributedError
 from gputensor.core.tracing import tracing
 from gputensor.ops.checks import as_count, describe
 from gputensor.optim import checks

@@ -7,12 +7,13 @@ from itertools import groupby
 from typing import Any, ClassVar, NoReturn
 
 from gputensor.autograd.engine import check_not_moved
+from gputensor.core.collectives import DistributedError
 from gputensor.core.concurrency import uninterrupted
 from gputensor.core.dtypes import f64, i64
 from gputensor.core.errors import ArgumentError, AutogradError, FormatError, KindError
 from gputensor.core.grad_mode import set_grad_enabled, uncast
 from gputensor.core.layout import Layout
-from gputensor.core.ranks import DistributedError, check_averaged, current_ranks, known_ranks
+from gputensor.core.ranks import check_averaged, current_ranks, known_ranks
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.core.tracing import traced_by, tracing
 from gputensor.ops.checks import R, check_same_device, describe

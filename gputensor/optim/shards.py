@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gputensor.core import layout as layouts
+from gputensor.core.collectives import DistributedError
 from gputensor.core.device import usable_device
 from gputensor.core.dispatch import download, upload
 from gputensor.core.errors import ShapeError
 from gputensor.core.layout import Layout, Shape, rounded_up
-from gputensor.core.ranks import DistributedError, ProcessGroup
+from gputensor.core.ranks import ProcessGroup
 from gputensor.core.tensor import TensorImpl, alias, empty, new_tensor
 from gputensor.ops.collectives import exchange
 from gputensor.ops.indexing.writes import store

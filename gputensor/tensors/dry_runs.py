@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from gputensor.backends.cuda.gpus import KNOWN_GPUS, MEMORY_BYTES
+from gputensor.core.collectives import Carrier, Collective
 from gputensor.core.device import Device, StandIn, standing_in
 from gputensor.core.errors import DeviceError
-from gputensor.core.ranks import Carrier, Collective, ProcessGroup, pretending
+from gputensor.core.ranks import ProcessGroup, pretending
 from gputensor.markup.units import time_text
 from gputensor.ops.checks import as_count
 from gputensor.ops.generator import default_generator

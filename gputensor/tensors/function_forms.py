@@ -32,6 +32,11 @@ from gputensor.tensors.reducing import Ranked, Reducing
 from gputensor.tensors.shaping import Shaping
 from gputensor.tensors.spelling import also_named, function_form
 
+# isort: split
+# Pickles of the first release name these here.
+from gputensor.tensors.joining import cat, stack  # noqa: F401
+from gputensor.tensors.like import empty_like, ones_like, zeros_like  # noqa: F401
+
 T = TypeVar("T", bound=Tensor)
 T_co = TypeVar("T_co", covariant=True)
 N = TypeVar("N", FloatTensor, IntTensor)

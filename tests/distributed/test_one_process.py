@@ -11,7 +11,8 @@ import gputensor as gt
 from gputensor import distributed as dist
 from gputensor import nn, optim
 from gputensor.backends.cuda.runtimes import nccl
-from gputensor.core.ranks import Collective, ProcessGroup
+from gputensor.core.collectives import Collective
+from gputensor.core.ranks import ProcessGroup
 from gputensor.ops import tensor_lists
 from gputensor.optim.shards import Shards
 from tests import fake_driver

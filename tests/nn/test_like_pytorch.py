@@ -269,7 +269,6 @@ def test_layers_and_functions_pickled_without_the_newer_settings_run():
         for name in ("inplace", "return_indices", "align_corners", "recompute_scale_factor"):
             vars(layer).pop(name, None)
         assert pickle.loads(pickle.dumps(layer))(x).tolist() == expected
-    assert pickle.loads(b"cgputensor.nn.functional.pooling\ninterpolate\n.") is F.interpolate
 
 
 LAYERS = [

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -130,3 +131,11 @@ def test_a_tuned_choice_is_followed(start):  # noqa: F811
     shutil.copy("tuning.json", path)
     device, runtime = start()
     assert (product(device, runtime), runtime.timings) == (FAVOURED, 0)
+
+
+def test_every_public_name_is_where_a_pickle_looks_for_it():
+    """Each line has a name of the release, then the module and the name that it was pickled by."""
+    for line in (STORED / "pickled_names.txt").read_text().splitlines():
+        public, module, name = line.split()
+        wanted = pkgutil.resolve_name(":".join(public.rsplit(".", 1)))
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()) is wanted

@@ -12,10 +12,10 @@ from gputensor.backends.cpu.elementwise import routine_of
 from gputensor.backends.cpu.prepared import PreparedRoutines
 from gputensor.backends.cpu.small_maps import lone_ufunc
 from gputensor.core.backend import Call, Reading
+from gputensor.core.collectives import Collective
 from gputensor.core.dtypes import Array, Bytes, Scalar
 from gputensor.core.layout import TensorSpec
 from gputensor.core.primitives import Pointwise, Primitive
-from gputensor.core.ranks import Collective
 from gputensor.core.tensor import Storage, TensorImpl
 
 _LINE = 64

@@ -28,13 +28,13 @@ from gputensor.backends.cuda.time_model import bytes_moved, flops, seconds
 from gputensor.backends.cuda.tuning import switch
 from gputensor.backends.cuda.tuning.tuner import Tuner
 from gputensor.core.backend import Call, LaunchSummary, PreparedCalls, Reading
+from gputensor.core.collectives import Collective
 from gputensor.core.concurrency import new_lock
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Bytes, Scalar
 from gputensor.core.errors import Error, OutOfMemoryError
 from gputensor.core.layout import TensorSpec
 from gputensor.core.primitives import Primitive
-from gputensor.core.ranks import Collective
 from gputensor.core.tensor import Place, Storage, TensorImpl
 
 _CACHED_PLANS = 4096

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from gputensor.compiler.passes.chains import users_of
 from gputensor.core import primitives as prims
 from gputensor.core.backend import BufferView, Call
+from gputensor.core.collectives import Collective
 from gputensor.core.layout import Layout, is_contiguous, permute, row_major
-from gputensor.core.ranks import Collective
 
 _INNER, _OUTER, _IMAGE = range(3)
 

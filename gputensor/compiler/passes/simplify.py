@@ -7,9 +7,9 @@ from itertools import chain, product
 
 from gputensor.compiler.passes.chains import as_call, as_fusible, trimmed
 from gputensor.core.backend import BufferView, Call
+from gputensor.core.collectives import Collective
 from gputensor.core.layout import Layout, may_overlap, span
 from gputensor.core.primitives import DequantizeNF4, PointwiseEach
-from gputensor.core.ranks import Collective
 
 
 def is_collective(call: Call) -> bool:

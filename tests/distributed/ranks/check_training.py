@@ -8,8 +8,8 @@ import pytest
 import gputensor as gt
 from gputensor import distributed as dist
 from gputensor import nn, optim
+from gputensor.core.collectives import Collective
 from gputensor.core.dispatch import observing
-from gputensor.core.ranks import Collective
 from gputensor.nn import functional as F
 
 OPTIMIZERS = {

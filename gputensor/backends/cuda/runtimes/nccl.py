@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from gputensor.core.collectives import Collective, DistributedError
 from gputensor.core.device import Device
 from gputensor.core.dtypes import f32, f64, i64
-from gputensor.core.ranks import Collective, DistributedError
 
 _SUMMED = {f32: "NCCL_FLOAT32", f64: "NCCL_FLOAT64", i64: "NCCL_INT64"}
 _WATCH_SECONDS = 1.0
