@@ -141,6 +141,14 @@ class Normal(Distribution):
     def __init__(self, loc: FloatTensor | float, scale: FloatTensor | float) -> None:
         self.loc, given = _floats("Normal", loc=loc, scale=scale)
         self.scale, self.batch_shape = apply(_SCALE, given), given.shape
+        is_of_numbers = not any(isinstance(x, Tensor) for x in (loc, scale))
+        self._numbers: Any = (loc, scale) if is_of_numbers else None
+
+    def _beside(self, x: object) -> "Normal":
+        """One made of two numbers, such as a prior, takes the dtype and device of what it meets."""
+        if self._numbers is None or not isinstance(x, FloatTensor):
+            return self
+        return Normal(filled(x, float(self._numbers[0]), ()), self._numbers[1])
 
     @property
     def mean(self) -> FloatTensor:
@@ -162,16 +170,19 @@ class Normal(Distribution):
 
     def log_prob(self, value: FloatTensor | float) -> FloatTensor:
         """The logarithm of the density."""
-        given = _floats("Normal.log_prob", loc=self.loc, value=value)[1]
-        return apply(_normal_log_prob, self.loc, self.scale, given)
+        p = self._beside(value)
+        given = _floats("Normal.log_prob", loc=p.loc, value=value)[1]
+        return apply(_normal_log_prob, p.loc, p.scale, given)
 
     def entropy(self) -> FloatTensor:
         """ln(scale · √(2πe))."""
         return self.scale.log() + (0.5 + _LOG_ROOT_TAU)
 
     def _divergence(self, other: Self) -> FloatTensor:
-        checks.check_same_dtype("kl_divergence", self.loc, other.loc)
-        return apply(_normal_divergence, self.loc, self.scale, other.loc, other.scale)
+        p = self._beside(other.loc)
+        q = other._beside(p.loc)
+        checks.check_same_dtype("kl_divergence", p.loc, q.loc)
+        return apply(_normal_divergence, p.loc, p.scale, q.loc, q.scale)
 
 
 def _normal_log_prob(loc: Expr, scale: Expr, value: Expr) -> Expr:

@@ -12,10 +12,17 @@ from gputensor.core.dtypes import Array, Kind, f64
 from gputensor.core.errors import ShapeError, bad_index
 from gputensor.core.layout import Layout, Shape, common_shape, is_contiguous
 from gputensor.core.tensor import AnyKind, Node, Storage, TensorImpl, alias
-from gputensor.ops.checks import as_dim, as_int, as_scalar, check_same_dtype, check_tensor
+from gputensor.ops.checks import (
+    as_dim,
+    as_int,
+    as_scalar,
+    check_same_dtype,
+    check_same_shape,
+    check_tensor,
+)
 from gputensor.ops.host import to_numpy
 from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import apply
+from gputensor.ops.pointwise.elementwise import apply, cast
 from gputensor.ops.pointwise.expression import Expr, eq
 from gputensor.ops.reductions import truth
 from gputensor.tensors.display import show, tensor_html
@@ -223,21 +230,23 @@ class Reading(TensorImpl, Generic[AnyKind]):
     def allclose(self, other: Self, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
         """Whether |x - other| <= atol + rtol · |other| everywhere.
 
-        Int and Bool tensors must be equal. Unequal shapes, and NaN, give False.
+        NaN gives False. The shapes must be equal; `gt.allclose` broadcasts.
         """
         check_same_dtype("allclose", self, other)
-        if self.shape != other.shape:
-            return False
+        check_same_shape("allclose", self, other, "gt.allclose(a, b) broadcasts")
+        limits = [as_scalar("allclose", f64, limit) for limit in (rtol, atol)]
         if self._dtype.kind is Kind.FLOAT:
-            limits = (as_scalar("allclose", f64, limit) for limit in (rtol, atol))
             agrees = apply(_close, self, other, *limits)
-        else:
+        elif any(limits):
+            agrees = apply(_close, cast(self, f64), cast(other, f64), *limits)
+        else:  # f64 cannot tell all large Ints apart
             agrees = apply(eq, self, other)
         return bool(only_element("allclose", truth("all", agrees, None, False)))
 
     def equal(self, other: Self) -> bool:
         """Whether the shapes and all the elements are equal."""
-        return self.allclose(other, 0, 0)
+        check_same_dtype("equal", self, other)
+        return self.shape == other.shape and self.allclose(other, 0, 0)
 
     def broadcast_iter(self, other: AnyKind) -> BroadcastIter | None:
         """Pairs of both tensors' values as they broadcast; or None if their shapes clash."""

@@ -7,13 +7,16 @@ from itertools import pairwise
 from typing import Any, Self
 
 from gputensor.core.errors import ShapeError
-from gputensor.core.layout import Layout
+from gputensor.core.layout import Layout, Shape
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops import checks
+from gputensor.ops.bind import bind
 from gputensor.ops.checks import Dims, R, ShapeLike, as_dim, as_int, as_ints, as_shape, as_size
 from gputensor.ops.indexing import joining, views
-from gputensor.ops.indexing.gathering import Axis, flip, take
+from gputensor.ops.indexing.gathering import Axis, flip
+from gputensor.ops.indexing.scattering import write_slices
 from gputensor.ops.indexing.writes import assign
+from gputensor.ops.op import View
 from gputensor.ops.pointwise.elementwise import apply, copy, filled
 from gputensor.ops.pointwise.expression import Expr
 from gputensor.ops.pointwise.functions import mod, trunc_div
@@ -44,6 +47,34 @@ def _tiled(op: str, x: R, times: tuple[int, ...]) -> R:
 
 def _in_window(number: Expr, size: Expr, step: Expr) -> Expr:
     return trunc_div(number, size) * step + mod(number, size)
+
+
+class Windows(View):
+    """Windows along a dim that overlap, so that an element's gradient is a sum over them."""
+
+    name = "unfold"
+    dim: int
+    size: int
+    step: int
+
+    def over(self, layout: Layout) -> Layout:
+        (shape, strides, offset), axis = layout, Axis(self.name, self.dim)
+        count, stride = (shape[self.dim] - self.size) // self.step + 1, strides[self.dim]
+        apart = axis.resized(strides, stride * (self.step if count > 1 else 1))
+        return Layout((*axis.resized(shape, count), self.size), (*apart, stride), offset)
+
+    def layout(self, x: TensorImpl) -> Layout:
+        return self.over(x._layout)
+
+    def save(self, out: TensorImpl, x: TensorImpl) -> tuple[Shape]:
+        return (x.shape,)
+
+    def vjp(self, grad: TensorImpl, needed: Sequence[bool], shape: Shape) -> tuple[TensorImpl]:
+        dim, last = self.dim, len(shape)
+        beside = views.permute(grad, [*range(dim + 1), last, *range(dim + 1, last)])
+        flat = views.flatten(beside, dim, dim + 1)
+        rows = apply(_in_window, joining.positions((flat.shape[dim],), grad), self.size, self.step)
+        return (write_slices(self.name, filled(grad, 0, shape), rows, flat, dim, True),)
 
 
 class Rearranging(TensorImpl):
@@ -137,25 +168,18 @@ class Rearranging(TensorImpl):
         return self.diag_embed(diagonal) if len(self.shape) == 1 else copy(self.diagonal(diagonal))
 
     def unfold(self, dimension: int, size: int, step: int) -> Self:
-        """Windows along a dim, in a new last dim: a copy if they overlap, else a view."""
+        """A view of windows along a dim, in a new last dim. If they overlap, a write raises."""
         op, x = "unfold", views.with_dims(self)
         dim, size = as_dim(op, x, dimension), as_size(op, "size", size)
         step = checks.as_count(op, "step", step, 1)
         if size > x.shape[dim]:
             raise ShapeError(f"{op}: dim {dim} of shape {self.shape} is shorter than {size}")
-        axis, count = Axis(op, dim), (x.shape[dim] - size) // step + 1
         if not self.shape:
             return views.narrow(x, 0, 0, size)
-        if step < size and count > 1:
-            rows = apply(_in_window, joining.positions((count * size,), x), size, step)
-            return take(axis, x, rows).unflatten(dim, (count, size)).movedim(dim + 1, -1)
-
-        def windows(layout: Layout) -> Layout:
-            shape, strides, offset = layout
-            apart = axis.resized(strides, strides[dim] * (step if count > 1 else 1))
-            return Layout((*axis.resized(shape, count), size), (*apart, strides[dim]), offset)
-
-        return views.select(op, x, windows)
+        windows = Windows(dim, size, step)
+        if step < size <= x.shape[dim] - step:
+            return bind(windows, x)
+        return views.select(op, x, windows.over)
 
     @also_named(indices="indices_or_sections", sections="indices_or_sections")
     def tensor_split(self, indices_or_sections: Any, dim: int = 0) -> tuple[Self, ...]:

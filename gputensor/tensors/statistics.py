@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, as_dtype, bool_, f64, i64
 from gputensor.core.errors import ArgumentError, IndexRangeError, ShapeError
+from gputensor.core.grad_mode import uncast
 from gputensor.core.tensor import Ints, TensorImpl
 from gputensor.ops import checks, reductions
 from gputensor.ops.checks import Dims, R
@@ -208,6 +209,7 @@ class Statistics(TensorImpl, Generic[Ints]):
 
     __slots__ = ()
 
+    @uncast
     def nansum(
         self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
     ) -> Self:

@@ -32,6 +32,7 @@ F.cross_entropy(h, x.argmax(1)); F.cross_entropy(x, h); F.nll_loss(h, x.argmax(1
 F.binary_cross_entropy_with_logits(h, x); (x * 1).add_(h); (h * 1).mul_(x)
 F.normalize(h); F.cosine_similarity(h, x); F.prelu(x, x[0]); h.addcmul(x, h); F.pdist(h)
 h.mm(x); x[0].dot(h[0]); x.trace(); m.cdist(h, x); m.tensordot(x, x); h.addmm(x, x)
+h.nansum(); F.bilinear(h, h, h[None]); F.interpolate(h[None, None], 2, mode="area")
 F.layer_norm(x, (4, 4), h); F.triplet_margin_loss(x, h, h)
 F.scaled_dot_product_attention(x[None, None], h[None, None], x[None, None], x)
 """.replace("\n", ";").strip(";")

@@ -151,9 +151,14 @@ def test_looking_at_the_layout():
 def test_allclose(device):
     x = gt.tensor([1.0, gt.inf])
     assert x.allclose(gt.tensor([1.000001, gt.inf])) and x.allclose(x + 0.5, atol=0.5)
-    for other in ([1.001, gt.inf], [1.0, -gt.inf], [gt.inf, gt.inf], [[1.0, gt.inf]]):
+    for other in ([1.001, gt.inf], [1.0, -gt.inf], [gt.inf, gt.inf]):
         assert not x.allclose(gt.tensor(other))
-    assert not gt.tensor([2**60]).allclose(gt.tensor([2**60 + 1]), rtol=1.0)
+    with pytest.raises(gt.ShapeError, match=r"gt\.allclose"):
+        x.allclose(x[None])
+    assert not x.equal(x[None])
+    ints = gt.tensor([10, 20])
+    assert ints.allclose(ints + 1, atol=1) and not ints.allclose(ints + 2, atol=1)
+    assert not gt.tensor([2**60]).equal(gt.tensor([2**60 + 1]))
 
 
 def test_broadcast_iter():

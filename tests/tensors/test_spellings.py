@@ -13,6 +13,8 @@ LINES = """
 x.repeat(2, 1, 2)
 x.unfold(1, 2, 1)
 x.unfold(1, 1, 2)
+x.repeat(3, 2).unfold(0, 3, 2).unfold(1, 4, 1).sum(1)
+x.repeat(1, 2).unfold(1, 3, 1) @ x.T
 x.diagonal(1).diag_embed(-1)
 x.roll((1, -1), (0, 1))
 x.gather(1, index=i)
@@ -81,6 +83,51 @@ def test_writes_in_place_reach_the_base_and_its_gradient():
         w.index_fill_(0, gt.tensor([0]), 0)
     w.data -= 1
     assert w.to_vec() == [0] * 6 and w.requires_grad
+
+
+def test_overlapping_windows_are_a_view(device):
+    w = gt.ones(4, requires_grad=True)
+    base = w * 1
+    base.unfold(0, 2, 1)[1].mul_(3)
+    assert base.tolist() == base.backward()[w].tolist() == [1, 3, 3, 1]
+    x = gt.zeros(4)
+    windows = x.unfold(0, 2, 1)
+    x[1] = 5
+    assert windows.tolist() == [[0, 5], [5, 0], [0, 0]]
+    with pytest.raises(gt.ShapeError, match="overlapping windows"):
+        windows.add_(1)
+
+
+def test_compiled_windows_of_a_convolution(device):
+    def patches(T, x, w):
+        y = T.nn.functional.conv2d(x, w).relu().unfold(2, 3, 1).unfold(3, 2, 1)
+        return T.nn.functional.conv2d((y * y).sum((4, 5)), w), y * 2
+
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(2, 4, 5, 5)), rng.normal(size=(4, 4, 1, 1))
+    got = gt.compile(patches)(gt, *map(gt.tensor, arrays))
+    for ours, theirs in zip(got, patches(torch, *map(torch.tensor, arrays))):
+        assert_close(ours, theirs)
+
+
+def test_a_negative_variance_raises(device):
+    x, loss = gt.zeros(2), gt.nn.functional.gaussian_nll_loss
+    assert loss(x, x, gt.tensor([0.0, 1.0]), eps=1.0).item() == 0
+    for var in gt.tensor([1.0, -1.0]), -1.0:
+        with pytest.raises(gt.ArgumentError, match="var must be at least 0"):
+            loss(x, x, var).item()
+
+
+def test_a_prior_of_numbers_follows_the_dtype_and_device(device):
+    def results(T, x):
+        prior, q = T.distributions.Normal(0.5, 2), T.distributions.Normal(x, 1.5)
+        kl = T.distributions.kl_divergence
+        return kl(q, prior), kl(prior, q), prior.log_prob(x)
+
+    for ours, theirs in zip(
+        results(gt, gt.tensor(X, device="cpu")), results(torch, torch.tensor(X))
+    ):
+        assert_close(ours, theirs)
 
 
 def test_scattered_extremes_keep_nan_and_infinity():

@@ -10,7 +10,7 @@ from gputensor.ops.indexing.joining import positions
 from gputensor.ops.nn.linear import linear as biased_linear
 from gputensor.ops.pointwise.elementwise import apply, upcast
 from gputensor.ops.pointwise.expression import Expr, checked, eq, pick
-from gputensor.ops.precision import in_f32
+from gputensor.ops.precision import in_common_dtype
 from gputensor.tensors import FloatTensor, IntTensor
 
 
@@ -32,7 +32,7 @@ def linear(input: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = N
     return biased_linear(input, weight, bias)
 
 
-@in_f32
+@in_common_dtype
 def bilinear(
     input1: FloatTensor, input2: FloatTensor, weight: FloatTensor, bias: FloatTensor | None = None
 ) -> FloatTensor:

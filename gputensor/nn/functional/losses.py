@@ -17,7 +17,7 @@ from gputensor.ops.nn import linear_cross_entropy as linear_ops
 from gputensor.ops.nn.cross_entropy import check_reduction, reduced, times_or_zero
 from gputensor.ops.pointwise import functions as fn
 from gputensor.ops.pointwise.elementwise import apply
-from gputensor.ops.pointwise.expression import Expr, Formula, ScalarOp, eq, pick
+from gputensor.ops.pointwise.expression import Expr, Formula, ScalarOp, checked, eq, pick
 from gputensor.ops.precision import in_f32, widened
 from gputensor.tensors import FloatTensor, IntTensor
 
@@ -288,9 +288,14 @@ def poisson_nll_loss(
     return reduced(apply(_with_stirling, losses, target) if full else losses, reduction)
 
 
+def _negative_variance(*_: object) -> ArgumentError:
+    return ArgumentError("gaussian_nll_loss: var must be at least 0")
+
+
 def _gaussian(x: Expr, target: Expr, var: Expr, same: Expr, eps: Expr, constant: Expr) -> Expr:
     # `same` is the variance without its gradient, which passes the floor as if it were not there.
-    floored = pick(same < eps, pick(same < 0, math.nan, eps) + (var - same), var)
+    is_low = checked(same < eps, same < 0, _negative_variance, 0, 0)
+    floored = pick(is_low, eps + (var - same), var)
     return (fn.ln(floored) + fn.sqr(x - target) / floored) / 2 + constant
 
 
@@ -305,7 +310,8 @@ def gaussian_nll_loss(
 ) -> FloatTensor:
     """(ln(v) + (input - target)² / v) / 2, with v = max(var, eps). `full` adds ln(2π) / 2.
 
-    `var` broadcasts to the input, or has its shape less the last dim. A negative one gives NaN.
+    `var` broadcasts to the input, or has its shape less the last dim. A negative one raises,
+    which on a GPU happens at the next read.
     """
     op = "gaussian_nll_loss"
     checks.check_tensor(op, input, Kind.FLOAT)

@@ -44,7 +44,7 @@ def interpolate(
         recompute_scale_factor: the scale is the ratio of the sizes, after they are rounded.
         antialias: "bilinear" and "bicubic" widen their filter when they shrink, as Pillow does.
     """
-    op, input = "interpolate", widened(input)
+    op, input = "interpolate", input if mode == "area" else widened(input)
     check_tensor(op, input, Kind.FLOAT)
     check_resizing(op, size, scale_factor, mode, align_corners, recompute_scale_factor)
     before = input.shape[2:]

@@ -24,8 +24,9 @@ from gputensor.ops.precision import fitted
 def check_writable(op: str, target: TensorImpl) -> None:
     if overlaps_itself(target._layout):
         raise ShapeError(
-            f"{op}: cannot write to a broadcast view (shape {target.shape}, strides "
-            f"{target._layout.strides}), whose elements share memory; write to a copy()"
+            f"{op}: cannot write to a broadcast view or to overlapping windows (shape "
+            f"{target.shape}, strides {target._layout.strides}), whose elements share memory; "
+            "write to a copy()"
         )
 
 
