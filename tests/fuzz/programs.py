@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import gputensor as gt
+from tests.fuzz import composed  # noqa: F401 (it adds to STEPS)
 from tests.fuzz.shadow import FLOATS, TOLERANCES, Shadow, UnsuitableError, assert_close, wide
 from tests.fuzz.steps import STEPS
 from tests.fuzz.transforms import transforms_agree
