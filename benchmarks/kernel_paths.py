@@ -124,6 +124,29 @@ def experts() -> None:
     _ = F.grouped_mm(odd, odd.detach().T, offs=gt.zeros(3, dtype=gt.i32)).sum().backward()
 
 
+def rare_functions() -> None:
+    """Generated kernels that call libdevice or `scalar_math`, each group fused into one."""
+
+    def of_floats(x: gt.FloatTensor) -> gt.FloatTensor:
+        angles = x.tan().asin().acos().atan().sinh().cosh().asinh().acosh().atanh()
+        powers = x.exp2().log2().log10().erfc().erfinv().lgamma().digamma().trunc()
+        return angles.atan2(powers).hypot(x).copysign(x).fmod(x).logaddexp(gt.special.ndtri(x))
+
+    gt.compile(of_floats)(gt.zeros(1000))
+    gt.compile(lambda n: (n << n) ^ (~n >> n))(gt.zeros(1000, dtype=gt.i32))
+
+
+def per_sample_gradients() -> None:
+    """Under vmap, a weight's gradient is a grouped convolution or a batched product."""
+
+    def loss(weights: list[gt.FloatTensor], x: gt.FloatTensor, y: gt.IntTensor) -> gt.FloatTensor:
+        return F.cross_entropy(F.linear(F.conv2d(x, weights[0]).flatten(1), weights[1]), y)
+
+    weights = [gt.zeros((4, 2, 3, 3)), gt.zeros((5, 64))]
+    images, labels = gt.zeros((3, 1, 2, 6, 6)), gt.zeros((3, 1), dtype=gt.i64)
+    gt.vmap(gt.grad(loss), (None, 0, 0))(weights, images, labels)
+
+
 PATHS: dict[str, Callable[[], None]] = {
     "convolutions": convolutions,
     "pooling-and-channel-norms": pooling_and_channel_norms,
@@ -142,4 +165,6 @@ PATHS: dict[str, Callable[[], None]] = {
     "decoding": decoding,
     "training": training,
     "windowed-attention": windowed_attention,
+    "rare-functions": rare_functions,
+    "per-sample-gradients": per_sample_gradients,
 }

@@ -30,7 +30,9 @@ def written_by_hand(work):
 
 @pytest.mark.parametrize("work", PATHS.values(), ids=PATHS)
 def test_path_compiles(work):
-    check_compiles(written_by_hand(work), "h100")
+    launches = written_by_hand(work) or launched_by(work)  # some paths have only generated ones
+    assert launches
+    check_compiles(launches, "h100")
 
 
 def kernels_in(folder):
