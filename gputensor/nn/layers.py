@@ -168,16 +168,18 @@ class RMSNorm(_Normalization):
 class Dropout(Module):
     """In training mode, zeroes each element with probability `p` and scales the rest to match."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    inplace = False  # for pickles that lack it
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         if not 0 <= p <= 1:
             raise ArgumentError(f"Dropout: p must be from 0 to 1, not {p}")
-        self.p = p
+        self.p, self.inplace = p, inplace
 
     def forward(self, input: FloatTensor) -> FloatTensor:
-        return F.dropout(input, self.p, self.training)
+        return F.dropout(input, self.p, self.training, self.inplace)
 
     def extra_repr(self) -> str:
-        return f"p={self.p}"
+        return f"p={self.p}" + (", inplace=True" if self.inplace else "")
 
 
 class Identity(Module):

@@ -378,6 +378,8 @@ class Module:
             target, dtype = None, target
         place = None if target is None else usable_device(target)
         chosen = None if dtype is None else dtype_of_kind("Module.to", dtype, Kind.FLOAT)
+        for module in self.modules():
+            module._before_conversion()
         for parameter in self.parameters():
             if (values := _converted(parameter, place, chosen)) is not parameter:
                 rebind(parameter, values)
@@ -387,6 +389,9 @@ class Module:
                 if role != "parameter" and (buffer := getattr(module, name)) is not None:
                     setattr(module, name, converted[buffer])
         return self
+
+    def _before_conversion(self) -> None:
+        """Let go of whatever else holds the weights: `to` runs here, or on a module above."""
 
     def cpu(self) -> Self:
         """`to("cpu")`."""

@@ -270,6 +270,10 @@ def test_a_kept_step_holds_no_large_cache_and_no_discarded_weights(monkeypatch):
     gc.collect()
     assert weight() is None
     model, weight = used()
+    gt.nn.ModuleList([model]).half()
+    gc.collect()
+    assert weight() is None
+    model, weight = used()
     del model
     gc.collect()
     assert weight() is None

@@ -394,3 +394,10 @@ def test_containers_and_dotted_names_as_in_pytorch():
     assert names(nn, gt.ones) == names(torch.nn, torch.ones)
     with pytest.raises(gt.KindError, match=r"needs an nn\.Parameter"):
         nn.ParameterDict({"a": gt.ones(1)})
+
+
+def test_dropout_writes_in_place_only_if_asked():
+    x, older = gt.ones(64), nn.Dropout()
+    del older.inplace  # as in a pickle from before the argument
+    assert 0 in older(x).tolist() and x.tolist() == [1] * 64
+    assert nn.Dropout(0.5, inplace=True)(x) is x and set(x.tolist()) == {0, 2}
