@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
 
 from gputensor import nn
 from gputensor.autograd.checkpoint import checkpoint
@@ -24,6 +24,7 @@ from gputensor.models.recomputation import TransformerBlock
 from gputensor.models.source import Name
 from gputensor.models.tokenizer_files import Origin
 from gputensor.nn import functional as F
+from gputensor.nn.hooks import is_hooked
 from gputensor.nn.lora import deferred_merged_state
 from gputensor.nn.parameter import building, meta_parameters
 from gputensor.ops.checks import check_tensor, describe
@@ -166,12 +167,8 @@ class LanguageModel(nn.Module, Generic[C]):
         named = token_ids("eos_token_id", self._generation_config.get("eos_token_id"))
         return named or token_ids("eos_token_id", self.config.eos_token_id)
 
-    def to(
-        self, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
-    ) -> Self:
-        """`Module.to`. It also frees the step that `generate` keeps, which holds the weights."""
+    def _before_conversion(self) -> None:
         kept_decodings.pop(self, None)
-        return super().to(device, dtype)
 
     def forward(
         self,
@@ -206,8 +203,9 @@ class LanguageModel(nn.Module, Generic[C]):
     ) -> FloatTensor:
         """The cross-entropy of `targets`, which hold the token after each id.
 
-        A target of -100 is skipped. The logits are never all held at once. A family's
-        auxiliary loss is added to the mean, once for each target to the sum, and not to "none".
+        A target of -100 is skipped. Only a hook on `lm_head` makes it hold all logits at once. A
+        family's auxiliary loss is added to the mean, once for each target to the sum, and not to
+        "none".
         """
         check_reduction("loss", reduction)
         inputs = self._inputs("loss", ids, attention_mask, position_ids)
@@ -265,6 +263,11 @@ class LanguageModel(nn.Module, Generic[C]):
             hidden = hidden * self.head_input_scale
         if self.lm_head is None:
             weight, bias = self.get_input_embeddings().weight, None
+        elif any(map(is_hooked, self.lm_head.modules())):
+            # In one piece, so that a hook runs once and sees what it sees in `forward`.
+            logits = self._capped_head(hidden).flatten(0, -2)
+            loss = F.cross_entropy(logits, targets.flatten(), reduction=reduction)
+            return loss.reshape(targets.shape) if reduction == "none" else loss
         elif type(self.lm_head) is nn.Linear:
             weight, bias = self.lm_head.weight, self.lm_head.bias
         else:  # A wrapped layer, as in LoRA, is more than its weight.

@@ -16,6 +16,7 @@ from gputensor.core.layout import Shape
 from gputensor.models import folders
 from gputensor.models.resnet_config import Design, ResNetConfig
 from gputensor.models.source import Name, Source
+from gputensor.nn.hooks import is_hooked
 from gputensor.nn.lora import merged_state
 from gputensor.ops.checks import as_size, check_tensor, describe, dtype_of_kind
 from gputensor.ops.indexing.views import channels_to_end, channels_to_front
@@ -169,7 +170,8 @@ class ResNet(nn.Module):
                 f"convert them with cast({self.dtype!r})"
             )
         x = self.bn1(self.conv1(channels_to_front(channels_to_end(images).contiguous())))
-        if type(self.act1) is nn.ReLU and type(self.maxpool) is nn.MaxPool2d:
+        is_plain = type(self.act1) is nn.ReLU and type(self.maxpool) is nn.MaxPool2d
+        if is_plain and not (is_hooked(self.act1) or is_hooked(self.maxpool)):
             x = _relu(self.maxpool(x))  # the same as ReLU first, on a quarter of the values
         else:
             x = self.maxpool(self.act1(x))

@@ -79,6 +79,12 @@ class Hooks:
         return output
 
 
+def is_hooked(module: Any) -> bool:
+    """Whether code that reads its weights, in place of calling it, would skip a hook."""
+    hooks = module._call_hooks
+    return hooks is not None and bool(hooks.before or hooks.after)
+
+
 def _run_before(handle: RemovableHandle, module: object, args: Any, kwargs: Any) -> Any:
     inputs = (args, kwargs) if handle._with_kwargs else (args,)
     result = handle._hook(module, *inputs)

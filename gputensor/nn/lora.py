@@ -11,6 +11,7 @@ from gputensor.core.grad_mode import uncast
 from gputensor.core.tensor import empty
 from gputensor.nn import init
 from gputensor.nn.experts import Experts
+from gputensor.nn.hooks import is_hooked
 from gputensor.nn.layers import Dropout, Linear
 from gputensor.nn.loading import load_into
 from gputensor.nn.module import Module
@@ -21,6 +22,8 @@ from gputensor.nn.targets import (
     chosen_layers,
     is_named,
     layer_at,
+    refuse_hooked,
+    refuse_normed,
     refuse_tied,
     replace_layer,
     tied_layers,
@@ -79,7 +82,7 @@ class LoRALinear(Module):
         shape = *input.shape[:-1], base.out_features
         # Scaling the narrow middle costs the least.
         update = self.lora_B(self.lora_A(self.dropout(rows)) * (self.alpha / self.rank))
-        if type(base).forward not in (Linear.forward, NF4Linear.forward):
+        if is_hooked(base) or type(base).forward not in (Linear.forward, NF4Linear.forward):
             return base(input) + update.reshape(shape)
         addends = (update,) if base.bias is None else (base.bias, update)
         if isinstance(base, NF4Linear):
@@ -153,6 +156,10 @@ def merge_lora(model: M) -> M:
     layers = {name: wrapper.base_layer for name, wrapper in wrappers.items()}
     refuse_tied("merge_lora", tied_layers(model, layers))
     for name, wrapper in wrappers.items():
+        refuse_normed("merge_lora", f"{name}.base_layer", wrapper.base_layer)
+        refuse_hooked("merge_lora", name, wrapper)
+        if isinstance(wrapper.base_layer, NF4Linear):  # which a new layer replaces
+            refuse_hooked("merge_lora", f"{name}.base_layer", wrapper.base_layer)
         if any(tensor.is_meta for tensor in wrapper.state_dict().values()):
             raise MetaTensorError(f"merge_lora: {name} has meta weights; load them first")
     for name, wrapper in wrappers.items():
@@ -312,11 +319,14 @@ def adapted_layers(op: str, model: Module) -> dict[str, LoRALinear]:
 
 
 def adapter_weights(wrappers: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
-    return {
-        _key(name, f"{part}.weight"): getattr(wrapper, part).weight
+    layers = {
+        _key(name, part): getattr(wrapper, part)
         for name, wrapper in wrappers.items()
         for part in ("lora_A", "lora_B")
     }
+    for name, layer in layers.items():
+        refuse_normed("LoRA", name, layer)
+    return {f"{name}.weight": layer.weight for name, layer in layers.items()}
 
 
 def _key(layer: str, name: str) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gputensor.core.errors import ArgumentError, KindError
+from gputensor.nn.hooks import is_hooked
 from gputensor.nn.module import Module
 
 HEAD = "lm_head"
@@ -36,12 +37,20 @@ def chosen_layers(
     if not chosen:
         raise ArgumentError(f"{op}: found no Linear layer to change in {type(model).__name__}")
     for name in chosen:
-        hooks = layers[name]._call_hooks
-        if hooks is not None and (hooks.before or hooks.after):
-            raise KindError(f"{op}: {name} would lose its hooks; register them afterwards")
-        if hasattr(layers[name], "_normed"):
-            raise KindError(f"{op}: {name} has weight norm; call nn.utils.remove_weight_norm first")
+        refuse_hooked(op, name, layers[name])
+        refuse_normed(op, name, layers[name])
     return chosen
+
+
+def refuse_hooked(op: str, name: str, layer: Module) -> None:
+    if is_hooked(layer):
+        raise KindError(f"{op}: {name} would lose its hooks; register them afterwards")
+
+
+def refuse_normed(op: str, name: str, layer: Module) -> None:
+    """Such a weight is computed at each read, so a write to it would be lost."""
+    if hasattr(layer, "_normed"):
+        raise KindError(f"{op}: {name} has weight norm; call nn.utils.remove_weight_norm first")
 
 
 def tied_layers(model: Module, layers: Mapping[str, Module]) -> list[str]:

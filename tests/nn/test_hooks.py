@@ -135,3 +135,17 @@ def test_mistakes_are_named():
         with pytest.raises(gt.KindError, match="would lose its hooks"):
             nn.add_lora(model)
     nn.add_lora(model)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_base_layers_hook_runs_under_its_adapter(quantized):
+    model, x = nn.Sequential(nn.Linear(64, 3)), gt.randn((2, 5, 64))
+    nn.add_lora(nn.quantize_nf4(model) if quantized else model)
+    fast, plain = gt.compile(model), model(x).numpy()
+    for _ in range(3):
+        fast(x)
+    with model[0].base_layer.register_forward_hook(doubled):
+        np.testing.assert_allclose(fast(x).numpy(), 2 * plain, atol=1e-5)
+    (model[0].base_layer if quantized else model[0]).register_forward_hook(doubled)
+    with pytest.raises(gt.KindError, match="would lose its hooks"):
+        nn.merge_lora(model)

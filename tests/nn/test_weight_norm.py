@@ -93,3 +93,16 @@ def test_mistakes_are_named(form):
         with pytest.raises(gt.Error, match=message):
             mistake()
     assert len(layer.state_dict()) == 3
+
+
+@forms
+def test_lora_refuses_to_write_to_a_computed_weight(form):
+    model = nn.add_lora(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    state = nn.lora_state_dict(model)
+    form(nn)(model[1].base_layer)
+    with pytest.raises(gt.KindError, match=r"1\.base_layer has weight norm"):
+        nn.merge_lora(model)
+    assert all(isinstance(layer, nn.LoRALinear) for layer in model)
+    form(nn)(model[0].lora_A)
+    with pytest.raises(gt.KindError, match=r"0\.lora_A has weight norm"):
+        nn.load_lora_state_dict(model, state)
