@@ -252,7 +252,7 @@ def vector_norm(
     dtype: DTypeLike | None = None,
 ) -> FloatTensor:
     """(Σ |x|^ord)^(1/ord) over `dim`. Order 0 counts the nonzero, and ±inf takes an extreme."""
-    return reductions.norm(_floats("vector_norm", x, dtype), ord, dim, keepdim)
+    return _floats("vector_norm", x, dtype).norm(ord, dim, keepdim)
 
 
 def matrix_norm(

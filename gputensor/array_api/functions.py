@@ -250,7 +250,15 @@ def _accumulated(method: str, x: Any, dtype: DType, *arguments: Any) -> Any:
     return out.cast(dtype or out.dtype)
 
 
+def with_axis(x: Any, axis: Dims, keepdims: bool) -> tuple[Any, Dims, bool]:
+    """The methods refuse an empty list of dims. A new dim of size 1 reduces to the same."""
+    if isinstance(axis, tuple | list) and not axis:
+        return x.unsqueeze(0), 0, False
+    return x, axis, keepdims
+
+
 def sum(x: Any, /, *, axis: Dims = None, dtype: DType = None, keepdims: bool = False) -> Any:
+    x, axis, keepdims = with_axis(x, axis, keepdims)
     return _accumulated("sum", x, dtype, axis, keepdims)
 
 
@@ -276,14 +284,17 @@ def min(x: Any, /, *, axis: Dims = None, keepdims: bool = False) -> Any:
 
 
 def mean(x: Any, /, *, axis: Dims = None, keepdims: bool = False) -> Any:
+    x, axis, keepdims = with_axis(x, axis, keepdims)
     return x.mean(axis, keepdims)
 
 
 def std(x: Any, /, *, axis: Dims = None, correction: float = 0, keepdims: bool = False) -> Any:
+    x, axis, keepdims = with_axis(x, axis, keepdims)
     return x.std(axis, keepdim=keepdims, correction=correction)
 
 
 def var(x: Any, /, *, axis: Dims = None, correction: float = 0, keepdims: bool = False) -> Any:
+    x, axis, keepdims = with_axis(x, axis, keepdims)
     return x.var(axis, keepdim=keepdims, correction=correction)
 
 

@@ -42,4 +42,5 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: linalg.Order = "fro")
 
 
 def vector_norm(x: Any, /, *, axis: Dims = None, keepdims: bool = False, ord: float = 2) -> Any:
+    x, axis, keepdims = functions.with_axis(x, axis, keepdims)
     return linalg.vector_norm(x, ord, axis, keepdims)

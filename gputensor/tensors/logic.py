@@ -24,6 +24,7 @@ from gputensor.ops.pointwise.arithmetic import (
 from gputensor.ops.pointwise.elementwise import cast
 from gputensor.ops.reductions import reduce, truth
 from gputensor.tensors.reading import only_element
+from gputensor.tensors.reducing import some_dims
 
 Number = TypeVar("Number", int, float)
 
@@ -187,7 +188,7 @@ class Logic(TensorImpl, Generic[Floats, Ints, Bools]):
 
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = i64) -> Ints:
         """The number of true elements over `dim`, in an Int dtype."""
-        counts: Any = reduce("sum", self, dim, keepdim)
+        counts: Any = reduce("sum", self, some_dims("sum", self, dim), keepdim)
         out: Ints = cast(counts, dtype_of_kind("sum", dtype, Kind.INT))
         return out
 

@@ -33,6 +33,16 @@ def _not_an_operand(op: str, dim: Dims) -> Dims:
     return dim
 
 
+def some_dims(op: str, x: TensorImpl, dim: Dims) -> Dims:
+    """Given no dims NumPy reduces nothing and PyTorch everything, so neither is guessed."""
+    if isinstance(dim, tuple | list | range) and not dim and x.shape:
+        raise ArgumentError(
+            f"{op}: an empty list of dims means none to NumPy and all to PyTorch; pass None for "
+            "all, or use sum_dims, which reduces nothing then"
+        )
+    return dim
+
+
 def in_dtype(op: str, x: R, dtype: DTypeLike | None) -> R:
     """For an op's `dtype` argument, which may not change the kind."""
     out: R = x if dtype is None else cast(x, dtype_of_kind(op, dtype, x._dtype.kind))
@@ -53,7 +63,7 @@ class Reducing(TensorImpl, Generic[Ints]):
     ) -> Self:
         """The sum over `dim`: an int, several, or None for all. Ints give i64."""
         if dtype is None:
-            return reduce("sum", self, dim, keepdim)
+            return reduce("sum", self, some_dims("sum", self, dim), keepdim)
         return in_dtype("sum", in_dtype("sum", self, dtype).sum(dim, keepdim), dtype)
 
     def sum_keepdim(self, dim: Dims) -> Self:
@@ -106,7 +116,7 @@ class Reducing(TensorImpl, Generic[Ints]):
 
     def sum_dims(self, dims: Sequence[int], keepdim: bool = False) -> Self:
         """The sum over these dims. An empty list reduces nothing."""
-        return self.sum(dims, keepdim)
+        return reduce("sum", self, dims, keepdim)
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Ints:
         """The i64 index of the first NaN, else of the first greatest value; flat with no dim."""
@@ -158,7 +168,7 @@ class FloatReducing(Reducing[Ints]):
     ) -> Self:
         """The mean over `dim`. That of no elements is NaN."""
         if dtype is None:
-            return reduce("mean", self, dim, keepdim)
+            return reduce("mean", self, some_dims("mean", self, dim), keepdim)
         return in_dtype("mean", in_dtype("mean", self, dtype).mean(dim, keepdim), dtype)
 
     def mean_keepdim(self, dim: Dims) -> Self:
@@ -178,6 +188,7 @@ class FloatReducing(Reducing[Ints]):
         unbiased: bool | None = None,
     ) -> Self:
         """Σ (x - mean)² / (n - correction) over `dim`."""
+        dim = some_dims("var", self, dim)
         return variance("var", self, dim, keepdim, _correction("var", correction, unbiased))
 
     def var_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
@@ -209,6 +220,7 @@ class FloatReducing(Reducing[Ints]):
         unbiased: bool | None = None,
     ) -> Self:
         """The square root of `var`."""
+        dim = some_dims("std", self, dim)
         return variance("std", self, dim, keepdim, _correction("std", correction, unbiased))
 
     def std_keepdim(self, dim: Dims, *, correction: float = 0) -> Self:
@@ -233,4 +245,4 @@ class FloatReducing(Reducing[Ints]):
 
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Self:
         """(Σ |x|ᵖ)^(1/p) over `dim`, where p = 0 counts the nonzero and ±inf takes an extreme."""
-        return norm(self, p, dim, keepdim)
+        return norm(self, p, some_dims("norm", self, dim), keepdim)

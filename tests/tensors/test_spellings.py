@@ -130,6 +130,16 @@ def test_a_prior_of_numbers_follows_the_dtype_and_device(device):
         assert_close(ours, theirs)
 
 
+def test_an_empty_list_of_dims_is_not_guessed():
+    x = gt.tensor(X)
+    calls = x.sum, x.mean, x.var, x.std, x.norm, (x > 0).sum
+    for call in (*calls, lambda dim: gt.sum(x, dim), lambda dim: gt.linalg.norm(x, dim=dim)):
+        with pytest.raises(gt.ArgumentError, match="empty list of dims"):
+            call(dim=())
+    assert x.sum_dims(()).equal(x) and x[0, 0].sum(()).item() == X[0, 0]
+    assert x.__array_namespace__().mean(x, axis=(), keepdims=True).equal(x)
+
+
 def test_scattered_extremes_keep_nan_and_infinity():
     values, index = gt.tensor([gt.inf, 1, np.nan, 2, -gt.inf]), gt.tensor([0, 0, 1, 1, 2])
     for reduce, expected in ("amax", [np.inf, np.nan, 0]), ("amin", [0, np.nan, -np.inf]):
