@@ -8,7 +8,7 @@ import typing as _typing
 from math import inf, nan, pi
 
 from gputensor import backends as _backends  # noqa: F401 (registers the devices)
-from gputensor import distributed, distributions, linalg, models, nn, optim, special, symbolic
+from gputensor import distributed, linalg, nn, optim, special
 from gputensor.autograd.checkpoint import checkpoint
 from gputensor.autograd.custom import custom_op
 from gputensor.autograd.gradcheck import gradcheck
@@ -401,12 +401,12 @@ contiguous_format = _CONTIGUOUS
 device, dtype = Device, DType
 
 if _typing.TYPE_CHECKING:  # type checkers would accept every name if they saw __getattr__
-    from gputensor import data, train
+    from gputensor import data, distributions, models, symbolic, train
 else:
     from gputensor.tensors import hints as _hints
 
     def __getattr__(name: str) -> object:
-        if name in ("data", "train"):  # on first use, as they import tqdm
+        if name in ("data", "distributions", "models", "symbolic", "train"):  # slow to import
             return _importlib.import_module(f"gputensor.{name}")
         raise _hints.missing_function(name)
 

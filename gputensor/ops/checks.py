@@ -24,7 +24,7 @@ R = TypeVar("R", bound=TensorImpl)
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Dims: TypeAlias = int | Sequence[int] | None
 
-_ALL_DIMS = [tuple(range(rank)) for rank in range(layout.MAX_RANK + 1)]
+ALL_DIMS = [tuple(range(rank)) for rank in range(layout.MAX_RANK + 1)]
 
 
 def kind_name(kind: Kind) -> str:
@@ -126,7 +126,7 @@ def as_dims(op: str, x: TensorImpl, dims: Dims) -> tuple[int, ...]:
     """Distinct ascending dims; None is all. Dims 0 and -1 of a rank-0 tensor are none."""
     rank = len(x._layout.shape)
     if dims is None:
-        return _ALL_DIMS[rank]
+        return ALL_DIMS[rank]
     if rank and type(dims) is int:
         return (as_dim(op, x, dims, rank),)
     chosen = sorted([as_dim(op, x, dim, rank or 1) for dim in as_ints(op, "dim", dims)])

@@ -16,7 +16,7 @@ from gputensor.core.layout import Shape, TensorSpec, row_major, spec_of
 from gputensor.core.primitives import Primitive, Reduction
 from gputensor.core.tensor import TensorImpl, alias
 from gputensor.ops.bind import bind
-from gputensor.ops.checks import Dims, R, as_dim, as_dims, as_int, as_scalar, as_size
+from gputensor.ops.checks import ALL_DIMS, Dims, R, as_dim, as_dims, as_int, as_scalar, as_size
 from gputensor.ops.host import to_numpy
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import Axis, flip, gather, put
@@ -87,7 +87,8 @@ _reduce_op = lru_cache(maxsize=4096)(Reduce)  # quicker than calling the class
 def reduce(
     reduction: Reduction, x: R, dim: Dims = None, keepdim: bool = False, wide: bool = False
 ) -> R:
-    out: R = bind(_reduce_op(reduction, as_dims(reduction, x, dim), bool(keepdim), wide), x)
+    dims = ALL_DIMS[len(x._layout.shape)] if dim is None else as_dims(reduction, x, dim)
+    out: R = bind(_reduce_op(reduction, dims, bool(keepdim), wide), x)
     return out
 
 

@@ -63,7 +63,8 @@ class Reducing(TensorImpl, Generic[Ints]):
     ) -> Self:
         """The sum over `dim`: an int, several, or None for all. Ints give i64."""
         if dtype is None:
-            return reduce("sum", self, some_dims("sum", self, dim), keepdim)
+            is_plain = dim is None or type(dim) is int  # a call costs a twentieth of a small sum
+            return reduce("sum", self, dim if is_plain else some_dims("sum", self, dim), keepdim)
         return in_dtype("sum", in_dtype("sum", self, dtype).sum(dim, keepdim), dtype)
 
     def sum_keepdim(self, dim: Dims) -> Self:
