@@ -60,10 +60,10 @@ def host(_device: str) -> dict[str, Case]:
 def cpu(_device: str) -> dict[str, Case]:
     resnet = partial(resnet_step.training, "cpu")
     models: dict[str, tuple[Callable[[], Workload], str, float]] = {
-        "default model, training step": (cpu_models.default_training, "PyTorch", 1.3),
-        "SmolLM2-135M, training step": (cpu_models.smollm2_training, "PyTorch", 1.3),
+        "default model, training step": (cpu_models.default_training, "PyTorch", 1.2),
+        "SmolLM2-135M, training step": (cpu_models.smollm2_training, "PyTorch", 1.2),
         "SmolLM2-135M, decoding": (cpu_models.smollm2_decoding, "transformers", 1.0),
-        "ResNet-18, training step": (resnet, "PyTorch", 2.0),
+        "ResNet-18, training step": (resnet, "PyTorch", 1.2),
     }
     found = {name: partial(_whole, name, "cpu", *model) for name, model in models.items()}
     return {**found, **single_ops.cases("cpu")}

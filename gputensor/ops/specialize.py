@@ -155,10 +155,9 @@ class _Function:
         self.device = tensors_in(inputs)[0].device
         self.names: dict[str, Any] = {**_NAMES, "apply": op.apply, "device": self.device}
         self.names |= {"memory": self.device._memory, "freed": self.device._memory._freed}
+        self.names["backend"] = self.device._backend  # which is part of the signature
         self.parameters = ", ".join(f"x{n}" for n in range(len(inputs)))
         self.lines = [f"s{n} = x{n}._storage" for n, _ in self.tensors()]
-        if not isinstance(op, View):
-            self.lines.append("backend = device._started or device._backend")
 
     def tensors(self) -> list[tuple[int, TensorImpl]]:
         return [(n, x) for n, x in enumerate(self.values) if isinstance(x, TensorImpl)]
