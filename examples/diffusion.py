@@ -31,7 +31,8 @@ class Block(nn.Module):
         self.level = nn.Linear(width, width)
 
     def forward(self, x: gt.FloatTensor, time: gt.FloatTensor) -> gt.FloatTensor:
-        return x + self.second(self.first(x) + self.level(time)[:, :, None, None])
+        change: gt.FloatTensor = self.second(self.first(x) + self.level(time)[:, :, None, None])
+        return x + change
 
 
 class UNet(nn.Module):
@@ -53,7 +54,8 @@ class UNet(nn.Module):
         skip = self.before(self.enter(images), time)
         x = self.middle(self.down(skip), time)
         pixels = self.norm(x.flatten(2).transpose(1, 2))
-        seen = F.scaled_dot_product_attention(*self.qkv(pixels[:, None]).chunk(3, -1))
+        query, key, value = self.qkv(pixels[:, None]).chunk(3, -1)
+        seen = F.scaled_dot_product_attention(query, key, value)
         x = x + seen[:, 0].transpose(1, 2).reshape(x.shape)
         return self.leave(self.after(self.up(x) + skip, time))
 
