@@ -224,5 +224,6 @@ def test_empty_tensors(device):
     like = gt.empty_like(x.T)
     assert (like.shape, like.dtype, like.device, like.stride()) == ((3, 2), gt.i16, device, (2, 1))
     assert gt.empty(3, requires_grad=True).requires_grad and gt.empty_like(gt.phantom(2)).is_meta
+    assert gt.empty(2, 3).shape == (2, 3)
     with pytest.raises(gt.Error, match="empty"):
-        gt.empty(2, 3)
+        gt.empty(2, 0.5)
