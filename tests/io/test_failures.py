@@ -251,10 +251,10 @@ def test_libraries_load_only_when_needed(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.safetensors"], check=True)
 
 
-def test_a_nested_dict_and_bare_metadata_are_told_the_fix(tmp_path):
+def test_a_nested_dict_for_npz_and_bare_metadata_are_told_the_fix(tmp_path):
     flat = {"weight": gt.zeros(2)}
-    with pytest.raises(gt.KindError, match=r"prefix, as in 'model\.KEY'"):
-        gt.save(tmp_path / "m.safetensors", {"model": flat})
+    with pytest.raises(gt.FormatError, match=r"save others to \.safetensors"):
+        gt.save(tmp_path / "m.npz", {"model": flat})
     with pytest.raises(gt.KindError, match="metadata must be a dict"):
         gt.save(tmp_path / "m.safetensors", flat, metadata="step 3")
     assert not any(tmp_path.iterdir())
