@@ -63,6 +63,20 @@ def write_safetensors(
             save_file(arrays, temporary, header or None)
         except SafetensorError as error:
             raise OSError(f"cannot save {path}: {error}") from None
+        if len(header) > 1:
+            _sort_metadata(temporary)
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes it in random order, and equal contents should give equal bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))
 
 
 # Sharded checkpoints: a JSON index, and safetensors files beside it.

@@ -306,3 +306,12 @@ def test_two_savers_of_one_index_leave_one_whole_set(tmp_path, monkeypatch, lock
         save(tmp_path / INDEX, 1.0)
     assert isinstance(second[0].exception(), type(None) if locks else FileExistsError)
     assert stored(tmp_path / INDEX) == {2.0 if locks else 1.0} and len(snapshot(tmp_path)) == 3
+
+
+def test_equal_contents_give_equal_bytes(tmp_path):
+    metadata = {key: f'{key} "é" \\ \n\x01\x7f\u2028 😀' for key in "abcdefgh"}
+    paths = [tmp_path / f"{n}.safetensors" for n in range(2)]
+    for path in paths:
+        gt.save(path, {"x": gt.ones(3)}, metadata=metadata)
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert gt.load_metadata(paths[0]) == metadata and gt.load(paths[0])["x"].tolist() == [1, 1, 1]
