@@ -1,4 +1,4 @@
-"""Tensors in files: safetensors, sharded or not, NPY and NPZ."""
+"""Tensors in files: safetensors, sharded or not, NPY, NPZ, and PyTorch's for reading."""
 
 from gputensor.io.files import load, load_metadata, save
 

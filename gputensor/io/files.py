@@ -1,7 +1,7 @@
 """Saving and loading, in the format that a path's suffix names."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,18 +19,25 @@ from gputensor.io.safetensors_file import (
     write_safetensors,
     write_shards,
 )
+from gputensor.io.torch_files import TorchReader, TorchShardsReader
 from gputensor.ops.checks import as_count, describe
 from gputensor.tensors import Tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_READERS: dict[str, type[Reader]] = {
+_WRITTEN: dict[str, type[Reader]] = {
     ".safetensors": SafetensorsReader,
     INDEX_SUFFIX: ShardedReader,
     ".npy": NpyReader,
     ".npz": NpzReader,
 }
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json")
+_ONLY_READ: dict[str, type[Reader]] = {
+    ".pt": TorchReader,
+    ".pth": TorchReader,
+    ".bin": TorchReader,
+    ".bin.index.json": TorchShardsReader,
+}
+_READERS = _WRITTEN | _ONLY_READ
 SHARD_BYTES = 5 * 10**9
 
 
@@ -48,7 +55,7 @@ def save(
     `max_shard_bytes` (5 GB by default) unless one tensor is larger. Safetensors files can carry
     text `metadata`. If the save fails, whatever was at `path` is intact.
     """
-    path, suffix = _prepared("save", path)
+    path, suffix = _prepared("save", path, _WRITTEN)
     if metadata and "safetensors" not in suffix:
         raise FormatError(f"save: {suffix} files hold no metadata; save to .safetensors")
     if max_shard_bytes is not None and suffix != INDEX_SUFFIX:
@@ -91,13 +98,16 @@ def save(
 
 
 def load(path: PathLike, device: DeviceLike | None = None) -> Any:
-    """The dict or nested state in a file that `save` could have written; for `.npy`, the tensor.
+    """The dict, nested state or one tensor in a file that `save` or `torch.save` wrote.
 
-    Tensors go to `device`, or the default one, and pass through the host one at a time. Nothing is
+    Tensors go to `device`, or the default one, and pass through the host one at a time. `.pt`,
+    `.pth` and `.bin` files need PyTorch, and go through its weights-only loader. Nothing else is
     ever unpickled. A file that is damaged or of another format raises FormatError.
     """
     with open_tensors(path) as reader:
-        tensors = reader.read_all(usable_device(device))
+        tensors = reader.take_all(usable_device(device))
+    if isinstance(reader, TorchReader):
+        return reader.rebuilt(tensors)
     if OUTLINE_KEY in reader.metadata:
         return rebuilt(reader.path, reader.metadata[OUTLINE_KEY], tensors)
     return tensors.popitem()[1] if isinstance(reader, NpyReader) else tensors
@@ -111,25 +121,25 @@ def load_metadata(path: PathLike) -> dict[str, str]:
 
 def open_tensors(path: PathLike) -> Reader:
     """A lazy reader, to be used in a `with` block."""
-    path, suffix = _prepared("load", path)
+    path, suffix = _prepared("load", path, _READERS)
     return _READERS[suffix](path)
 
 
-def _prepared(op: str, path: PathLike) -> tuple[Path, str]:
+def _prepared(op: str, path: PathLike, suffixes: Collection[str]) -> tuple[Path, str]:
     """The path and the suffix of its format."""
     if not isinstance(path, str | os.PathLike):
         raise KindError(f"{op}: the first argument must be a path, not {describe(path)}")
     path = Path(path)
-    for suffix in _READERS:
+    for suffix in suffixes:
         if path.name.endswith(suffix):
             finish_replacing(path.parent)  # it may be a model's folder
             return path, suffix
-    if path.name.endswith(_PICKLE_SUFFIXES):
+    if path.name.endswith(tuple(_ONLY_READ)):
         raise FormatError(
-            f"cannot {op} {path}: that suffix is for pickles, which can run code when they are "
-            "read; use .safetensors"
+            f"cannot {op} {path}: that suffix is for PyTorch's pickles, which gputensor reads but "
+            "does not write; use .safetensors"
         )
-    raise FormatError(f"cannot {op} {path}: the name must end in one of {', '.join(_READERS)}")
+    raise FormatError(f"cannot {op} {path}: the name must end in one of {', '.join(suffixes)}")
 
 
 def _check_names(tensors: Mapping[str, Tensor]) -> None:

@@ -55,7 +55,7 @@ class _NumpyReader(Reader):
         header = BytesIO(length + file.read(claimed))
         shape, _, stored = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
         if stored.hasobject:
-            raise self._bad(f"{name!r} holds pickled objects, and nothing is ever unpickled")
+            raise self._bad(f"{name!r} holds pickled objects, which are never unpickled")
         try:
             dtype = as_dtype(stored)
         except DTypeError:

@@ -57,6 +57,9 @@ class Reader(ABC):
     def _array(self, name: str) -> Array:
         """The values of a tensor that is stored under this name."""
 
+    def _free(self, name: str) -> None:  # noqa: B027 (most readers hold no values)
+        """Free the values that are stored under this name."""
+
     def read(self, name: str, device: DeviceLike | None = None) -> Tensor:
         """A new tensor, on the default device unless one is named."""
         if name not in self.specs:
@@ -65,9 +68,18 @@ class Reader(ABC):
         tensor: Tensor = upload(array, usable_device(device))
         return tensor
 
-    def read_all(self, device: DeviceLike | None = None) -> dict[str, Tensor]:
-        """Every tensor. Tied names get the same object."""
-        stored = {name: self.read(name, device) for name in self.specs if name not in self.ties}
+    def release(self, name: str) -> None:
+        """This name will not be read again. A file that is held in memory shrinks by that."""
+        if name not in self.ties.values():
+            self._free(name)
+
+    def take_all(self, device: DeviceLike | None = None) -> dict[str, Tensor]:
+        """Every tensor, for the last time. Tied names get the same object."""
+        stored = {}
+        for name in self.specs:
+            if name not in self.ties:
+                stored[name] = self.read(name, device)
+                self._free(name)
         return {name: stored[self.ties.get(name, name)] for name in self.specs}
 
     def __enter__(self) -> Self:

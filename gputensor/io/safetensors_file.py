@@ -85,10 +85,12 @@ INDEX_SUFFIX = ".safetensors.index.json"
 
 
 class ShardedReader(Reader):
+    _shard_reader: type[Reader] = SafetensorsReader
+
     def _open(self, resources: ExitStack) -> None:
         before, weight_map = stamp(self.path), read_weight_map(self.path)
         shards = {
-            file: resources.enter_context(SafetensorsReader(self.path.with_name(file)))
+            file: resources.enter_context(self._shard_reader(self.path.with_name(file)))
             for file in dict.fromkeys(weight_map.values())
         }
         if stamp(self.path) != before:  # later saves use the shards' names again
@@ -108,16 +110,21 @@ class ShardedReader(Reader):
         shard = self._homes[name]
         return shard._array(shard.ties.get(name, name))
 
+    def _free(self, name: str) -> None:
+        if name in self._homes:  # an index need not list a tied name
+            self._homes[name]._free(name)
+
 
 def read_weight_map(index: Path) -> dict[str, str]:
     try:
         weight_map = dict(json.loads(index.read_bytes())["weight_map"].items())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise FormatError(f"cannot load {index}: it is not JSON with a 'weight_map'") from None
+    kind = index.name.split(".")[-3]  # as in model.KIND.index.json
     for file in weight_map.values():
-        if not (isinstance(file, str) and re.fullmatch(r"[^/\\\0]+\.safetensors", file)):
+        if not (isinstance(file, str) and re.fullmatch(rf"[^/\\\0]+\.{kind}", file)):
             raise FormatError(
-                f"cannot load {index}: a shard must be a .safetensors file in the same folder, "
+                f"cannot load {index}: a shard must be a .{kind} file in the same folder, "
                 f"not {file!r}"
             )
     return weight_map

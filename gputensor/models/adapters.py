@@ -144,11 +144,11 @@ class Adapter:
             _check_options(self._config)
         except FormatError as error:
             raise FormatError(f"{self._failure}: {error}") from None
-        if (path := source.find(_WEIGHTS)) is None:
-            raise source.lacks(_WEIGHTS, f"; {_PICKLED} can run code, and is never read")
+        if (path := source.find(_WEIGHTS) or source.find(_PICKLED)) is None:
+            raise source.lacks(f"{_WEIGHTS} or {_PICKLED}")
         with files.open_tensors(path) as reader:
             source.check_unchanged()
-            tensors, self._metadata = reader.read_all("cpu"), reader.metadata
+            tensors, self._metadata = reader.take_all("cpu"), reader.metadata
         self._tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
 
     @property

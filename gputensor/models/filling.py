@@ -92,9 +92,14 @@ def fill_from_files(
         model.to(dtype=reader.specs[keys[embedding]].dtype if dtype is None else dtype)
         quantize_layers(model, nf4_layers)
         quantized = nf4_weights(model)
+        parts = {name: parts_in(model, name, p.detach(), keys) for name, p in parameters.items()}
+        last_users = {key: name for name in parts for key in parts[name]}
         for name, parameter in parameters.items():
             fill = quantized[name].load_weight if name in quantized else partial(rebind, parameter)
             fill(_read_parameter(model, name, parameter, reader, keys))
+            for key in parts[name]:
+                if last_users[key] == name:
+                    reader.release(keys[key])
 
 
 def _read_parameter(

@@ -24,6 +24,8 @@ from gputensor.tensors import Tensor
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# In the order of preference. A later one is not even downloaded if an earlier one exists.
+_WEIGHTS = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _METADATA = {"format": "pt"}
 _LISTED = 4
 _ONLY_FOR_TRAINING = ("training", "momentum", "p", "padding_idx")
@@ -114,14 +116,10 @@ def open_weights(source: Source) -> Reader:
     if (named := read_json(source.get(_CONFIG)).get("transformers_weights")) is not None:
         plain = re.fullmatch(r"[^/\\\0]+\.safetensors(\.index\.json)?", str(named))
         require("transformers_weights", named, bool(plain), "a safetensors file beside the config")
-    path = source.get(named) if named else source.find(_SINGLE) or source.find(_INDEX)
+    path = source.get(named) if named else next(filter(None, map(source.find, _WEIGHTS)), None)
     if path is None:
-        raise source.lacks(
-            _SINGLE,
-            "; pickled weights such as pytorch_model.bin can run code and are never read, so "
-            "convert them with save_pretrained in transformers",
-        )
-    if path.name.endswith(safetensors_file.INDEX_SUFFIX):
+        raise source.lacks(f"{_SINGLE} or pytorch_model.bin")
+    if path.name.endswith(".index.json"):
         for shard in dict.fromkeys(safetensors_file.read_weight_map(path).values()):
             source.get(shard)
     with ExitStack() as opened:

@@ -60,8 +60,8 @@ class Source:
         if any(stamp(path) != before for path, before in self._stamps.items()):
             raise UnavailableError(f"{self.name} was saved to while it was read; load it again")
 
-    def lacks(self, what: str, hint: str = "") -> Error:
-        return UnavailableError(f"{self.name} has no {what}{hint}")
+    def lacks(self, what: str) -> Error:
+        return UnavailableError(f"{self.name} has no {what}")
 
     def get(self, filename: str) -> Path:
         if path := self.find(filename):
@@ -176,9 +176,9 @@ class _Repository(Source):
         # would only wait for their own timeouts.
         self._offline = status not in (403, 404)
 
-    def lacks(self, what: str, hint: str = "") -> Error:
+    def lacks(self, what: str) -> Error:
         if self._failure is None:
-            return super().lacks(what, hint)
+            return super().lacks(what)
         doubt = "" if self._commit else "; check the name"
         return UnavailableError(
             f"{self.name} is not a folder, {self._failure}, and the cache has no {what}{doubt}"

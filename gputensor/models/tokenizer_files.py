@@ -81,7 +81,7 @@ def awaits_model(folder: Path) -> bool:
         return is_unpaired(folder, "tokenizer")
     # Another library wrote it while this program ran, beside a model from before.
     with suppress(FileNotFoundError):
-        model = [folder / _CONFIG, *folder.glob("*.safetensors")]
+        model = [folder / _CONFIG, *folder.glob("*.safetensors"), *folder.glob("pytorch_model*")]
         saved = max(path.stat().st_mtime_ns for path in model)
         return saved < _STARTED <= (folder / "tokenizer.json").stat().st_mtime_ns
     return False

@@ -135,7 +135,8 @@ def test_a_pending_fault_stops_the_save(kernel_device, tmp_path):
         ("m.safetensors", lambda x: {"a": x}, {"metadata": {"gputensor.ties": ""}}, "reserved"),
         ("m.safetensors", lambda x: {"a": x}, {"max_shard_bytes": 1}, "index.json"),
         (INDEX, lambda x: {"a": x}, {"max_shard_bytes": 0}, "at least 1"),
-        ("m.pt", lambda x: {"a": x}, {}, "pickles"),
+        ("m.pt", lambda x: {"a": x}, {}, "does not write; use .safetensors"),
+        ("m.bin.index.json", lambda x: {"a": x}, {}, "does not write"),
         ("m", lambda x: {"a": x}, {}, "must end in"),
     ],
 )
@@ -204,12 +205,10 @@ def test_unsupported_dtypes_are_named(tmp_path):
         assert_refused(tmp_path / "m.npy", f"dtype .?{dtype}")
 
 
-def test_nothing_is_unpickled(tmp_path):
+def test_numpys_objects_are_not_unpickled(tmp_path):
     objects = np.array([{}], object)
     np.save(tmp_path / "m.npy", objects)
     np.savez(tmp_path / "m.npz", x=objects)
-    for name in ("m.pt", "pytorch_model.bin"):
-        torch.save({"x": torch.ones(1)}, tmp_path / name)
     for path in tmp_path.iterdir():
         assert_refused(path, "pickle")
 

@@ -146,7 +146,9 @@ def test_damaged_folders(saved, tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     assert "cut short" in refusal(tmp_path)
     path.rename(tmp_path / "pytorch_model.bin")
-    assert "pickled" in refusal(tmp_path)
+    assert "not from torch.save" in refusal(tmp_path)
+    (tmp_path / "pytorch_model.bin").unlink()
+    assert "has no model.safetensors or pytorch_model.bin" in refusal(tmp_path)
     assert "name the folder" in refusal(config)
     for text, message in [("{", "not valid JSON"), ("[]", "JSON object"), ("{}", "model_type")]:
         config.write_text(text)

@@ -184,10 +184,19 @@ def test_offline_a_file_that_was_never_asked_for_is_not_left_out_silently(hub, s
         gt.models.from_scratch("team/tiny")
 
 
-def test_pickled_weights_are_not_downloaded(hub, saved, tmp_path):
-    saved("llama")
-    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    assert "pickled" in refusal("team/tiny")
+@pytest.mark.parametrize(("name", "shards"), [("team/tiny", 1), ("team/mirrored", 2)])
+def test_pytorchs_files_serve_where_there_are_no_others(hub, tmp_path, monkeypatch, name, shards):
+    tiny.save_with_torch(reference := tiny.reference("llama"), tmp_path, shards)
+    assert_loads_as(name, reference)
+    assert hub.downloaded == {path.name for path in tmp_path.iterdir()}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads_as(name, reference)
+
+
+def test_safetensors_that_the_hub_refuses_are_not_passed_over(hub, saved, tmp_path):
+    tiny.save_with_torch(saved("llama"), tmp_path)
+    hub.refused = "model.safetensors"
+    assert "HTTP status 403" in refusal("team/refusing")
     assert hub.downloaded == CONFIGS
 
 

@@ -53,6 +53,24 @@ def reference(variant):
     return model
 
 
+def save_with_torch(model, folder, shards=1, **options):
+    """As transformers did before version 5."""
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+    state = model.state_dict()
+    if shards == 1:
+        torch.save(state, folder / "pytorch_model.bin", **options)
+        return
+    homes = {
+        key: f"pytorch_model-{place * shards // len(state) + 1:05}-of-{shards:05}.bin"
+        for place, key in enumerate(state)
+    }
+    for file in set(homes.values()):
+        torch.save({k: state[k] for k in state if homes[k] == file}, folder / file, **options)
+    index = {"metadata": {}, "weight_map": homes}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
 def read_back(folder):
     """The folder as transformers loads it, which must be without complaint."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
