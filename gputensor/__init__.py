@@ -28,6 +28,7 @@ from gputensor.core.errors import (
     DivisionError,
     DTypeError,
     Error,
+    ExportError,
     FormatError,
     IndexRangeError,
     KindError,
@@ -36,6 +37,7 @@ from gputensor.core.errors import (
     ShapeError,
     TraceError,
     TransformError,
+    UnsupportedOpError,
 )
 from gputensor.core.grad_mode import is_grad_enabled, no_grad, set_grad_enabled
 from gputensor.io import load, load_metadata, save
@@ -402,12 +404,15 @@ device, dtype = Device, DType
 
 if _typing.TYPE_CHECKING:  # type checkers would accept every name if they saw __getattr__
     from gputensor import data, distributions, models, symbolic, train
+    from gputensor.torch_import.module import from_torch
 else:
     from gputensor.tensors import hints as _hints
 
     def __getattr__(name: str) -> object:
         if name in ("data", "distributions", "models", "symbolic", "train"):  # slow to import
             return _importlib.import_module(f"gputensor.{name}")
+        if name == "from_torch":
+            return _importlib.import_module("gputensor.torch_import.module").from_torch
         raise _hints.missing_function(name)
 
 
@@ -422,6 +427,7 @@ __all__ = [
     "DivisionError",
     "DynTensor",
     "Error",
+    "ExportError",
     "FloatTensor",
     "FormatError",
     "Generator",
@@ -437,6 +443,7 @@ __all__ = [
     "Tensor",
     "TraceError",
     "TransformError",
+    "UnsupportedOpError",
     "__version__",
     "abs",
     "absolute",
@@ -590,6 +597,7 @@ __all__ = [
     "from_dlpack",
     "from_numpy",
     "from_slice",
+    "from_torch",
     "from_vec_bool",
     "from_vec_f32",
     "from_vec_f64",

@@ -16,8 +16,8 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @contextmanager
-def setting(state: threading.local, **values: object) -> Iterator[None]:
-    """Give some of this thread's attributes other values for a block."""
+def setting(state: object, **values: object) -> Iterator[None]:
+    """Give some attributes, such as a thread's, other values for a block."""
     outer = {name: getattr(state, name) for name in values}
     try:
         vars(state).update(values)

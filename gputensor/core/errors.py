@@ -3,6 +3,7 @@
 import dis
 import sys
 import warnings
+from collections.abc import Iterable
 
 
 class Error(Exception):
@@ -67,6 +68,21 @@ class TransformError(Error, RuntimeError):
 
 class TraceError(Error, RuntimeError):
     """A function does something that cannot be traced and replayed."""
+
+
+class ExportError(Error, RuntimeError):
+    """A PyTorch model cannot be exported, or the export would not do what the model does."""
+
+
+class UnsupportedOpError(Error, NotImplementedError):
+    """A PyTorch model uses ops that `gt.from_torch` cannot convert. `ops` has their names."""
+
+    def __init__(self, ops: Iterable[str]) -> None:
+        self.ops = sorted(ops)
+        super().__init__(self.ops)
+
+    def __str__(self) -> str:
+        return f"from_torch: the model uses what gputensor lacks: {', '.join(self.ops)}"
 
 
 def bad_index(op: str, index: int, size: int) -> IndexRangeError:

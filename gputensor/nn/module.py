@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeVar
 
 from gputensor.compiler import Compiled
-from gputensor.core.device import Device, DeviceLike, usable_device
+from gputensor.core.device import Device, DeviceLike, StandIn, usable_device
 from gputensor.core.dtypes import AnyDType, DTypeLike, Kind, bf16, f16, f32, f64
 from gputensor.core.errors import KindError
 from gputensor.core.grad_mode import mode
@@ -448,7 +448,8 @@ def _converted(tensor: Tensor, device: Device | None, dtype: AnyDType | None) ->
     if device is tensor.device and dtype is tensor.dtype:
         return tensor
     if tensor.is_meta:
-        return empty(tensor.shape, dtype, device, meta=True)
+        # A dry run needs no values, and counts only tensors that have memory.
+        return empty(tensor.shape, dtype, device, meta=not isinstance(device, StandIn))
     return tensor.detach().to(device, dtype)
 
 

@@ -25,7 +25,7 @@ Contents = Callable[[Any], Sequence[object]]
 _TRUSTED = (
     *(f"gputensor.{layer}." for layer in ("autograd", "backends", "compiler", "core")),
     *(f"gputensor.{layer}." for layer in ("distributed", "ops", "optim", "tensors")),
-    *(f"gputensor.{module}." for module in ("array_api", "linalg", "special")),
+    *(f"gputensor.{module}." for module in ("array_api", "linalg", "special", "torch_import")),
     *(f"gputensor.nn.{part}." for part in ("functional", "loading", "module", "substitution")),
     "triton.",
 )

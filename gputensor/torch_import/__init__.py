@@ -1,0 +1,1 @@
+"""PyTorch models as gputensor modules. Only `exporting` and `converting` import torch."""
