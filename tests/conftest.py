@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full",
         action="store_true",
-        help="try every dtype and layout on the emulator, not a sample of them",
+        help="try every case, such as each dtype and layout on the emulator, not a sample",
     )
     parser.addoption(
         "--time-limit",

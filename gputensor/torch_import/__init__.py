@@ -1,1 +1,1 @@
-"""PyTorch models as gputensor modules. Only `exporting` and `converting` import torch."""
+"""PyTorch models as gputensor modules. torch is imported only while `from_torch` runs."""

@@ -86,9 +86,13 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     for bound, is_past in (low, forms.lt), (high, forms.gt):
         if bound is not None:
             past = is_past(x, bound)
-            past = past | forms.isnan(bound) if isinstance(bound, Tensor) else past
+            past = past | (bound != bound) if isinstance(bound, Tensor) else past
             x = forms.where(past, _number(bound, x.dtype), x)
     return x
+
+
+def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return forms.where(x > 0, x, F.elu(x * input_scale, alpha)) * scale
 
 
 def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
@@ -186,8 +190,9 @@ def _attention(
 ) -> Any:
     mask, is_causal, window = mask if isinstance(mask, Mask) else Mask(mask)
     options |= {"enable_gqa": True, "window": window}
-    if q.rank == k.rank == v.rank == 4 and q.shape[0] == k.shape[0] == v.shape[0]:
-        if k.shape[1] == v.shape[1] <= q.shape[1]:
+    if {q.rank, k.rank, v.rank} == {4} and q.shape[0] == k.shape[0] == v.shape[0]:
+        heads = q.shape[1], k.shape[1], v.shape[1]
+        if heads[0] >= heads[1] == heads[2]:
             return F.scaled_dot_product_attention(q, k, v, mask, p, causal or is_causal, **options)
     lead = tuple(joining.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]))
     if mask is not None:
@@ -245,10 +250,10 @@ PROMOTING = (
         "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv "
         "floor ceil round trunc sign lgamma digamma logit maximum minimum logaddexp lerp.Scalar "
         "lerp.Tensor pow.Tensor_Scalar pow.Tensor_Tensor div.Tensor_mode div.Scalar_mode "
-        "floor_divide remainder.Tensor remainder.Scalar fmod.Tensor fmod.Scalar nan_to_num "
+        "floor_divide remainder.Tensor remainder.Scalar fmod.Tensor fmod.Scalar "
         "bitwise_not bitwise_and.Tensor bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar "
         "bitwise_xor.Tensor bitwise_xor.Scalar cumsum cumprod prod prod.dim_int sum mean "
-        "softmax.int log_softmax.int logsumexp outer",
+        "nan_to_num softmax.int log_softmax.int logsumexp outer hypot",
     )
     | _overloads(
         {
@@ -317,8 +322,14 @@ NUMBERS: dict[str, Entry] = {
         )
     },
     **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt", "log2")},
-    **{"sym_max": max, "sym_min": min, "sym_float": float, "sym_int": int, "sym_sum": sum},
-    **{"sym_not": operator.not_, "sym_sqrt": math.sqrt, "round": round},
+    "sym_max": max,
+    "sym_min": min,
+    "sym_float": float,
+    "sym_int": int,
+    "sym_sum": sum,
+    "sym_not": operator.not_,
+    "sym_sqrt": math.sqrt,
+    "round": round,
     "sym_ite": lambda condition, a, b: a if condition else b,
 }
 
@@ -394,6 +405,7 @@ PURE: dict[str, Entry] = (
             "linalg_solve_triangular": linalg.solve_triangular,
             "linalg_inv inverse": linalg.inv,
             "log_sigmoid": F.logsigmoid,
+            "elu": _elu,
             "embedding": lambda weight, ids, padding=-1, *_: F.embedding(
                 ids, weight, None if padding < 0 else padding
             ),

@@ -32,8 +32,12 @@ _FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "empty_permute
 _IGNORED = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 _MASK_PLACES = {"where": 0, "masked_fill": 1}
 _OF_BOOLS = "bitwise_", "__", "where", "masked_fill", "cat", "stack", "eq", "ne."
-_OUT_OF_PLACE = {"pow.Scalar": "pow.Tensor_Scalar", "pow.Tensor": "pow.Tensor_Tensor"}
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_OUT_OF_PLACE = {
+    "pow.Scalar": "pow.Tensor_Scalar",
+    "pow.Tensor": "pow.Tensor_Tensor",
+    "transpose.default": "transpose.int",
+}
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 @dataclass(eq=False)
@@ -127,7 +131,9 @@ class Converter:
         elif name.endswith("__") or not overload:
             pure = op
         if pure == op or torch.Tag.inplace_view in target.tags:
-            result = self._pure(pure, args, kept, fake)
+            result = self._pure(
+                _OUT_OF_PLACE.get(pure, pure) if pure != op else op, args, kept, fake
+            )
         elif (pure := _OUT_OF_PLACE.get(pure, pure)) in aten.TABLE:
             self._write(args[0], self._op(pure, args, kept, fake, in_place=True).ref, self.grad)
             result = args[0]
@@ -235,7 +241,12 @@ class Converter:
         if hasattr(target, "overloadpacket"):
             fakes = [x.fake for x in inputs]
             modes = [x.fake_mode for x in leaves_in((fakes, fake)) if isinstance(x, torch.Tensor)]
-            with modes[0] if modes else nullcontext():
+            # Or a recurrent layer would become one op of a vendor's library.
+            vendors = (
+                torch.backends.mkldnn.flags(False, None, None, None),
+                torch.backends.cudnn.flags(),
+            )
+            with modes[0] if modes else nullcontext(), vendors[0], vendors[1]:
                 traced = make_fx(call, _decompositions())(*map(_distinct, fakes))
             if all(node.target is not target for node in traced.graph.nodes):
                 return self.inline(traced, inputs, has_modules=False)
@@ -346,4 +357,4 @@ def _stand_in(x: Any) -> Any:
     fake = x.fake if isinstance(x, Value) else x
     if isinstance(fake, torch.Tensor):
         return torch.empty((0,) * fake.ndim, dtype=fake.dtype, device="cpu")
-    return (0, 0.0, False)[_SYMBOLIC.index(type(fake))] if isinstance(fake, _SYMBOLIC) else fake
+    return (0, 0.0, False)[SYMBOLIC.index(type(fake))] if isinstance(fake, SYMBOLIC) else fake

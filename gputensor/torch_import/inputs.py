@@ -30,10 +30,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("floor", "FloorToInt"), math.floor),
     **dict.fromkeys(("ceiling", "CeilToInt"), math.ceil),
     **dict.fromkeys(("TruncToInt", "TruncToFloat"), math.trunc),
-    **{"RoundToInt": round, "ToFloat": float, "Abs": abs, "Max": max, "Min": min},
-    **{"Equality": operator.eq, "Unequality": operator.ne, "Not": operator.not_},
-    **{"LessThan": operator.le, "StrictLessThan": operator.lt},
-    **{"GreaterThan": operator.ge, "StrictGreaterThan": operator.gt},
+    "RoundToInt": round,
+    "ToFloat": float,
+    "Abs": abs,
+    "Max": max,
+    "Min": min,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "Not": operator.not_,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
     "OpaqueUnaryFn_sqrt": math.sqrt,
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -169,7 +177,7 @@ def is_same(a: object, b: object) -> bool:
 def check_arguments(
     given: Mapping[Path, Any], tensors: list[Input], fixed: Mapping[Path, Any]
 ) -> None:
-    """`fixed` holds the example's arguments that are no tensors. The graph has their values in it."""
+    """`fixed` holds the example's other arguments, whose values are built into the graph."""
     paths = dict.fromkeys([*(tensor.path for tensor in tensors), *fixed])
     if given.keys() != paths.keys():
         wanted, got = (", ".join(map(name_of, names)) or "no arguments" for names in (paths, given))

@@ -134,10 +134,10 @@ def from_torch(
     torch = sys.modules.get("torch")  # it is loaded if the caller has a model of its
     if torch is None or not isinstance(module, torch.nn.Module):
         raise KindError(f"from_torch: needs a torch.nn.Module, not {describe(module)}")
-    from gputensor.torch_import import exporting
+    from gputensor.torch_import import examples, exporting
 
     place = usable_device(device)
-    example = exporting.Example(module, args, {} if kwargs is None else kwargs, dynamic_shapes)
+    example = examples.Example(module, args, {} if kwargs is None else kwargs, dynamic_shapes)
     exports: dict[bool, Export | str] = {}
     constants: dict[Any, Any] = {}
     for training in module.training, not module.training:

@@ -211,7 +211,7 @@ def _partly_evaluating(training: Graph, evaluation: Graph, modules: frozenset[st
             return Graph(kept, training.outputs)
     raise ExportError(
         f"from_torch: {min(modules, key=len) or 'the model'} is in eval mode and other modules are "
-        "not. This model runs different ops in the two modes, so call train() or eval() on all of it"
+        "not. Its ops differ between the two modes, so call train() or eval() on all of it"
     )
 
 

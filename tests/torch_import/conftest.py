@@ -1,0 +1,8 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
