@@ -2,14 +2,21 @@
 
 from typing import Any
 
+from gputensor.core.dtypes import f64
 from gputensor.core.tensor import TensorImpl
 from gputensor.ops.checks import R, as_dims, as_int
 from gputensor.ops.indexing import views
 from gputensor.ops.indexing.gathering import gather
 from gputensor.ops.indexing.joining import cat, positions, stack
-from gputensor.ops.pointwise import functions
-from gputensor.ops.pointwise.elementwise import apply, copy, detach
-from gputensor.ops.pointwise.expression import Expr, Formula, eq, pick
+from gputensor.ops.pointwise import functions, special
+from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, filled
+from gputensor.ops.pointwise.expression import Expr, Formula, eq, mul, pick
+from gputensor.ops.reductions import cumsum
+
+# `ldexp` applies a power of two in halves, which must be finite, or 0 times one would be NaN.
+_MOST_EXPONENT = 2040.0
+# Far beyond f32, yet gradients stay finite in f64, so that a zero still cancels them.
+_MOST_NARROW_EXPONENT = 600.0
 
 
 def scan(op: str, combine: Formula, x: R, dim: int) -> R:
@@ -27,6 +34,38 @@ def scan(op: str, combine: Formula, x: R, dim: int) -> R:
     even, pairs = cat([part(x, 0, 1), later], dim), size // 2
     out = views.flatten(stack([part(even, 0, pairs), odd], dim + 1), dim, dim + 1)
     return cat([out, part(even, pairs, pairs + 1)], dim) if size % 2 else out
+
+
+def _magnitude(x: Expr) -> Expr:
+    size = special.log2(functions.abs_(x))
+    return pick(functions.isfinite(size), size, 0)
+
+
+def _scaled(x: Expr, before: Expr, after: Expr) -> Expr:
+    return special.ldexp(x, before - after)
+
+
+def _unscaled(x: Expr, exponent: Expr, most: Expr) -> Expr:
+    return special.ldexp(x, functions.minimum(functions.maximum(exponent, -_MOST_EXPONENT), most))
+
+
+def running_product(op: str, x: R, dim: int) -> R:
+    """A scan multiplies runs of neighbours, which may overflow where no running product does.
+
+    So each Float is scaled, exactly, by the power of two that keeps the running product near 1.
+    """
+    dims = as_dims(op, x, as_int(op, "dim", dim))
+    if not (x.dtype._is_float and dims and x.shape[dims[0]] > 1):
+        return scan(op, mul, x, dim)
+    dim, wide = dims[0], cast(x, f64)
+    after = apply(functions.round_, cumsum(apply(_magnitude, detach(wide)), dim))
+    start = filled(views.narrow(after, dim, 0, 1), 0)
+    before = cat([start, views.narrow(after, dim, 0, x.shape[dim] - 1)], dim)
+    near_one = scan(op, mul, apply(_scaled, wide, before, after), dim)
+    most = _MOST_EXPONENT if x.dtype is f64 else _MOST_NARROW_EXPONENT
+    out: Any = apply(_unscaled, near_one, after, most, dtype=x.dtype)
+    result: R = out
+    return result
 
 
 def _reaches(x: Expr, best: Expr) -> Expr:

@@ -21,7 +21,7 @@ from gputensor.ops.pointwise.elementwise import apply, cast, copy, detach, fille
 from gputensor.ops.pointwise.expression import Expr, pick
 from gputensor.ops.precision import widened
 from gputensor.ops.reductions import reduce
-from gputensor.ops.scans import running_extreme, scan
+from gputensor.ops.scans import running_extreme, running_product, scan
 from gputensor.tensors.reducing import Ranked
 
 T = TypeVar("T")
@@ -174,10 +174,10 @@ class Ranking(TensorImpl, Generic[Ints]):
 
     def cumprod(self, dim: int, *, dtype: DTypeLike | None = None) -> Self:
         """Running products along a dim. Ints give i64."""
-        x = _in(dtype, widened(self))
-        wide = upcast(x) if x.dtype._is_float else cast(x, i64)
+        x = widened(self) if dtype is None else _in(dtype, self)
+        wide = x if x.dtype._is_float else cast(x, i64)
         target = x.dtype if x.dtype._is_float or dtype is not None else i64
-        out: Self = cast(scan("cumprod", ex.mul, wide, dim), target)
+        out: Self = cast(running_product("cumprod", wide, dim), target)
         return out
 
     def cummax(self, dim: int) -> Ranked[Self, Ints]:

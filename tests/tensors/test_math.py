@@ -83,6 +83,40 @@ def test_scans_and_searches_at_each_length(size):
         assert found.tolist() == np.searchsorted(rows, wanted, side).tolist()
 
 
+FAR_APART = [
+    [0, 1e30, 1e30, -1e30, 1e30],
+    [1e-30, 1, 1e30, 1e30, 2],
+    [1e-30, 1e-30, 1e30, 1e30, 3],
+    [1e30, -1e30, 1e-30, 1e-30, 0],
+    [INF, 1, 1e-30, -1e-30, 0],
+    [1e-44, 3, 3e38, 1e6, NAN],
+]
+
+
+@pytest.mark.parametrize(
+    "rows, dtype",
+    [
+        (FAR_APART, np.float32),
+        ([[0, *[1e30] * 32], [INF, *[1e-30] * 32]], np.float32),
+        ([[0, 1, 1e300, 1e300], [5e-324, 1, 1e308, 1e300], [1e300, 1, 1e-300, 1e-300]], np.float64),
+    ],
+)
+def test_cumprod_is_in_range_wherever_the_running_product_is(rows, dtype, device):
+    x = np.array(rows, dtype)
+    with np.errstate(all="ignore"):
+        expected = x.cumprod(1, np.float64).astype(dtype)
+    got = gt.tensor(x).cumprod(1).numpy()
+    np.testing.assert_allclose(got, expected, rtol=2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("values", [*FAR_APART[:3], [2, 0, *[1e30] * 64]])
+def test_cumprods_gradient_is_in_range_too(values):
+    theirs = torch.tensor(values).double().requires_grad_()
+    theirs.cumprod(0).sum().backward()
+    got = gt.grad(lambda x: x.cumprod(0).sum())(gt.tensor(values))
+    np.testing.assert_allclose(got.numpy(), theirs.grad.float().numpy(), rtol=1e-6)
+
+
 def test_what_has_a_fixed_shape_compiles(device):
     def f(x):
         found = gt.searchsorted(x.sort().values, x) + gt.isin(x, x[0]).cast_int()
