@@ -84,6 +84,9 @@ class Storage:
         return f"Storage({self.nbytes} bytes, {'meta' if self._array is None else self.device})"
 
 
+# Those whose memory another library has had. Its writes raise no `_version`.
+shared_storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+
 # Where a buffer is: a storage, and a number of bytes into it.
 Place: TypeAlias = tuple[Storage, int]
 

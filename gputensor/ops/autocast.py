@@ -91,7 +91,8 @@ def _arithmetic(half: AnyDType, op: Arithmetic, *inputs: Any) -> Any:
     values = op.values(inputs)
     if not all(map(is_castable, values)):
         return bind(op, *inputs)
-    working = f32 if op.name in _IN_F32 else common_dtype(values)
+    is_reciprocal = op.name == "div" and inputs[0] is not values[0]  # of a number over a tensor
+    working = f32 if op.name in _IN_F32 or is_reciprocal else common_dtype(values)
     return bind(Pointwise(op.formula, working), *inputs)
 
 

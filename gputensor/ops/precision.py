@@ -11,7 +11,7 @@ from gputensor.core.dtypes import AnyDType, f32
 from gputensor.core.grad_mode import mode, uncast, unrecorded
 from gputensor.core.graph import record_vjp, saving, tracked
 from gputensor.core.layout import is_contiguous
-from gputensor.core.tensor import TensorImpl, alias
+from gputensor.core.tensor import TensorImpl, alias, shared_storages
 from gputensor.core.tracing import tracing
 from gputensor.ops.bind import is_intercepted
 from gputensor.ops.checks import is_castable
@@ -51,6 +51,13 @@ def promoted(*values: Any) -> Sequence[Any]:
         return values
     dtype = common_dtype([x for x in values if is_castable(x)])
     return [autocast_to(x, dtype) for x in values]
+
+
+def in_widest(*values: Any) -> Sequence[Any]:
+    """As `promoted`, but a rank-0 tensor counts too, as it does for the ops that PyTorch lists."""
+    if mode.autocast is None or len({x._dtype for x in values if is_castable(x)}) < 2:
+        return values
+    return [autocast_to(x, f32) for x in values]
 
 
 def in_common_dtype(function: Callable[P, T]) -> Callable[P, T]:
@@ -106,6 +113,8 @@ def _cast_once(x: TensorImpl, dtype: AnyDType) -> Any:
     # The compiler finds repeated casts itself, and a checkpoint or a transform must see each op.
     is_watched = tracing.tracer is not None or saving.defer is not None or is_intercepted()
     if state is None or is_watched or owner._node is not None or not owner._requires_grad:
+        return cast(x, dtype)
+    if x._storage in shared_storages:  # a write to it could go unnoticed
         return cast(x, dtype)
     known, key = state.casts.setdefault(x._storage, {}), (x._layout, dtype)
     if key not in known or known[key][0] != x._storage._version:

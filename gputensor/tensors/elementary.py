@@ -18,7 +18,7 @@ from gputensor.ops.pointwise import special
 from gputensor.ops.pointwise.arithmetic import compute, compute_in_place, compute_reflected
 from gputensor.ops.pointwise.elementwise import apply, cast
 from gputensor.ops.pointwise.expression import Formula, name_of
-from gputensor.ops.precision import fitted, promoted
+from gputensor.ops.precision import fitted, in_widest, promoted
 
 _GREATEST = {
     f16: 65504.0,
@@ -83,12 +83,16 @@ class Elementary(TensorImpl, Generic[Bools]):
     lgamma = _unary(special.lgamma, "ln |Γ(x)|.")
     digamma = _unary(special.digamma, "The derivative of `lgamma`.")
 
-    atan2 = _binary(special.atan2, "The angle of the point (other, x), from -π to π.")
     hypot = _binary(special.hypot, "√(x² + other²), without overflow.")
     copysign = _binary(special.copysign, "|x| with the sign of other.")
     xlogy = _binary(special.xlogy, "x · ln(other), which is 0 where x is.")
     logaddexp = _binary(special.logaddexp, "ln(exp(x) + exp(other)), without overflow.")
     logaddexp2 = _binary(special.logaddexp2, "`logaddexp` to base 2.")
+
+    def atan2(self, other: Self | float) -> Self:
+        """The angle of the point (other, x), from -π to π."""
+        out: Self = compute(special.atan2, *in_widest(self, other))
+        return out
 
     def ldexp(self, other: TensorImpl | float) -> Self:
         """x · 2 ** other, where other may be an Int tensor."""
@@ -113,7 +117,8 @@ class Elementary(TensorImpl, Generic[Bools]):
 
     def addcmul(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """x + value · tensor1 · tensor2."""
-        return _applied(special.addcmul, self, tensor1, tensor2, value)
+        out: Self = _applied(special.addcmul, *in_widest(self, tensor1, tensor2, value))
+        return out
 
     def addcmul_(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """`addcmul` in place."""
@@ -121,7 +126,8 @@ class Elementary(TensorImpl, Generic[Bools]):
 
     def addcdiv(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """x + value · tensor1 / tensor2."""
-        return _applied(special.addcdiv, self, tensor1, tensor2, value)
+        out: Self = _applied(special.addcdiv, *in_widest(self, tensor1, tensor2, value))
+        return out
 
     def addcdiv_(self, tensor1: Self, tensor2: Self, *, value: float = 1) -> Self:
         """`addcdiv` in place."""

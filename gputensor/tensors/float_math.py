@@ -9,6 +9,7 @@ from gputensor.autograd.engine import root_of, sorted_nodes
 from gputensor.autograd.grad_store import GradStore, backward
 from gputensor.core.dtypes import DTypeLike
 from gputensor.core.errors import ArgumentError, AutogradError, warn_if_dropped
+from gputensor.core.grad_mode import uncast
 from gputensor.core.tensor import Bools, Node, TensorImpl, published
 from gputensor.ops.checks import R, as_int
 from gputensor.ops.generator import Draws, Generator
@@ -177,11 +178,15 @@ class FloatMath(TensorImpl, Generic[Bools]):
 
     def softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
         """eˣ / Σ eˣ along a dim. A row of only -inf gives NaN."""
-        return softmax(in_dtype("softmax", self, dtype), dim)
+        if dtype is None:
+            return softmax(self, dim)
+        return uncast(softmax)(in_dtype("softmax", self, dtype), dim)
 
     def log_softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
         """x - ln Σ eˣ along a dim."""
-        return softmax(in_dtype("log_softmax", self, dtype), dim, log=True)
+        if dtype is None:
+            return softmax(self, dim, log=True)
+        return uncast(softmax)(in_dtype("log_softmax", self, dtype), dim, log=True)
 
     def rms_norm(self, weight: Self, eps: float) -> Self:
         """x / √(mean(x²) + eps) · weight, over the last dim. A half may have an f32 weight."""

@@ -9,6 +9,7 @@ from gputensor.core.layout import Shape
 from gputensor.ops import checks
 from gputensor.ops.checks import ShapeLike
 from gputensor.ops.indexing import joining
+from gputensor.ops.precision import promoted
 from gputensor.tensors.kinds import Tensor
 from gputensor.tensors.spelling import also_named
 
@@ -19,7 +20,8 @@ T = TypeVar("T", bound=Tensor)
 def cat(tensors: Sequence[T], dim: int = 0) -> T:
     """Tensors joined along a dim that they have, in new storage. Shape (0,) joins with any."""
     joining.alike("cat", tensors)
-    return joining.cat([x for x in tensors if x._layout.shape != (0,)] or tensors, dim)
+    kept = [x for x in promoted(*tensors) if x._layout.shape != (0,)]
+    return joining.cat(kept or tensors, dim)
 
 
 concat = concatenate = cat

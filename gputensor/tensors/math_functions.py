@@ -150,8 +150,9 @@ def norm(
 ) -> FloatTensor:
     """`x.norm`, after a cast to `dtype` if that is given."""
     checks.check_tensor("norm", input, Kind.FLOAT)
-    x = input if dtype is None else input.cast_float(dtype)
-    return reductions.norm(x, p, all_if_empty(dim), keepdim)
+    if dtype is None:
+        return reductions.norm(input, p, all_if_empty(dim), keepdim)
+    return uncast(reductions.norm)(input.cast_float(dtype), p, all_if_empty(dim), keepdim)
 
 
 def dist(input: FloatTensor, other: FloatTensor, p: float = 2) -> FloatTensor:

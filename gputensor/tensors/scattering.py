@@ -21,6 +21,7 @@ from gputensor.ops.indexing.scattering import masked_scatter, scatter, scatter_r
 from gputensor.ops.indexing.writes import assign
 from gputensor.ops.pointwise import arithmetic, expression
 from gputensor.ops.pointwise.elementwise import cast, copy_for
+from gputensor.ops.precision import fitted, in_widest
 from gputensor.ops.reductions import nonzero
 from gputensor.tensors.indexing import getitem, setitem
 from gputensor.tensors.spelling import dim_first_too
@@ -49,7 +50,7 @@ def _masked_fill(op: str, x: R, mask: TensorImpl, value: Any) -> R:
     checks.check_broadcasts_to(op, mask.shape, x.shape)
     if x.dtype.kind is Kind.BOOL and type(value) is int and value in (0, 1):
         value = bool(value)
-    out: R = arithmetic.pick(op, mask, value, x)
+    out: R = arithmetic.pick(op, mask, fitted(value, x), x)
     return out
 
 
@@ -135,7 +136,9 @@ class Scattering(TensorImpl, Generic[Ints, Bools]):
         self, indices: Sequence[Ints | Bools], values: Self, accumulate: bool = False
     ) -> Self:
         """A copy after `x[indices] = values`. With `accumulate` the values add up instead."""
-        return _copy_with(self, _as_key("index_put", indices), values, accumulate)
+        x, values = in_widest(self, values)
+        out: Self = _copy_with(x, _as_key("index_put", indices), values, accumulate)
+        return out
 
     def index_put_(
         self, indices: Sequence[Ints | Bools], values: Self, accumulate: bool = False
@@ -166,7 +169,9 @@ class Scattering(TensorImpl, Generic[Ints, Bools]):
     @dim_first_too
     def scatter_add(self, indices: Ints, src: Self, dim: int) -> Self:
         """A copy with src's elements added where `gather` would read. Repeats add up."""
-        return scatter("scatter_add", self, indices, src, dim, True)
+        x, src = in_widest(self, src)
+        out: Self = scatter("scatter_add", x, indices, src, dim, True)
+        return out
 
     def scatter_add_(self, dim: int, index: Ints, src: Self) -> Self:
         """`scatter_add` in place."""

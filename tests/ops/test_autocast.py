@@ -33,7 +33,12 @@ F.binary_cross_entropy_with_logits(h, x); (x * 1).add_(h); (h * 1).mul_(x)
 F.normalize(h); F.cosine_similarity(h, x); F.prelu(x, x[0]); h.addcmul(x, h); F.pdist(h)
 h.mm(x); x[0].dot(h[0]); x.trace(); m.cdist(h, x); m.tensordot(x, x); h.addmm(x, x)
 h.nansum(); F.bilinear(h, h, h[None]); F.interpolate(h[None, None], 2, mode="area")
-F.layer_norm(x, (4, 4), h); F.triplet_margin_loss(x, h, h)
+F.layer_norm(x, (4, 4), h); F.triplet_margin_loss(x, h, h); 2 / h; h / 2; s / h; h.cumprod(0)
+h.addcmul(s, s); h.addcdiv(h, s); h.addcmul(h, h); h.atan2(s); h.atan2(h); h.hypot(s)
+h.scatter_add(0, x.argsort(), x); h.index_put((x.argmax(1),), x); h.index_put((x.argmax(1),), h)
+h.max().masked_fill(s > 0, s); F.cross_entropy(x, x.argmax(1), h[0]); h.sum(dtype=h.dtype)
+x.softmax(0, dtype=h.dtype); m.log_softmax(h, 0, dtype=h.dtype); m.norm(h, dtype=h.dtype)
+m.cat([x.new_zeros(0), h])
 F.scaled_dot_product_attention(x[None, None], h[None, None], x[None, None], x)
 """.replace("\n", ";").strip(";")
 
@@ -141,6 +146,38 @@ def test_a_weight_is_cast_once_until_it_is_written():
         assert (x @ w).tolist() == x.cast(gt.bf16).tolist()
     sums = x.cast(gt.bf16).sum(0).cast(gt.f32)
     assert grad.tolist() == (sums[:, None] + sums).tolist()  # added up in f32
+
+
+@pytest.mark.parametrize(
+    "share", [torch.from_dlpack, np.from_dlpack, lambda w: np.asarray(w, copy=False)]
+)
+def test_a_write_to_a_lent_weight_is_seen(share):
+    w, x = gt.ones((2, 2), requires_grad=True), gt.ones((2, 2))
+    with gt.autocast():
+        x @ w  # which is cast before it is shared
+        theirs = share(w.detach())
+        for value in 2, 3:
+            theirs[:] = value
+            assert (x @ w).tolist() == (x @ w.T).tolist() == [[2 * value] * 2] * 2
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_write_to_a_borrowed_weight_is_seen(library):
+    theirs, x = library.ones((2, 2), dtype=library.float32), gt.ones((2, 2))
+    w = gt.asarray(theirs).requires_grad_()
+    with gt.autocast():
+        for value in 2, 3:
+            theirs[:] = value
+            assert (x @ w).tolist() == [[2 * value] * 2] * 2
+
+
+def test_the_documented_ops_keep_more_precision_than_in_pytorch():
+    x = gt.rand((1, 2, 2, 2))
+    h = x.cast(gt.bf16)
+    with gt.autocast():
+        results = [gt.matrix_power(x, 2), gt.cov(x[0, 0]), gt.corrcoef(x[0, 0])]
+        results += [F.grid_sample(h, h), F.local_response_norm(h, 2)]
+    assert {out.dtype for out in results} == {gt.f32}
 
 
 def test_a_compiled_function_casts_a_weight_once():

@@ -43,6 +43,7 @@ def cross_entropy(
     reduction: str,
     smoothing: float,
 ) -> R:
+    weight = widened(weight)
     rows = _classes_last(_OP, x, weight, reduction)
     smoothing = as_smoothing(_OP, smoothing)
     checks.check_tensor(_OP, target, what="the target")

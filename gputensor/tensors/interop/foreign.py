@@ -17,7 +17,7 @@ from gputensor.core.device import Device, usable_device
 from gputensor.core.dtypes import ALL_DTYPES, AnyDType, Array, Bytes, as_dtype, bf16
 from gputensor.core.errors import DeviceError, DTypeError, Error
 from gputensor.core.layout import Shape, check_limits, row_major
-from gputensor.core.tensor import Storage
+from gputensor.core.tensor import Storage, shared_storages
 
 
 class SharingError(Error, ValueError, BufferError):
@@ -259,6 +259,7 @@ def claims_on(device: Device, addresses: range) -> list[tuple[Claim, Storage]]:
 
 def claim(storage: Storage, dtype: AnyDType, origin: int, addresses: range) -> None:
     """No other live storage may have a claim on these addresses."""
+    shared_storages.add(storage)
     device = storage.device
     claims = _claims[device]
     claims[_meeting(device, addresses)] = [Claim(addresses, origin, dtype, weakref.ref(storage))]
