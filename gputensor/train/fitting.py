@@ -17,7 +17,6 @@ from gputensor.tensors.dry_runs import DryRunReport, dry_run
 from gputensor.train import recipe
 from gputensor.train.recipe import Settings
 
-_UNCOUNTED_STEPS = 2  # a compiled step is traced twice
 PARTS_TRIED = 2  # any further part of a batch needs what the second does
 _INTERPOLATIONS = 4  # and then bisection, in case the peak is far from a line
 
@@ -43,7 +42,7 @@ class Trial:
     weight_bytes: int
     optimizer_bytes: int
     peak_bytes: int
-    validation_bytes: int  # beyond the peak, since a compiled step keeps its memory meanwhile
+    validation_bytes: int  # beyond the peak
     report: DryRunReport
 
     @property
@@ -67,15 +66,17 @@ def dry_step(job: Job, settings: Settings, recomputed: int, whole: bool = False)
         shape = rows, settings.context
         tensors = [zeros(shape, dtype=i64) for _ in range(3 if job.packed else 2)]
         batch = tuple(x[: parts * part_rows] for x in tensors)
-        for number in range(1, _UNCOUNTED_STEPS + 1):
-            trainer.take_step(number, lambda _: batch)
-        earlier_peak = report.peak_bytes
-        with no_grad():
+        trainer.take_step(1, lambda _: batch)
+        first_peak = report.peak_bytes
+        with no_grad(), trainer._step.making_room():
             in_eval_mode(partial(trainer._step.loss, tuple(x[:part_rows] for x in tensors)))
         with_validation = report.peak_bytes
         report.reset()
-        trainer.take_step(_UNCOUNTED_STEPS + 1, lambda _: batch)
-    peak = max(earlier_peak, report.peak_bytes)
+        trainer.take_step(2, lambda _: batch)  # a compiled step is traced twice
+        second_peak = report.peak_bytes
+        report.reset()
+        trainer.take_step(3, lambda _: batch)
+    peak = max(first_peak, second_peak, report.peak_bytes)
     sizes = weight_bytes, lasting_bytes - weight_bytes, peak, max(with_validation - peak, 0)
     return Trial(settings, recomputed, *sizes, report)
 

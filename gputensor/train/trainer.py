@@ -148,7 +148,8 @@ class Trainer(Generic[M]):
         if isinstance(batches, DataLoader):  # always its first epoch, so that runs compare
             batches = map(batches.batch, range(1, len(batches) + 1))
         count_of = self._step.count if self._summed else count_examples
-        losses = [(in_eval_mode(partial(self._step.loss, b)), count_of(b)) for b in batches]
+        with self._step.making_room():
+            losses = [(in_eval_mode(partial(self._step.loss, b)), count_of(b)) for b in batches]
         total = sum(loss.item() * (1 if self._summed else n) for loss, n in losses)
         own = total, sum(float(n) for _, n in losses)
         totals, counts = zip(*known_ranks().share("validation", own))

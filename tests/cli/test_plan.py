@@ -118,6 +118,7 @@ def test_lora_on_llama_8b_fits_an_rtx_4090_after_a_few_dry_runs(plan, llama_8b, 
 def test_in_nf4_it_peaks_within_11_gb(plan, llama_8b):
     found = plan(*llama_8b, "--lora", "--quantize", "nf4", "--recompute", "all")
     assert found["peak_bytes"] <= 11 * 10**9 and found["recomputed_blocks"] == 32
+    assert found["validation_bytes"] == 0
     assert found["parameters"] - found["trained_parameters"] == 8_030_261_248
 
 

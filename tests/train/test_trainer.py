@@ -424,3 +424,19 @@ def test_a_shuffled_validation_set_gives_the_same_loss_each_time():
     trainer = plain(lambda model, batch: batch.mean())
     held_out = gt.data.DataLoader([float(n * n) for n in range(7)], 4, shuffle=True, drop_last=True)
     assert len({trainer.evaluate(held_out) for _ in range(4)}) == 1
+
+
+def test_validation_gets_the_compiled_steps_memory_and_leaves_training_as_it_was(kernel_device):
+    def held():
+        return gt.memory_stats().allocated_bytes
+
+    with gt.Device("cpu"):
+        other, data = plain(compiled=False), Loader().batch(1)
+        expected = [other.take_step(step, lambda _: data).item() for step in range(1, 6)]
+    validating, batch = plain(), Loader().batch(1)
+    for step, loss in enumerate(expected, 1):
+        assert validating.take_step(step, lambda _: batch).item() == pytest.approx(loss, abs=1e-5)
+        if step == 3:  # which has been replayed
+            before, during = held(), []
+            validating.evaluate(during.append(held()) or batch for _ in range(1))
+            assert during[0] < before == held()
