@@ -174,7 +174,8 @@ def survey(model_type: str, device: str = "cpu") -> Result:
         except gt.UnsupportedOpError as error:
             return Result("lacks ops", ", ".join(error.ops), tuple(error.ops))
         except gt.ExportError as error:
-            return Result("not exported", _line(error.__cause__ or error))
+            is_ours = isinstance(error.__cause__ or error, gt.ExportError)
+            return Result("raises" if is_ours else "not exported", _line(error.__cause__ or error))
         except DiffersError as error:
             return Result("differs", str(error))
         except Exception as error:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gputensor as gt
 from gputensor.models import GPT2, GPT2Config
@@ -49,11 +50,12 @@ def config(
     )
 
 
-def step_of(model: GPT2, lr: float = 1e-4) -> Step:
+def step_of(model: Any, lr: float = 1e-4, loss: Step | None = None) -> Step:
+    loss_of = loss or model.loss
     optimizer = gt.optim.AdamW(model.parameters(), lr)
 
     def step(ids: gt.IntTensor, targets: gt.IntTensor) -> gt.FloatTensor:
-        loss = model.loss(ids, targets)
+        loss: gt.FloatTensor = loss_of(ids, targets)
         grads = loss.backward()
         grads.clip_grad_norm(1.0)
         optimizer.step(grads)
@@ -69,10 +71,16 @@ def build(layers: int = 12, dropout: float = 0.0) -> tuple[Step, list[gt.IntTens
     return step_of(model), batch
 
 
-def counts(mode: str) -> dict[str, float]:
-    """Of a warm step, in a dry run for an H100. The peak covers the first steps too."""
+def counts(
+    mode: str, other: Callable[[], tuple[Step, list[gt.IntTensor]]] | None = None
+) -> dict[str, float]:
+    """Of a warm step, in a dry run for an H100. The peak covers the first steps too.
+
+    `other` builds another step, in place of `build`.
+    """
     with gt.dry_run("h100") as report:
-        step, batch = build(dropout=GPT2Config().resid_pdrop if mode == "with dropout" else 0.0)
+        dropout = GPT2Config().resid_pdrop if mode == "with dropout" else 0.0
+        step, batch = other() if other else build(dropout=dropout)
         step = step if mode == "eager" else gt.compile(step)
         for _ in range(2):
             step(*batch)

@@ -1,6 +1,7 @@
 """Optimized calls with a place for each buffer, ready to run many times."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from gputensor.core.backend import (
 from gputensor.core.collectives import Collective
 from gputensor.core.concurrency import new_lock, uninterrupted
 from gputensor.core.device import Device, default_device
+from gputensor.core.device_control import empty_cache
 from gputensor.core.dtypes import i32, u8
 from gputensor.core.errors import TraceError
 from gputensor.core.layout import Layout
@@ -69,6 +71,18 @@ class Arena:
             self._storages.pop(device, None)  # first, so that both are never held at once
             self._storages[device] = Storage(device, nbytes)
         return self._storages[device]
+
+    @contextmanager
+    def released(self, device: Device) -> Iterator[None]:
+        """Free the memory for a block. It holds nothing between calls."""
+        with self.lock:
+            nbytes = self._storages.pop(device).nbytes if device in self._storages else 0
+        if nbytes:  # the pool would cut so large a block up, and any piece would hold all of it
+            empty_cache(device)
+        yield
+        if nbytes:
+            with self.lock:
+                self.holding(nbytes, device)
 
 
 # A replay needs fixed addresses, so arguments and results are copied through the arena. That pays

@@ -29,7 +29,7 @@ from gputensor.tensors import function_forms as forms
 
 Entry = Callable[..., Any]
 
-_REDUCTIONS = "none", "mean", "sum"
+_REDUCTIONS: Any = "none", "mean", "sum"
 
 
 def _named(modules: Sequence[Any], names: str) -> dict[str, Entry]:
@@ -67,6 +67,24 @@ def _like(x: Any, value: Any) -> Any:
 
 def _full(size: Any, value: Any, *, dtype: AnyDType, device: Any) -> Any:
     return creation.full(size, _number(value, dtype), dtype=dtype, device=device)
+
+
+def _arange(*bounds: Any, dtype: AnyDType, device: Any) -> Any:
+    if dtype.kind is Kind.INT and all(bound == int(bound) for bound in bounds):
+        bounds = tuple(map(int, bounds))
+    return ranges.arange(*bounds, dtype=dtype, device=device)
+
+
+def _of_floats(function: Entry, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch also rounds Ints, and asks if they are finite."""
+    if x.dtype.kind is Kind.FLOAT:
+        return function(x, *args, **kwargs)
+    return function(x.float()) if function.__name__.startswith("is") else x.clone()
+
+
+def _safe_softmax(x: Any, dim: int) -> Any:
+    is_hidden = (x == -math.inf).all(dim, keepdim=True)
+    return x.masked_fill(is_hidden, 0).softmax(dim).masked_fill(is_hidden, 0)
 
 
 def _copy(x: Any, source: Any, non_blocking: bool = False) -> Any:
@@ -109,12 +127,13 @@ def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = F
     if is_mask and values.numel() == 1:  # `x[mask] = 0` need not count the mask, so it compiles
         mask = mask.reshape(mask.shape + (1,) * (x.rank - mask.rank - len(indices) + 1))
         return forms.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    if not accumulate:
-        out = x.clone()
-        out[_as_index(indices)] = values
-        return out
-    places = ranges.arange(x.numel(), device=x.device).reshape(x.shape)[_as_index(indices)]
-    return x.flatten().index_put((places,), values, True).reshape(x.shape)
+    index = _as_index(indices)
+    if accumulate:
+        places = ranges.arange(x.numel(), device=x.device).reshape(x.shape)[index]
+        return x.flatten().index_put((places,), values, True).reshape(x.shape)
+    out = x.clone()
+    out[index] = values
+    return out
 
 
 def _as_strided(x: Any, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> Any:
@@ -149,6 +168,11 @@ def _spatial(function: Entry) -> Entry:
         return next(iter(value), None) if type(value) is list and len(value) < 2 else value
 
     return lambda *args, **kwargs: function(*map(plain, args), **kwargs)
+
+
+def _unpool(function: Entry, x: Any, places: Any, size: list[int], *_: Any) -> Any:
+    """ATen has only the result's size. This window, with a stride of 1, gives that."""
+    return function(x, places, [a - b + 1 for a, b in zip(size, x.shape[-len(size) :])], 1)
 
 
 def _resize(how: str, x: Any, size: Any, corners: Any, scales: Any, antialias: bool = False) -> Any:
@@ -247,13 +271,14 @@ PROMOTING = (
     | _named(
         [forms, math_forms],
         "abs neg reciprocal sqrt rsqrt square exp exp2 expm1 log log2 log10 log1p sigmoid relu "
-        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv "
-        "floor ceil round trunc sign lgamma digamma logit maximum minimum logaddexp lerp.Scalar "
-        "lerp.Tensor pow.Tensor_Scalar pow.Tensor_Tensor div.Tensor_mode div.Scalar_mode "
-        "floor_divide remainder.Tensor remainder.Scalar fmod.Tensor fmod.Scalar "
-        "bitwise_not bitwise_and.Tensor bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar "
-        "bitwise_xor.Tensor bitwise_xor.Scalar cumsum cumprod prod prod.dim_int sum mean "
-        "nan_to_num softmax.int log_softmax.int logsumexp outer hypot",
+        "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv sign "
+        "lgamma digamma logit maximum minimum logaddexp lerp.Scalar lerp.Tensor pow.Tensor_Scalar "
+        "pow.Tensor_Tensor div.Tensor_mode div.Scalar_mode floor_divide remainder.Tensor "
+        "remainder.Scalar fmod.Tensor fmod.Scalar bitwise_not bitwise_and.Tensor "
+        "bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar bitwise_xor.Tensor "
+        "bitwise_xor.Scalar cumsum cumprod prod prod.dim_int sum mean fmax fmin copysign.Tensor "
+        "copysign.Scalar logcumsumexp round.decimals softmax.int log_softmax.int logsumexp outer "
+        "hypot",
     )
     | _overloads(
         {
@@ -297,7 +322,7 @@ def _is_full(x: Any) -> bool:
 FACTORIES = _overloads(
     {
         "full": _full,
-        "arange arange.start arange.start_step": ranges.arange,
+        "arange arange.start arange.start_step": _arange,
         "linspace": ranges.linspace,
         "eye eye.m": ranges.eye,
     }
@@ -353,18 +378,28 @@ PURE: dict[str, Entry] = (
         "reshape permute transpose.int t unsqueeze squeeze squeeze.dim squeeze.dims select.int "
         "flatten.using_ints unflatten.int narrow diagonal movedim.int movedim.intlist swapaxes "
         "split.Tensor split.sizes split_with_sizes chunk unbind.int flip tile detach clone "
-        "isnan isinf isfinite logical_and logical_or logical_xor logical_not any any.dim any.dims "
-        "all all.dim all.dims max max.dim min min.dim argmax argmin sort argsort topk cummax "
-        "cummin var.correction std.correction var var.dim std std.dim median median.dim "
-        "matmul mm bmm baddbmm gather index_select index_add index_copy scatter.src scatter_add "
+        "signbit kthvalue logical_and logical_or logical_xor logical_not any any.dim any.dims all "
+        "all.dim all.dims max max.dim min min.dim argmax argmin sort argsort topk cummax cummin "
+        "var.correction std.correction var var.dim std std.dim median median.dim matmul mm bmm "
+        "baddbmm gather index_select index_add index_copy scatter.src scatter_add "
         "scatter_reduce.two masked_scatter masked_select select_scatter slice_scatter diag_embed "
         "diagonal_scatter nonzero histc bincount diff searchsorted.Tensor bucketize.Tensor "
-        "isin.Tensor_Tensor",
+        "isin.Tensor_Tensor var_mean.correction addmv addbmm",
     )
+    | {
+        op: partial(_of_floats, entry)
+        for op, entry in _named(
+            [forms, math_forms], "floor ceil round trunc nan_to_num isnan isinf isfinite"
+        ).items()
+    }
+    | {
+        f"linalg_{name}.default": getattr(linalg, name)
+        for name in ("cholesky", "det", "inv", "slogdet", "solve", "solve_triangular")
+    }
     | _named(
         [F],
-        "linear gelu silu mish leaky_relu softplus hardsigmoid hardswish hardtanh relu6 glu prelu "
-        "pixel_shuffle pixel_unshuffle rms_norm adaptive_avg_pool1d adaptive_avg_pool2d "
+        "linear bilinear gelu silu mish leaky_relu softplus hardsigmoid hardswish hardtanh relu6 "
+        "glu prelu pixel_shuffle pixel_unshuffle rms_norm adaptive_avg_pool1d adaptive_avg_pool2d "
         "adaptive_avg_pool3d",
     )
     | _overloads(
@@ -402,8 +437,11 @@ PURE: dict[str, Entry] = (
             "_grouped_mm transformers.grouped_mm_fallback.default": lambda a, b, offs=None: (
                 F.grouped_mm(a, b, offs=offs)
             ),
-            "linalg_solve_triangular": linalg.solve_triangular,
-            "linalg_inv inverse": linalg.inv,
+            "inverse": linalg.inv,
+            "_is_all_true": forms.all,
+            "_is_any_true": forms.any,
+            "cdist": lambda a, b, p=2.0, how=None: math_functions.cdist(a, b, p),
+            "_safe_softmax": _safe_softmax,
             "log_sigmoid": F.logsigmoid,
             "elu": _elu,
             "embedding": lambda weight, ids, padding=-1, *_: F.embedding(
@@ -426,6 +464,8 @@ PURE: dict[str, Entry] = (
             "avg_pool1d": _spatial(F.avg_pool1d),
             "avg_pool2d": _spatial(F.avg_pool2d),
             "avg_pool3d": _spatial(F.avg_pool3d),
+            "max_unpool2d": partial(_unpool, F.max_unpool2d),
+            "max_unpool3d": partial(_unpool, F.max_unpool3d),
             "im2col": F.unfold,
             "col2im": F.fold,
             "grid_sampler grid_sampler_2d": _grid_sample,
@@ -434,6 +474,7 @@ PURE: dict[str, Entry] = (
             ),
             "upsample_linear1d.vec": partial(_resize, "linear"),
             "upsample_bilinear2d.vec": partial(_resize, "bilinear"),
+            "upsample_trilinear3d.vec": partial(_resize, "trilinear"),
             "upsample_bicubic2d.vec": partial(_resize, "bicubic"),
             "_upsample_bilinear2d_aa.vec": partial(_resize, "bilinear", antialias=True),
             "_upsample_bicubic2d_aa.vec": partial(_resize, "bicubic", antialias=True),
@@ -451,7 +492,7 @@ PURE: dict[str, Entry] = (
 TABLE: dict[str, Entry] = (
     PURE
     | RANDOM_FACTORIES
-    | {"write": _write, "check": _check}
+    | dict[str, Entry](write=_write, check=_check)
     | _overloads(
         {
             "scaled_dot_product_attention": _attention,

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from gputensor.autograd.trees import leaves_in, map_leaves
 from gputensor.core.concurrency import setting
 from gputensor.core.dtypes import ALL_DTYPES, AnyDType
-from gputensor.core.errors import ExportError
+from gputensor.core.errors import ExportError, UnsupportedOpError
 from gputensor.torch_import import aten
 from gputensor.torch_import.graph import Graph, Node, Ref
 
@@ -91,7 +91,7 @@ class Converter:
         return Graph(nodes, refs).pruned()
 
     def inline(self, graph_module: Any, inputs: Sequence[Any], has_modules: bool = True) -> Any:
-        values, remaining = {}, iter(inputs)
+        values, remaining = dict[Any, Any](), iter(inputs)
         for node in graph_module.graph.nodes:
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             args, kwargs = _plain(args), {key: _plain(item) for key, item in kwargs.items()}
@@ -103,7 +103,7 @@ class Converter:
                 values[node] = operator.attrgetter(node.target)(graph_module)
             else:
                 if has_modules:
-                    *_, (path, _) = [("", ""), *node.meta.get("nn_module_stack", {}).values()]
+                    path = [("",), *node.meta.get("nn_module_stack", {}).values()][-1][0]
                     self.module = path.partition(".")[2]  # less the name of the wrapper's child
                 values[node] = self._call(node.target, args, kwargs, node.meta.get("val"))
         raise AssertionError("a graph ends with its output")
@@ -119,6 +119,8 @@ class Converter:
         if op == "wrap_with_autocast":
             with setting(self, autocast=False, casts=args[2]):
                 return self.inline(args[4], args[5:])
+        if name == "_vmap_increment_nesting":  # its tensors cannot even be looked at
+            raise UnsupportedOpError([*self.lacking, "torch.vmap"])
         if name in _IGNORED:
             return None
         if name in ("_assert_scalar", "_assert_async"):
@@ -166,7 +168,7 @@ class Converter:
             self.lacking.add("embedding with scale_grad_by_freq")
         tensors = [x for x in leaves_in(args) if isinstance(x, Value)]
         viewed = next((x for x in tensors if _aliases(fake, x.fake)), None)
-        if op == "getitem" and viewed is None:
+        if op == "getitem" and args[0].parent is None:  # one of several new results
             return self._op(op, args, kwargs, fake)
         if viewed is not None and viewed is not args[0]:
             return None
@@ -174,7 +176,7 @@ class Converter:
         if viewed is not None:
             node = self._nodes[out.ref.id]
             step = (node._replace(args=node.args[1:]),)
-            is_item = op == "getitem" and viewed.parent is not None
+            is_item = op == "getitem"
             out.parent, out.steps = (
                 (viewed.parent, viewed.steps + step) if is_item else (viewed, step)
             )
@@ -215,7 +217,7 @@ class Converter:
     def _cast(self, x: Value, dtype: Any) -> Value:
         if not isinstance(x.fake, torch.Tensor) or x.fake.dtype == dtype:
             return x
-        fake = x.fake.to(dtype)
+        fake = x.fake.new_empty(x.fake.shape, dtype=dtype)
         return Value(self._add("cast", (x, self._dtype(dtype)), fake), fake)
 
     def _shape(self, x: Value) -> Any:
@@ -240,15 +242,18 @@ class Converter:
 
         if hasattr(target, "overloadpacket"):
             fakes = [x.fake for x in inputs]
-            modes = [x.fake_mode for x in leaves_in((fakes, fake)) if isinstance(x, torch.Tensor)]
+            modes = [x.fake_mode for x in leaves_in((fakes, fake)) if hasattr(x, "fake_mode")]
             # Or a recurrent layer would become one op of a vendor's library.
             vendors = (
                 torch.backends.mkldnn.flags(False, None, None, None),
                 torch.backends.cudnn.flags(),
             )
             with modes[0] if modes else nullcontext(), vendors[0], vendors[1]:
-                traced = make_fx(call, _decompositions())(*map(_distinct, fakes))
-            if all(node.target is not target for node in traced.graph.nodes):
+                try:
+                    traced = make_fx(call, _decompositions())(*map(_distinct, fakes))
+                except RuntimeError:  # as when it branches on data
+                    traced = None
+            if traced and all(node.target is not target for node in traced.graph.nodes):
                 return self.inline(traced, inputs, has_modules=False)
         self.lacking.add(str(target) if hasattr(target, "overloadpacket") else _name(target))
         return map_leaves(lambda item: Value(self._add("lacking", (), item), item), fake)

@@ -121,7 +121,7 @@ def _template(value: Any, outputs: list[Any]) -> Any:
 
 
 def _converted(program: Any, example: Example, constants: dict[Any, Any]) -> Any:
-    converter, sources, fakes = Converter(), [], []
+    converter, sources, fakes = Converter(), [], list[Any]()
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         fake = node.meta.get("val")

@@ -155,7 +155,7 @@ def named_arguments(signature: inspect.Signature, args: Any, kwargs: Any) -> dic
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise KindError(f"from_torch: the model's forward cannot take these: {error}") from None
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:

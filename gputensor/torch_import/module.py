@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from gputensor.core.device import DeviceLike, usable_device
@@ -148,7 +149,7 @@ def from_torch(
                 raise
             exports[training] = str(error)  # only a call in that mode fails
 
-    modules = _mirrored(torch, module, lambda *given: exporting.imported_tensor(*given, place))
+    modules = _mirrored(torch, module, partial(exporting.imported_tensor, device=place))
     root, names = modules[""], defaultdict(list)
     for name, tensor in root._tensors("parameter", "buffer", "non-persistent buffer"):
         names[tensor].append(name)
@@ -206,5 +207,5 @@ def _empty_twin(torch: Any, module: Any, is_root: bool) -> Module:
         and module.weight.ndim == 2
     ):
         with meta_parameters():
-            return Linear(*module.weight.shape[::-1], "bias" in own, "cpu")
+            return Linear(module.weight.shape[1], module.weight.shape[0], "bias" in own, "cpu")
     return (Submodules if is_container else Submodule)(name)

@@ -61,6 +61,9 @@ class Rewriter:
         self._nodes[self._next] = node
         return Ref(self._next)
 
+    def _shape(self, ref: Ref) -> tuple[int | None, ...]:
+        return self._nodes[ref.id].shape or ()
+
     def _uncast(self, value: Any, grad: bool) -> Any:
         """Fused ops compute in f32 themselves, so a pattern looks through such casts."""
         while type(value) is Ref and (node := self._nodes[value.id]).op == "cast":
@@ -136,9 +139,9 @@ class Rewriter:
 
     def _attention(self, node: Node) -> Node:
         q, k, v, *more = node.args
-        shared = [self._shared_heads(ref, node) for ref in (k, v)]
-        if all(shared) and len({self._nodes[ref.id].shape[1] for ref in shared}) == 1:  # type: ignore[index, union-attr]
-            k, v = shared
+        keys, values = (self._shared_heads(ref, node) for ref in (k, v))
+        if keys and values and self._shape(keys)[1] == self._shape(values)[1]:
+            k, v = keys, values
         if more and more[0] is not None and self._nodes[more[0].id].dtype is bool_:
             more[0] = self._mask(more[0], node)
         return node._replace(args=(q, k, v, *more))
@@ -148,19 +151,17 @@ class Rewriter:
         node = self._nodes[ref.id]
         if node.grad != attention.grad or (found := self._match(_REPEATED, node)) is None:
             return None
-        before, repeated = self._nodes[found["x"].id], self._nodes[node.args[0].id]
-        shapes = [
-            x.shape or () for x in (before, repeated, node, self._nodes[attention.args[0].id])
-        ]
-        if list(map(len, shapes)) != [4, 5, 4, 4] or before.dtype is not node.dtype:
-            return None
-        (batch, heads, keys, width), groups = shapes[0], shapes[1][2]
-        if not (heads and groups) or shapes[1] != (batch, heads, groups, keys, width):
-            return None
-        is_grouped = (
-            shapes[2] == (batch, heads * groups, keys, width) and shapes[3][:2] == shapes[2][:2]
+        source: Ref = found["x"]
+        before, repeated, after, queries = map(
+            self._shape, (source, node.args[0], ref, attention.args[0])
         )
-        return found["x"] if is_grouped else None
+        if len(before) != 4 or self._nodes[source.id].dtype is not node.dtype:
+            return None
+        (batch, heads, keys, width), groups = before, repeated[2]
+        if not (heads and groups) or repeated != (batch, heads, groups, keys, width):
+            return None
+        is_grouped = after == (batch, heads * groups, keys, width) and queries[:-2] == after[:2]
+        return source if is_grouped else None
 
     def _mask(self, ref: Ref, attention: Node) -> Ref:
         if ref not in self._masks:
@@ -177,42 +178,33 @@ class Rewriter:
         sources = [ref and self._nodes[ref.id] for ref in weights]
         if any(source and source.op != "weight" for source in sources):
             return None
-        names = self._layers.get(tuple(source and source.args[0] for source in sources), ())  # type: ignore[arg-type]
+        weight, bias = (source and source.args[0] for source in sources)
+        names = self._layers.get((weight, bias), [])
         name = node.module if node.module in names else next(iter(names), None)
-        return (
-            None
-            if name is None or name in self._plain
-            else node._replace(op="layer", args=(name, x))
-        )
+        if name is None or name in self._plain:
+            return None
+        return node._replace(op="layer", args=(name, x))
 
     def _loss(self, node: Node) -> Node | None:
         """Our cross-entropy reads halves as they are, and need not store a layer's logits."""
         logits, target, *more = node.args
-        if more[:1] not in ([], [None]) or self._nodes[target.id].dtype in _ROUNDED:
-            return None
-        if (
-            len(self._nodes[logits.id].shape or ()) != 2
-            or len(self._nodes[target.id].shape or ()) != 1
-        ):
+        ranks = len(self._shape(logits)), len(self._shape(target))
+        if ranks != (2, 1) or more[:1] not in ([], [None]):  # probabilities, or class weights
             return None
         chain = [logits]
-        while (step := self._nodes[chain[-1].id]).grad == node.grad and (
-            step.op in _RESHAPES or self._uncast(chain[-1], node.grad) != chain[-1]
+        while (last := self._nodes[chain[-1].id]).grad == node.grad and (
+            last.op in _RESHAPES or self._uncast(chain[-1], node.grad) != chain[-1]
         ):
-            chain.append(step.args[0])
-        last = self._nodes[chain[-1].id]
-        classes = (self._nodes[logits.id].shape or ())[-1]
-        if classes is None or (last.shape or (None,))[-1] != classes:
+            chain.append(last.args[0])
+        classes = self._shape(logits)[-1]
+        if classes is None or self._shape(chain[-1])[-1:] != (classes,):
             return None
         # If the model returns its logits too, only the compiler can tell that nobody reads them.
         is_spare = self._is_compiled or all(self._uses[ref.id] == 1 for ref in chain)
         if last.op == "linear.default" and last.grad == node.grad and is_spare:
             x, weight, bias = (*last.args, None)[:3]
-            if len(self._nodes[weight.id].shape or ()) == 2:
-                return node._replace(
-                    op="linear_cross_entropy", args=(x, weight, bias, target, *more)
-                )
-        rows = self._add(
-            node._replace(op=_RESHAPES[1], args=(chain[-1], [-1, classes]), dtype=None)
-        )
-        return node._replace(args=(rows, target, *more))
+            if len(self._shape(weight)) == 2:
+                args = x, weight, bias, target, *more
+                return node._replace(op="linear_cross_entropy", args=args)
+        rows = node._replace(op="reshape.default", args=(chain[-1], [-1, classes]), dtype=None)
+        return node._replace(args=(self._add(rows), target, *more))

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from gputensor import distributed
@@ -11,7 +11,6 @@ from gputensor.autograd.grad_store import add_gradients
 from gputensor.autograd.trees import flatten, leaves_in, unflatten
 from gputensor.compiler import compile
 from gputensor.compiler.compiled import Compiled
-from gputensor.core.device_control import empty_cache
 from gputensor.core.dtypes import Kind, f64
 from gputensor.core.errors import ArgumentError, KindError, ShapeError
 from gputensor.core.ranks import known_ranks
@@ -108,21 +107,12 @@ class Step:
                 stacklevel=4,
             )
 
-    @contextmanager
-    def making_room(self) -> Iterator[None]:
-        """Free a GPU's arena, which holds nothing between steps, for other work in the block."""
+    def making_room(self) -> AbstractContextManager[None]:
+        """Lend a GPU's arena to other work in a block."""
         device = self._optimizers[0]._device
-        arena = self._run._arena if isinstance(self._run, Compiled) else None
-        if arena is None or device.type == "cpu" or device not in arena._storages:
-            yield
-            return
-        with arena.lock:
-            nbytes = arena._storages.pop(device).nbytes
-        # The pool would cut up so large a block, and any piece that lasted would hold all of it.
-        empty_cache(device)
-        yield
-        with arena.lock:
-            arena.holding(nbytes, device)
+        if device.type == "cpu" or not isinstance(self._run, Compiled):
+            return nullcontext()
+        return self._run._arena.released(device)
 
     def loss(self, batch: Any) -> FloatTensor:
         loss = self._loss_fn(self._model, batch)

@@ -41,3 +41,11 @@ def test_writing_a_kernel(tmp_path):
     assert "the gradient is right: True" in printed and "the slope is 2.00" in printed
     assert all(part in printed for part in ("snake_kernel", "tl.store(y_ptr", "y_ptr"))
     assert "snake_grad_kernel" in html
+
+
+@pytest.mark.hub
+def test_pytorch_model(tmp_path):
+    printed, html = run("pytorch_model", tmp_path)
+    assert "8 of 8 held-out" in printed and "differ by 0.0000" in printed
+    assert 10 < float(re.search(r"need ([\d.]+) of 25.8 GB", printed)[1]) < 25
+    assert "BertEmbeddings" in html

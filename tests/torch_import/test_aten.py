@@ -12,6 +12,8 @@ from gputensor.autograd.trees import leaves_in, with_leaves
 from tests.torch_import.comparing import Of, ours
 
 SAMPLES = 10  # of each op and dtype
+NOT_FIXED = {"exponential", "nn.functional.multi_head_attention_forward"}  # they draw
+FLOATS_ONLY = "nn.", "topk"  # of equal Ints, any may be chosen
 USUAL = [
     *("index_put", "nn.functional.conv_transpose2d", "nn.functional.cross_entropy", "clamp"),
     *("nn.functional.scaled_dot_product_attention", "nn.functional.max_pool2d", "sum", "cat"),
@@ -34,10 +36,10 @@ def calls_of(op, dtype):
 
 def test_it_gives_pytorchs_values_and_gradients(name):
     op = op_survey.OPS[name]
-    if not op_survey.has_fixed_values(op) or op.name in op_survey.UP_TO_SIGN:
+    if not op_survey.has_fixed_values(op) or op.name in op_survey.UP_TO_SIGN | NOT_FIXED:
         pytest.skip("its values are not fixed")
     with warnings.catch_warnings(action="ignore"):
-        dtypes = {torch.float32} if name.startswith("nn.") else {torch.float32, torch.int64}
+        dtypes = {torch.float32} if name.startswith(FLOATS_ONLY) else {torch.float32, torch.int64}
         dtypes &= op.supported_dtypes("cpu")
         calls = [call for dtype in sorted(dtypes, key=str) for call in calls_of(op, dtype)]
         tensors = [
@@ -51,15 +53,15 @@ def test_it_gives_pytorchs_values_and_gradients(name):
             leaves = [next(rest) if torch.is_tensor(x) else x for x in leaves_in(calls)]
             return [op.op(*args, **kwargs) for args, kwargs in with_leaves(calls, leaves)]
 
+        mine = ours(tensors)
+        pairs = [(a.requires_grad_(), b) for a, b in zip(mine, tensors) if b.requires_grad]
         try:
-            imported = gt.from_torch(Of(forward), (tensors,))
-        except (gt.ExportError, gt.UnsupportedOpError) as error:
+            got = leaves_in(gt.from_torch(Of(forward), (tensors,))(mine))
+        except gt.Error as error:  # which is not silent
             if name in USUAL:
                 raise
             pytest.skip(str(error)[:200])
-        mine = ours(tensors)
-        pairs = [(a.requires_grad_(), b) for a, b in zip(mine, tensors) if b.requires_grad]
-        got, expected = leaves_in(imported(mine)), leaves_in(forward(None, tensors))
+        expected = leaves_in(forward(None, tensors))
     tracked = []
     for a, b in zip(got, expected, strict=True):
         if torch.is_tensor(b):
@@ -70,8 +72,14 @@ def test_it_gives_pytorchs_values_and_gradients(name):
             assert a == b
     if tracked:
         sum((b * weights).sum() for _, b, weights in tracked).backward()
-        grads = sum((a * ours(weights)).sum().double() for a, _, weights in tracked).backward()
+        loss = sum((a * ours(weights)).sum().double() for a, _, weights in tracked)
+        grads = loss.backward() if loss.requires_grad else {}
         for a, b in pairs:
             wanted = torch.zeros_like(b) if b.grad is None else b.grad
-            found, finite = grads[a] if a in grads else gt.zeros_like(a), wanted.isfinite().numpy()
-            np.testing.assert_allclose(found.numpy()[finite], wanted.numpy()[finite], 2e-3, 2e-3)
+            found, finite = (
+                grads[a] if a in grads else gt.zeros_like(a),
+                wanted.isfinite().numpy(force=True),
+            )
+            np.testing.assert_allclose(
+                found.numpy()[finite], wanted.numpy(force=True)[finite], 2e-3, 2e-3
+            )

@@ -40,6 +40,12 @@ def through_a_cast_that_does_nothing(y, m):
     return y
 
 
+def to_one_of_several_results(y, m):
+    best, places = y.detach().topk(2)
+    best /= best.sum(-1, keepdim=True)
+    return y[:, :2] * best, places
+
+
 def by_mask_and_index(y, m):
     y[y > 0.5] = 0
     y[torch.tensor([2, 0]), torch.tensor([1, 1])] += y[0, :2]
@@ -110,6 +116,7 @@ def on_the_bounds_of_a_clamp(y, m):
         through_a_split,
         through_a_diagonal,
         through_a_cast_that_does_nothing,
+        to_one_of_several_results,
         by_mask_and_index,
         unseen_by_the_gradient,
         under_no_grad,

@@ -249,17 +249,17 @@ def _logits(op: str, input: FloatTensor, dtype: DTypeLike | None) -> FloatTensor
 
 def softmax(input: FloatTensor, dim: int, *, dtype: DTypeLike | None = None) -> FloatTensor:
     """exp(x), scaled to sum to 1 along `dim`. The input is first cast to any `dtype`."""
-    return _logits("softmax", input, dtype).softmax(dim)
+    return _logits("softmax", input, dtype).softmax(dim, dtype=dtype)
 
 
 def log_softmax(input: FloatTensor, dim: int, *, dtype: DTypeLike | None = None) -> FloatTensor:
     """ln(softmax(x)), without overflow."""
-    return _logits("log_softmax", input, dtype).log_softmax(dim)
+    return _logits("log_softmax", input, dtype).log_softmax(dim, dtype=dtype)
 
 
 def softmin(input: FloatTensor, dim: int, *, dtype: DTypeLike | None = None) -> FloatTensor:
     """softmax(-x)."""
-    return (-_logits("softmin", input, dtype)).softmax(dim)
+    return (-_logits("softmin", input, dtype)).softmax(dim, dtype=dtype)
 
 
 def _perturbed(logit: Expr, uniform: Expr, tau: Expr) -> Expr:
