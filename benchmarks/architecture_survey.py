@@ -9,11 +9,13 @@ compared on another with other values and other padding. The outcomes:
                 PyTorch's shape and dtype. Outputs agree within 1e-4 of their largest value, and
                 gradients within 1e-3, or else within ten times what PyTorch's own result moves
                 when the weights' last bits change. A gradient that is zero or only rounding noise
-                in PyTorch may also be off by 1e-6 of the model's largest gradient.
+                in PyTorch may also be off by 1e-6 of the model's largest gradient. Since rounding
+                can put a value on the other side of a ReLU, a model that differs in f32 is
+                tried again in f64, and the report says so.
   differs       It silently gives another result.
   raises        It raises any other error, or its process dies or runs out of time.
   lacks ops     `gt.from_torch` names ops that we lack.
-  not exported  `torch.export` refuses the model.
+  not exported  `torch.export` refuses the model, also when it is called directly.
   not built     No tiny model runs forward and backward in PyTorch, or it is random in eval mode,
                 or rounding alone moves an output by more than 1e-3.
 """
@@ -160,11 +162,28 @@ def _line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def survey(model_type: str, device: str = "cpu") -> Result:
+def _exports(model: torch.nn.Module, example: dict[str, Any]) -> bool:
+    try:
+        torch.export.export(model, (), example)
+    except Exception:
+        return False
+    return True
+
+
+def _in_f64(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
+        for name, x in inputs.items()
+    }
+
+
+def survey(model_type: str, device: str = "cpu", in_f64: bool = False) -> Result:
     with warnings.catch_warnings(action="ignore"), gt.Device(device):
         try:
             model, example = tiny_models.build(model_type)
             inputs = tiny_models.other_inputs(example)
+            if in_f64:
+                model, example, inputs = model.double(), _in_f64(example), _in_f64(inputs)
             expected = _reference(model, inputs)
             floors = _floors(model, inputs, expected)
         except Exception as error:
@@ -174,9 +193,11 @@ def survey(model_type: str, device: str = "cpu") -> Result:
         except gt.UnsupportedOpError as error:
             return Result("lacks ops", ", ".join(error.ops), tuple(error.ops))
         except gt.ExportError as error:
-            is_ours = isinstance(error.__cause__ or error, gt.ExportError)
-            return Result("raises" if is_ours else "not exported", _line(error.__cause__ or error))
+            outcome = "raises" if _exports(model, example) else "not exported"
+            return Result(outcome, _line(error.__cause__ or error))
         except DiffersError as error:
+            if not in_f64 and survey(model_type, device, in_f64=True).outcome == "matches":
+                return Result("matches", f"only in f64; in f32, {error}")
             return Result("differs", str(error))
         except Exception as error:
             return Result("raises", _line(error))
@@ -207,9 +228,9 @@ def _survey_in_a_child(model_type: str, seconds: int) -> Result:
 
 
 def _report(results: dict[str, Result]) -> None:
-    for outcome in reversed(OUTCOMES[1:]):
+    for outcome in reversed(OUTCOMES):
         for name, result in results.items():
-            if result.outcome == outcome:
+            if result.outcome == outcome and result.cause:
                 print(f"{outcome}: {name}: {result.cause}")
     if ops := Counter(op for result in results.values() for op in result.ops):
         print("\nMissing ops:", ", ".join(f"{op} ({count})" for op, count in ops.most_common()))

@@ -26,6 +26,7 @@ from gputensor.tensors import (
     sampling,
 )
 from gputensor.tensors import function_forms as forms
+from gputensor.torch_import import recurrent
 
 Entry = Callable[..., Any]
 
@@ -46,10 +47,6 @@ def _overloads(table: dict[str, Entry]) -> dict[str, Entry]:
         for names, entry in table.items()
         for name in names.split()
     }
-
-
-def _each(*functions: Entry, rank: int) -> Any:
-    return functions[rank - 1]
 
 
 def _number(value: Any, dtype: AnyDType) -> Any:
@@ -136,12 +133,18 @@ def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = F
     return out
 
 
-def _as_strided(x: Any, size: Sequence[int], stride: Sequence[int], offset: Any = None) -> Any:
-    """The converter passes x with its dims in the order of PyTorch's memory."""
+def _strided(x: Any, order: Any, size: Any, stride: Any, offset: int | None = None) -> Any:
+    """`as_strided` as a copy, where PyTorch's memory has the dims of x in this order."""
     places = creation.full((), offset or 0, device=x.device)
     for length, step in zip(size, stride):
         places = places.unsqueeze(-1) + ranges.arange(length, device=x.device) * step
-    return x.flatten()[places]
+    return x.permute(order).flatten()[places]
+
+
+def _cat(xs: Sequence[Any], dim: int = 0) -> Any:
+    """PyTorch passes over a tensor of shape (0,), whatever the rank of the others."""
+    kept = [x for x in xs if x.shape != (0,)]
+    return joining.cat(kept, dim) if kept else xs[0].clone()
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -154,10 +157,11 @@ def _convolution(
     x: Any, w: Any, b: Any, stride: Any, pad: Any, dilation: Any, transposed: bool, *more: Any
 ) -> Any:
     rank, (extra, groups) = w.rank - 2, more
+    run: Entry
     if transposed:
-        run = _each(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, rank=rank)
+        run = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
         return _spatial(run)(x, w, b, stride, pad, extra, groups, dilation)
-    run = _each(F.conv1d, F.conv2d, F.conv3d, rank=rank)
+    run = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
     return _spatial(run)(x, w, b, stride, pad, dilation, groups)
 
 
@@ -241,6 +245,11 @@ def _over(reduce: Entry) -> Entry:
 
 def _scatter_view(x: Any, values: Any, steps: Sequence[Any], tracked: bool) -> Any:
     """A copy of x, after a write to the view that these (op, args) steps take of it."""
+    if steps and steps[0][0] == "strided":
+        places = ranges.arange(x.numel(), device=x.device).reshape(x.shape)
+        index = _strided(places, *steps[0][1])
+        written = x.flatten().index_put((index,), values.to(x.dtype)).reshape(x.shape)
+        return written if tracked else _scatter_view(x, written, (), False)
     out = view = x.clone()
     for op, args in steps:
         view = TABLE[op](view, *args)
@@ -304,18 +313,11 @@ PROMOTING = (
             "linalg_vector_norm norm.ScalarOpt_dim": _norm,
             "_softmax": lambda x, dim, widen: x.softmax(dim),
             "_log_softmax": lambda x, dim, widen: x.log_softmax(dim),
-            "cat concat": lambda xs, dim=0: joining.cat(
-                [x for x in xs if x.shape != (0,)] or xs[:1], dim if any(map(_is_full, xs)) else 0
-            ),
+            "cat concat": _cat,
             "stack": joining.stack,
         }
     )
 )
-
-
-def _is_full(x: Any) -> bool:
-    """`cat` passes over a tensor of shape (0,), whatever the rank of the others."""
-    return bool(x.shape != (0,))
 
 
 # These also get the result's `dtype` and the module's `device`.
@@ -371,7 +373,7 @@ PURE: dict[str, Entry] = (
     | FACTORIES
     | NUMBERS
     | SIZES
-    | {"getitem": operator.getitem, "cast": lambda x, dtype: x.to(dtype)}
+    | {"getitem": operator.getitem, "cast": lambda x, dtype: x.to(dtype), "strided": _strided}
     | {"scatter_view": _scatter_view, "linear_cross_entropy": _linear_loss, "swiglu": F.swiglu}
     | _named(
         [forms, math_forms, math_functions],
@@ -411,7 +413,6 @@ PURE: dict[str, Entry] = (
             "expand": lambda x, size, implicit=False: x.expand(size),
             "slice.Tensor": _slice,
             "unfold": lambda x, dim, size, step: x.unfold(dim, size, step),
-            "as_strided": _as_strided,
             "repeat": lambda x, times: x.repeat(times),
             "repeat_interleave.self_int repeat_interleave.self_Tensor": forms.repeat_interleave,
             "roll": lambda x, shifts, dims=None: x.roll(shifts, dims or None),
@@ -472,6 +473,9 @@ PURE: dict[str, Entry] = (
             "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": (
                 lambda x, size, scales: _resize("nearest", x, size, None, scales)
             ),
+            "_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec": (
+                lambda x, size, scales: _resize("nearest-exact", x, size, None, scales)
+            ),
             "upsample_linear1d.vec": partial(_resize, "linear"),
             "upsample_bilinear2d.vec": partial(_resize, "bilinear"),
             "upsample_trilinear3d.vec": partial(_resize, "trilinear"),
@@ -493,6 +497,11 @@ TABLE: dict[str, Entry] = (
     PURE
     | RANDOM_FACTORIES
     | dict[str, Entry](write=_write, check=_check)
+    | {f"{name}.input": partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()}
+    | {
+        f"{name}_cell.default": partial(recurrent.step, cell)
+        for name, cell in recurrent.CELLS.items()
+    }
     | _overloads(
         {
             "scaled_dot_product_attention": _attention,
@@ -514,6 +523,8 @@ TABLE: dict[str, Entry] = (
             ),
             "uniform": lambda x, low=0.0, high=1.0: sampling.rand_like(x) * (high - low) + low,
             "normal": lambda x, mean=0.0, std=1.0: sampling.randn_like(x) * std + mean,
+            "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor": sampling.normal,
+            "randint_like randint_like.low_dtype": sampling.randint_like,
             "exponential": lambda x, rate=1.0: -(-sampling.rand_like(x)).log1p() / rate,
             "multinomial": sampling.multinomial,
         }

@@ -14,7 +14,7 @@ from gputensor.autograd.trees import is_plain
 from gputensor.core.errors import ArgumentError, ExportError, KindError
 from gputensor.ops.checks import describe
 from gputensor.torch_import import inputs
-from gputensor.torch_import.converting import DTYPES
+from gputensor.torch_import.building import DTYPES
 from gputensor.torch_import.inputs import Expected, Input, Path, Size, name_of
 
 
@@ -108,8 +108,8 @@ def expected_inputs(example: Example, fakes: list[Any]) -> Expected:
         dims = dims if isinstance(dims, Mapping) else dict(enumerate(dims or ()))
         for dim, size in enumerate(fake.shape):
             if isinstance(size, torch.SymInt):
-                environment = size.node.shape_env
-                size = _size(size.node.expr, environment, getattr(dims.get(dim), "min", None))
+                environment, asked = size.node.shape_env, dims.get(dim, dims.get(dim - fake.ndim))
+                size = _size(size.node.expr, environment, getattr(asked, "min", None))
             shape.append(size)
         tensors.append(Input(path, DTYPES[fake.dtype], tuple(shape)))
     guards = (

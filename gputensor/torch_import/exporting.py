@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
-from collections.abc import Iterator, Mapping
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
+from torch.fx.traceback import preserve_node_meta
 
-from gputensor.autograd.trees import is_plain
 from gputensor.core.device import Device, StandIn
 from gputensor.core.errors import ExportError, UnsupportedOpError
 from gputensor.core.tensor import empty
 from gputensor.tensors.interop.importing import asarray
-from gputensor.torch_import.converting import DTYPES, SYMBOLIC, Converter
+from gputensor.torch_import.building import DTYPES, Builder, Value, aliases
+from gputensor.torch_import.converting import SYMBOLIC, Converter
 from gputensor.torch_import.examples import Example, expected_inputs
-from gputensor.torch_import.graph import Ref
+from gputensor.torch_import.graph import Export
 from gputensor.torch_import.inputs import name_of
-from gputensor.torch_import.program import Export, LeftOut, ModelOutput
-from gputensor.torch_import.watching import Watcher
+from gputensor.torch_import.results import template_of
+from gputensor.torch_import.watching import Watcher, backward_hooks, own_attributes
 
 
 def imported_tensor(name: str, tensor: Any, device: Device) -> Any:
@@ -34,33 +37,45 @@ def imported_tensor(name: str, tensor: Any, device: Device) -> Any:
     return asarray(tensor.detach().contiguous(), device=device, copy=True)
 
 
+def refuse_shared_memory(model: Any) -> None:
+    starts: dict[int, str] = {}
+    for name, x in *model.named_parameters(), *model.named_buffers():
+        if x.numel() and not x.is_meta and starts.setdefault(x.data_ptr(), name) != name:
+            raise ExportError(
+                f"from_torch: {starts[x.data_ptr()]} and {name} share memory, and their copies "
+                "would not; to tie them, assign one Parameter to both, or transpose it in forward"
+            )
+
+
 def export(model: Any, example: Example, training: bool, constants: dict[Any, Any]) -> Export:
     """`constants` keeps our copies of the model's other tensors, for the next export to share."""
     try:
         with _in_mode(model, training):
             try:
                 program, watcher, template = _traced(model, example, tracks_all=True)
+            except ExportError:
+                raise
             except RuntimeError:  # some tensors, such as class weights, may not require grad
                 program, watcher, template = _traced(model, example, tracks_all=False)
-        specs = program.graph_signature.input_specs
-        watcher.refuse_frozen_state(
-            {spec.target.partition(".")[2] for spec in specs if spec.target}
-        )
     except Exception as error:
         cause = str(error)
         if not isinstance(error, ExportError):
             cause = f"torch.export raised {type(error).__name__}: {error}"
         mode = "train" if training else "eval"
         raise ExportError(f"from_torch: cannot export the model in {mode} mode: {cause}") from error
-    graph, expected = _converted(program, example, constants)
-    return Export(graph, expected, template, sorted(watcher.custom_backward))
+    graph, expected = _converted(model, program, example, constants)
+    custom_backward = sorted(watcher.custom_backward) + backward_hooks(model)
+    return Export(graph, expected, template, custom_backward, watcher.flags)
 
 
 @contextlib.contextmanager
 def _in_mode(model: Any, training: bool) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
+        before = _sums(model)
         model.train(training)
+        if _sums(model) != before:  # as where eval() merges an adapter
+            raise ExportError("its train() method changes its weights")
         with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
@@ -69,9 +84,35 @@ def _in_mode(model: Any, training: bool) -> Iterator[None]:
             module.training = mode
 
 
+def _sums(model: Any) -> str:
+    weights = [x.detach() for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    return repr([x.sum().item() for x in weights if x.dtype in DTYPES])
+
+
+@contextlib.contextmanager
+def _restoring(model: Any) -> Iterator[None]:
+    """Or what the forward stores, such as fake tensors, would stay in the user's model."""
+    attributes = [(module, own_attributes(module)) for module in model.modules()]
+    values = [value for _, own in attributes for value in own.values()]
+    contents = [(x, x.copy()) for x in values if type(x) in (list, dict, deque)]
+    try:
+        yield
+    finally:
+        for module, own in attributes:
+            for name in own_attributes(module).keys() - own.keys():
+                del vars(module)[name]
+            vars(module).update(own)
+        for container, items in contents:
+            container.clear()
+            (container.update if type(container) is dict else container.extend)(items)
+
+
 def _traced(model: Any, example: Example, tracks_all: bool) -> tuple[Any, Watcher, Any]:
     """With `tracks_all`, every Float tensor requires grad, so that any custom backward shows."""
     found: list[Any] = []
+
+    def note_flags(module: Any, args: Any, kwargs: Any) -> None:
+        found[0].flags += [x for x in (*args, *kwargs.values()) if type(x) is bool]
 
     class Flat(torch.nn.Module):
         """Takes and gives only tensors, so the model's own classes need not be known to torch."""
@@ -82,8 +123,16 @@ def _traced(model: Any, example: Example, tracks_all: bool) -> tuple[Any, Watche
 
         def forward(self, inputs: dict[str, Any]) -> Any:
             (args, kwargs), outputs = example.with_tensors(inputs), list[Any]()
+
+            def place(value: Any) -> int | None:
+                if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+                    return None
+                outputs.append(value)
+                return len(outputs) - 1
+
             with Watcher(model) as watcher:
-                found[:] = watcher, _template(self.model(*args, **kwargs), outputs)
+                found[:] = [watcher]
+                found.append(template_of(self.model(*args, **kwargs), place))
             watcher.finish(outputs)
             return outputs
 
@@ -98,46 +147,44 @@ def _traced(model: Any, example: Example, tracks_all: bool) -> tuple[Any, Watche
         for parameter in model.parameters():
             if tracks_all and parameter.is_floating_point() and not parameter.requires_grad:
                 stack.callback(parameter.requires_grad_().requires_grad_, False)
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))  # a failure prints the graph
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(note_flags, with_kwargs=True))
+        stack.enter_context(_restoring(model))
+        stack.enter_context(preserve_node_meta())  # for the watcher's notes
+        # A failure prints the whole graph, so the output is passed on only after a success.
+        printed = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         program = torch.export.export(Flat(), (tensors,), dynamic_shapes=(dims,), strict=False)
+    print(printed.getvalue(), end="", file=sys.stderr)
     return program, found[0], found[1]
 
 
-def _template(value: Any, outputs: list[Any]) -> Any:
-    """The result's structure. Its tensors go to `outputs`, and leave their places there behind."""
-    if isinstance(value, (torch.Tensor, *SYMBOLIC)):
-        outputs.append(value)
-        return Ref(len(outputs) - 1)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        fields |= value if isinstance(value, Mapping) else {}
-        return ModelOutput(**{name: _template(item, outputs) for name, item in fields.items()})
-    if isinstance(value, Mapping):
-        return {key: _template(item, outputs) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        kind: Any = tuple if isinstance(value, torch.Size) else type(value)
-        return getattr(kind, "_make", kind)([_template(item, outputs) for item in value])
-    return value if is_plain(value) else LeftOut(type(value).__name__)
-
-
-def _converted(program: Any, example: Example, constants: dict[Any, Any]) -> Any:
-    converter, sources, fakes = Converter(), [], list[Any]()
+def _converted(model: Any, program: Any, example: Example, constants: dict[Any, Any]) -> Any:
+    builder, sources, fakes = Builder(), [], list[Any]()
+    weights: dict[Any, Value] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         fake = node.meta.get("val")
         if spec.kind is InputKind.USER_INPUT:
-            sources.append(converter.source("input", len(fakes), fake))
+            sources.append(builder.source("input", len(fakes), fake))
             fakes.append(fake)
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            sources.append(converter.source("weight", spec.target.partition(".")[2], fake))
+            name = spec.target.partition(".")[2]
+            if (weight := operator.attrgetter(name)(model)) not in weights:  # unless it is tied
+                weights[weight] = builder.source("weight", name, fake)
+            sources.append(weights[weight])
         elif spec.kind is InputKind.CONSTANT_TENSOR:
             tensor = program.constants[spec.target]
+            if node.users and aliases(tensor, [*model.parameters(), *model.buffers()]):
+                raise ExportError(
+                    f"from_torch: {spec.target.partition('.')[2]} shares a weight's memory, and "
+                    "its copy would not; read the weight itself in forward"
+                )
             if tensor not in constants and tensor.dtype in DTYPES:
                 constants[tensor] = imported_tensor(spec.target, tensor, Device("cpu"))
-            sources.append(converter.source("constant", constants.get(tensor), fake))
+            sources.append(builder.source("constant", constants.get(tensor), fake))
         else:
             raise UnsupportedOpError([f"an input of kind {spec.kind.name}"])
-    graph = converter.finish(converter.inline(program.graph_module, sources))
-    if converter.lacking:
-        raise UnsupportedOpError(converter.lacking)
+    graph = builder.finish(Converter(builder).inline(program.graph_module, sources))
+    if builder.lacking:
+        raise UnsupportedOpError(builder.lacking)
     return graph, expected_inputs(example, fakes)

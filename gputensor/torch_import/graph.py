@@ -1,4 +1,4 @@
-"""An exported program as plain data. Pickles of imported modules hold these classes."""
+"""An exported program as plain data."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gputensor.core.dtypes import AnyDType
+from gputensor.torch_import.inputs import Expected
 
-# These do more than give a result, so they stay even if nothing reads it.
-EFFECTS = {"write", "check", "batch_norm.default", "instance_norm.default"}
+STATEFUL = {"batch_norm.default", "instance_norm.default"}  # which update their statistics
+# These stay even if nothing reads their result. A "layer" may have a hook.
+EFFECTS = {"write", "check", "layer", *STATEFUL}
+# Until the rewrites, any Linear might become a "layer".
+KEPT = {"linear.default", *EFFECTS}
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,8 @@ class Ref:
 class Node(NamedTuple):
     """One op, which changes none of its arguments unless it is in `EFFECTS`.
 
-    `op` is a key of `aten.TABLE`, or "input", "weight", "constant" or "layer", which the runner
-    knows. An argument is a `Ref`, a plain value, or a list of those.
+    `op` is a key of `aten.TABLE`, or one that `Program.call` provides: "input", "weight",
+    "constant", "layer" or "mask". An argument is a `Ref`, a plain value, or a list of those.
     """
 
     op: str
@@ -43,13 +47,21 @@ class Graph(NamedTuple):
     nodes: dict[int, Node]  # in the order in which they run
     outputs: list[Any]
 
-    def pruned(self, effects: Iterable[str] = EFFECTS) -> Graph:
+    def pruned(self, effects: Iterable[str]) -> Graph:
         """Without the nodes that lead to no output and no effect."""
         wanted, effects = set(refs_in(self.outputs)), set(effects)
         for id, node in reversed(self.nodes.items()):
             if id in wanted or node.op in effects:
                 wanted.update((id, *node.refs()))
         return Graph({id: node for id, node in self.nodes.items() if id in wanted}, self.outputs)
+
+
+class Export(NamedTuple):
+    graph: Graph
+    expected: Expected
+    template: tuple[Any, ...]  # of the result, from `results.template_of`
+    custom_backward: list[str]  # what the model has of its own for the backward pass
+    flags: list[bool]  # that its modules were called with, since one may stand for the mode
 
 
 def refs_in(value: Any) -> Iterator[int]:

@@ -111,7 +111,8 @@ def _check_tensor(
             if size != wanted:
                 raise ShapeError(
                     f"from_torch: {at} was exported with size {wanted}, and is {size}; to let it "
-                    "vary, import the model with dynamic_shapes"
+                    "vary, import the model with it in dynamic_shapes. Dim.AUTO still fixes a size "
+                    "that is 1 in the example, or that the code reads with len() or int()"
                 )
             continue
         value, rest = divmod(size - wanted.offset, wanted.factor)
@@ -185,6 +186,11 @@ def check_arguments(
             f"from_torch: the model was exported for a call with {wanted}, and this one has {got}; "
             "import it again with an example like this call"
         )
+    for name in {path[0] for path in paths if path[1:]}:  # the model may iterate over a dict
+        order = [tensor.path for tensor in tensors if tensor.path[0] == name]
+        if order != [path for path in given if path[0] == name and path not in fixed]:
+            names = ", ".join(map(name_of, order))
+            raise ArgumentError(f"from_torch: {name} must have the example's order: {names}")
     for path, value in fixed.items():
         if not is_same(given[path], value):
             shown = repr(given[path]) if is_plain(given[path]) else describe(given[path])

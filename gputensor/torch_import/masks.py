@@ -16,6 +16,7 @@ import numpy as np
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import bool_
+from gputensor.core.grad_mode import uncast
 from gputensor.core.tracing import traced_by
 from gputensor.tensors import Tensor
 from gputensor.torch_import.aten import COMPARISONS, PURE, SIZES, Mask
@@ -79,6 +80,7 @@ class FixedMask:
         given = {ref.id: size for ref, size in zip(self.sizes, sizes)}
         return self._runner.run(device, {"input": given.__getitem__, "constant": move})
 
+    @uncast
     def _recognise(self, sizes: tuple[Any, ...]) -> Mask | None:
         seen: Any = np.ones((1, 1), bool)
         with traced_by(None):

@@ -1,4 +1,4 @@
-"""`gt.from_torch`, and the modules that it gives."""
+"""`gt.from_torch`, and the modules that it gives. Pickles name those, so they may never move."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from gputensor.nn.module import Module
 from gputensor.nn.parameter import meta_parameters, restore
 from gputensor.ops.checks import describe
 from gputensor.tensors.converting import names_a_dtype
-from gputensor.torch_import.program import Export, Program
+from gputensor.torch_import.graph import Export
+from gputensor.torch_import.program import Program
 
 
 class Submodule(Module):
@@ -149,6 +150,7 @@ def from_torch(
                 raise
             exports[training] = str(error)  # only a call in that mode fails
 
+    exporting.refuse_shared_memory(module)
     modules = _mirrored(torch, module, partial(exporting.imported_tensor, device=place))
     root, names = modules[""], defaultdict(list)
     for name, tensor in root._tensors("parameter", "buffer", "non-persistent buffer"):
@@ -202,7 +204,7 @@ def _empty_twin(torch: Any, module: Any, is_root: bool) -> Module:
         return (ImportedContainer if is_container else Imported)(name)
     own = {name for name, _ in module.named_parameters()}
     if (
-        isinstance(module, torch.nn.Linear)
+        type(module).forward is torch.nn.Linear.forward
         and own - {"bias"} == {"weight"}
         and module.weight.ndim == 2
     ):

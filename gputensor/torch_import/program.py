@@ -2,74 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from gputensor.autograd.custom import custom_op
-from gputensor.core.device import Device, StandIn
-from gputensor.core.errors import AutogradError, ExportError, FormatError, KindError
+from gputensor.core.device import Device, StandIn, default_device
+from gputensor.core.errors import ArgumentError, AutogradError, ExportError, KindError
 from gputensor.core.tensor import empty
 from gputensor.core.tracing import traced_by, tracing
 from gputensor.nn.layers import Linear
 from gputensor.nn.module import Module
-from gputensor.tensors import Tensor
-from gputensor.torch_import import inputs
-from gputensor.torch_import.graph import EFFECTS, Graph, Node, Ref
-from gputensor.torch_import.inputs import Expected, Path
+from gputensor.tensors import FloatTensor, Tensor
+from gputensor.torch_import import inputs, pickling
+from gputensor.torch_import.graph import Export, Graph
+from gputensor.torch_import.inputs import Path
+from gputensor.torch_import.modes import mixed
+from gputensor.torch_import.results import filled
 from gputensor.torch_import.rewrites import Rewriter
 from gputensor.torch_import.running import Runner
 
-_FORMAT = 1  # of pickles
 _MOST_RUNNERS = 16
 
 
-@dataclasses.dataclass(init=False, repr=False, eq=False)  # so that gt.compile can return it
-class ModelOutput(Mapping[str, Any]):
-    """An imported model's result, read by attribute, key or position as transformers' are.
-
-    A field that is None is only an attribute.
-    """
-
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name, value in vars(self).items() if value is not None)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, key: str | int | slice) -> Any:
-        present = {name: vars(self)[name] for name in self}
-        return present[key] if isinstance(key, str) else tuple(present.values())[key]
-
-    def to_tuple(self) -> tuple[Any, ...]:
-        """The fields that are not None."""
-        return tuple(self[:])
-
-    def __repr__(self) -> str:
-        return f"ModelOutput({', '.join(f'{name}={self[name]!r}' for name in self)})"
-
-
-@dataclasses.dataclass(frozen=True)
-class LeftOut:
-    """Stands in a result for an object that is neither a tensor nor a container, as a cache is."""
-
-    class_name: str
-
-
-class Export(NamedTuple):
-    graph: Graph
-    expected: Expected
-    template: Any  # the result, with a `Ref` to its place among the outputs for each tensor
-    custom_backward: list[str]  # what the model has of its own for the backward pass
-
-
 class Program:
-    """What an imported module runs. It never changes, so copies of the module share it.
+    """What an imported module runs. Pickles name this class, so it may never move.
 
     Args:
         exports: by the value of `training`; or why the model could not be exported in that mode.
@@ -91,43 +48,43 @@ class Program:
         self._runners: dict[Any, Runner] = {}
         self._constants: dict[Tensor, Tensor] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = self._exports, self._signature, self._fixed, self._layers, self._ties
-        return restore, (_FORMAT, *state)
+    def __getstate__(self) -> Any:
+        names = "exports", "signature", "fixed", "layers", "ties"
+        return pickling.encode({name: getattr(self, f"_{name}") for name in names})
+
+    def __setstate__(self, state: Any) -> None:
+        Program.__init__(self, **pickling.decode(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
-        return self
+        return self  # it never changes
 
     def call(self, modules: dict[str, Module], args: Any, kwargs: Any) -> Any:
         """`modules` holds the modules that the PyTorch model had, by name."""
-        evaluating = frozenset(name for name, module in modules.items() if not module.training)
-        export = self._export(len(evaluating) < len(modules))
+        modes = {name: module.training for name, module in modules.items()}
+        export = self._export(any(modes.values()))
         named = inputs.named_arguments(self._signature, args, kwargs)
         given = dict(inputs.leaves_by_path(named))
         inputs.check_arguments(given, export.expected.tensors, self._fixed)
         tensors = export.expected.check(given)
-        for first, *others in self._ties:
-            for other in others:
-                if _weight(modules, other) is not _weight(modules, first):
-                    raise KindError(
-                        f"from_torch: {first} and {other} were exported as one tensor, and must "
-                        "stay tied; untie them in the PyTorch model, before the import"
-                    )
-        device = (tensors or [*modules[""].parameters(), *modules[""].buffers()])[0].device
+        self._check_ties(modules)
+        if len({id(x._storage) for x in tensors}) < len(tensors):
+            _refuse_writes_to_shared(export.graph, tensors)
+        root = modules[""]
+        first = tensors[:1] or [*root.parameters(), *root.buffers()]
+        device = first[0].device if first else default_device()
         move = partial(self._moved, device)
-        outputs = self._runner(modules, evaluating).run(
-            device,
-            {
-                "input": tensors.__getitem__,
-                "weight": partial(_weight, modules),
-                "constant": move,
-                "layer": lambda name, x: modules[name](x),
-                "mask": lambda mask, *parts: mask.combined(device, move, *parts),
-            },
-        )
+        sources: dict[str, Any] = {
+            "input": tensors.__getitem__,
+            "weight": partial(_weight, modules),
+            "constant": move,
+            "layer": lambda name, x: modules[name](x),
+            "mask": lambda mask, *parts: mask.combined(device, move, *parts),
+        }
+        outputs = self._runner(modules, modes).run(device, sources)
         if export.custom_backward:
-            outputs = [_without_gradient(x, export.custom_backward) for x in outputs]
-        return _filled(export.template, outputs)
+            tracked = [x for x in (*tensors, *root.parameters()) if x.requires_grad]
+            outputs = [_without_gradient(x, export.custom_backward, tracked) for x in outputs]
+        return filled(export.template, outputs)
 
     def _export(self, training: bool) -> Export:
         if isinstance(export := self._exports[training], str):
@@ -135,16 +92,27 @@ class Program:
             raise ExportError(f"{export}\n\nThe imported model can still run after {other}().")
         return export
 
-    def _runner(self, modules: dict[str, Module], evaluating: frozenset[str]) -> Runner:
-        names = [name for names in self._layers.values() for name in names]
-        plain = frozenset(
-            n for n in names if type(modules[n]) is Linear and modules[n]._call_hooks is None
+    def _check_ties(self, modules: dict[str, Module]) -> None:
+        for first, *others in self._ties:
+            for other in others:
+                if _tensor_at(modules, other) is not _tensor_at(modules, first):
+                    raise KindError(
+                        f"from_torch: {first} and {other} were exported as one tensor, and must "
+                        "stay tied; untie them in the PyTorch model, before the import"
+                    )
+
+    def _runner(self, modules: dict[str, Module], modes: dict[str, bool]) -> Runner:
+        changed = frozenset(
+            name
+            for (_, bias), names in self._layers.items()
+            for name in names
+            if not _is_plain(modules[name], bias is not None)
         )
-        key = evaluating, plain, tracing.tracer is not None
+        key = tuple(modes.values()), changed, tracing.tracer is not None
         if (runner := self._runners.get(key)) is None:
-            graph = self._export(len(evaluating) < len(modules)).graph
-            if 0 < len(evaluating) < len(modules):
-                graph = _partly_evaluating(graph, self._export(False).graph, evaluating)
+            graph = self._export(any(modes.values())).graph
+            if len(set(modes.values())) > 1:
+                graph = mixed(self._export(True), self._export(False), modes)
             runner = Runner(Rewriter(graph, self._layers, *key[1:]).rewritten())
             self._runners = dict([*self._runners.items(), (key, runner)][-_MOST_RUNNERS:])
         return runner
@@ -162,60 +130,40 @@ class Program:
         return moved
 
 
-def restore(format: int, *state: Any) -> Program:
-    """Stored pickles name this function, so it may never move."""
-    if format != _FORMAT:
-        raise FormatError(f"this imported model is in format {format}; upgrade gputensor")
-    return Program(*state)
+def _is_plain(layer: Module, has_bias: bool) -> bool:
+    """Whether it still computes just what the exported Linear did."""
+    is_linear = type(layer) is Linear and "forward" not in vars(layer)
+    return is_linear and layer._call_hooks is None and (vars(layer)["bias"] is not None) == has_bias
+
+
+def _tensor_at(modules: dict[str, Module], name: str) -> Any:
+    owner, _, attribute = name.rpartition(".")
+    return getattr(modules[owner], attribute, None)
 
 
 def _weight(modules: dict[str, Module], name: str) -> Tensor:
-    owner, _, attribute = name.rpartition(".")
-    weight = getattr(modules[owner], attribute, None)
-    if not isinstance(weight, Tensor):
+    if not isinstance(weight := _tensor_at(modules, name), Tensor):
         raise KindError(
-            f"from_torch: the model's code reads {name} itself, and the "
-            f"{type(modules[owner]).__name__} there has no such tensor; leave that layer out of "
-            "the targets of LoRA or nf4"
+            f"from_torch: the model's code reads {name} itself, and that tensor is gone; if its "
+            "layer has LoRA or nf4, leave it out of the targets"
         )
     return weight
 
 
-def _partly_evaluating(training: Graph, evaluation: Graph, modules: frozenset[str]) -> Graph:
-    """The training graph, with the settings of the other in the ops of these modules.
-
-    That is exact if the graphs have the same ops, wired alike, as with dropout and batch norm.
-    """
-    ours, theirs = (graph.pruned(EFFECTS - {"write"}).nodes for graph in (training, evaluation))
-    ids = dict(zip(theirs, ours))
-
-    def renumbered(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(renumbered, value))
-        return Ref(ids[value.id]) if type(value) is Ref else value
-
-    def wiring(node: Node) -> Any:
-        return node.op, node.module, list(node.refs())
-
-    nodes = dict(training.nodes)
-    for id, node in zip(ours, theirs.values()):
-        kwargs = {key: renumbered(value) for key, value in node.kwargs.items()}
-        node = node._replace(args=renumbered(node.args), kwargs=kwargs)
-        if wiring(node) != wiring(ours[id]):
-            break
-        nodes[id] = node if node.module in modules else ours[id]
-    else:
-        is_same = len(ours) == len(theirs) == len(evaluation.nodes)
-        if is_same and renumbered(evaluation.outputs) == training.outputs:
-            kept = {i: n for i, n in nodes.items() if n.op != "write" or n.module not in modules}
-            return Graph(kept, training.outputs)
-    raise ExportError(
-        f"from_torch: {min(modules, key=len) or 'the model'} is in eval mode and other modules are "
-        "not. Its ops differ between the two modes, so call train() or eval() on all of it"
-    )
+def _refuse_writes_to_shared(graph: Graph, tensors: list[Tensor]) -> None:
+    for node in graph.nodes.values():
+        if node.op == "write" and (target := graph.nodes[node.args[0].id]).op == "input":
+            storage = tensors[target.args[0]]._storage
+            if sum(x._storage is storage for x in tensors) > 1:
+                raise ArgumentError(
+                    "from_torch: the model writes to an argument that shares memory with another; "
+                    "pass a clone()"
+                )
 
 
-def _without_gradient(x: Any, causes: list[str]) -> Any:
+def _without_gradient(x: Any, causes: list[str], tracked: list[Tensor]) -> Any:
+    """It hangs on the `tracked` tensors, since the graph itself may have lost its way to them."""
+
     def refuse(*_: Any) -> Any:
         raise AutogradError(
             f"from_torch: the model has its own code for the backward pass ({', '.join(causes)}), "
@@ -223,17 +171,6 @@ def _without_gradient(x: Any, causes: list[str]) -> Any:
             "plain ops and detach(), or turn gradient checkpointing off"
         )
 
-    if isinstance(x, Tensor) and x.requires_grad:
-        return custom_op(lambda x: (x.clone(), ()), refuse, name="from_torch")(x)
+    if tracked and isinstance(x, FloatTensor):
+        return custom_op(lambda x, *_: (x.clone(), ()), refuse, name="from_torch")(x, *tracked)
     return x
-
-
-def _filled(template: Any, outputs: list[Any]) -> Any:
-    if isinstance(template, ModelOutput):
-        return ModelOutput(**_filled(vars(template), outputs))
-    if isinstance(template, dict):
-        return {key: _filled(item, outputs) for key, item in template.items()}
-    if isinstance(template, list | tuple):
-        kind = type(template)
-        return getattr(kind, "_make", kind)([_filled(item, outputs) for item in template])
-    return outputs[template.id] if type(template) is Ref else template

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gputensor.core.dtypes import bf16, bool_, f16, f32
-from gputensor.torch_import.graph import Graph, Node, Ref, refs_in
+from gputensor.core.errors import KindError
+from gputensor.torch_import.graph import EFFECTS, Graph, Node, Ref, refs_in
 from gputensor.torch_import.masks import FixedMask, conditions_of, fixed_nodes
 
 _MUL, _ADD, _POW = "mul.Tensor", "add.Tensor", "pow.Tensor_Scalar"
@@ -28,17 +29,18 @@ _REPEATED = ("reshape.default", ("expand.default", ("unsqueeze.default", "x", 2)
 class Rewriter:
     """`layers` maps the names of a Linear's weight and bias to the names of that layer.
 
-    The `plain` layers have no adapter and no hook, so their weights may be used directly.
+    The `changed` layers have an adapter or a hook, so they must be called.
     """
 
     def __init__(
         self,
         graph: Graph,
         layers: Mapping[tuple[str, str | None], list[str]],
-        plain: frozenset[str],
+        changed: frozenset[str],
         is_compiled: bool,
     ) -> None:
-        self._old, self._layers, self._plain, self._is_compiled = graph, layers, plain, is_compiled
+        self._old, self._layers, self._changed = graph, layers, changed
+        self._is_compiled = is_compiled
         self._nodes: dict[int, Node] = {}
         self._next = max(graph.nodes, default=0) + 1
         self._uses = Counter(ref for node in graph.nodes.values() for ref in node.refs())
@@ -54,7 +56,15 @@ class Rewriter:
         }
         for id, node in self._old.nodes.items():
             self._nodes[id] = next(filter(None, (r(node) for r in rules.get(node.op, ()))), node)
-        return Graph(self._nodes, self._old.outputs).pruned()
+        graph = Graph(self._nodes, self._old.outputs).pruned(EFFECTS)
+        called = {node.args[0] for node in graph.nodes.values() if node.op == "layer"}
+        for node in graph.nodes.values():
+            if node.module in self._changed - called:
+                raise KindError(
+                    f"from_torch: an adapter or a hook on {node.module} would have no effect, "
+                    "since the export changes its weight before the product, as torch.autocast does"
+                )
+        return graph
 
     def _add(self, node: Node) -> Ref:
         self._next += 1
@@ -66,11 +76,14 @@ class Rewriter:
 
     def _uncast(self, value: Any, grad: bool) -> Any:
         """Fused ops compute in f32 themselves, so a pattern looks through such casts."""
+        was_widened = False
         while type(value) is Ref and (node := self._nodes[value.id]).op == "cast":
             source = self._nodes[node.args[0].id]
             if node.grad != grad or node.dtype not in _ROUNDED or source.dtype not in _ROUNDED:
                 break
-            value = node.args[0]
+            if was_widened and source.dtype is not node.dtype:  # it rounds on purpose
+                break
+            value, was_widened = node.args[0], was_widened or source.dtype not in (node.dtype, f32)
         return value
 
     def _cast(self, ref: Ref, like: Node) -> Ref:
@@ -95,9 +108,9 @@ class Rewriter:
             op, *parts = pattern
             if (found.op, len(found.args), found.grad) != (op, len(parts), node.grad):
                 return None
-            for args in [found.args, found.args[::-1]][
-                : 0 if found.kwargs else 1 + (op in (_MUL, _ADD))
-            ]:
+            if found.kwargs:  # such as `alpha`
+                return None
+            for args in [found.args, found.args[::-1]] if op in (_MUL, _ADD) else [found.args]:
                 bound = names
                 for part, value in zip(parts, args):
                     bound = None if bound is None else of_value(part, value, bound)
@@ -181,7 +194,7 @@ class Rewriter:
         weight, bias = (source and source.args[0] for source in sources)
         names = self._layers.get((weight, bias), [])
         name = node.module if node.module in names else next(iter(names), None)
-        if name is None or name in self._plain:
+        if name not in self._changed:
             return None
         return node._replace(op="layer", args=(name, x))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gputensor.core.device import Device
 from gputensor.core.dtypes import Kind
-from gputensor.core.errors import ShapeError
+from gputensor.core.errors import DTypeError, ShapeError
 from gputensor.core.grad_mode import autocast_dtype, no_grad, uncast
 from gputensor.tensors import Tensor
 from gputensor.torch_import.aten import FACTORIES, RANDOM_FACTORIES, TABLE
@@ -69,7 +69,12 @@ def _as_exported(node: Node, out: Any) -> Any:
     ):
         raise ShapeError(
             f"from_torch: the result has shape {out.shape}, and was exported with {node.shape}; "
-            "change a layer's size in the PyTorch model, before the import"
+            "a layer must keep its size, and squeeze() needs a dim if a varying size can be 1"
+        )
+    if out.dtype is not node.dtype and node.op == "weight":
+        raise DTypeError(
+            f"from_torch: {node.args[0]} was exported as {node.dtype}, and is {out.dtype}; cast "
+            "the PyTorch model before the import, or use gt.autocast"
         )
     if out.dtype is not node.dtype:
         is_autocast = autocast_dtype() and out.dtype.kind is node.dtype.kind is Kind.FLOAT

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import pickle
 import random
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.traceback import annotate
 
-from gputensor.autograd.trees import is_plain
+from gputensor.autograd.trees import leaves_in
 from gputensor.core.errors import ExportError
-from gputensor.torch_import.inputs import is_same
+from gputensor.torch_import.converting import GRAD_MODE
+from gputensor.torch_import.inputs import is_fixed, is_same
+
+_OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_DEPTH = 4  # of containers and objects within a module's attribute
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -19,24 +28,35 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model: Any) -> None:
         self.custom_backward: set[str] = set()
+        self.flags: list[bool] = []  # that modules were called with
         self._model, self._state, self._host_draws = model, _state(model), _host_draws()
         self._buffers = dict(model.named_buffers(remove_duplicate=False))
-        self._changed: dict[str, Any] = {}  # the old values
+        self._unread = {id(x) for x in self._state.values() if isinstance(x, torch.Tensor)}
         self._draws: list[Any] = []
+        self._data: dict[Any, Any] = {}  # each result of `.data`, and its tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensor = torch.Tensor
-        if func == tensor.data.__get__:  # type: ignore[attr-defined]
-            return args[0].detach()  # the same, but torch.export can trace it
-        if func == tensor.data.__set__:  # type: ignore[attr-defined]
+        tensor: Any = torch.Tensor
+        self._unread.difference_update(map(id, leaves_in((args, kwargs))))
+        if func == tensor.data.__get__:  # torch.export cannot trace it
+            self._data[data := args[0].detach()] = args[0]
+            return data
+        if func == tensor.data.__set__:
+            if self._data.get(args[1]) is args[0]:  # the end of `x.data *= y`
+                return None
             raise ExportError("it assigns to a tensor's .data; use copy_")
+        is_switch = func in (tensor.requires_grad_, tensor.requires_grad.__set__)
+        if is_switch and isinstance(args[0], torch.nn.Parameter):
+            raise ExportError("its forward freezes or thaws a parameter; use detach() or no_grad()")
         if func is tensor.register_hook:
             self.custom_backward.add("a hook on a tensor")
         # LayerDrop asks if a draw is under its rate, which torch.export refuses even if that is 0.
         is_draw = func in (tensor.__lt__, tensor.lt) and any(args[0] is x for x in self._draws)
         if is_draw and isinstance(args[1], int | float) and args[1] <= 0:
             return False
-        result = func(*args, **kwargs or {})
+        # The export's own record of it misses inference mode, and no_grad within autocast.
+        with annotate({GRAD_MODE: torch.is_grad_enabled()}):
+            result = func(*args, **kwargs or {})
         if func is torch.rand and not result.ndim:
             self._draws.append(result)
         return result
@@ -49,22 +69,22 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 "those draws; draw with torch, or turn that part off (in transformers' speech "
                 "models, with apply_spec_augment=False)"
             )
-        state = _state(self._model)
-        for name, old in self._state.items():
-            if not (old is state.get(name) or is_same(old, state.get(name))):
-                self._changed[name] = old
-        self._changed |= dict.fromkeys(_write_assignments(self._model, self._buffers, outputs))
+        self._unread.difference_update(map(id, outputs))
+        state, absent = _state(self._model), object()
+        with annotate({GRAD_MODE: True}):
+            changed = _write_assignments(self._model, self._buffers, outputs)
+        for name in self._state | state:
+            old, new = self._state.get(name, absent), state.get(name, absent)
+            # A tensor that is replaced without being read is no state.
+            if not (old is new or is_same(old, new) or id(old) in self._unread):
+                changed.append(name)
+        if changed:
+            raise ExportError(
+                f"its forward changes the attribute {changed[0]}, which an export would freeze. If "
+                "only the first call does, call the model once before the import; otherwise keep "
+                "the value in a buffer of a fixed shape"
+            )
         self._find_custom_backward(outputs)
-
-    def refuse_frozen_state(self, read: Collection[str]) -> None:
-        """`read` names the graph's tensors. One that is replaced and never read is no state."""
-        for name, old in self._changed.items():
-            if not isinstance(old, torch.Tensor) or name in read:
-                raise ExportError(
-                    f"its forward changes the attribute {name}, which an export would freeze. If "
-                    "only the first call does, call the model once before the import; otherwise "
-                    "keep the value in a buffer of a fixed shape"
-                )
 
     def _find_custom_backward(self, outputs: list[Any]) -> None:
         """An export holds only the forward half of a `torch.autograd.Function`."""
@@ -79,17 +99,42 @@ class Watcher(torch.overrides.TorchFunctionMode):
                     self.custom_backward.add(name.removesuffix("Backward"))
 
 
+def backward_hooks(model: Any) -> list[str]:
+    """Those that were registered beforehand. torch has no public way to ask for them."""
+    return [
+        f"a hook on {name or 'the model'}"
+        for name, x in (*model.named_parameters(), *model.named_modules())
+        if getattr(x, "_backward_hooks", None) or getattr(x, "_post_accumulate_grad_hooks", None)
+    ]
+
+
+def own_attributes(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+
+
 def _state(model: Any) -> dict[str, Any]:
     """What a forward might change, by name, but for its buffers."""
-    state = dict(model.named_parameters(remove_duplicate=False))
+    state, seen = dict(model.named_parameters(remove_duplicate=False)), set[int]()
     for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            key = f"{path}.{name}".lstrip(".")
-            if is_plain(value) or isinstance(value, torch.Tensor):
-                state[key] = value
-            elif isinstance(value, list | dict | set) and not name.startswith("_"):
-                state[key] = len(value)
+        for name, value in own_attributes(module).items():
+            state.update(_leaves(f"{path}.{name}".lstrip("."), value, seen, _DEPTH))
     return state
+
+
+def _leaves(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    if is_fixed(value) or isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, _GENERATORS):
+        yield name, pickle.dumps(value)
+    elif depth and not (id(value) in seen or callable(value) or isinstance(value, ModuleType)):
+        if isinstance(value, Mapping | list | tuple | deque):
+            pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+            parts = {f"{name}[{key!r}]": item for key, item in pairs}
+        else:
+            seen.add(id(value))  # such as the config that every layer holds
+            parts = {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+        for part, item in parts.items():
+            yield from _leaves(part, item, seen, depth - 1)
 
 
 def _write_assignments(model: Any, before: dict[str, Any], outputs: list[Any]) -> list[str]:
@@ -110,4 +155,4 @@ def _write_assignments(model: Any, before: dict[str, Any], outputs: list[Any]) -
 
 
 def _host_draws() -> Any:
-    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
+    return random.getstate(), pickle.dumps(np.random.get_state())

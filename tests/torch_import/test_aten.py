@@ -8,12 +8,17 @@ import torch
 
 import gputensor as gt
 from benchmarks import op_survey
-from gputensor.autograd.trees import leaves_in, with_leaves
+from gputensor.autograd.trees import leaves_in, map_leaves, with_leaves
 from tests.torch_import.comparing import Of, ours
 
 SAMPLES = 10  # of each op and dtype
 NOT_FIXED = {"exponential", "nn.functional.multi_head_attention_forward"}  # they draw
 FLOATS_ONLY = "nn.", "topk"  # of equal Ints, any may be chosen
+# Some sample is one that our op refuses, such as a negative eps.
+RAISING = {
+    *("baddbmm", "masked_select", "as_strided.partial_views", "nn.functional.group_norm"),
+    *("nn.functional.layer_norm", "nn.functional.rms_norm"),
+}
 USUAL = [
     *("index_put", "nn.functional.conv_transpose2d", "nn.functional.cross_entropy", "clamp"),
     *("nn.functional.scaled_dot_product_attention", "nn.functional.max_pool2d", "sum", "cat"),
@@ -34,6 +39,15 @@ def calls_of(op, dtype):
     return [((sample.input, *sample.args), sample.kwargs) for sample in chosen]
 
 
+def can_be_in_place(op, x, result):
+    fits = torch.is_tensor(x) and torch.is_tensor(result) and not op.name.startswith("as_strided")
+    return op.inplace_variant and fits and (x.shape, x.dtype) == (result.shape, result.dtype)
+
+
+def detached(tree):
+    return map_leaves(lambda x: x.detach() if torch.is_tensor(x) else x, tree)
+
+
 def test_it_gives_pytorchs_values_and_gradients(name):
     op = op_survey.OPS[name]
     if not op_survey.has_fixed_values(op) or op.name in op_survey.UP_TO_SIGN | NOT_FIXED:
@@ -51,14 +65,23 @@ def test_it_gives_pytorchs_values_and_gradients(name):
         def forward(model, tensors):
             rest = (x.clone() for x in tensors)
             leaves = [next(rest) if torch.is_tensor(x) else x for x in leaves_in(calls)]
-            return [op.op(*args, **kwargs) for args, kwargs in with_leaves(calls, leaves)]
+            given = with_leaves(calls, leaves)
+            results = [op.op(*args, **kwargs) for args, kwargs in given]
+            for ((x, *args), kwargs), result in zip(given, list(results)):
+                if can_be_in_place(op, x, result):
+                    op.inplace_variant(
+                        written := x.detach().clone(), *detached(args), **detached(kwargs)
+                    )
+                    results.append(written)
+            return results
 
         mine = ours(tensors)
         pairs = [(a.requires_grad_(), b) for a, b in zip(mine, tensors) if b.requires_grad]
         try:
             got = leaves_in(gt.from_torch(Of(forward), (tensors,))(mine))
-        except gt.Error as error:  # which is not silent
-            if name in USUAL:
+        except gt.Error as error:
+            is_refused = isinstance(error, gt.ExportError | gt.UnsupportedOpError)
+            if name in USUAL or not (is_refused or name in RAISING):
                 raise
             pytest.skip(str(error)[:200])
         expected = leaves_in(forward(None, tensors))

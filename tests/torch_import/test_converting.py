@@ -70,6 +70,34 @@ def under_no_grad(y, m):
     return y / scale + tracked + y.detach() * y + view.detach()
 
 
+def with_other_ways_to_stop_the_gradient(y, m):
+    with torch.autocast("cpu", enabled=False), torch.no_grad():
+        first = y * 2
+    with torch.inference_mode():
+        second = y * 3
+    return y * first * second.clone()
+
+
+def through_a_strided_view(y, m):
+    z = y @ y.T
+    early = z.as_strided((2,), (3,))
+    z.fill_diagonal_(0)
+    return z, early + 1
+
+
+def through_a_view_of_a_decomposed_op(y, m):
+    z = torch.kron(y, y)
+    z[0] = 1
+    return z
+
+
+def as_out(y, m):
+    with torch.no_grad():
+        F.normalize(y[0], dim=0, out=m.total)
+    m.gain.data *= 0.5
+    return y * m.total * m.gain
+
+
 def to_a_buffer(y, m):
     before = m.total.clone()
     m.total.data.mul_(0.9).add_(y.detach().mean(0))
@@ -120,6 +148,10 @@ def on_the_bounds_of_a_clamp(y, m):
         by_mask_and_index,
         unseen_by_the_gradient,
         under_no_grad,
+        with_other_ways_to_stop_the_gradient,
+        through_a_strided_view,
+        through_a_view_of_a_decomposed_op,
+        as_out,
         to_a_buffer,
         by_assigning_a_buffer,
         to_a_parameter,
@@ -144,9 +176,37 @@ def test_it_does_what_pytorch_does(function):
 
 
 def test_a_write_to_an_input_reaches_the_caller():
-    imported = gt.from_torch(nn.ReLU(inplace=True), (torch.randn(2),))
+    imported = gt.from_torch(Of(lambda m, a, b: a.relu_() + b), (torch.randn(2), torch.randn(2)))
     x = gt.tensor([-1.0, 2.0])
-    assert imported(x).tolist() == x.tolist() == [0, 2]
+    assert imported(x, gt.zeros(2)).tolist() == x.tolist() == [0, 2]
+    with pytest.raises(gt.ArgumentError, match="shares memory"):
+        imported(x, x)
+
+
+def test_batch_norm_within_autocast_keeps_its_statistics():
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.norm(x.bfloat16()).detach()
+
+    check(Of(forward, norm=nn.BatchNorm1d(4)), torch.randn(3, 4), tolerance=0.02)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
+        lambda: nn.GRU(3, 4, bias=False, batch_first=True),
+        lambda: nn.RNN(3, 4, 2, "relu", batch_first=True),
+        lambda: Of(
+            lambda m, x: m.lstm(m.gru(x[:, 0])), gru=nn.GRUCell(3, 2), lstm=nn.LSTMCell(2, 3)
+        ),
+    ],
+)
+def test_recurrent_layers_take_any_batch(make):
+    model = Of(lambda m, x: m.layer(x), layer=make())
+    dims = {"args": ({0: torch.export.Dim("batch")},)}
+    imported = gt.from_torch(model, (torch.randn(2, 4, 3),), dynamic_shapes=dims)
+    assert_same_call(imported, model, torch.randn(5, 4, 3))
 
 
 def test_types_are_promoted():
@@ -160,6 +220,7 @@ def test_types_are_promoted():
             *(
                 ints > 0.5,
                 ints < floats,
+                ints.half() / torch.tensor(1e5),
                 small,
                 small.sum(),
                 small + ints,
@@ -180,10 +241,13 @@ def test_types_are_promoted():
 
 
 def test_ops_outside_the_table_are_decomposed():
-    layers = {"lstm": nn.LSTM(3, 4), "attention": nn.TransformerEncoderLayer(4, 2, 8, 0.0)}
+    layers = {
+        "spectral": nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)),
+        "attention": nn.TransformerEncoderLayer(4, 2, 8, 0.0),
+    }
 
     def forward(m, x):
-        y = m.attention(m.lstm(x)[0])
+        y = m.attention(m.spectral(x))
         return F.normalize(y), F.smooth_l1_loss(y, y.flip(0)), F.elu(y), torch.hypot(y, y)
 
     check(Of(forward, **layers), torch.randn(3, 2, 3), tolerance=1e-4)

@@ -1,11 +1,13 @@
 """What an export would freeze or drop is refused."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gputensor as gt
 from tests.torch_import.comparing import Of, assert_close, assert_same_call, check, ours
@@ -26,7 +28,14 @@ def hooked(x):
     return x
 
 
-@pytest.mark.parametrize(("function", "name"), [(Reverse.apply, "Reverse"), (hooked, "a hook")])
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (Reverse.apply, "Reverse"),
+        (hooked, "a hook"),
+        (lambda x: checkpoint(torch.sin, x, use_reentrant=True), "Checkpoint"),
+    ],
+)
 def test_a_custom_backward_is_not_dropped_in_silence(function, name):
     model = Of(lambda m, x: function(m.layer(x)) * 2, layer=nn.Linear(2, 2))
     x = torch.randn(2)
@@ -59,6 +68,21 @@ def carrying(m, x):
     return m.state * 2
 
 
+def in_a_tuple(m, x):
+    m.state = (x if m.state is None else m.state[0] + x,)
+    return m.state[0] * 2
+
+
+def in_an_object(m, x):
+    m.state.counts["calls"] += 1
+    return x * m.state.counts["calls"]
+
+
+def made_in_forward(m, x):
+    m.calls = getattr(m, "calls", 0) + 1
+    return x * m.calls
+
+
 def appending(m, x):
     m.state.append(1)
     return x * len(m.state)
@@ -70,14 +94,47 @@ def appending(m, x):
         (counting, 0),
         (counting, torch.zeros(())),
         (appending, []),
+        (in_a_tuple, None),
+        (in_a_tuple, (torch.zeros(2),)),
+        (in_an_object, SimpleNamespace(counts={"calls": 0})),
+        (made_in_forward, None),
+        (lambda m, x: x * m.state.random(), np.random.default_rng(0)),
         (carrying, None),
         (carrying, torch.zeros(2)),
         (carrying, nn.Buffer(torch.zeros(()))),
     ],
 )
 def test_state_outside_buffers_is_refused(forward, state):
+    model = Of(forward, state=state)
     with pytest.raises(gt.ExportError, match="buffer"):
-        gt.from_torch(Of(forward, state=state), (torch.ones(2),))
+        gt.from_torch(model, (torch.ones(2),))
+    assert model.state is state and not hasattr(model, "calls")
+
+
+def test_weights_that_only_share_memory_are_refused():
+    model = Of(lambda m, x: m.layer(x) @ m.other, layer=nn.Linear(2, 2))
+    for other in model.layer.weight.t(), nn.Parameter(model.layer.weight.t()):
+        model.other = other
+        with pytest.raises(gt.ExportError, match="memory"):
+            gt.from_torch(model, (torch.ones(2),))
+
+
+def test_a_mode_that_changes_the_weights_is_refused():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += int(self.training) - int(mode)
+            return super().train(mode)
+
+    imported = gt.from_torch(Merging(2, 2), (torch.ones(2),))
+    with pytest.raises(gt.ExportError, match="changes its weights"):
+        imported.eval()(gt.ones(2))
+
+
+def test_a_hook_on_a_parameter_is_not_dropped_in_silence():
+    model = nn.Linear(2, 2)
+    model.weight.register_hook(torch.neg)
+    with pytest.raises(gt.AutogradError, match="a hook on weight"):
+        _ = gt.from_torch(model, (torch.ones(2),))(gt.ones(2)).sum().backward()
 
 
 def test_a_weight_that_is_recomputed_in_each_call_is_no_state():

@@ -112,8 +112,7 @@ def test_a_language_model_with_its_defaults_and_varying_sizes():
         output = gt.compile(imported)(**ours(batch))
         assert_close(output.logits, model(**batch).logits)
     assert output[0] is output["logits"] is output.logits and output.loss is None
-    assert list(output) == ["logits", "past_key_values"]
-    assert output.past_key_values.class_name == "DynamicCache"
+    assert list(output) == list(model(**batch)) and output[1].class_name == "DynamicCache"
 
 
 def test_gpt2_takes_the_reference_step_nearly_as_ours_does():

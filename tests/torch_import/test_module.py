@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import gputensor as gt
+from gputensor.torch_import import aten, inputs
 from tests.torch_import.comparing import Of, assert_close, assert_same_call, check, ours
 
 STORED = Path(__file__).parents[1] / "released_files" / "imported-1.pickle"
@@ -51,12 +52,47 @@ def test_dropout_follows_the_mode_even_when_compiled():
     assert set(first) == {0, 2} and first != second
 
 
-def test_mixed_modes_raise_if_the_modes_run_different_ops():
-    model = Of(lambda m, x: m.drop(x) + 1 if m.training else m.drop(x), drop=nn.Dropout())
-    imported = gt.from_torch(model, (torch.ones(2),))
-    imported.drop.eval()
-    with pytest.raises(gt.ExportError, match="drop is in eval mode"):
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.inner(x) + 1 if m.training else m.inner(x),
+        lambda m, x: m.inner.forward(x),
+        lambda m, x: x * (m.gain if m.inner.training else m.average),
+    ],
+)
+def test_mixed_modes_raise_where_an_op_has_no_one_mode(forward):
+    weights = {"gain": nn.Parameter(torch.ones(2)), "average": nn.Buffer(torch.zeros(2))}
+    imported = gt.from_torch(Of(forward, inner=nn.Dropout(), **weights), (torch.ones(2),))
+    imported.inner.eval()
+    with pytest.raises(gt.ExportError, match="inner is in eval mode"):
         imported(gt.ones(2))
+
+
+def test_mixed_modes_raise_where_a_module_is_told_the_mode():
+    inner = Of(lambda m, x, training: nn.functional.dropout(x, 0.5, training))
+    imported = gt.from_torch(Of(lambda m, x: m.inner(x, m.training), inner=inner), (torch.ones(2),))
+    imported.inner.eval()
+    with pytest.raises(gt.ExportError, match="inner is in eval mode"):
+        imported(gt.ones(2))
+
+
+def test_a_shared_module_stays_shared():
+    norm = nn.BatchNorm1d(2)
+    imported = check(nn.Sequential(norm, nn.Linear(2, 2), norm), torch.randn(4, 2), tolerance=1e-3)
+    assert imported[0] is imported[2]
+
+
+def test_a_linear_layer_is_called_for_a_hook_or_a_new_bias():
+    model = Of(
+        lambda m, x: (m.unused(x), m.layer(x))[1],
+        unused=nn.Linear(2, 2),
+        layer=nn.Linear(2, 2, False),
+    )
+    imported, seen, x = gt.from_torch(model, (torch.ones(2),)), [], torch.randn(2)
+    imported.unused.register_forward_hook(lambda module, args, out: seen.append(out))
+    imported.layer.bias = gt.nn.Parameter(gt.ones(2))
+    assert_close(imported(ours(x)), model(x) + 1)
+    assert_close(*seen, model.unused(x))
 
 
 def test_compiled_training_follows_pytorch_and_its_state_loads_back(tmp_path):
@@ -167,6 +203,12 @@ def test_a_copy_has_its_own_weights():
     gt.nn.init.zeros_(imported[0].weight)
     assert_same_call(twin, model, x, tolerance=1e-4)
     assert_same_call(pickle.loads(pickle.dumps(twin)), model, x, tolerance=1e-4)
+
+
+def test_the_ops_that_pickles_name_are_all_there():
+    """Add a new op to the list. One that is on it may never go."""
+    listed = STORED.with_name("imported-ops.txt").read_text().split()
+    assert sorted({*aten.TABLE, *inputs.FUNCTIONS}) == listed
 
 
 def test_a_stored_pickle_runs_without_torch():

@@ -48,6 +48,7 @@ def normed(x, of=None, dim=-1):
         (lambda x, w: w * normed(x, dim=0), "rms_norm", False),
         (lambda x, w: x * torch.no_grad(normed)(x), "rms_norm", True),
         (lambda x, w: F.silu(x) * x.cos(), "swiglu", True),
+        (lambda x, w: F.silu(x.bfloat16().float()) * x, "swiglu", True),
         (lambda x, w: F.silu(x) * w, "swiglu", False),
         (lambda x, w: torch.no_grad(F.silu)(x) * x, "swiglu", False),
     ],
@@ -106,6 +107,8 @@ def test_the_loss_takes_in_the_last_layer_unless_that_has_an_adapter():
     )
     imported = check(model, *example)
     assert "linear_cross_entropy" in names_of(imported, *example)
-    gt.nn.add_lora(imported)
+    head = gt.nn.add_lora(imported).head
+    gt.nn.init.normal_(head.lora_B.weight)
+    model.head.weight.data += torch.from_dlpack((head.lora_B.weight @ head.lora_A.weight).detach())
     assert "linear_cross_entropy" not in names_of(imported, *example)
     assert_close(imported(*ours(example)), model(*example))
