@@ -79,6 +79,8 @@ class Converter:
                 return self.inline(args[4], args[5:])
         if name == "_vmap_increment_nesting":  # its tensors cannot even be looked at
             raise UnsupportedOpError([*graph.lacking, "torch.vmap"])
+        if isinstance(fake, torch.Tensor) and fake.layout is not torch.strided:
+            raise UnsupportedOpError([*graph.lacking, f"{fake.layout} tensors"])
         if name in _IGNORED:
             return None
         if name in ("_assert_scalar", "_assert_async"):

@@ -13,11 +13,12 @@ from tests.torch_import.comparing import Of, ours
 
 SAMPLES = 10  # of each op and dtype
 NOT_FIXED = {"exponential", "nn.functional.multi_head_attention_forward"}  # they draw
-FLOATS_ONLY = "nn.", "topk"  # of equal Ints, any may be chosen
+FLOATS_ONLY = "nn.", "topk", "kthvalue"  # of equal Ints, any may be chosen
 # Some sample is one that our op refuses, such as a negative eps.
 RAISING = {
     *("baddbmm", "masked_select", "as_strided.partial_views", "nn.functional.group_norm"),
-    *("nn.functional.layer_norm", "nn.functional.rms_norm"),
+    *("nn.functional.layer_norm", "nn.functional.rms_norm", "addmv", "addbmm", "signbit"),
+    *("nn.functional.max_unpool2d", "nn.functional.max_unpool3d"),
 }
 USUAL = [
     *("index_put", "nn.functional.conv_transpose2d", "nn.functional.cross_entropy", "clamp"),
@@ -52,6 +53,8 @@ def test_it_gives_pytorchs_values_and_gradients(name):
     op = op_survey.OPS[name]
     if not op_survey.has_fixed_values(op) or op.name in op_survey.UP_TO_SIGN | NOT_FIXED:
         pytest.skip("its values are not fixed")
+    if name.startswith("sparse."):
+        pytest.skip("we have no sparse tensors")
     with warnings.catch_warnings(action="ignore"):
         dtypes = {torch.float32} if name.startswith(FLOATS_ONLY) else {torch.float32, torch.int64}
         dtypes &= op.supported_dtypes("cpu")

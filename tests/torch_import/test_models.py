@@ -81,8 +81,9 @@ def assert_same_losses(imported, model, batches, lr):
 def test_real_checkpoints(name, request):
     """`--full` also trains each for 20 steps."""
     loader, checkpoint = REAL[name]
+    options = {} if name == "vit" else {"use_cache": False}
     model = without_dropout(
-        getattr(transformers, loader).from_pretrained(checkpoint, use_cache=False)
+        getattr(transformers, loader).from_pretrained(checkpoint, **options)
     ).train()
     imported = gt.from_torch(model, kwargs=BATCHES[name]())
     assert_same_call(imported, model, tolerance=3e-4, **BATCHES[name]())
