@@ -360,10 +360,20 @@ NUMBERS: dict[str, Entry] = {
     "sym_ite": lambda condition, a, b: a if condition else b,
 }
 
-SIZES = {
+SIZES: dict[str, Entry] = {
     "sym_size.int": lambda x, dim: x.shape[dim],
     "sym_numel.default": lambda x: x.numel(),
     "shape": lambda x: list(x.shape),
+}
+
+# What the converter and the rewrites put in.
+_OUR_OWN: dict[str, Entry] = {
+    "getitem": operator.getitem,
+    "cast": lambda x, dtype: x.to(dtype),
+    "strided": _strided,
+    "scatter_view": _scatter_view,
+    "linear_cross_entropy": _linear_loss,
+    "swiglu": F.swiglu,
 }
 
 # The same arguments always give the same result.
@@ -373,8 +383,7 @@ PURE: dict[str, Entry] = (
     | FACTORIES
     | NUMBERS
     | SIZES
-    | {"getitem": operator.getitem, "cast": lambda x, dtype: x.to(dtype), "strided": _strided}
-    | {"scatter_view": _scatter_view, "linear_cross_entropy": _linear_loss, "swiglu": F.swiglu}
+    | _OUR_OWN
     | _named(
         [forms, math_forms, math_functions],
         "reshape permute transpose.int t unsqueeze squeeze squeeze.dim squeeze.dims select.int "

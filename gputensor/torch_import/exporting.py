@@ -8,7 +8,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export.graph_signature import InputKind
@@ -24,7 +24,7 @@ from gputensor.torch_import.examples import Example, expected_inputs
 from gputensor.torch_import.graph import Export
 from gputensor.torch_import.inputs import name_of
 from gputensor.torch_import.results import template_of
-from gputensor.torch_import.watching import Watcher, backward_hooks, own_attributes
+from gputensor.torch_import.watching import Watcher, backward_hooks, changed_state, own_attributes
 
 
 def imported_tensor(name: str, tensor: Any, device: Device) -> Any:
@@ -51,21 +51,32 @@ def export(model: Any, example: Example, training: bool, constants: dict[Any, An
     """`constants` keeps our copies of the model's other tensors, for the next export to share."""
     try:
         with _in_mode(model, training):
-            try:
-                program, watcher, template = _traced(model, example, tracks_all=True)
-            except ExportError:
-                raise
-            except RuntimeError:  # some tensors, such as class weights, may not require grad
-                program, watcher, template = _traced(model, example, tracks_all=False)
+            first = last = _traced(model, example, {})
+            if first.watcher.changed:  # as transformers' classifiers do, in their first call only
+                last = _traced(model, example, first.watcher.settings)
+                if last.watcher.changed or _text(last.program) != _text(first.program):
+                    raise changed_state(first.watcher.changed[0])
     except Exception as error:
         cause = str(error)
         if not isinstance(error, ExportError):
             cause = f"torch.export raised {type(error).__name__}: {error}"
         mode = "train" if training else "eval"
         raise ExportError(f"from_torch: cannot export the model in {mode} mode: {cause}") from error
+    program, watcher, template = last
     graph, expected = _converted(model, program, example, constants)
     custom_backward = sorted(watcher.custom_backward) + backward_hooks(model)
     return Export(graph, expected, template, custom_backward, watcher.flags)
+
+
+class _Trace(NamedTuple):
+    program: Any
+    watcher: Watcher
+    template: tuple[Any, ...]
+
+
+def _text(program: Any) -> Any:
+    parts = [str(part.graph) for part in program.graph_module.modules()]
+    return parts, [x.is_meta or repr(x.tolist()) for x in program.constants.values()]
 
 
 @contextlib.contextmanager
@@ -107,7 +118,19 @@ def _restoring(model: Any) -> Iterator[None]:
             (container.update if type(container) is dict else container.extend)(items)
 
 
-def _traced(model: Any, example: Example, tracks_all: bool) -> tuple[Any, Watcher, Any]:
+def _traced(model: Any, example: Example, settings: dict[Any, Any]) -> _Trace:
+    """`settings` holds attributes to give each module meanwhile."""
+    try:
+        return _traced_once(model, example, settings, tracks_all=True)
+    except ExportError:
+        raise
+    except RuntimeError:  # some tensors, such as class weights, may not require grad
+        return _traced_once(model, example, settings, tracks_all=False)
+
+
+def _traced_once(
+    model: Any, example: Example, settings: dict[Any, Any], tracks_all: bool
+) -> _Trace:
     """With `tracks_all`, every Float tensor requires grad, so that any custom backward shows."""
     found: list[Any] = []
 
@@ -150,12 +173,14 @@ def _traced(model: Any, example: Example, tracks_all: bool) -> tuple[Any, Watche
         for module in model.modules():
             stack.enter_context(module.register_forward_pre_hook(note_flags, with_kwargs=True))
         stack.enter_context(_restoring(model))
+        for module, attributes in settings.items():
+            vars(module).update(attributes)
         stack.enter_context(preserve_node_meta())  # for the watcher's notes
         # A failure prints the whole graph, so the output is passed on only after a success.
         printed = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         program = torch.export.export(Flat(), (tensors,), dynamic_shapes=(dims,), strict=False)
     print(printed.getvalue(), end="", file=sys.stderr)
-    return program, found[0], found[1]
+    return _Trace(program, *found)
 
 
 def _converted(model: Any, program: Any, example: Example, constants: dict[Any, Any]) -> Any:

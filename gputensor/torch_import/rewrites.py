@@ -191,8 +191,8 @@ class Rewriter:
         sources = [ref and self._nodes[ref.id] for ref in weights]
         if any(source and source.op != "weight" for source in sources):
             return None
-        weight, bias = (source and source.args[0] for source in sources)
-        names = self._layers.get((weight, bias), [])
+        key: Any = tuple(source and source.args[0] for source in sources)
+        names = self._layers.get(key, [])
         name = node.module if node.module in names else next(iter(names), None)
         if name not in self._changed:
             return None
@@ -216,7 +216,7 @@ class Rewriter:
         is_spare = self._is_compiled or all(self._uses[ref.id] == 1 for ref in chain)
         if last.op == "linear.default" and last.grad == node.grad and is_spare:
             x, weight, bias = (*last.args, None)[:3]
-            if len(self._shape(weight)) == 2:
+            if len(self._shape(last.args[1])) == 2:
                 args = x, weight, bias, target, *more
                 return node._replace(op="linear_cross_entropy", args=args)
         rows = node._replace(op="reshape.default", args=(chain[-1], [-1, classes]), dtype=None)

@@ -28,6 +28,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model: Any) -> None:
         self.custom_backward: set[str] = set()
+        self.changed: list[str] = []  # the plain values that the forward has changed
+        self.settings: dict[Any, dict[str, Any]] = {}  # each module's plain values, afterwards
         self.flags: list[bool] = []  # that modules were called with
         self._model, self._state, self._host_draws = model, _state(model), _host_draws()
         self._buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -72,18 +74,17 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self._unread.difference_update(map(id, outputs))
         state, absent = _state(self._model), object()
         with annotate({GRAD_MODE: True}):
-            changed = _write_assignments(self._model, self._buffers, outputs)
+            if assigned := _write_assignments(self._model, self._buffers, outputs):
+                raise changed_state(assigned[0])
         for name in self._state | state:
             old, new = self._state.get(name, absent), state.get(name, absent)
             # A tensor that is replaced without being read is no state.
             if not (old is new or is_same(old, new) or id(old) in self._unread):
-                changed.append(name)
-        if changed:
-            raise ExportError(
-                f"its forward changes the attribute {changed[0]}, which an export would freeze. If "
-                "only the first call does, call the model once before the import; otherwise keep "
-                "the value in a buffer of a fixed shape"
-            )
+                if torch.is_tensor(old) or torch.is_tensor(new):
+                    raise changed_state(name)
+                self.changed.append(name)
+        for module in self._model.modules():
+            self.settings[module] = {k: v for k, v in own_attributes(module).items() if is_fixed(v)}
         self._find_custom_backward(outputs)
 
     def _find_custom_backward(self, outputs: list[Any]) -> None:
@@ -97,6 +98,14 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 is_op = name.startswith("GeneratedBackwardFor_")  # which stays whole in the graph
                 if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_op:
                     self.custom_backward.add(name.removesuffix("Backward"))
+
+
+def changed_state(name: str) -> ExportError:
+    return ExportError(
+        f"its forward changes the attribute {name}, which an export would freeze. If only the "
+        "first call does, call the model once before the import; otherwise keep the value in a "
+        "buffer of a fixed shape"
+    )
 
 
 def backward_hooks(model: Any) -> list[str]:

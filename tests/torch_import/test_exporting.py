@@ -83,6 +83,11 @@ def made_in_forward(m, x):
     return x * m.calls
 
 
+def only_at_first(m, x):
+    scale, m.state = 1 if m.state else 2, True
+    return x * torch.tensor(scale)
+
+
 def appending(m, x):
     m.state.append(1)
     return x * len(m.state)
@@ -98,6 +103,7 @@ def appending(m, x):
         (in_a_tuple, (torch.zeros(2),)),
         (in_an_object, SimpleNamespace(counts={"calls": 0})),
         (made_in_forward, None),
+        (only_at_first, False),
         (lambda m, x: x * m.state.random(), np.random.default_rng(0)),
         (carrying, None),
         (carrying, torch.zeros(2)),
@@ -109,6 +115,14 @@ def test_state_outside_buffers_is_refused(forward, state):
     with pytest.raises(gt.ExportError, match="buffer"):
         gt.from_torch(model, (torch.ones(2),))
     assert model.state is state and not hasattr(model, "calls")
+
+
+def test_a_setting_that_the_first_call_works_out_is_no_state():
+    def forward(m, x):
+        m.width = m.width or x.shape[0]
+        return x / m.width
+
+    check(Of(forward, width=None), torch.ones(2))
 
 
 def test_weights_that_only_share_memory_are_refused():
