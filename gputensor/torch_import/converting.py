@@ -27,7 +27,12 @@ GRAD_MODE = "gputensor_grad"  # the key under which the watcher notes it on each
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "sparse_grad"}
-_IGNORED = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
+_IGNORED = {
+    "lazy_load_decompositions",
+    "_assert_tensor_metadata",
+    "sym_constrain_range",
+    "sym_constrain_range_for_size",
+}
 # These take only a dtype or a shape from a tensor, which may be a weight that LoRA has replaced.
 _CASTS = {"to", "_to_copy", "type_as", "prims.convert_element_type"}
 _SHAPED_AS = {"view_as", "reshape_as", "expand_as"}
