@@ -34,6 +34,7 @@ NOT_OPS = {
         gt.no_grad gt.set_grad_enabled gt.is_grad_enabled gt.compile""",
     "transform a function": """gt.vmap gt.jvp gt.vjp gt.jacrev gt.jacfwd gt.hessian
         gt.functional_call""",
+    "make a module": "gt.from_torch",
     "touch no tensor": """gt.default_device gt.set_default_device gt.synchronize gt.memory_stats
         gt.empty_cache gt.dry_run gt.set_matmul_precision gt.set_tuning gt.broadcast_shape
         gt.profile gt.finfo gt.iinfo gt.get_default_dtype""",
